@@ -1,0 +1,126 @@
+"""Every average as one weight per token, so that what follows is a plain sum."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Literal, TypeVar, get_args
+
+import torch
+from torch import Tensor
+
+from ._batch import Batch
+from ._inputs import integer
+
+Average = Literal["token", "sample", "rollout", "prompt", "constant"]
+Ids = Sequence[Hashable] | Tensor
+Report = TypeVar("Report")
+
+
+def token_weights(
+    batch: Batch,
+    average: Average,
+    *,
+    rollout_ids: Ids | None = None,
+    prompt_ids: Ids | None = None,
+    length: float | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """One weight per response token of a step's *whole* batch, concatenated; 0 where masked.
+
+    Call it before the batch is cut over DP ranks or micro-batches. The average is then the sum of
+    `weight * value` over all tokens, wherever they end up. Split the weights by response length to
+    let them travel with their samples, and hand a micro-batch's to `Shard.take_trained`.
+
+    | `average` | the mean over |
+    | --- | --- |
+    | `"token"` | all trained tokens |
+    | `"sample"` | each sample's trained tokens, then samples |
+    | `"rollout"` | each rollout's trained tokens, then rollouts |
+    | `"prompt"` | each prompt's trained tokens, then prompts (needs `prompt_ids`) |
+    | `"constant"` | rollouts, of each one's sum divided by `length` (Dr. GRPO) |
+
+    Ids are one hashable value per sample. A sample whose id is `None`, or every sample if there
+    are no `rollout_ids`, stands alone. A wholly masked sample, rollout or prompt counts, as 0.
+    """
+    if average not in get_args(Average):
+        raise ValueError(f"average must be one of {get_args(Average)}, not {average!r}")
+    if average == "prompt" and prompt_ids is None:
+        raise ValueError("average='prompt' needs prompt_ids")
+    if not dtype.is_floating_point:
+        raise TypeError(f"weights need a floating-point dtype, not {dtype}")
+    if average == "token":
+        units = torch.zeros_like(batch.trained_counts)
+    elif average == "prompt":
+        units = _number("prompt_ids", prompt_ids, len(batch))
+    else:
+        units = _number("rollout_ids", None if average == "sample" else rollout_ids, len(batch))
+    counts = units.new_zeros(len(units.unique())).index_add_(0, units, batch.trained_counts)
+    divisors = counts.clamp(min=1).double()
+    if average == "constant":
+        if length is None or not 0 < length < math.inf:
+            raise ValueError(f"average='constant' needs a positive length, not {length!r}")
+        divisors.fill_(length)
+    per_sample = (1 / (divisors * len(counts))).to(dtype)[units]
+    return per_sample.repeat_interleave(batch.response_lengths) * batch.loss_mask
+
+
+def _number(name: str, ids: Ids | None, samples: int) -> Tensor:
+    """Renumber ids as 0, 1, 2, ..."""
+    if ids is None:
+        return torch.arange(samples, device="cpu")
+    if len(ids) != samples:
+        raise ValueError(f"{name} has {len(ids)} entries for {samples} samples")
+    numbers: dict[Hashable, int] = {}
+    units = []
+    for sample, key in enumerate(ids.tolist() if isinstance(ids, Tensor) else ids):
+        if isinstance(key, Tensor):  # tensors hash by identity
+            key = key.item()
+        if key != key:
+            raise ValueError(f"sample {sample}: its entry in {name} is NaN")
+        units.append(numbers.setdefault(object() if key is None else key, len(numbers)))
+    return torch.tensor(units, dtype=torch.int64, device="cpu")
+
+
+def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
+    """This rank's share of an average: the sum of `weights * values`, in float32 or wider.
+
+    A value whose weight is 0 adds nothing and gets gradient 0, even if it is NaN. With no values
+    the result is a 0 that still has a backward pass.
+    """
+    if values.shape != weights.shape:
+        raise ValueError(
+            f"values has shape {list(values.shape)}, but weights has {list(weights.shape)}"
+        )
+    weights = weights.to(values.device, torch.promote_types(weights.dtype, torch.float32))
+    return (torch.where(weights != 0, values, 0) * weights).sum()
+
+
+def loss_scale(*, dp_cp_size: int, num_microbatches: int = 1) -> int:
+    """The factor that turns a trainer's averaging of gradients back into a sum.
+
+    `dp_cp_size` is the number of ranks that DDP averages over: DP × CP. Give `num_microbatches`
+    only if the trainer divides each loss by it. For Megatron, use `megatron_loss`.
+    """
+    return integer("dp_cp_size", dp_cp_size, 1) * integer("num_microbatches", num_microbatches, 1)
+
+
+def megatron_loss(
+    loss: Tensor,
+    report: Report,
+    *,
+    dp_cp_size: int,
+    num_microbatches: int,
+    calculate_per_token_loss: bool,
+) -> tuple[Tensor, Tensor, Report]:
+    """What a Megatron `loss_func` returns so that the gradient is that of the plain sum of `loss`
+    over all micro-batches and ranks. `report` is passed through to the schedule's results.
+
+    `calculate_per_token_loss` is the model config's. If it is false, the loss is scaled up by what
+    the schedule and DDP divide by. If it is true, a token count of 0 is returned and Megatron
+    divides by nothing, so the gradient is not even rounded: use that for layout-free bits.
+    """
+    if loss.numel() != 1:
+        raise ValueError(f"loss must be one number, not of shape {list(loss.shape)}")
+    scale = loss_scale(dp_cp_size=dp_cp_size, num_microbatches=num_microbatches)
+    count = loss.new_full((), 0 if calculate_per_token_loss else 1, dtype=torch.int32)
+    # Always a new tensor: the schedule divides it in place, and the caller may be logging `loss`.
+    return loss * (1 if calculate_per_token_loss else scale), count, report
