@@ -1,0 +1,99 @@
+"""Rows of a slime rollout dump, read without running any of the file's code."""
+
+import pickle
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from rl_megatron._data.columns import Row
+from rl_megatron._data.files import UserFile
+from rl_megatron._errors import InputError, shown
+
+
+def dump_rows(file: UserFile) -> Iterator[Row]:
+    dump = _load(file)
+    samples = dump.get("samples") if isinstance(dump, dict) else None
+    if not isinstance(samples, list | tuple):
+        raise InputError(
+            f"{file.name}: not a slime rollout dump, which is a dict with a list under 'samples'"
+        )
+    # The dump's own rollout_id counts training steps, so no sample inherits it.
+    for index, sample in enumerate(samples):
+        source = f"{file.name}:samples[{index}]"
+        if not isinstance(sample, dict):
+            raise InputError(f"{source}: a sample must be a dict, not {shown(sample)}")
+        yield source, sample
+
+
+def _load(file: UserFile) -> Any:
+    import torch
+
+    try:
+        with torch.serialization.safe_globals(_NUMPY_STAND_INS), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            return torch.load(file.stream, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged archive or pickle can raise nearly anything.
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and refused:
+            raise InputError(
+                f"{file.name}: the dump holds a Python object, {refused[1]}, and loading that "
+                "could run code; save only dicts, lists, text, numbers and tensors "
+                "(weights_only=True)"
+            ) from None
+        raise InputError(
+            f"{file.name}: cannot load it as a slime rollout dump; it is damaged, cut short or "
+            f"not from torch.save ({type(error).__name__})"
+        ) from error
+
+
+# Reward functions and Parquet metadata leave NumPy values in dumps. NumPy's own unpicklers trust
+# the file with memory layouts, so these take their place and only ever read bytes as numbers.
+
+
+class _Dtype:
+    def __init__(self, code: str, *_: object) -> None:
+        self.code, self.byte_order = code, "="
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.byte_order = state[1]
+
+
+class _Array:
+    def __init__(self, *_: object) -> None:
+        self.state: tuple[Any, ...] = ()
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.state = state
+
+    def tolist(self) -> Any:
+        import numpy
+
+        try:
+            _, shape, dtype, fortran, data = self.state
+            if isinstance(data, list):
+                return data
+            code = dtype.byte_order + dtype.code
+            if re.fullmatch(r"[<>=|][biufU]\d+", code):
+                values = numpy.frombuffer(data, code)
+                return values.reshape(shape, order="F" if fortran else "C").tolist()
+        except (ValueError, TypeError, AttributeError):
+            pass
+        raise InputError("a NumPy value in the sample holds neither numbers nor text")
+
+
+def _scalar(dtype: _Dtype, data: bytes) -> _Array:
+    scalar = _Array()
+    scalar.state = (1, (), dtype, False, data)
+    return scalar
+
+
+_NUMPY_STAND_INS: list[Any] = [
+    (_Dtype, "numpy.dtype"),
+    (_Array, "numpy.ndarray"),
+    (_Array, "numpy.core.multiarray._reconstruct"),
+    (_Array, "numpy._core.multiarray._reconstruct"),
+    (_scalar, "numpy.core.multiarray.scalar"),
+    (_scalar, "numpy._core.multiarray.scalar"),
+    (bytes, "builtins.bytes"),  # How an empty array's data is pickled.
+]

@@ -1,0 +1,177 @@
+"""Draw the curves of one or more runs."""
+
+import io
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rl_megatron._data.columns import canonical
+from rl_megatron._data.files import open_file
+from rl_megatron._data.json_rows import json_rows
+from rl_megatron._errors import InputError, listed, shown, suggestion
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Curve = dict[float, float]
+"""A metric's value at each step. NaN is a gap in the line."""
+
+_TITLES = {
+    "eval_reward": "Held-out reward",
+    "reward": "Training reward",
+    "loss": "Loss",
+    "value_loss": "Value loss",
+    "grad_norm": "Gradient norm",
+    "entropy": "Entropy",
+    "kl": "KL",
+    "clip_fraction": "Clip fraction",
+    "tokens_per_second": "Tokens a second",
+}
+_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
+_SMOOTH_FROM = 60
+
+
+def plot_runs(runs: Sequence[Path], out: Path, metrics: Sequence[str] | None = None) -> None:
+    """Write a picture with a panel for each metric and a line for each run.
+
+    A run is a folder that holds `metrics.jsonl`, or that file. Without `metrics`, the usual
+    ones that any run has are drawn.
+    """
+    out = Path(out)
+    kind = out.suffix.lower().removeprefix(".")
+    if kind not in _FORMATS:
+        raise InputError(f"{out}: the picture's name must end in one of {listed(_FORMATS)}")
+    picture = io.BytesIO()
+    draw_runs(runs, metrics).savefig(picture, format=kind, dpi=130)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_bytes(picture.getvalue())
+    except OSError as error:
+        raise InputError(f"{out}: cannot write the picture: {error.strerror}") from None
+
+
+def draw_runs(runs: Sequence[Path], metrics: Sequence[str] | None = None) -> "Figure":
+    if not runs:
+        raise InputError("name at least one run to plot")
+    paths = [run / "metrics.jsonl" if run.is_dir() else run for run in map(Path, runs)]
+    curves = [read_curves(path) for path in paths]
+    chosen = _choose(curves, metrics)
+    try:
+        from matplotlib.figure import Figure
+        from matplotlib.lines import Line2D
+    except ImportError as error:
+        raise InputError(
+            f"plotting needs matplotlib ({error}); install rl-megatron's `plot` extra, "
+            "or run `pip install matplotlib`"
+        ) from None
+
+    columns = 2 if len(chosen) == 4 else min(len(chosen), 3)
+    rows = math.ceil(len(chosen) / columns)
+    width = max(4.0 * columns, 6.0)
+    # A dollar sign would start a formula.
+    names = [name.replace("$", r"\$") for name in _names(paths)]
+    legend_columns = max(1, min(len(names), int(width / (0.7 + 0.085 * max(map(len, names))))))
+    height = 2.9 * rows + 0.25 * math.ceil(len(names) / legend_columns) + 0.2
+    figure = Figure(figsize=(width, height), layout="constrained")
+    styles = [(f"C{n % 10}", ("-", "--", ":", "-.")[n // 10 % 4]) for n in range(len(paths))]
+    for index, metric in enumerate(chosen):
+        shared = figure.axes[0] if index else None
+        axes = figure.add_subplot(rows, columns, index + 1, sharex=shared)
+        for run, style in zip(curves, styles, strict=True):
+            if metric in run:
+                _draw_curve(axes, run[metric], *style, smooth=metric != "eval_reward")
+        axes.set_title(_TITLES.get(metric, metric), loc="left", fontsize=11, parse_math=False)
+        axes.set_xlabel("step")
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    handles = [Line2D([], [], color=color, linestyle=dashes) for color, dashes in styles]
+    figure.legend(handles, names, loc="outside upper center", ncols=legend_columns, frameon=False)
+    return figure
+
+
+def read_curves(path: Path) -> dict[str, Curve]:
+    """Each metric that has a number at some step. A step given twice keeps its last line."""
+    steps: dict[float, dict[str, object]] = {}
+    with open_file(path) as file:
+        if file.format != "text":
+            raise InputError(f"{path}: expected a run's folder or its metrics.jsonl")
+        for source, row in json_rows(file.name, _whole_lines(file.lines())):
+            values = {canonical(name): value for name, value in row.items()}
+            step = values.pop("step", None)
+            if math.isnan(_number(step)):
+                raise InputError(f"{source}: step must be a number, not {shown(step)}")
+            if (before := values.pop("eval_reward_before", None)) is not None:
+                steps.setdefault(step - 1, {}).setdefault("eval_reward", before)
+            for metric in _TITLES:
+                if not isinstance(value := values.get(metric), int | float | None):
+                    raise InputError(f"{source}: {metric} must be a number, not {shown(value)}")
+            steps[step] = values
+    curves: dict[str, Curve] = {}
+    for step in sorted(steps):
+        for metric, value in steps[step].items():
+            if isinstance(value, int | float):
+                curves.setdefault(metric, {})[step] = _number(value)
+    curves = {name: c for name, c in curves.items() if not all(map(math.isnan, c.values()))}
+    if not curves:
+        raise InputError(f"{path}: the run has no finished step yet")
+    return curves
+
+
+def _whole_lines(lines: Iterator[str]) -> Iterator[str]:
+    """All but a last line that a live run is still writing."""
+    for line in lines:
+        if not line.endswith("\n") and line.startswith("{"):
+            try:
+                list(json_rows("", [line]))
+            except InputError:
+                return
+        yield line
+
+
+def _number(value: object) -> float:
+    finite = isinstance(value, int | float) and abs(value) < 1e300
+    return float(value) if finite else math.nan  # type: ignore[arg-type]
+
+
+def _choose(runs: Sequence[dict[str, Curve]], metrics: Sequence[str] | None) -> list[str]:
+    present = list(dict.fromkeys(metric for run in runs for metric in run))
+    if not metrics:
+        return [metric for metric in _TITLES if metric in present] or present
+    chosen = list(dict.fromkeys(map(canonical, metrics)))
+    for metric in chosen:
+        if metric not in present:
+            raise InputError(
+                f"no run has values of {metric!r}{suggestion(metric, present)}; "
+                f"there are {listed(present)}"
+            )
+    return chosen
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """The shortest ends of the runs' paths that tell them apart."""
+    runs = [Path(os.path.abspath(path)) for path in paths]
+    parts = [(run.parent if run.name == "metrics.jsonl" else run).parts for run in runs]
+    depth = 1
+    while len({run[-depth:] for run in parts}) < len(set(parts)):
+        depth += 1
+    return [os.path.join(*run[-depth:]) for run in parts]
+
+
+def _draw_curve(axes: "Axes", curve: Curve, color: str, dashes: str, *, smooth: bool) -> None:
+    steps, values = list(curve), list(curve.values())
+    if len(steps) < _SMOOTH_FROM or not smooth:
+        marker = "o" if len(steps) <= 20 else None
+        axes.plot(steps, values, color=color, linestyle=dashes, marker=marker, markersize=3.5)
+        return
+    import numpy
+
+    axes.plot(steps, values, color=color, alpha=0.25, linewidth=0.8)
+    window = numpy.ones(len(steps) // 40 * 2 + 1)
+    known = ~numpy.isnan(values)
+    total = numpy.convolve(numpy.where(known, values, 0.0), window, "same")
+    count = numpy.convolve(known, window, "same")
+    axes.plot(steps, total / numpy.where(count > 0, count, math.nan), color=color, linestyle=dashes)
