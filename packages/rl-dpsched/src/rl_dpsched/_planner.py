@@ -1,0 +1,123 @@
+"""The entry point: check the arguments, cut rollouts into steps and place each step."""
+
+import warnings
+from collections.abc import Hashable, Sequence
+from numbers import Real
+from typing import Literal, get_args
+
+from rl_dpsched._checks import round_up, sample_lengths, whole_number
+from rl_dpsched._cost import Cost, sample_costs
+from rl_dpsched._layout import Layout
+from rl_dpsched._placement import DEFAULT_TOLERANCE, place
+from rl_dpsched._plan import Plan, measure
+from rl_dpsched._rollouts import LeftoverWarning, fill_steps, number_rollouts
+
+Leftover = Literal["report", "carry", "last_step"]
+
+
+def plan(
+    lengths: Sequence[int],
+    layout: Layout,
+    *,
+    rollout_ids: Sequence[Hashable] | None = None,
+    global_batch_size: int | None = None,
+    cost: Cost | None = None,
+    leftover: Leftover = "report",
+    carry_from: Plan | None = None,
+    allow_empty: bool = True,
+    tolerance: float = DEFAULT_TOLERANCE,
+) -> Plan:
+    """Decide which step, DP rank and micro-batch each sample trains in.
+
+    Each step's ranks are balanced first, then given the fewest micro-batches that the limit
+    allows, which are then evened out. The same arguments give the same plan in every process.
+
+    Args:
+        lengths: Each sample's tokens, prompt included and without padding.
+        layout: The parallel sizes and the limit on a micro-batch.
+        rollout_ids: One id a sample. Samples that share one train in the same step. By default
+            each sample is a rollout.
+        global_batch_size: Rollouts in a step, taken in order of first appearance. By default all
+            of them make one step.
+        cost: A `CostModel`, or any function from a padded length to a cost. By default a sample
+            costs its tokens.
+        leftover: What happens to rollouts that do not fill a step. `"report"` lists their samples
+            in `Plan.leftover` and warns, or raises if there is no full step. `"carry"` lists them
+            for the next call's `carry_from`. `"last_step"` trains them as a smaller last step.
+        carry_from: An earlier plan whose leftover goes first. The new plan's indices then count
+            through `[earlier_samples[i] for i in carry_from.leftover] + new_samples`. Carried
+            rollouts stay apart from new ones, even where ids repeat.
+        allow_empty: Whether a rank with too few samples may run empty micro-batches. If not, the
+            planner gives up balance to avoid them, and raises `ValueError` where it cannot.
+        tolerance: How much heavier, relatively, the busiest rank may get to save micro-batches.
+    """
+    lengths = sample_lengths("lengths", lengths)
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a Layout, got {type(layout).__name__}")
+    if leftover not in get_args(Leftover):
+        raise ValueError(f"leftover must be one of {get_args(Leftover)}, got {leftover!r}")
+    if not isinstance(tolerance, Real) or not tolerance >= 0:
+        raise ValueError(f"tolerance must be a number of 0 or more, got {tolerance!r}")
+    if rollout_ids is None:
+        rollouts = list(range(len(lengths)))
+    else:
+        rollouts = number_rollouts("rollout_ids", rollout_ids, len(lengths))
+    if carry_from is not None:
+        lengths, rollouts = _after_carried(carry_from, lengths, rollouts)
+    if not lengths and leftover != "carry":
+        raise ValueError("lengths is empty: there is nothing to plan")
+
+    steps, rest = _cut_steps(rollouts, global_batch_size, leftover)
+    unit = layout.sample_multiple
+    costs = sample_costs(cost, [round_up(length, unit) for length in lengths])
+    placements = (
+        place(samples, lengths, costs, layout, allow_empty=allow_empty, tolerance=tolerance)
+        for samples in steps
+    )
+    return Plan(
+        layout=layout,
+        steps=tuple(measure(ranks, layout, lengths, rollouts, costs) for ranks in placements),
+        leftover=tuple(sorted(rest)),
+        lengths=tuple(lengths),
+        rollouts=tuple(rollouts),
+        costs=tuple(costs),
+    )
+
+
+def _after_carried(
+    earlier: Plan, lengths: list[int], rollouts: list[int]
+) -> tuple[list[int], list[int]]:
+    if not isinstance(earlier, Plan):
+        raise TypeError(f"carry_from must be a Plan, got {type(earlier).__name__}")
+    ids = [earlier.rollouts[i] for i in earlier.leftover]
+    carried = number_rollouts("carry_from", ids, len(ids))
+    count = len(set(carried))
+    return (
+        [earlier.lengths[i] for i in earlier.leftover] + lengths,
+        carried + [count + rollout for rollout in rollouts],
+    )
+
+
+def _cut_steps(
+    rollouts: list[int], global_batch_size: int | None, leftover: Leftover
+) -> tuple[list[list[int]], list[int]]:
+    count = max(rollouts, default=-1) + 1
+    if global_batch_size is None:
+        return fill_steps(rollouts, max(count, 1))
+    per_step = whole_number("global_batch_size", global_batch_size)
+    steps, rest = fill_steps(rollouts, per_step)
+    if rest and leftover == "last_step":
+        return [*steps, rest], []
+    if rest and leftover == "report":
+        advice = 'pass leftover="last_step" or "carry" to train them'
+        if not steps:
+            raise ValueError(
+                f"num_rollouts ({count}) is under global_batch_size ({per_step}); {advice}"
+            )
+        warnings.warn(
+            f"{count % per_step} of {count} rollouts ({len(rest)} samples) do not fill a step of "
+            f"{per_step} and are left in Plan.leftover; {advice}",
+            LeftoverWarning,
+            stacklevel=3,
+        )
+    return steps, rest
