@@ -1,0 +1,184 @@
+"""Which tokens of which samples every rank holds: checked and exchanged once a micro-batch."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._exchange import Exchange
+from ._plan import UNBOUNDED, Plan, Run, Span
+
+T = TypeVar("T")
+
+Integers = Tensor | Sequence[int]
+
+
+class Route(NamedTuple):
+    """A plan, and the exchange that fills the buffer it reads, if one is needed."""
+
+    plan: Plan
+    exchange: Exchange | None
+
+
+class Packing:
+    """The boundaries of one micro-batch, prepared once and passed to every layer's `attention`.
+
+    `cu_seqlens` bounds this rank's own tokens of each sample. Under context parallelism
+    `positions` gives each token's place in its sample, and every rank of `group` builds its
+    `Packing` together, over the same samples in the same order. A fault on one rank raises on all.
+    """
+
+    def __init__(
+        self,
+        cu_seqlens: Integers,
+        *,
+        positions: Integers | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        if group is not None and dist.get_rank(group) < 0:
+            raise ValueError("this process is not a member of `group`")
+        self._group = group if group is not None and dist.get_world_size(group) > 1 else None
+        self._rank = 0 if self._group is None else dist.get_rank(group)
+
+        def describe() -> tuple[int, list[Run]]:
+            if positions is None and self._group is not None:
+                raise ValueError("context parallelism needs `positions`, one for each token")
+            bounds = _read_bounds(cu_seqlens)
+            return len(bounds) - 1, _find_runs(bounds, positions)
+
+        counts, self._held = zip(*self._from_every_rank(describe), strict=True)
+        if len(set(counts)) > 1:
+            raise ValueError(
+                "every rank must list the same samples, with a length of 0 where it holds none, "
+                f"but the ranks list {list(counts)} samples"
+            )
+        self._lengths = _sample_lengths(self._held, counts[0])
+        self._tokens = sum(run.length for run in self._held[self._rank])
+        self._routes: dict[tuple[int, int, int, torch.device], Route] = {}
+        self._ranks_agree = self._group is None
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens this rank holds."""
+        return self._tokens
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """Each sample's whole length, over all ranks."""
+        return self._lengths
+
+    def _from_every_rank(self, compute: Callable[[], T]) -> list[T]:
+        """Every rank's `compute()`. If any fails they all raise, so that none is left waiting."""
+        if self._group is None:
+            return [compute()]
+        result, fault = None, None
+        try:
+            result = compute()
+        except Exception as error:
+            fault = error
+        kind = TypeError if isinstance(fault, TypeError) else ValueError
+        reports: list = [None] * dist.get_world_size(self._group)
+        report = (result, None if fault is None else kind(str(fault)))
+        dist.all_gather_object(reports, report, group=self._group)
+        for rank, (_, failure) in enumerate(reports):
+            if failure is not None:
+                raise type(failure)(f"context-parallel rank {rank}: {failure}") from fault
+        return [result for result, _ in reports]
+
+    def _route(self, before: int, after: int, chunk: int, device: torch.device) -> Route:
+        """How to attend `before` and `after` each token, fetching whole multiples of `chunk`."""
+        key = (before, after, chunk, device)
+        if key not in self._routes:
+            self._check_cuts(chunk)
+            reached = [
+                [self._reach(run, before, after, chunk) for run in runs] for runs in self._held
+            ]
+            own = self._held[self._rank]
+            if self._group is None and self._is_whole(own):
+                exchange, keys = None, own
+            else:
+                with torch.inference_mode(False):
+                    exchange = Exchange(self._held, reached, self._rank, self._group, device)
+                keys = exchange.reached
+            self._routes[key] = Route(Plan(tuple(map(Span, own, keys)), before, after), exchange)
+        return self._routes[key]
+
+    def _is_whole(self, runs: Sequence[Run]) -> bool:
+        return all(run.length == self._lengths[run.sample] for run in runs)
+
+    def _reach(self, run: Run, before: int, after: int, chunk: int) -> Run:
+        start = max(0, run.start - before) // chunk * chunk
+        stop = min(self._lengths[run.sample], -(-(run.stop + after) // chunk) * chunk)
+        return run._replace(start=start, stop=stop)
+
+    def _check_cuts(self, chunk: int) -> None:
+        for rank, runs in enumerate(self._held):
+            for run in runs:
+                if run.start % chunk:
+                    raise ValueError(
+                        f"exact_chunk={chunk} needs every cut at a multiple of {chunk}, but rank "
+                        f"{rank} holds a piece of sample {run.sample} from position {run.start}"
+                    )
+
+
+def _read_integers(name: str, values: Integers) -> Tensor:
+    try:
+        tensor = torch.as_tensor(values, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor or a list of integers: {error}") from error
+    fractional = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+    if fractional and tensor.numel():
+        raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
+    if tensor.dim() != 1:
+        raise ValueError(f"{name} must have one dimension, not shape {list(tensor.shape)}")
+    return tensor.long()
+
+
+def _read_bounds(cu_seqlens: Integers) -> list[int]:
+    bounds = _read_integers("cu_seqlens", cu_seqlens).tolist()
+    if not bounds or bounds[0] != 0:
+        raise ValueError(f"cu_seqlens must start at 0, but it starts with {bounds[:1]}")
+    for index, (start, stop) in enumerate(pairwise(bounds), 1):
+        if stop < start:
+            raise ValueError(f"cu_seqlens must rise, but entry {index} is {stop} after {start}")
+    if bounds[-1] >= UNBOUNDED:
+        raise ValueError(f"cu_seqlens ends at {bounds[-1]}; the limit is {UNBOUNDED - 1} tokens")
+    return bounds
+
+
+def _find_runs(bounds: list[int], positions: Integers | None) -> list[Run]:
+    """Split this rank's rows wherever the sample changes or the position jumps."""
+    if positions is None:
+        pieces = enumerate(pairwise(bounds))
+        return [Run(sample, 0, stop - row, row) for sample, (row, stop) in pieces if stop > row]
+    places = _read_integers("positions", positions)
+    if len(places) != bounds[-1]:
+        raise ValueError(f"cu_seqlens ends at {bounds[-1]}, but there are {len(places)} positions")
+    if len(places) and places.min() < 0:
+        raise ValueError(f"positions must not be negative, but one is {int(places.min())}")
+    jumps = (places.diff() != 1).nonzero().flatten() + 1
+    cuts = sorted({*bounds, *jumps.tolist()})
+    starts = places[cuts[:-1]].tolist()
+    return [
+        Run(bisect_right(bounds, row) - 1, start, start + end - row, row)
+        for start, (row, end) in zip(starts, pairwise(cuts), strict=True)
+    ]
+
+
+def _sample_lengths(held: Sequence[Sequence[Run]], samples: int) -> tuple[int, ...]:
+    """Each sample's length, provided that its positions are each held exactly once."""
+    lengths = [0] * samples
+    for sample, start, stop, _ in sorted(run for runs in held for run in runs):
+        if start < lengths[sample]:
+            raise ValueError(f"position {start} of sample {sample} is held twice")
+        if start > lengths[sample]:
+            raise ValueError(
+                f"no rank holds position {lengths[sample]} of sample {sample}; positions count "
+                "from 0 in each sample, and `group` must hold every rank that has a part of it"
+            )
+        lengths[sample] = stop
+    return tuple(lengths)

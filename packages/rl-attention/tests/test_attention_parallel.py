@@ -1,0 +1,133 @@
+"""Context parallelism on real process groups."""
+
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from attention_reference import (
+    MASKS,
+    assert_close,
+    assert_same_bits,
+    bounds,
+    differentiate,
+    inputs,
+    oracle,
+    shard,
+)
+
+from rl_attention import Packing, attention
+from rl_testing import run_ranks
+
+LENGTHS = [5, 0, 1, 150, 2, 67]
+KINDS = ["zigzag", "contiguous", "backwards", "last rank only"]
+
+
+def groups_of_every_size():
+    """The last 1, 2, 3 and 4 ranks, so that a rank's number in its group is not its global one."""
+    for size in (1, 2, 3, 4):
+        group = dist.new_group(list(range(4 - size, 4)))
+        if dist.get_rank() >= 4 - size:
+            yield group
+
+
+def run_sharded(tensors, lengths, kind, group, unit=1, **options):
+    rows, edges, positions = shard(lengths, kind, group.size(), group.rank(), unit)
+    own = [x[rows] for x in tensors]
+    return rows, differentiate(attention, own, edges, positions=positions, group=group, **options)
+
+
+def compare_with_the_oracle():
+    cases = [(torch.float32, mask) for mask in MASKS]
+    cases += [(torch.bfloat16, MASKS[0]), (torch.float16, MASKS[3])]
+    tensors = [inputs(LENGTHS, dtype=dtype) for dtype, _ in cases]
+    expected = [oracle(x, LENGTHS, **mask) for x, (_, mask) in zip(tensors, cases, strict=True)]
+    checked = 0
+    for group in groups_of_every_size():
+        for kind, (index, (dtype, mask)) in product(KINDS, enumerate(cases)):
+            rows, got = run_sharded(tensors[index], LENGTHS, kind, group, **mask)
+            assert_close(got, [x[rows] for x in expected[index]], (group.size(), kind, dtype, mask))
+            checked += 1
+        for lengths, exact_chunk in product(([], [0, 0], [1]), (None, 8)):
+            few = inputs(lengths)
+            rows, got = run_sharded(few, lengths, "zigzag", group, exact_chunk=exact_chunk)
+            assert_close(got, [x[rows] for x in oracle(few, lengths)], lengths)
+    return checked
+
+
+def test_cp_1_to_4_match_float64():
+    assert run_ranks(compare_with_the_oracle, 4, timeout=100) == [24, 48, 72, 96]
+
+
+def compare_bits_with_one_rank():
+    cases = [(LENGTHS, 16, torch.float32, mask) for mask in MASKS]
+    cases += [(LENGTHS, 16, torch.bfloat16, {}), ([23, 7], 3, torch.float32, {"window": 5})]
+    cases += [([1100, 257], 256, torch.float32, {}), ([700], 128, torch.bfloat16, {"window": 200})]
+    wholes = []
+    for lengths, chunk, dtype, mask in cases:
+        tensors = inputs(lengths, dtype=dtype)
+        whole = differentiate(attention, tensors, bounds(lengths), exact_chunk=chunk, **mask)
+        wholes.append((tensors, whole))
+    for group in groups_of_every_size():
+        for kind, (index, (lengths, chunk, dtype, mask)) in product(KINDS, enumerate(cases)):
+            tensors, whole = wholes[index]
+            rows, got = run_sharded(tensors, lengths, kind, group, chunk, exact_chunk=chunk, **mask)
+            assert_same_bits(got, [x[rows] for x in whole], (group.size(), kind, dtype, mask))
+    tensors = inputs(LENGTHS)
+    rows, got = run_sharded(tensors, LENGTHS, "zigzag", dist.group.WORLD, 16)
+    return torch.equal(got[2], differentiate(attention, tensors, bounds(LENGTHS))[2][rows])
+
+
+def test_exact_mode_has_the_same_bits_at_cp_1_to_4():
+    same_without_exact_mode = run_ranks(compare_bits_with_one_rank, 4, timeout=100)
+    assert not all(same_without_exact_mode)
+
+
+def count_received_rows():
+    group, counts = dist.group.WORLD, []
+    rows, edges, positions = shard([64], "contiguous", 2, group.rank())
+    own = [x[rows] for x in inputs([64])]
+    packing = Packing(edges, positions=positions, group=group)
+    attention(*own[:3], packing)
+    for mask in ({"causal": False}, {}, {"window": 5}):
+        with (
+            mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange,
+            mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather,
+        ):
+            differentiate(attention, own, packing, **mask)
+        assert gather.call_count == 0
+        forward, backward = (call.args for call in exchange.call_args_list)
+        assert forward[0].shape[1:] == backward[0].shape[1:] == (2, 2 * 16)  # k and v only
+        counts.append(forward[2][1 - group.rank()])
+    return counts
+
+
+def test_only_visible_keys_and_values_travel():
+    assert run_ranks(count_received_rows, 2, timeout=60) == [[32, 0, 0], [32, 32, 4]]
+
+
+def fail_on_one_rank():
+    group, rank = dist.group.WORLD, dist.get_rank()
+    q, k, v, _ = inputs([4])
+    good = {"q": q, "k": k, "v": v, "cu_seqlens": [0, 4], "positions": torch.arange(4) + 4 * rank}
+    for change, message in [
+        ({"cu_seqlens": [0, 5, 4]}, "rank 1: cu_seqlens must rise"),
+        ({"cu_seqlens": [0, 2, 4]}, r"list \[1, 2\] samples"),
+        ({"positions": None}, "rank 1: .*needs `positions`"),
+        ({"positions": [3, 4, 5, 6]}, "held twice"),
+        ({"positions": [5, 6, 7, 8]}, "no rank holds position 4"),
+        ({"q": q[:3]}, "rank 1: .*q has 3 tokens"),
+        ({"backend": "best"}, "rank 1: unknown back end"),
+        ({"window": 2}, "disagree on window"),
+        ({"k": k.clone().requires_grad_()}, "disagree on whether gradients"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            attention(**{**good, **(change if rank else {})}, group=group)
+    with pytest.raises(ValueError, match=r"multiple of 3, but rank 1 .* from position 4"):
+        attention(**good, group=group, exact_chunk=3)
+    return tuple(attention(**good, group=group).shape)
+
+
+def test_a_fault_on_one_rank_raises_on_all_and_leaves_the_group_usable():
+    assert run_ranks(fail_on_one_rank, 2, timeout=60) == [(4, 4, 16)] * 2

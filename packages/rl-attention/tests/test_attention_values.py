@@ -1,0 +1,197 @@
+"""One rank against the float64 oracle."""
+
+import pytest
+import torch
+from attention_reference import (
+    MASKS,
+    assert_close,
+    assert_same_bits,
+    bounds,
+    dense,
+    differentiate,
+    inputs,
+    oracle,
+    shard,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rl_attention import Backend, Packing, _sdpa, attention, select_backend
+from rl_attention._sdpa_kernels import Portable
+
+LENGTHS = [5, 0, 1, 150, 5, 33, 1, 5, 0]
+MODES = pytest.mark.parametrize("exact_chunk", [None, 32])
+
+
+@MODES
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("mask", MASKS, ids=str)
+def test_values_and_gradients(mask, dtype, exact_chunk):
+    tensors = inputs(LENGTHS, dtype=dtype)
+    got = differentiate(attention, tensors, bounds(LENGTHS), exact_chunk=exact_chunk, **mask)
+    assert all(x.dtype == dtype for x in got)
+    assert got[0].is_contiguous()
+    assert_close(got, oracle(tensors, LENGTHS, **mask))
+
+
+@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@given(
+    lengths=st.lists(st.sampled_from([0, 1, 2, 7, 16, 63, 64, 65, 130]), max_size=5),
+    heads=st.sampled_from([(1, 1), (3, 1), (2, 2), (6, 2)]),
+    head_dim=st.sampled_from([1, 6, 16, 24]),
+    causal=st.booleans(),
+    window=st.sampled_from([None, 1, 2, 16, 17, 64, 65, 10**12]),
+    scale=st.sampled_from([None, 0.0, -0.3, 0.4]),
+    exact_chunk=st.sampled_from([None, None, 10, 48, 256]),
+)
+def test_any_shape(lengths, heads, head_dim, causal, window, scale, exact_chunk):
+    tensors = inputs(lengths, *heads, head_dim)
+    options = {"causal": causal, "window": window, "scale": scale}
+    got = differentiate(attention, tensors, bounds(lengths), exact_chunk=exact_chunk, **options)
+    assert_close(got, oracle(tensors, lengths, **options))
+
+
+@pytest.mark.parametrize("exact_chunk", [None, 1024])
+@pytest.mark.parametrize("mask", [{}, {"window": 700}, {"causal": False, "window": 1100}], ids=str)
+def test_a_sample_longer_than_every_tile(mask, exact_chunk):
+    tensors = inputs([2200], 1, 1, 8)
+    got = differentiate(attention, tensors, [0, 2200], exact_chunk=exact_chunk, **mask)
+    assert_close(got, oracle(tensors, [2200], **mask))
+
+
+@pytest.mark.parametrize("mask", MASKS, ids=str)
+def test_the_sdpa_path_of_other_devices(mask, monkeypatch):
+    monkeypatch.setattr(_sdpa, "_choose_kernel", lambda q: (Portable, q.dtype))
+    tensors = inputs(LENGTHS)
+    got = differentiate(attention, tensors, bounds(LENGTHS), **mask)
+    assert_close(got, oracle(tensors, LENGTHS, **mask))
+
+
+@MODES
+@pytest.mark.parametrize("mask", MASKS, ids=str)
+def test_no_token_sees_another_sample(mask, exact_chunk):
+    tensors, edges = inputs(LENGTHS), bounds(LENGTHS)
+    clean = differentiate(attention, tensors, edges, exact_chunk=exact_chunk, **mask)
+    for sample in (0, 2, 3, 4):
+        rows = slice(*edges[sample : sample + 2].tolist())
+        poisoned = [torch.full_like(x, torch.nan) for x in tensors]
+        for target, source in zip(poisoned, tensors, strict=True):
+            target[rows] = source[rows]
+        got = differentiate(attention, poisoned, edges, exact_chunk=exact_chunk, **mask)
+        assert_same_bits([x[rows] for x in got], [x[rows] for x in clean])
+
+
+@MODES
+def test_any_strides(exact_chunk):
+    tensors = inputs(LENGTHS)
+    expected = oracle(tensors, LENGTHS)
+    for order in ((1, 0, 2), (2, 1, 0)):
+        moved = [x.permute(order).contiguous().permute(order) for x in tensors]
+        got = differentiate(attention, moved, bounds(LENGTHS), exact_chunk=exact_chunk)
+        assert_close(got, expected)
+    tensors[3] = torch.ones(()).expand_as(tensors[0])  # what `out.sum()` sends back
+    got = differentiate(attention, tensors, bounds(LENGTHS), exact_chunk=exact_chunk)
+    assert_close(got, oracle(tensors, LENGTHS))
+
+
+@MODES
+def test_tokens_stored_out_of_order(exact_chunk):
+    tensors = inputs(LENGTHS)
+    rows, edges, positions = shard(LENGTHS, "backwards", 1, 0, unit=32)
+    moved = [x[rows] for x in tensors]
+    got = differentiate(attention, moved, edges, positions=positions, exact_chunk=exact_chunk)
+    assert_close(got, [x[rows] for x in oracle(tensors, LENGTHS)])
+
+
+@MODES
+def test_one_packing_serves_scoring_training_and_every_mask(exact_chunk):
+    tensors, packing = inputs(LENGTHS), Packing(bounds(LENGTHS))
+    assert (packing.tokens, packing.lengths) == (sum(LENGTHS), tuple(LENGTHS))
+    for mask in MASKS:
+        with torch.inference_mode():
+            scored = attention(*tensors[:3], packing, exact_chunk=exact_chunk, **mask)
+        with torch.autocast("cpu", torch.bfloat16):
+            got = differentiate(attention, tensors, packing, exact_chunk=exact_chunk, **mask)
+        assert torch.equal(scored, got[0])
+        assert_close(got, oracle(tensors, LENGTHS, **mask))
+
+
+class LargestStorage(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        sizes = [x.untyped_storage().nbytes() for x in tree_leaves(result) if torch.is_tensor(x)]
+        self.largest = max([self.largest, *sizes])
+        return result
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 100}, {"exact_chunk": 1024}], ids=str)
+def test_no_tensor_grows_with_the_square_of_the_tokens(options):
+    largest = []
+    for tokens in (2560, 5120):
+        with LargestStorage() as mode:
+            differentiate(attention, inputs([tokens], 1, 1, 4), [0, tokens], **options)
+        largest.append(mode.largest)
+    assert largest[1] <= 2 * largest[0]
+
+
+@pytest.mark.parametrize("strided", [False, True])
+def test_a_back_end_of_ones_own(strided):
+    class Dense(Backend):
+        name, takes_strided = "dense", strided
+
+        def __call__(self, q, k, v, plan, scale):
+            assert [x.is_contiguous() for x in (q, k, v)] == [not strided] * 3
+            return dense(q, k, v, [span.queries.length for span in plan.spans], scale=scale)
+
+    tensors = inputs(LENGTHS)
+    views = torch.cat(tensors, 1).split([x.shape[1] for x in tensors], 1)
+    got = differentiate(attention, views, bounds(LENGTHS), backend=Dense())
+    assert_close(got, oracle(tensors, LENGTHS))
+    with pytest.raises(ValueError, match="no exact mode"):
+        attention(*tensors[:3], bounds(LENGTHS), backend=Dense(), exact_chunk=8)
+
+
+def test_the_cpu_uses_sdpa():
+    assert select_backend(torch.zeros(1, 1, 8)).name == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"cu_seqlens": [0, 4, 3, 6]}, ValueError, "must rise.*entry 2 is 3 after 4"),
+        ({"cu_seqlens": [0, 2, 5]}, ValueError, "ends at 5 and q has 6 tokens"),
+        ({"cu_seqlens": [0, 7]}, ValueError, "ends at 7 and q has 6 tokens"),
+        ({"cu_seqlens": [1, 6]}, ValueError, "start at 0"),
+        ({"cu_seqlens": []}, ValueError, "start at 0"),
+        ({"cu_seqlens": [0, 2**40]}, ValueError, "the limit is"),
+        ({"cu_seqlens": [0.0, 6.0]}, TypeError, "must hold integers"),
+        ({"cu_seqlens": [[0, 6]]}, ValueError, "one dimension"),
+        ({"cu_seqlens": None}, TypeError, "tensor or a list of integers"),
+        ({"q": torch.zeros(6, 3, 16)}, ValueError, "3 query heads do not divide into 2"),
+        ({"q": torch.zeros(1, 6, 4, 16)}, ValueError, r"\[tokens, heads, head_dim\]"),
+        ({"q": None}, TypeError, "q must be a tensor"),
+        ({"v": torch.zeros(6, 2, 8)}, ValueError, "one shape"),
+        ({"v": torch.zeros(6, 2, 16).half()}, TypeError, "must share one of"),
+        ({"v": torch.zeros(6, 2, 16, device="meta")}, ValueError, "different devices"),
+        ({"window": 0}, ValueError, "window must be at least 1"),
+        ({"window": (3, 0)}, TypeError, "window must be an integer"),
+        ({"exact_chunk": True}, TypeError, "exact_chunk must be an integer"),
+        ({"scale": float("nan")}, ValueError, "finite"),
+        ({"scale": torch.ones(())}, TypeError, "scale must be a number"),
+        ({"backend": "best"}, ValueError, "unknown back end 'best'.*sdpa"),
+        ({"positions": [0, 1]}, ValueError, "there are 2 positions"),
+        ({"positions": [0, 1, 2, 3, 4, 5]}, ValueError, "no rank holds position 0 of sample 1"),
+        ({"positions": [0, 0, 0, 1, 2, 3]}, ValueError, "position 0 of sample 0 is held twice"),
+        ({"positions": [-1, 0, 0, 1, 2, 3]}, ValueError, "negative"),
+        ({"positions": [0, 1, 3, 0, 1, 2], "exact_chunk": 2}, ValueError, "from position 3"),
+        ({"cu_seqlens": Packing([0, 6]), "positions": range(6)}, ValueError, "already has"),
+    ],
+)
+def test_bad_input_names_its_cause(change, error, message):
+    q, k, v, _ = inputs([6])
+    with pytest.raises(error, match=message):
+        attention(**{"q": q, "k": k, "v": v, "cu_seqlens": [0, 2, 6], **change})
