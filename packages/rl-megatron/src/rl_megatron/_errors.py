@@ -1,4 +1,4 @@
-"""The error that bad input raises."""
+"""The errors that a command prints as one message."""
 
 import difflib
 import reprlib
@@ -7,6 +7,10 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """A file, a setting or a sample cannot be used. The text says where, and why."""
+
+
+class RunError(RuntimeError):
+    """A rank died, or a result could not be written. The text names the cause."""
 
 
 _SHORT = reprlib.Repr()

@@ -5,11 +5,12 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rl_megatron._data.columns import canonical
 from rl_megatron._data.files import open_file
 from rl_megatron._data.json_rows import json_rows
+from rl_megatron._data.sample import is_finite
 from rl_megatron._errors import InputError, listed, shown, suggestion
 
 if TYPE_CHECKING:
@@ -132,9 +133,8 @@ def _whole_lines(lines: Iterator[str]) -> Iterator[str]:
         yield line
 
 
-def _number(value: object) -> float:
-    finite = isinstance(value, int | float) and abs(value) < 1e300
-    return float(value) if finite else math.nan  # type: ignore[arg-type]
+def _number(value: Any) -> float:
+    return float(value) if is_finite(value) else math.nan
 
 
 def _choose(runs: Sequence[dict[str, Curve]], metrics: Sequence[str] | None) -> list[str]:

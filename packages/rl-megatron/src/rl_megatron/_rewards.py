@@ -21,7 +21,7 @@ from rl_megatron._errors import InputError, listed, shown, suggestion
 
 _BUILT_IN = ("exact", "regex", "math")
 _RESPONSE_NAMES = ("response", "solution_str", "completions")
-_LABEL_NAMES = ("label", "ground_truth")
+_LABEL_NAMES = ("label", "ground_truth", "answer", "solution")
 _MATH_SECONDS = 5
 
 
@@ -235,7 +235,7 @@ class _Function(Reward):
                     f"{parameter.name!r}{suggestion(name, offered)}, which is not a column "
                     f"of this row; it can take {listed(offered)}"
                 )
-            if name in _LABEL_NAMES and offered[name] is None:
+            if name in _LABEL_NAMES and prompt.label is None:
                 return _no_label(prompt)
         return None
 

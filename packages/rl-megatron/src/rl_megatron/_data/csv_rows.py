@@ -12,6 +12,8 @@ from rl_megatron._errors import InputError, listed, shown
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50
+_TITLE_LINES = 5
+_LONGEST_NAME = 1000
 
 _log = logging.getLogger(__name__)
 
@@ -23,12 +25,14 @@ class _Header:
     cells: list[str]
 
 
-def csv_rows(name: str, lines: Iterable[str], wanted: Collection[str]) -> Iterator[Row]:
-    """The rows under the header, which is the first line to name a `wanted` column."""
+def csv_rows(
+    name: str, lines: Iterable[str], required: Collection[str], likely: Collection[str]
+) -> list[Row]:
+    """The rows under the header, which names a `required` column and perhaps a `likely` one."""
     text = _decoded(name, list(lines))
     previous_limit = csv.field_size_limit(files.MAX_ROW_SIZE)
     try:
-        return iter(list(_rows(name, text, _find_header(name, text, wanted))))
+        return list(_rows(name, text, _find_header(name, text, required, likely)))
     finally:
         csv.field_size_limit(previous_limit)
 
@@ -56,30 +60,33 @@ def _decoded(name: str, lines: list[str]) -> list[str]:
     raise InputError(f"{name}:{bad + 1}: the line is not UTF-8; save the file as CSV (UTF-8)")
 
 
-def _find_header(name: str, lines: list[str], wanted: Collection[str]) -> _Header:
+def _find_header(
+    name: str, lines: list[str], required: Collection[str], likely: Collection[str]
+) -> _Header:
     found = []
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if any(canonical(cell) in wanted for cell in cells):
+            if any(canonical(cell) in required for cell in cells if len(cell) < _LONGEST_NAME):
                 found.append(_Header(index, delimiter, [cell.strip() for cell in cells]))
     if not found:
         first = next((line.strip() for line in lines if line.strip()), "")
         raise InputError(
             f"{name}:1: no header in the first {_HEADER_WITHIN} lines names a prompt column "
-            f"({listed(wanted)}); the file starts with {shown(first)}. Add a header, or set "
+            f"({listed(required)}); the file starts with {shown(first)}. Add a header, or set "
             "prompt_key under [data]"
         )
-    # A lone "Question" above "question,answer" is a title.
-    return next((header for header in found if sum(map(bool, header.cells)) > 1), found[0])
+
+    def likeness(header: _Header) -> tuple[bool, bool]:
+        names = set(map(canonical, filter(None, header.cells)))
+        return not names.isdisjoint(likely), len(names) > 1
+
+    # A title such as "Question, answer pairs" can pass for a header; the real one is just below.
+    return max((h for h in found if h.index <= found[0].index + _TITLE_LINES), key=likeness)
 
 
-def _rows(name: str, lines: list[str], header: _Header) -> Iterator[Row]:
-    columns = header.cells
-    try:
-        check_distinct(filter(None, columns))
-    except InputError as error:
-        raise InputError(f"{name}:{header.index + 1}: {error}") from None
+def _records(name: str, lines: list[str], header: _Header) -> Iterator[tuple[str, list[str]]]:
+    """The cells of each row that is neither blank nor the header again."""
     # A space after the delimiter is layout if the header has one too, and otherwise is text.
     spaced = f"{header.delimiter} " in lines[header.index]
     start = header.index + 1
@@ -99,22 +106,39 @@ def _rows(name: str, lines: list[str], header: _Header) -> Iterator[Row]:
             ) from None
         if cells is None:
             return
-        stripped = [cell.strip() for cell in cells]
-        if not any(stripped) or (stripped == columns and len(columns) > 1):
-            continue
         if sum(map(len, cells)) > files.MAX_ROW_SIZE:
             raise files.row_too_large(source)
-        # The first column may lack a name, as a data frame's index does.
-        for position, cell in enumerate(stripped):
-            if cell and position and not any(columns[position:]):
-                raise InputError(
-                    f"{source}: cell {position + 1}, {shown(cell)}, is past the header's last "
-                    f"column; put quotes round a cell that holds {header.delimiter!r}"
-                )
-        if len(cells) == 1 and sum(map(bool, columns)) > 1:
+        stripped = [cell.strip() for cell in cells]
+        if any(stripped) and stripped != header.cells:
+            yield source, cells
+
+
+def _rows(name: str, lines: list[str], header: _Header) -> Iterator[Row]:
+    columns = header.cells
+    try:
+        check_distinct(filter(None, columns))
+    except InputError as error:
+        raise InputError(f"{name}:{header.index + 1}: {error}") from None
+    records = list(_records(name, lines, header))
+    named_width = max(position for position, column in enumerate(columns, 1) if column)
+    # Spare empty cells are harmless on every row. On some, they betray a cell that was split.
+    width = max(len(columns), min((len(cells) for _, cells in records), default=0))
+    for source, cells in records:
+        if len(cells) > width or any(cell.strip() for cell in cells[named_width:]):
+            raise InputError(
+                f"{source}: the row has {len(cells)} cells, but the header names {named_width}; "
+                f"put quotes round a cell that holds {header.delimiter!r}"
+            )
+        if len(cells) == 1 < named_width:
             raise InputError(
                 f"{source}: the row has one cell, {shown(cells[0])}, but the header has "
-                f"{len(columns)}, separated by {header.delimiter!r}"
+                f"{named_width}, separated by {header.delimiter!r}"
             )
-        cells += [""] * (len(columns) - len(cells))
+        cells += [""] * (named_width - len(cells))
+        # A column may lack a name, as a data frame's index does.
         yield source, {column: cell for column, cell in zip(columns, cells, strict=False) if column}
+    if records and canonical(records[-1][1][0].rstrip(": ")) in ("total", "grand_total"):
+        raise InputError(
+            f"{records[-1][0]}: the last row looks like a spreadsheet's totals; "
+            "delete it, or move it up if it is a prompt"
+        )

@@ -11,7 +11,7 @@ from rl_megatron._data import files
 from rl_megatron._data.columns import Row
 from rl_megatron._errors import InputError, shown
 
-_BETWEEN_ROWS = re.compile(r"[\s,]*")
+_NEXT_ROW = re.compile(r"[^\s,]")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -47,7 +47,8 @@ def _unicode_lines(name: str, lines: Iterable[str]) -> Iterator[tuple[int, str]]
 def _rows(name: str, first_line: int, text: str) -> Iterator[Row]:
     """The objects in a text, each with the line on which it starts."""
     line, counted, position, in_array = first_line, 0, 0, False
-    while (position := _BETWEEN_ROWS.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+    while found := _NEXT_ROW.search(text, position):
+        position = found.start()
         if text[position] == ("]" if in_array else "["):
             position, in_array = position + 1, not in_array
             continue
@@ -57,7 +58,9 @@ def _rows(name: str, first_line: int, text: str) -> Iterator[Row]:
             value, position = _DECODER.raw_decode(text, position)
         except json.JSONDecodeError as error:
             cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-            cause = "the row is cut short" if cut else f"{error.msg} at column {error.colno}"
+            near = shown(text[max(position, error.pos - 10) : error.pos + 30])
+            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}, near {near}"
+            cause = "the row is cut short" if cut else cause
             raise InputError(
                 f"{name}:{first_line + error.lineno - 1}: not valid JSON: {cause}"
             ) from None

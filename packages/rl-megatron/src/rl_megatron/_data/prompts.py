@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -17,6 +17,8 @@ from rl_megatron._errors import InputError, listed, shown, suggestion
 
 MAX_PROMPT_CHARACTERS = 4_000_000
 
+_Tiers = Sequence[Sequence[str]]
+
 # The first tier that a file has is used. Within a tier no name outranks another, so two that
 # differ are refused: Alpaca's `input`, for one, is only half of its prompt.
 _PROMPT_TIERS = (("prompt", "input", "messages", "instruction"), ("question", "problem", "query"))
@@ -27,6 +29,7 @@ _LABEL_TIERS = (
     ("solution", "target", "expected"),
 )
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _ABSENT = object()
 
 
@@ -58,7 +61,7 @@ def read_prompts(
     prompt_tiers = _PROMPT_TIERS if prompt_key is None else ((prompt_key,),)
     label_tiers = _LABEL_TIERS if label_key is None else ((label_key,),)
     with open_file(path) as file:
-        rows = list(_rows(file, [canonical(key) for tier in prompt_tiers for key in tier]))
+        rows = list(_rows(file, prompt_tiers, label_tiers))
     if not rows:
         raise InputError(f"{file.name}: there are no prompts in the file")
 
@@ -76,7 +79,7 @@ def read_prompts(
     return prompts
 
 
-def _rows(file: UserFile, prompt_columns: Sequence[str]) -> Iterator[Row]:
+def _rows(file: UserFile, prompt_tiers: _Tiers, label_tiers: _Tiers) -> Iterable[Row]:
     if file.format == "parquet":
         return parquet_rows(file)
     if file.format != "text":
@@ -87,12 +90,14 @@ def _rows(file: UserFile, prompt_columns: Sequence[str]) -> Iterator[Row]:
         if line.strip():
             break
     else:
-        return iter(())
+        return []
     suffix = os.path.splitext(file.name.lower().removesuffix(".gz"))[1]
     looks_like_json = suffix not in (".csv", ".tsv") and head[-1].lstrip().startswith(("{", "["))
     if looks_like_json or suffix in (".jsonl", ".json", ".ndjson"):
         return json_rows(file.name, chain(head, lines))
-    return csv_rows(file.name, chain(head, lines), prompt_columns)
+    prompt_columns = [canonical(key) for key in chain(*prompt_tiers)]
+    label_columns = [canonical(key) for key in chain(*label_tiers)]
+    return csv_rows(file.name, chain(head, lines), prompt_columns, label_columns)
 
 
 def _at(row: Mapping[str, Any], key: str) -> Any:
@@ -104,7 +109,7 @@ def _at(row: Mapping[str, Any], key: str) -> Any:
     return value
 
 
-def _present(rows: Sequence[Row], tiers: Sequence[Sequence[str]]) -> list[str]:
+def _present(rows: Sequence[Row], tiers: _Tiers) -> list[str]:
     """Chosen for the whole file, so that a row with a gap never falls back on another column."""
     columns = {canonical(name) for name in {name for _, row in rows for name in row}}
 
@@ -198,18 +203,21 @@ def _message(number: int, message: object) -> dict[str, Any]:
     check_distinct(message)
     # Parquet gives every message the keys of all the others, as nulls.
     fields = {canonical(key): value for key, value in message.items() if value is not None}
-    role = fields.get("role")
-    content = fields.get("content", "" if "tool_calls" in fields else None)
+    role = fields.pop("role", None)
+    content = fields.pop("content", "" if "tool_calls" in fields else None)
     if isinstance(content, list):
         parts = [lookup(part, "text") if isinstance(part, dict) else part for part in content]
         if not all(isinstance(part, str) for part in parts):
             raise InputError(f"message {number} holds media, and only text can be trained on")
         content = "".join(parts)
-    if not isinstance(role, str) or not role.strip() or not isinstance(content, str):
+    if not isinstance(role, str) or not isinstance(content, str):
         raise InputError(
             f"message {number} must have text under 'role' and 'content'; it is {shown(message)}"
         )
-    return {**fields, "role": role.strip().lower(), "content": content}
+    # Some chat templates drop a message of an unknown role without a word.
+    if canonical(role) not in _ROLES:
+        raise InputError(f"message {number} has the role {shown(role)}; use {listed(_ROLES)}")
+    return {"role": canonical(role), "content": content, **fields}
 
 
 def _check_text(texts: Sequence[str]) -> None:

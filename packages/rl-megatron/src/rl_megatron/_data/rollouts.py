@@ -4,20 +4,28 @@ import dataclasses
 import difflib
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from rl_megatron._data.columns import Row, canonical, check_distinct, lookup
 from rl_megatron._data.files import open_file
 from rl_megatron._data.json_rows import json_rows
 from rl_megatron._data.parquet_rows import parquet_rows
-from rl_megatron._data.sample import Sample, checked, is_finite, plain
+from rl_megatron._data.sample import Sample, all_finite_floats, checked, is_finite, plain
 from rl_megatron._data.slime_dump import dump_rows
 from rl_megatron._errors import InputError, listed, shown
 
 _REQUIRED = ("tokens", "response_length", "reward", "group_index")
 _FIELDS = (*(field.name for field in dataclasses.fields(Sample)), "remove_sample", "status")
 _UNFINISHED = ("pending", "aborted", "failed")
+# Optional fields that must not go unnoticed under a misspelling, or under these other names.
+_CHANGES_THE_LOSS = {
+    "loss_mask": ("response_mask",),
+    "rollout_id": (),
+    "rollout_log_probs": (),
+    "remove_sample": (),
+}
 
 _log = logging.getLogger(__name__)
 
@@ -66,25 +74,35 @@ def _samples(rows: Iterable[Row], reward_key: str | None) -> Iterator[tuple[str,
         )
 
 
-def _fields(row: dict[str, Any]) -> dict[str, Any]:
-    names = [name for name in row if isinstance(name, str)]
-    known = [name for name in names if canonical(name) in _FIELDS]
-    check_distinct(known)
-    fields = {canonical(name): plain(row[name]) for name in known}
-    others = {canonical(name): name for name in names if name not in known}
-    if "tokens" not in fields and {"input", "output"} <= others.keys():
+@lru_cache(maxsize=64)
+def _spellings(names: tuple[str, ...]) -> dict[str, str]:
+    """The name under which a row holds each of our fields. Most rows of a file share theirs."""
+    check_distinct(name for name in names if canonical(name) in _FIELDS)
+    found = {canonical(name): name for name in names if canonical(name) in _FIELDS}
+    others = {canonical(name): name for name in names if canonical(name) not in _FIELDS}
+    if "tokens" not in found and {"input", "output"} <= others.keys():
         raise InputError(
             "this is a verl rollout log, which holds text without token ids. Tokenizing the text "
             "again need not give the tokens that were sampled, so it cannot be trained on; "
             f"write rows with {listed(_REQUIRED)}"
         )
-    # An optional field that is misspelt would otherwise change the loss without a word.
-    for field in _FIELDS:
-        if field not in fields and (close := difflib.get_close_matches(field, others, 1, 0.88)):
-            raise InputError(f"unknown field {shown(others[close[0]])} (did you mean {field!r}?)")
-    if missing := [field for field in _REQUIRED if field not in fields]:
-        raise InputError(f"the row lacks {listed(missing)}; its fields are {listed(row)}")
-    return fields
+    if missing := [field for field in _REQUIRED if field not in found]:
+        raise InputError(f"the row lacks {listed(missing)}; its fields are {listed(names)}")
+    for field, synonyms in _CHANGES_THE_LOSS.items():
+        close = [*difflib.get_close_matches(field, others, 1, 0.88), *(others.keys() & synonyms)]
+        if close and field not in found:
+            raise InputError(
+                f"unknown field {shown(others[close[0]])} (did you mean {field!r}?); "
+                "rename it or remove it"
+            )
+    return found
+
+
+def _fields(row: dict[str, Any]) -> dict[str, Any]:
+    spellings = _spellings(tuple(name for name in row if isinstance(name, str)))
+    if isinstance(media := row.get("multimodal_train_inputs"), dict) and media:
+        raise InputError("the sample has images or other media, and only text can be trained on")
+    return {field: plain(row[name]) for field, name in spellings.items()}
 
 
 def _removed(value: object) -> bool:
@@ -100,17 +118,24 @@ def _sample(fields: dict[str, Any], removed: bool, reward_key: str | None) -> Sa
     if removed and type(length) is int and isinstance(tokens, list):
         fields["loss_mask"] = [0] * min(length, len(tokens))
     mask = fields.get("loss_mask")
-    if isinstance(mask, list):
+    if isinstance(mask, list) and bool in set(map(type, mask)):
         fields["loss_mask"] = [int(flag) if isinstance(flag, bool) else flag for flag in mask]
     if isinstance(log_probs, list | tuple):
-        log_probs = [plain(value) for value in log_probs]
-        if isinstance(mask, list) and len(mask) == len(log_probs):
-            # The sampler never drew a tool's output, so it may have no number for it.
-            log_probs = [
-                0.0 if trained == 0 and not is_finite(value) else value
-                for value, trained in zip(log_probs, mask, strict=True)
-            ]
+        log_probs = _log_probs(log_probs, mask)
     return Sample(reward=_reward(reward, reward_key), rollout_log_probs=log_probs, **fields)
+
+
+def _log_probs(values: Sequence[Any], mask: object) -> list[Any]:
+    if all_finite_floats(values):
+        return list(values)
+    values = [plain(value) for value in values]
+    if not isinstance(mask, list) or len(mask) != len(values):
+        return values
+    # The sampler never drew a tool's output, so it may have no number for it.
+    return [
+        0.0 if trained == 0 and not is_finite(value) else value
+        for value, trained in zip(values, mask, strict=True)
+    ]
 
 
 def _integral(value: Any) -> Any:
@@ -125,6 +150,8 @@ def _integral(value: Any) -> Any:
 
 
 def _reward(reward: Any, key: str | None) -> Any:
+    if reward is None:
+        raise InputError("reward is null; score the sample, or set remove_sample to leave it out")
     if isinstance(reward, dict):
         if key is None and len(reward) != 1:
             raise InputError(f"reward is a dict of {listed(reward)}; choose one with --reward-key")

@@ -85,7 +85,12 @@ def plain(value: Any) -> Any:
 
 def is_finite(value: Any) -> bool:
     """Whether this is a number that stays finite in float32, as training holds it."""
-    return isinstance(value, Real) and -_FLOAT32_MAX <= value <= _FLOAT32_MAX
+    return isinstance(value, Real) and bool(abs(value) <= _FLOAT32_MAX)
+
+
+def all_finite_floats(values: Sequence[Any]) -> bool:
+    """A quick test that passes the usual list without a step in Python for each entry."""
+    return set(map(type, values)) <= {float} and is_finite(sum(map(abs, values)))
 
 
 def _is_integer(value: object) -> bool:
@@ -173,7 +178,7 @@ def _check_token_ids(field: str, ids: Sequence[Any], vocab_size: int) -> None:
 
 def _check_log_probs(value: object, mask: Sequence[int]) -> None:
     values = _per_response_token("rollout_log_probs", value, len(mask))
-    if set(map(type, values)) <= {float} and is_finite(sum(map(abs, values))):
+    if all_finite_floats(values):
         return
     for at, log_prob in enumerate(values):
         if not (is_finite(log_prob) if mask[at] else isinstance(log_prob, Real)):

@@ -1,0 +1,209 @@
+import functools
+import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rl_megatron._data.prompts import Prompt, read_prompts
+from rl_megatron._errors import InputError
+from rl_megatron._rewards import load_reward
+
+
+def load(spec, pattern=None, base=Path()):
+    return load_reward(spec, pattern=pattern, base=base)
+
+
+def prompt(label="4", content="2+2?", **extra):
+    return Prompt(content, label, extra, "p.jsonl:12")
+
+
+@pytest.mark.parametrize(
+    ("label", "response", "score"),
+    [
+        (" 007", "007\n", 1),
+        ("007", "7", 0),
+        ("Paris", "paris", 0),
+        ("4", "It is 4", 0),
+        (0, "0", 1),
+        (7, "007", 0),
+        (7.0, "7", 1),
+        (2.5, "2.50", 1),
+        (2.5, "two", 0),
+        (False, "false", 1),
+        (True, "1", 0),
+    ],
+)
+def test_exact(label, response, score):
+    result = load("exact")(prompt(label), response)
+    assert (result, type(result)) == (score, float)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "label", "response", "score"),
+    [
+        (r"\d+", "4", "2 and 2 make 4.", 1),
+        (r"\d+", "4", "4, or maybe 5", 0),
+        (r"\d*", "4", "4.", 1),
+        (r"(Answer|Result): (.+)", "4", "Result: 4 ", 1),
+        (r"<a>(\d)</a>|= (\d)", "4", "<a>4</a>", 1),
+        (r"\d+", "4", "four", 0),
+        (r"^<think>", None, "<think>", 1),
+        (r"^<think>", None, "4", 0),
+    ],
+)
+def test_regex(pattern, label, response, score):
+    assert load("regex", pattern)(prompt(label), response) == score
+
+
+@pytest.mark.parametrize(
+    ("label", "response", "score"),
+    [
+        (r"\frac{1}{2}", "So it is 0.5", 1),
+        ("1/2", r"First 3, then \boxed{\frac{2}{4}}", 1),
+        (r"2\sqrt{3}", r"$\sqrt{12}$", 1),
+        (r"2\sqrt{3}", "2", 0),
+        (r"It follows that $x = \boxed{9}$.", "9", 1),
+        ("$x + 1$", "$1 + x$", 1),
+        ("Half of 48 is 24.\n#### 1,072", "She sold 1072", 1),
+        (18, "The answer is 18.", 1),
+        (1e-05, "0.00001", 1),
+        ("4", "5", 0),
+        ("4", "", 0),
+    ],
+)
+def test_math(label, response, score):
+    assert load("math")(prompt(label), response) == score
+
+
+def test_math_off_the_main_thread():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(load("math"), prompt(), "$2^2$").result() == 1
+
+
+def test_math_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    with pytest.raises(InputError, match="`math` extra"):
+        load("math")
+
+
+def test_a_function_gets_the_keywords_that_it_takes():
+    calls = []
+
+    def some(response, /, level, *, scale=2):
+        return len(response) * level * scale
+
+    row = prompt(Level=3, response="a column of that name")
+    assert load(some)(row, "ab") == 12
+    assert load(functools.partial(some, scale=1))(row, "ab") == 6
+    load(lambda **keywords: calls.append(keywords) or 0)(row, "ab")
+    assert calls == [{"prompt": "2+2?", "response": "ab", "label": "4", "level": 3, "Level": 3}]
+
+
+def test_verls_form():
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+        right = data_source == "sums" and solution_str == ground_truth
+        return {"score": right + extra_info.get("bonus", 0), "pred": solution_str}
+
+    reward = load(compute_score)
+    assert reward(prompt(data_source="sums", extra_info={"bonus": 2}), "4") == 3
+    assert reward(prompt(data_source="sums", extra_info=None), "4") == 1
+    assert reward(prompt(data_source="sums"), "5") == 0
+
+
+def test_trls_form(tmp_path):
+    calls = []
+
+    def accuracy(prompts, completions, solution, **_):
+        calls.append((prompts, completions, solution))
+        return [0.25 for _ in completions]
+
+    (tmp_path / "p.csv").write_text("Prompt,Solution\n2+2?,004\n")
+    chat = [{"role": "user", "content": "2+2?"}]
+    for row in (*read_prompts(tmp_path / "p.csv"), prompt(content=chat, solution="4")):
+        assert load(accuracy)(row, "four") == 0.25
+    assert calls == [
+        (["2+2?"], ["four"], ["004"]),
+        ([chat], [[{"role": "assistant", "content": "four"}]], ["4"]),
+    ]
+
+
+def test_a_coroutine_and_a_numpy_result():
+    async def judge(response):
+        return np.float32(0.5)
+
+    assert load(judge)(prompt(), "") == 0.5
+
+
+def test_a_function_cannot_change_the_prompt():
+    reward, row = load(lambda response, cases: cases.pop()), prompt(cases=[1, 2])
+    assert [reward(row, ""), reward(row, "")] == [2, 2]
+
+
+@pytest.mark.parametrize("result", [math.nan, math.inf, 1e39, None, "1", [1.0], {"acc": 1}, 1j])
+def test_a_result_that_is_no_finite_number(result):
+    with pytest.raises(InputError, match=r"^p\.jsonl:12: .* not a finite number, .* 'four'"):
+        load(lambda response: result)(prompt(), "four")
+
+
+@pytest.mark.parametrize(
+    ("spec", "pattern", "row", "message"),
+    [
+        ("exact", None, prompt(None, gold="4"), "needs a label.*'gold'.*label_key"),
+        ("math", None, prompt(None), "needs a label"),
+        ("exact", None, prompt(["4", "four"]), "text or a number"),
+        ("regex", r"\d", prompt(None), "no label but others do"),
+        (lambda response, label: 1 / 0, None, prompt(None), "needs a label"),
+        (lambda response, level: 1 / 0, None, prompt(levels=1), "'level' .did you mean 'levels'"),
+    ],
+)
+def test_check_refuses_what_could_not_be_scored(spec, pattern, row, message):
+    reward, good = load(spec, pattern), Prompt("1+1?", "2", {"level": 1}, "p.jsonl:1")
+    reward.check([good])
+    with pytest.raises(InputError, match=rf"^p\.jsonl:12: .*{message}"):
+        reward.check([good, row])
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "megatron_reward_neighbour.py").write_text("SCALE = 3\n")
+    (tmp_path / "math.py").write_text(
+        "\ufeffimport math\r\n"
+        "from megatron_reward_neighbour import SCALE\r\n"
+        "def score(response):\r\n"
+        "    return SCALE * math.sqrt(int(response))\r\n",
+        encoding="utf-8",
+    )
+    (tmp_path / "broken.py").write_text("x = 1\ndef score(:\n")
+    (tmp_path / "script.py").write_text("import sys\nsys.exit(2)\n")
+    return tmp_path
+
+
+def test_a_function_in_a_file(folder):
+    reward = load("math.py:score", base=folder)
+    assert reward(prompt(), "4") == 6
+    with pytest.raises(InputError, match=r"^p\.jsonl:12: .*ValueError.*\(math\.py:4\).*'four'"):
+        reward(prompt(), "four")
+
+
+@pytest.mark.parametrize(
+    ("spec", "pattern", "message"),
+    [
+        ("exakt", None, "did you mean 'exact'"),
+        ("math.py", None, "file.py:function"),
+        ("regex", None, "needs a pattern"),
+        ("regex", "(", "is not valid"),
+        ("exact", r"\d", "only for the reward 'regex'"),
+        ("none.py:score", None, "No such file"),
+        ("math.py:scor", None, "did you mean 'score'"),
+        ("broken.py:score", None, "SyntaxError.*line 2"),
+        ("script.py:score", None, "SystemExit"),
+        (lambda text, label: 1, None, "must be named 'response'"),
+    ],
+)
+def test_a_bad_reward_is_refused_on_loading(folder, spec, pattern, message):
+    with pytest.raises(InputError, match=message):
+        load(spec, pattern, folder)
