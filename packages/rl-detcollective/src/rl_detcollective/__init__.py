@@ -1,0 +1,19 @@
+"""Distributed sums whose bits do not depend on the ranks."""
+
+from ._autograd import all_gather, all_reduce, copy_to_region, reduce_from_region, reduce_scatter
+from ._collective import DeterministicCollective
+from ._exact import ExactSum
+from ._tree import tree_sum
+from ._work import Work
+
+__all__ = [
+    "DeterministicCollective",
+    "ExactSum",
+    "Work",
+    "all_gather",
+    "all_reduce",
+    "copy_to_region",
+    "reduce_from_region",
+    "reduce_scatter",
+    "tree_sum",
+]

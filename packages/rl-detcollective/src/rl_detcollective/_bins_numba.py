@@ -1,0 +1,166 @@
+"""The operations of `_bins` as vectorised CPU loops, with the same bits.
+
+numba's disk cache watches this file only: edit it too after changing a constant in `_bins`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import intrinsic, overload
+from torch import Tensor
+
+from ._bins import (
+    BIN_BITS,
+    EMPTY,
+    FIELD_OFFSET,
+    HIGHEST,
+    LOWEST,
+    NON_FINITE,
+    ROUNDER_BITS,
+    TERM_LIMIT,
+    UNIT_BITS,
+    WINDOW_STEP,
+    Bins,
+)
+
+# Elements whose state stays in the first-level cache from the check to the addition.
+_BLOCK = 512
+
+
+def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        return numba.njit(nogil=True, cache=True)(function)
+    except RuntimeError:  # nowhere to write the cache, as in a read-only image
+        return numba.njit(nogil=True)(function)
+
+
+@intrinsic
+def _reinterpret(context: Any, number: Any) -> Any:
+    """A float's bits as an integer of the same width, or an int64's as a float64."""
+    result = {numba.float32: numba.int32, numba.float64: numba.int64, numba.int64: numba.float64}
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
+
+    return result[number](number), generate
+
+
+def _field(term: Any) -> Any:
+    """The exponent field that `term` has as a float64, read without widening it."""
+
+
+@overload(_field)
+def _field_by_type(term: Any) -> Any:
+    def narrow(term: Any) -> Any:
+        return np.int32(((_reinterpret(term) >> 23) & 0xFF) + (1023 - 127))
+
+    def wide(term: Any) -> Any:
+        return np.int32((_reinterpret(term) >> 52) & 0x7FF)
+
+    return narrow if term == numba.float32 else wide
+
+
+@_kernel
+def _digits(term: float, window: int) -> tuple[int, int]:
+    high_rounder = ROUNDER_BITS + window * WINDOW_STEP
+    low_rounder = high_rounder - WINDOW_STEP
+    rounded = term + _reinterpret(high_rounder)
+    rest = term - (rounded - _reinterpret(high_rounder))
+    low = _reinterpret(rest + _reinterpret(low_rounder)) - low_rounder
+    return _reinterpret(rounded) - high_rounder, low
+
+
+@_kernel
+def _moved(high: int, low: int, step: int) -> tuple[int, int]:
+    return (high if step == 0 else 0), (low if step == 0 else (high if step == 1 else 0))
+
+
+@_kernel
+def _fits(window: np.ndarray, terms: np.ndarray) -> bool:
+    """Whether no window has to move, and none is high enough to have met an infinity."""
+    misfit = np.int32(0)
+    for i in range(len(terms)):
+        room = np.int32(FIELD_OFFSET + BIN_BITS - 1 + BIN_BITS * window[i] - _field(terms[i]))
+        misfit = np.int32(misfit | room | np.int32(HIGHEST - 1 - window[i]))
+    return bool(misfit >= 0)
+
+
+@_kernel
+def _add_fitting(window: np.ndarray, high: np.ndarray, low: np.ndarray, terms: np.ndarray) -> None:
+    for i in range(len(terms)):
+        high_digit, low_digit = _digits(np.float64(terms[i]), np.int64(window[i]))
+        high[i] += high_digit
+        low[i] += low_digit
+
+
+@_kernel
+def _add_any(window: np.ndarray, high: np.ndarray, low: np.ndarray, terms: np.ndarray) -> None:
+    for i in range(len(terms)):
+        term = np.float64(terms[i])
+        above = np.uint16(max(_field(term) - FIELD_OFFSET, LOWEST * BIN_BITS))
+        needed = np.int32(above // np.uint16(BIN_BITS))
+        new = np.int64(max(np.int32(NON_FINITE if needed > HIGHEST else needed), window[i]))
+        old_high, old_low = _moved(high[i], low[i], new - window[i])
+        high_digit, low_digit = _digits(term, new)
+        if new == NON_FINITE:
+            high_digit = 0 if term < TERM_LIMIT else 1
+            low_digit = 0 if term > -TERM_LIMIT else 1
+        window[i] = new
+        high[i] = old_high + high_digit
+        low[i] = old_low + low_digit
+
+
+@_kernel
+def _add(
+    window: np.ndarray, high: np.ndarray, low: np.ndarray, terms: np.ndarray, starts: np.ndarray
+) -> None:
+    count, runs, width = terms.shape
+    for run in range(runs):
+        for first in range(0, width, _BLOCK):
+            last = min(first + _BLOCK, width)
+            block = slice(starts[run] + first, starts[run] + last)
+            windows, highs, lows = window[block], high[block], low[block]
+            for term in range(count):
+                values = terms[term, run, first:last]
+                if _fits(windows, values):
+                    _add_fitting(windows, highs, lows, values)
+                else:
+                    _add_any(windows, highs, lows, values)
+
+
+@_kernel
+def _move_up(window: np.ndarray, high: np.ndarray, low: np.ndarray, target: np.ndarray) -> None:
+    for i in range(len(window)):
+        new = max(np.int64(target[i]), LOWEST)
+        high[i], low[i] = _moved(high[i], low[i], new - window[i])
+        window[i] = new
+
+
+@_kernel
+def _value(window: np.ndarray, high: np.ndarray, low: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        unit = _reinterpret(UNIT_BITS + np.int64(window[i]) * WINDOW_STEP)
+        positive, negative = high[i] > 0, low[i] > 0
+        total = (np.float64(high[i]) + np.float64(low[i]) * 2.0**-BIN_BITS) * unit
+        if window[i] == NON_FINITE:
+            total = (np.nan if negative else np.inf) if positive else -np.inf
+        result = out.dtype.type(0.0 if window[i] == EMPTY else total)
+        out[i] = result + out.dtype.type(0)  # a negative underflow becomes +0
+
+
+def _arrays(*tensors: Tensor) -> list[np.ndarray]:
+    return [tensor.numpy() for tensor in tensors]
+
+
+def move_up(bins: Bins, window: Tensor) -> None:
+    _move_up(*_arrays(*bins, window))
+
+
+def add(bins: Bins, terms: Tensor, starts: Tensor) -> None:
+    _add(*_arrays(*bins, terms, starts))
+
+
+def value(bins: Bins, out: Tensor) -> None:
+    _value(*_arrays(*bins, out))

@@ -1,0 +1,300 @@
+"""Collectives that add along the fixed tree."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, Literal, Self, overload
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _arguments
+from ._arguments import Operation, Tensors
+from ._connect import connect, default_device
+from ._flat import Flat
+from ._pieces import Combine, Pieces
+from ._transport import AllToAll
+from ._tree import add_tree
+from ._work import Runner, Work
+
+DEFAULT_STAGING = 8 << 20
+
+
+class DeterministicCollective:
+    """Sums over a group that add rank values pairwise: `((v0 + v1) + (v2 + v3)) + ...`.
+
+    The members of `group`, and only they, construct it together and make the same calls in the same
+    order. Without a process group there is one rank. `max_size_bytes` bounds each staging buffer.
+    `timeout`, in seconds, bounds each wait for another rank, and is the group's by default.
+
+    Each call takes a tensor or a list of them, returns the same, and writes to `out` if given. With
+    `async_op` it returns a `Work`. Autograd does not see these calls; it sees the package's
+    functions of the same names.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        device: torch.device | str | int | None = None,
+        *,
+        max_size_bytes: int = DEFAULT_STAGING,
+        timeout: float | timedelta | None = None,
+        shared_memory: bool = True,
+    ) -> None:
+        group = _process_group(group)
+        self.device = torch.empty(
+            0, device=default_device(group) if device is None else device
+        ).device
+        transport = connect(group, self.device, max_size_bytes, timeout, shared_memory)
+        self.rank = transport.rank
+        self.world_size = transport.world_size
+        self.transport = transport.name
+        self._pieces: Pieces | None = Pieces(transport, self.device)
+        self._unusable_because = "it is closed"
+        self._release = weakref.finalize(self, transport.close)
+        self._release.atexit = False  # a forked child that exits must not hang up for its parent
+        threaded = self.device.type == "cpu" and not isinstance(transport, AllToAll)
+        self._runner = Runner(self.device, threaded)
+
+    @overload
+    def all_reduce(
+        self,
+        x: Tensor,
+        *,
+        out: Tensor | None = None,
+        accumulate_float32: bool = False,
+        async_op: Literal[False] = False,
+    ) -> Tensor: ...
+    @overload
+    def all_reduce(
+        self,
+        x: Sequence[Tensor],
+        *,
+        out: Sequence[Tensor] | None = None,
+        accumulate_float32: bool = False,
+        async_op: Literal[False] = False,
+    ) -> Sequence[Tensor]: ...
+    @overload
+    def all_reduce(
+        self,
+        x: Tensors,
+        *,
+        out: Tensors | None = None,
+        accumulate_float32: bool = False,
+        async_op: Literal[True],
+    ) -> Work: ...
+    def all_reduce(
+        self,
+        x: Tensors,
+        *,
+        out: Tensors | None = None,
+        accumulate_float32: bool = False,
+        async_op: bool = False,
+    ) -> Tensors | Work:
+        """The sum over the ranks, with the same bits on each."""
+        label, combine = _summing("all_reduce", accumulate_float32)
+        return self._call("all_reduce", label, combine, x, out, async_op)
+
+    @overload
+    def reduce_scatter(
+        self,
+        x: Tensor,
+        *,
+        out: Tensor | None = None,
+        accumulate_float32: bool = False,
+        async_op: Literal[False] = False,
+    ) -> Tensor: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: Sequence[Tensor],
+        *,
+        out: Sequence[Tensor] | None = None,
+        accumulate_float32: bool = False,
+        async_op: Literal[False] = False,
+    ) -> Sequence[Tensor]: ...
+    @overload
+    def reduce_scatter(
+        self,
+        x: Tensors,
+        *,
+        out: Tensors | None = None,
+        accumulate_float32: bool = False,
+        async_op: Literal[True],
+    ) -> Work: ...
+    def reduce_scatter(
+        self,
+        x: Tensors,
+        *,
+        out: Tensors | None = None,
+        accumulate_float32: bool = False,
+        async_op: bool = False,
+    ) -> Tensors | Work:
+        """This rank's equal share, along dimension 0, of `all_reduce`."""
+        label, combine = _summing("reduce_scatter", accumulate_float32)
+        return self._call("reduce_scatter", label, combine, x, out, async_op)
+
+    @overload
+    def all_gather(
+        self, x: Tensor, *, out: Tensor | None = None, async_op: Literal[False] = False
+    ) -> Tensor: ...
+    @overload
+    def all_gather(
+        self,
+        x: Sequence[Tensor],
+        *,
+        out: Sequence[Tensor] | None = None,
+        async_op: Literal[False] = False,
+    ) -> Sequence[Tensor]: ...
+    @overload
+    def all_gather(
+        self, x: Tensors, *, out: Tensors | None = None, async_op: Literal[True]
+    ) -> Work: ...
+    def all_gather(
+        self, x: Tensors, *, out: Tensors | None = None, async_op: bool = False
+    ) -> Tensors | Work:
+        """The ranks' tensors, joined along dimension 0."""
+        return self._call("all_gather", "all_gather", add_tree, x, out, async_op)
+
+    def close(self) -> None:
+        """Finish the calls in progress and free the staging memory. The group stays open."""
+        self._runner.close()
+        self._pieces = None
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _all_max(self, x: Tensor, label: str = "maximum") -> Tensor:
+        return self._call("all_reduce", label, _maximum, x, None, False)
+
+    def _call(
+        self,
+        operation: Operation,
+        label: str,
+        combine: Combine,
+        x: Tensors,
+        out: Tensors | None,
+        async_op: bool,
+    ) -> Any:
+        self._usable()
+        try:
+            inputs = _arguments.checked(x, self.device)
+            shapes = [_arguments.result_shape(operation, t, self.world_size) for t in inputs]
+            if out is None:
+                outs = [t.new_empty(shape) for t, shape in zip(inputs, shapes, strict=True)]
+                result: Tensors = outs[0] if isinstance(x, Tensor) else outs
+            else:
+                outs, result = _arguments.checked(out, self.device), out
+                _arguments.check_outputs(outs, inputs, shapes)
+                inputs = [
+                    _arguments.safe_to_read(t, own, outs, self.rank)
+                    for t, own in zip(inputs, outs, strict=True)
+                ]
+        except (TypeError, ValueError) as error:
+            self._refuse(error)
+            raise
+        note = _arguments.call_note(label, tuple([(t.dtype, t.shape) for t in inputs]))
+        agree = functools.partial(self._agree, note)
+        move = functools.partial(self._guarded, self._move, operation, combine, inputs, outs)
+        if async_op:
+            return self._runner.start(agree, move, inputs + outs, result)
+        self._runner.run(agree, move, inputs + outs)
+        return result
+
+    def _refuse(self, error: Exception) -> None:
+        """Take this rank's turn, so that the others hear of its error and do not wait."""
+        note = _arguments.call_note(f"refused: {error}")
+        with contextlib.suppress(ValueError, dist.DistError):
+            self._runner.run(lambda: self._agree(note), lambda: None, [])
+
+    def _agree(self, note: bytes) -> None:
+        notes = self._guarded(lambda pieces: pieces.transport.swap_notes(note))
+        if notes.count(note) != len(notes):
+            raise _arguments.disagreement(notes)
+
+    def _move(
+        self,
+        pieces: Pieces,
+        operation: Operation,
+        combine: Combine,
+        inputs: list[Tensor],
+        outs: list[Tensor],
+    ) -> None:
+        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for x, out in zip(inputs, outs, strict=True):
+            sources, targets = by_dtype.setdefault(x.dtype, ([], []))
+            sources.append(x.detach() if x.requires_grad else x)
+            targets.append(out.detach() if out.requires_grad else out)
+        for sources, targets in by_dtype.values():
+            if operation == "all_reduce":
+                pieces.all_reduce(Flat(sources), Flat(targets), combine)
+            elif operation == "reduce_scatter":
+                pieces.reduce_scatter(self._shares(sources), Flat(targets), combine)
+            else:
+                pieces.all_gather(Flat(sources), self._shares(targets))
+
+    def _shares(self, tensors: list[Tensor]) -> list[Flat]:
+        splits = [tensor.tensor_split(self.world_size) for tensor in tensors]
+        return [Flat(share) for share in zip(*splits, strict=True)]
+
+    def _usable(self) -> Pieces:
+        if self._pieces is None:
+            raise dist.DistError(f"this collective cannot be used: {self._unusable_because}")
+        return self._pieces
+
+    def _guarded(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        """A step that stops halfway leaves the ranks out of step, so nothing may follow it."""
+        pieces = self._usable()
+        try:
+            return step(pieces, *arguments)
+        except BaseException as error:
+            self._pieces = None
+            self._unusable_because = f"an earlier call failed with {error!r}"
+            self._release()
+            if isinstance(error, OSError | RuntimeError):
+                raise dist.DistError(f"a collective failed on rank {self.rank}: {error}") from error
+            raise
+
+
+Group = dist.ProcessGroup | DeterministicCollective | None
+
+_CACHE: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, DeterministicCollective]]
+_CACHE = weakref.WeakKeyDictionary()
+
+
+def collective_of(group: Group, device: torch.device) -> DeterministicCollective:
+    """The collective that serves a group, made at first use and freed with the group."""
+    if isinstance(group, DeterministicCollective):
+        return group
+    group = _process_group(group)
+    by_device = {} if group is None else _CACHE.setdefault(group, {})
+    if device not in by_device:
+        by_device[device] = DeterministicCollective(group, device)
+    return by_device[device]
+
+
+def _process_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    if group is None:
+        return dist.group.WORLD
+    if isinstance(group, dist.ProcessGroup):
+        return group
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this rank is not a member of the group")
+    raise TypeError(f"group must be a process group, not {type(group).__name__}")
+
+
+def _summing(operation: str, accumulate_float32: bool) -> tuple[str, Combine]:
+    if accumulate_float32:
+        return f"{operation} in float32", functools.partial(add_tree, accumulate_float32=True)
+    return operation, add_tree
+
+
+def _maximum(leaves: Sequence[Tensor], out: Tensor) -> None:
+    out.copy_(functools.reduce(torch.maximum, leaves))

@@ -1,0 +1,83 @@
+"""The collectives, piece by piece over any transport.
+
+An element's values from all ranks always meet on one rank and are added there by one function, so
+how a message is cut and carried cannot change a bit.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ._flat import Flat
+from ._transport import Staging, Transport
+
+# Writes the combination of the ranks' pieces to its second argument, which may be one of them.
+Combine = Callable[[Sequence[Tensor], Tensor], None]
+
+
+class Pieces:
+    def __init__(self, transport: Transport, device: torch.device) -> None:
+        self.transport = transport
+        self._device = device
+
+    # Only lists and strided tensors are packed, so these two are often never needed.
+    @functools.cached_property
+    def _inputs(self) -> Staging:
+        return Staging.allocate(self.transport.capacity, self._device)
+
+    @functools.cached_property
+    def _outputs(self) -> Staging:
+        return Staging.allocate(self.transport.capacity, self._device)
+
+    def all_reduce(self, source: Flat, target: Flat, combine: Combine) -> None:
+        transport = self.transport
+        ranks = transport.world_size
+        # Two ranks send no more by swapping everything, and save a step.
+        swap = ranks <= 2
+        for start, size in self._cuts(source, 1 if swap else ranks):
+            piece = self._read(source, start, size)
+            direct = target.view(start, start + size)
+            out = self._outputs.view(target.dtype, 0, size) if direct is None else direct
+            if swap:
+                combine(transport.share(piece), out)
+            else:
+                shares = out.tensor_split(ranks)
+                combine(transport.scatter(piece.tensor_split(ranks)), shares[transport.rank])
+                transport.gather(shares)
+            if direct is None:
+                target.write(start, out)
+
+    def reduce_scatter(self, sources: Sequence[Flat], target: Flat, combine: Combine) -> None:
+        for start, size in self._cuts(target):
+            pieces = [self._read(source, start, size, r) for r, source in enumerate(sources)]
+            direct = target.view(start, start + size)
+            out = self._outputs.view(target.dtype, 0, size) if direct is None else direct
+            combine(self.transport.scatter(pieces), out)
+            if direct is None:
+                target.write(start, out)
+
+    def all_gather(self, source: Flat, targets: Sequence[Flat]) -> None:
+        for start, size in self._cuts(source):
+            direct = [target.view(start, start + size) for target in targets]
+            outs = [
+                self._outputs.view(source.dtype, r * size, size) if view is None else view
+                for r, view in enumerate(direct)
+            ]
+            source.read(start, outs[self.transport.rank])
+            self.transport.gather(outs)
+            for target, view, out in zip(targets, direct, outs, strict=True):
+                if view is None:
+                    target.write(start, out)
+
+    def _cuts(self, flat: Flat, shares: int = 1) -> list[tuple[int, int]]:
+        """The start and size of each piece, when it takes this many ranks' shares of staging."""
+        step = self.transport.capacity // self.transport.world_size // flat.dtype.itemsize * shares
+        return [(start, min(step, flat.size - start)) for start in range(0, flat.size, step)]
+
+    def _read(self, flat: Flat, start: int, size: int, place: int = 0) -> Tensor:
+        piece = flat.view(start, start + size)
+        if piece is None:
+            piece = flat.read(start, self._inputs.view(flat.dtype, place * size, size))
+        return piece

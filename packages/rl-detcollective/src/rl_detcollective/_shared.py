@@ -1,0 +1,214 @@
+"""Shared memory between the CPU ranks of one Linux host.
+
+The memory is an anonymous file, handed over Unix sockets that have no path, so there is nothing for
+another user to open or for a killed job to leave behind. The sockets then carry the barriers: the
+kernel orders the memory accesses around them, lets a waiting rank sleep, and reports a dead one.
+"""
+
+import contextlib
+import mmap
+import os
+import secrets
+import select
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ._transport import NOTE_BYTES, Staging, Transport
+
+# Larger pieces only fall out of the cache between the write and the read.
+_LARGEST_CAPACITY = 2 << 20
+# Waking from sleep costs more than a short wait, during which other ranks still get the core.
+_YIELD_SECONDS = 200e-6
+_TOKEN_BYTES = 16
+_HELLO = struct.Struct(f"{_TOKEN_BYTES}sI")
+_CREDENTIALS = struct.Struct("iII")
+
+
+class SharedMemory(Transport):
+    """Each rank writes to its own two slots in turn, so one barrier a step is enough."""
+
+    name = "shared memory"
+
+    def __init__(
+        self, rank: int, links: dict[int, socket.socket], memory: mmap.mmap, timeout: float
+    ) -> None:
+        self.rank, self.world_size = rank, len(links) + 1
+        self._links = links
+        self._timeout = timeout
+        self._polls = {peer: select.poll() for peer in links}
+        for peer, link in links.items():
+            link.setblocking(True)
+            self._polls[peer].register(link, select.POLLIN)
+        with torch.inference_mode(False):
+            slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, self.world_size, -1)
+            self._slots = [[Staging(slot) for slot in turn] for turn in slots]
+        self.capacity = slots.shape[2]
+
+    def swap_notes(self, note: bytes) -> list[bytes]:
+        notes = [note] * self.world_size
+        peer = self.rank
+        try:
+            for peer in self._links:
+                self._links[peer].send(note, socket.MSG_NOSIGNAL)
+            started = time.monotonic()
+            for peer in self._links:
+                notes[peer] = self._receive(peer, started)
+        except ConnectionError:
+            raise ConnectionError(f"rank {peer} of the group died, failed or closed") from None
+        return notes
+
+    def _receive(self, peer: int, started: float) -> bytes:
+        poll = self._polls[peer].poll
+        while not poll(0):
+            waited = time.monotonic() - started
+            if waited < _YIELD_SECONDS:
+                os.sched_yield()
+            elif waited < self._timeout:
+                poll(min(self._timeout - waited, 3600) * 1000)
+            else:
+                raise TimeoutError(f"rank {peer} of the group did not arrive in {self._timeout} s")
+        note = self._links[peer].recv(NOTE_BYTES)
+        if not note:
+            raise ConnectionError
+        return note
+
+    def _next_slots(self) -> list[Staging]:
+        self._slots.reverse()
+        return self._slots[0]
+
+    def scatter(self, pieces: Sequence[Tensor]) -> list[Tensor]:
+        slots, own = self._next_slots(), pieces[self.rank]
+        start = own_start = 0
+        for rank, piece in enumerate(pieces):
+            if rank == self.rank:
+                own_start = start
+            else:
+                slots[self.rank].view(piece.dtype, start, piece.numel()).copy_(piece)
+            start += piece.numel()
+        self.swap_notes(b"s")
+        received = [slot.view(own.dtype, own_start, own.numel()) for slot in slots]
+        received[self.rank] = own
+        return received
+
+    def share(self, piece: Tensor) -> list[Tensor]:
+        received = [slot.view(piece.dtype, 0, piece.numel()) for slot in self._next_slots()]
+        received[self.rank].copy_(piece)
+        self.swap_notes(b"s")
+        received[self.rank] = piece
+        return received
+
+    def gather(self, pieces: Sequence[Tensor]) -> None:
+        slots, own = self._next_slots(), pieces[self.rank]
+        slots[self.rank].view(own.dtype, 0, own.numel()).copy_(own)
+        self.swap_notes(b"s")
+        for peer in self._links:
+            pieces[peer].copy_(slots[peer].view(own.dtype, 0, pieces[peer].numel()))
+
+    def close(self) -> None:
+        for link in self._links.values():
+            with contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)  # a forked child may hold a copy open
+            link.close()
+        self._slots = []  # the last view unmaps the memory
+
+
+def share_memory(over: Transport, capacity: int, timeout: float) -> SharedMemory | None:
+    """Connect the ranks of `over`. If any of them cannot join, all get None."""
+    rank, world_size = over.rank, over.world_size
+    size = 2 * world_size * min(capacity, _LARGEST_CAPACITY)
+    # The first half names this rank's socket. Others can list that, so the second is a password.
+    token = secrets.token_bytes(2 * _TOKEN_BYTES)
+    tokens: list[bytes] = []
+    links: dict[int, socket.socket] = {}
+    memory: list[mmap.mmap] = []
+
+    def everyone(step: Callable[[], None]) -> bool:
+        try:
+            step()
+            note = b"+" + token
+        except OSError:
+            note = b"-"
+        notes = over.swap_notes(note.ljust(NOTE_BYTES))
+        tokens[:] = [note[1 : 1 + len(token)] for note in notes]
+        return all(note.startswith(b"+") for note in notes)
+
+    def new_socket() -> socket.socket:
+        link = sockets.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        link.settimeout(timeout)
+        return link
+
+    def listen() -> None:
+        if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+            raise OSError("anonymous files and sockets need Linux")
+        links[rank] = new_socket()
+        links[rank].bind(_address(token))
+        links[rank].listen(world_size)
+
+    def connect() -> None:
+        for peer in range(rank):
+            links[peer] = new_socket()
+            links[peer].connect(_address(tokens[peer]))
+            _require_same_user(links[peer])
+            links[peer].send(_HELLO.pack(tokens[peer][_TOKEN_BYTES:], rank))
+
+    def accept() -> None:
+        with links.pop(rank) as listener:
+            for _ in range(rank + 1, world_size):
+                link = sockets.enter_context(listener.accept()[0])
+                link.settimeout(timeout)
+                _require_same_user(link)
+                password, peer = _HELLO.unpack(link.recv(_HELLO.size).ljust(_HELLO.size))
+                if not secrets.compare_digest(password, token[_TOKEN_BYTES:]):
+                    raise PermissionError("the process that connected is not of this group")
+                links[peer] = link
+        if rank == 0:
+            memory.append(_create_memory(size, list(links.values())))
+
+    def receive() -> None:
+        if rank != 0:
+            memory.append(_receive_memory(size, links[0]))
+
+    with contextlib.ExitStack() as sockets:
+        if not all(everyone(step) for step in (listen, connect, accept, receive)):
+            return None
+        sockets.pop_all()
+    return SharedMemory(rank, links, memory[0], timeout)
+
+
+def _address(token: bytes) -> str:
+    return f"\0rl-detcollective-{token[:_TOKEN_BYTES].hex()}"
+
+
+def _require_same_user(link: socket.socket) -> None:
+    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
+        raise PermissionError("the other end belongs to another user")
+
+
+def _create_memory(size: int, links: Sequence[socket.socket]) -> mmap.mmap:
+    descriptor = os.memfd_create("rl-detcollective")
+    try:
+        os.fchmod(descriptor, 0o600)
+        # Claiming the pages now turns a shortage into an error here, and not a SIGBUS later.
+        os.posix_fallocate(descriptor, 0, size)
+        for link in links:
+            socket.send_fds(link, [b"m"], [descriptor])
+        return mmap.mmap(descriptor, size)
+    finally:
+        os.close(descriptor)
+
+
+def _receive_memory(size: int, link: socket.socket) -> mmap.mmap:
+    descriptors = socket.recv_fds(link, 1, 1)[1]
+    if not descriptors:
+        raise OSError("the shared memory did not arrive")
+    try:
+        return mmap.mmap(descriptors[0], size)
+    finally:
+        os.close(descriptors[0])

@@ -1,0 +1,131 @@
+"""Running one collective's calls in order, now or in the background."""
+
+import concurrent.futures
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Work(dist.Work):
+    """A call in progress. Leave its tensors alone until `wait()` or `result()` returns."""
+
+    def __init__(
+        self,
+        outcome: "concurrent.futures.Future[None]",
+        result: Any,
+        stream: "torch.cuda.Stream | None" = None,
+    ) -> None:
+        super().__init__()
+        self._outcome = outcome
+        self._result = result
+        self._stream = stream
+        self._event = None if stream is None else stream.record_event()
+
+    def wait(self, timeout: float | timedelta | None = None) -> bool:
+        """Block until the call is done, and raise its error. On CUDA the current stream waits.
+
+        After a `TimeoutError` from `timeout`, the call goes on and may be waited for again.
+        """
+        if isinstance(timeout, timedelta):
+            timeout = timeout.total_seconds() or None  # torch writes "no limit" as zero
+        self._outcome.result(timeout)
+        if self._stream is not None and self._event is not None:
+            torch.cuda.current_stream(self._stream.device).wait_event(self._event)
+        return True
+
+    def result(self) -> Any:
+        """Wait, then give what the synchronous call would have returned."""
+        self.wait()
+        return self._result
+
+    def is_completed(self) -> bool:
+        return self._outcome.done() and (self._event is None or self._event.query())
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        """A future of the list of output tensors, as torch's own collectives give."""
+        devices = [] if self._stream is None else [self._stream.device]
+        done: torch.futures.Future[None] = torch.futures.Future(devices=devices)
+
+        def outputs(_: object) -> list[Tensor]:
+            result = self.result()
+            return [result] if isinstance(result, Tensor) else list(result)
+
+        # Only an error raised in a callback reaches C++ callers, such as DDP, as an error.
+        future = done.then(outputs)
+        self._outcome.add_done_callback(lambda _: done.set_result(None))
+        return future
+
+
+class Runner:
+    """On CPU, background calls go to one thread. On CUDA, every call goes to one side stream."""
+
+    def __init__(self, device: torch.device, threaded: bool) -> None:
+        self._thread = (
+            concurrent.futures.ThreadPoolExecutor(1, "rl-detcollective") if threaded else None
+        )
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._last: concurrent.futures.Future[None] | None = None
+        self._lock = threading.RLock()
+
+    def run(
+        self, agree: Callable[[], None], move: Callable[[], None], used: Sequence[Tensor]
+    ) -> None:
+        if self._stream is not None:
+            self.start(agree, move, used, None).wait()
+            return
+        with self._lock:
+            self.drain()
+            agree()
+            move()
+
+    def start(
+        self,
+        agree: Callable[[], None],
+        move: Callable[[], None],
+        used: Sequence[Tensor],
+        result: Any,
+    ) -> Work:
+        inference = torch.is_inference_mode_enabled()
+
+        def in_background() -> None:
+            with torch.inference_mode(inference):
+                agree()
+                move()
+
+        with self._lock:
+            if self._thread is not None:
+                self._last = self._thread.submit(in_background)
+                return Work(self._last, result)
+            # Collectives of the group itself must be issued in program order, so from this thread.
+            if self._stream is None:
+                self.run(agree, move, used)
+            else:
+                caller = torch.cuda.current_stream(self._stream.device)
+                with torch.cuda.stream(self._stream):
+                    agree()  # first, so that the host does not wait for the caller's kernels
+                    self._stream.wait_stream(caller)
+                    for tensor in used:
+                        tensor.record_stream(self._stream)
+                    move()
+            issued: concurrent.futures.Future[None] = concurrent.futures.Future()
+            issued.set_result(None)
+            return Work(issued, result, self._stream)
+
+    def drain(self) -> None:
+        """Wait for the background calls. Their errors stay with their own `Work`."""
+        if self._last is not None:
+            self._last.exception()
+            self._last = None
+
+    def close(self) -> None:
+        with self._lock:
+            self.drain()
+            if self._thread is not None:
+                self._thread.shutdown()
+            if self._stream is not None:
+                self._stream.synchronize()
