@@ -1,0 +1,42 @@
+"""Fused log-probabilities, entropy, advantages and PPO losses."""
+
+from ._advantages import (
+    GaeResult,
+    gae,
+    grpo_advantages,
+    reinforce_pp_advantages,
+    rloo_advantages,
+)
+from ._head import FixedOrder
+from ._kernels import kernel_name
+from ._linear import linear_log_probs
+from ._linear_loss import HeadLoss, linear_loss
+from ._log_probs import LogProbs, log_probs
+from ._losses import TokenLoss, cispo_loss, gspo_loss, ppo_loss, sapo_loss, value_loss
+from ._ratios import importance_weights, kl_estimate, sequence_log_ratio
+from ._rows import KeptIds
+
+__all__ = [
+    "FixedOrder",
+    "GaeResult",
+    "HeadLoss",
+    "KeptIds",
+    "LogProbs",
+    "TokenLoss",
+    "cispo_loss",
+    "gae",
+    "grpo_advantages",
+    "gspo_loss",
+    "importance_weights",
+    "kernel_name",
+    "kl_estimate",
+    "linear_log_probs",
+    "linear_loss",
+    "log_probs",
+    "ppo_loss",
+    "reinforce_pp_advantages",
+    "rloo_advantages",
+    "sapo_loss",
+    "sequence_log_ratio",
+    "value_loss",
+]
