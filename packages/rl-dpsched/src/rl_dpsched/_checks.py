@@ -10,7 +10,7 @@ MAX_MICRO_BATCHES = 2**20
 
 def whole_number(name: str, value: Any, *, least: int = 1, most: int | None = None) -> int:
     """Return `value` as a plain int, from any integer type but bool."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     try:
         number = operator.index(value)

@@ -1,6 +1,5 @@
 """What a sample costs to run: forward FLOPs from a model's shape, or a caller's function."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -96,7 +95,9 @@ def sample_costs(cost: Cost | None, lengths: Sequence[int]) -> list[float]:
         raise TypeError(
             f"cost must be a CostModel or a function of a length, got {type(cost).__name__}"
         )
-    known = {length: checked_cost(f"cost({length})", cost(length)) for length in set(lengths)}
+    known = {
+        length: checked_cost(f"cost({length})", cost(length)) for length in dict.fromkeys(lengths)
+    }
     return [known[length] for length in lengths]
 
 
@@ -104,6 +105,6 @@ def checked_cost(name: str, value: Any) -> float:
     if not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, got {value!r}")
     # The ceiling keeps every sum of costs finite.
-    if not 0 <= value <= 10**200 or not math.isfinite(value):
+    if not 0 <= (value if isinstance(value, int) else float(value)) <= 1e200:
         raise ValueError(f"{name} must be from 0 to 1e200, got {value!r}")
     return float(value)

@@ -86,7 +86,7 @@ class Exchange:
         return self.order[-1][0]
 
     def lower_peak(self, goal: int, work: int, patience: int) -> None:
-        """Trade until the peak is at most `goal`, or `patience` tries in a row leave it alone."""
+        """Trade until the peak is at most `goal`, or `patience` tries in a row do not help."""
         while self.peak > goal and self.tried < work and len(self.groups) > 1:
             if not self._relieve(self.order[-1][1], min(work, self.tried + patience)):
                 return
@@ -101,7 +101,8 @@ class Exchange:
                 self.order.pop()
 
     def _relieve(self, heavy: int, work: int) -> bool:
-        others = len(self.order) - 1
+        """Lighten the heaviest group, if that can be done before `work` tries in all."""
+        others, peak = len(self.order) - 1, self.peak
         for position in range(others):
             if self.tried >= work:
                 return False
@@ -116,8 +117,9 @@ class Exchange:
             self._offers.pop(heavy, None)
             if not self._stir(first, second):
                 continue
-            if self.order[-1][1] != heavy and self.loads[heavy] < self.peak:
-                heavy = self.order[-1][1]
+            if self.peak < peak:
+                return True
+            heavy = self.order[-1][1]
             if any(self._even(heavy, group) for group in (first, second) if group != heavy):
                 return True
         return False

@@ -74,6 +74,21 @@ def first_fit_decreasing(items: Iterable[int], sizes: Sequence[int], cap: int) -
     return bins
 
 
+def split_bins(bins: Iterable[Bin], costs: Sequence[int], count: int) -> list[Bin]:
+    """Make `count` new bins by halving the heaviest; add empty ones only when none can be halved."""
+    result = [items.copy() for items in bins if items]
+    heap = [(-total(items, costs), i) for i, items in enumerate(result) if len(items) > 1]
+    heapq.heapify(heap)
+    while heap and len(result) < count:
+        index = heapq.heappop(heap)[1]
+        result[index], half = heaviest_first(result[index], costs, 2)
+        result.append(half)
+        for i in (index, len(result) - 1):
+            if len(result[i]) > 1:
+                heapq.heappush(heap, (-total(result[i], costs), i))
+    return result + [[] for _ in range(count - len(result))]
+
+
 def least_peak(costs: Iterable[int], count: int) -> int:
     """A lower bound on the heaviest of `count` bins."""
     ordered = sorted(costs, reverse=True)

@@ -63,7 +63,8 @@ class Layout:
     @property
     def micro_batch_multiple(self) -> int:
         """What a micro-batch's tokens, over all context-parallel ranks, are rounded up to."""
-        return self.cp * math.lcm(self.tp, self.pad_multiple)
+        # The filler is cut in a zigzag like any sample, so a device's share of it is even.
+        return self.cp * math.lcm(self.tp, self.pad_multiple, min(self.cp, 2))
 
     @property
     def token_cap(self) -> int | None:

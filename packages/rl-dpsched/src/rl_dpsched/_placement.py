@@ -1,8 +1,16 @@
-"""One step's samples onto ranks and into micro-batches."""
+"""One step's samples onto ranks and into micro-batches.
 
+The ranks are balanced as if there were no cap, and each is packed. Mostly that already meets the
+lower bound on micro-batches. Otherwise the whole step is packed into fewer, those are dealt out,
+and the ranks are balanced again by trades that respect the cap.
+"""
+
+import itertools
 import math
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, islice
+
+import numpy as np
 
 from rl_dpsched._checks import round_up
 from rl_dpsched._exchange import Exchange
@@ -13,6 +21,7 @@ from rl_dpsched._greedy import (
     heaviest_first,
     least_peak,
     lightest_with_room,
+    split_bins,
     total,
 )
 from rl_dpsched._layout import Layout
@@ -36,34 +45,61 @@ def place(
     tolerance: float = DEFAULT_TOLERANCE,
 ) -> Ranks:
     """Each rank's micro-batches of `samples`, which index `lengths` and `costs`."""
-    sizes, cap = sizes_and_cap([lengths[i] for i in samples], layout)
     weights = _integer_costs([costs[i] for i in samples])
-    search = _Search(weights, sizes, cap, layout, allow_empty)
+    sizes, cap = sizes_and_cap([lengths[i] for i in samples], layout)
+    # Numbered heaviest first, the items are read from memory in order.
+    order = np.argsort(-weights, kind="stable")
+    names, weights, sizes = np.array(samples)[order], weights[order], sizes[order]
+    search = _RankSearch(weights.tolist(), sizes.tolist(), cap, layout, allow_empty)
     ranks = search.dynamic(tolerance) if layout.max_tokens_per_gpu else search.static()
     count = search.micro_batches(ranks)
-    return [
-        [sorted([samples[i] for i in batch]) for batch in search.even_out(rank, count)]
-        for rank in ranks
-    ]
+    work = (1024 + len(samples) // 64) // layout.dp
+    placed = []
+    for rank in ranks:
+        # Renumbered from 0, one rank's items stay in the processor's cache.
+        items, numbers = np.fromiter(chain.from_iterable(rank), np.int64), itertools.count()
+        bins = [list(islice(numbers, len(batch))) for batch in rank]
+        batches = _even_out(bins, weights[items].tolist(), sizes[items].tolist(), cap, count, work)
+        name = names[items].tolist()
+        placed.append([sorted([name[item] for item in batch]) for batch in batches])
+    return placed
 
 
-def sizes_and_cap(lengths: Sequence[int], layout: Layout) -> tuple[list[int], int]:
+def sizes_and_cap(lengths: Sequence[int], layout: Layout) -> tuple[np.ndarray, int]:
     """What each sample takes up in a micro-batch, and what a micro-batch holds, in one unit."""
+    count = len(lengths)
     if layout.token_cap is None:
-        return [1] * len(lengths), min(layout.micro_batch_size or len(lengths), len(lengths))
+        return np.ones(count, np.int64), min(layout.micro_batch_size or count, count)
     unit = layout.sample_multiple
     cap = max(1, (layout.token_cap - layout.token_cap % layout.micro_batch_multiple) // unit)
     # A longer sample counts as exactly full, so it sits alone.
-    return [min(cap, -(-length // unit)) for length in lengths], cap
+    return np.minimum(cap, -(-np.array(lengths, np.int64) // unit)), cap
 
 
-def _integer_costs(costs: Sequence[float]) -> list[int]:
-    """Costs scaled by a power of two to total under 2**50, so that every sum is exact."""
+def _integer_costs(costs: Sequence[float]) -> np.ndarray:
+    """Costs scaled by a power of two to total about 2**50, so that every sum is exact."""
     shift = 50 - math.frexp(math.fsum(costs))[1]
-    return [int(math.ldexp(cost, shift)) or 1 for cost in costs]
+    return np.maximum(1, np.ldexp(np.array(costs, np.float64), shift).astype(np.int64))
 
 
-class _Search:
+def _even_out(
+    bins: list[Bin], costs: list[int], sizes: list[int], cap: int, count: int, work: int
+) -> list[Bin]:
+    """Spread one rank's items over `count` micro-batches of like cost, in running order."""
+    even = lightest_with_room(range(len(costs)), costs, sizes, cap, count)
+    even = even or split_bins(bins, costs, count)
+    if 1 < count < len(costs):
+        mean = sum(costs) // count
+        exchange = Exchange([[batch] for batch in even], costs, sizes, cap)
+        exchange.level(mean + mean // 100, min(work, 6 * count), partners=3)
+    ordered = sorted(filter(None, even), key=lambda batch: total(batch, costs))
+    # The pipeline fills on the first micro-batch and drains on the last, so those are light.
+    return [*ordered[1::2], *ordered[::2][::-1], *([] for _ in range(count - len(ordered)))]
+
+
+class _RankSearch:
+    """Finds each rank's items, with a packing that shows how few micro-batches they need."""
+
     def __init__(
         self, costs: list[int], sizes: list[int], cap: int, layout: Layout, allow_empty: bool
     ) -> None:
@@ -72,92 +108,78 @@ class _Search:
         self.items = range(len(costs))
         bound = least_peak(costs, self.dp)
         self.goal = bound + bound // 10_000
-        self.work = 400 + 24 * self.dp
-        self.patience = 100 + 2 * self.dp
 
     def micro_batches(self, ranks: Ranks) -> int:
         return round_up(max(map(len, ranks)), self.group)
 
-    def peak(self, ranks: Ranks) -> int:
-        return max(total(chain.from_iterable(rank), self.costs) for rank in ranks)
-
     def static(self) -> Ranks:
+        """Place items of size 1, for which the number of micro-batches is known beforehand."""
         count = self._per_rank(-(-len(self.items) // self.cap))
         self._require_samples(count)
-        room = count * self.cap
-        ranks = [[rank] for rank in self._deal(self.costs, room, self._least_items(count))]
-        exchange = Exchange(ranks, self.costs, self.sizes, room, self._least_items(count))
-        exchange.lower_peak(self.goal, self.work, self.patience)
+        room, least = count * self.cap, self._least_items(count)
+        ranks = [[rank] for rank in self._deal(self.costs, least, room)]
+        self._balance(ranks, room if room < len(self.items) else None, least)
         return [[rank[i::count] for i in range(count)] for (rank,) in ranks]
 
     def dynamic(self, tolerance: float) -> Ranks:
-        fewest = self._per_rank(fewest_bins(self.sizes, self.cap))
-        self._require_samples(fewest)
+        """The fewest micro-batches whose busiest rank is within `tolerance` of the best found."""
+        low = self._per_rank(fewest_bins(self.sizes, self.cap))
+        self._require_samples(low)
         free = [[rank] for rank in heaviest_first(self.items, self.costs, self.dp)]
-        Exchange(free, self.costs, self.sizes).lower_peak(self.goal, self.work, self.patience)
+        best = self._balance(free, None, 0)
         ranks = [first_fit_decreasing(rank, self.sizes, self.cap) for (rank,) in free]
         count = self.micro_batches(ranks)
-        found = []
-        if min(len(rank) for (rank,) in free) >= self._least_items(count):
-            if count == fewest:
-                return ranks
-            found.append(ranks)
-        else:
-            count = min(count, len(self.items) // self.dp // self.group * self.group) + self.group
-        best = self.peak(ranks)
+        usable = min(len(rank) for (rank,) in free) >= self._least_items(count)
+        if usable and count == low:
+            return ranks
+
         packed = first_fit_decreasing(self.items, self.sizes, self.cap)
-        low, high = fewest, count - self.group
-        trial = min(high, self._per_rank(len(packed)))
+        enough = self._per_rank(len(packed))
+        found = [(count, best, ranks)] if usable else []
+        high = count - self.group if usable else max(count, enough)
+        if not self.allow_empty:
+            high = min(high, len(self.items) // (self.dp * self.group) * self.group)
+        # First fit's count is the likeliest answer, so the bisection starts there.
+        count = min(high, enough)
         while low <= high:
-            fitted = self._fit(packed, trial)
+            fitted = self._pack_and_deal(packed, count)
             if fitted:
-                found.append(fitted)
-                best = min(best, self.peak(fitted))
-            if fitted and self.peak(fitted) <= best * (1 + tolerance):
-                high = trial - self.group
+                peak = self._balance(fitted, self.cap, self._least_items(count))
+                found.append((count, peak, fitted))
+                best = min(best, peak)
+            if fitted and peak - best <= best * tolerance:
+                high = count - self.group
             else:
-                low = trial + self.group
-            trial = round_up((low + high) // 2, self.group)
+                low = count + self.group
+            count = round_up((low + high) // 2, self.group)
         if not found:
-            self._require_samples(self._per_rank(len(packed)))
-        limit = min(map(self.peak, found)) * (1 + tolerance)
-        return min((ranks for ranks in found if self.peak(ranks) <= limit), key=self.micro_batches)
+            self._require_samples(enough)
+        best = min(peak for _, peak, _ in found)
+        return min(entry for entry in found if entry[1] - best <= best * tolerance)[2]
 
-    def even_out(self, bins: list[Bin], count: int) -> list[Bin]:
-        """Spread a rank's items over `count` micro-batches of like cost, in running order."""
-        items = list(chain.from_iterable(bins))
-        even = lightest_with_room(items, self.costs, self.sizes, self.cap, count)
-        if even is None:
-            even = split_bins([batch for batch in bins if batch], count, self.costs)
-        mean = total(items, self.costs) // count
-        exchange = Exchange([[batch] for batch in even], self.costs, self.sizes, self.cap)
-        work = (1024 + len(self.items) // 32) // self.dp
-        exchange.level(mean + mean // 100, min(work, 4 * count), 3)
-        ordered = sorted(filter(None, even), key=lambda batch: total(batch, self.costs))
-        # The pipeline fills on the first micro-batch and drains on the last, so those are light.
-        return [*ordered[1::2], *ordered[::2][::-1], *([] for _ in range(count - len(ordered)))]
+    def _balance(self, ranks: Ranks, cap: int | None, least_items: int) -> int:
+        """Improve `ranks` in place and return the busiest one's cost."""
+        exchange = Exchange(ranks, self.costs, self.sizes, cap, least_items)
+        exchange.lower_peak(self.goal, work=400 + 24 * self.dp, patience=100 + 2 * self.dp)
+        return exchange.peak
 
-    def _fit(self, packed: list[Bin], count: int) -> Ranks | None:
-        """The most balanced ranks found with `count` micro-batches each."""
+    def _pack_and_deal(self, packed: list[Bin], count: int) -> Ranks | None:
+        """Ranks of `count` micro-batches each, if the items can be made to fit."""
         slots = count * self.dp
-        if len(packed) <= slots:
-            bins = split_bins([batch.copy() for batch in packed], slots, self.costs)
-        else:
-            bins = heaviest_first(self.items, self.sizes, slots)
-            squeeze = Exchange([[batch] for batch in bins], self.sizes, self.sizes)
-            squeeze.lower_peak(self.cap, 1000 + len(self.items) // 32, 200)
+        if len(packed) > slots:
+            packed = heaviest_first(self.items, self.sizes, slots)
+            squeeze = Exchange([[batch] for batch in packed], self.sizes, self.sizes)
+            squeeze.lower_peak(self.cap, work=1000 + len(self.items) // 32, patience=200)
             if squeeze.peak > self.cap:
                 return None
+        bins = split_bins(packed, self.costs, slots)
         dealt = self._deal([total(batch, self.costs) for batch in bins], count, count)
-        ranks = [[bins[i] for i in rank] for rank in dealt]
-        exchange = Exchange(ranks, self.costs, self.sizes, self.cap, self._least_items(count))
-        exchange.lower_peak(self.goal, self.work, self.patience)
-        return ranks
+        return [[bins[i] for i in rank] for rank in dealt]
 
-    def _deal(self, costs: list[int], most: int, least: int) -> list[Bin]:
-        """Deal indices of `costs` to the ranks, from `least` to `most` each."""
-        items, ones = range(len(costs)), [1] * len(costs)
-        dealt = lightest_with_room(items, costs, ones, most, self.dp)
+    def _deal(self, costs: list[int], least: int, most: int) -> list[Bin]:
+        """Deal the indices of `costs` to the ranks, from `least` to `most` each."""
+        items = range(len(costs))
+        dealt = lightest_with_room(items, costs, [1] * len(costs), most, self.dp)
         if dealt and min(map(len, dealt)) >= least:
             return dealt
         ordered = sorted(items, key=costs.__getitem__, reverse=True)
@@ -173,21 +195,5 @@ class _Search:
         if len(self.items) < self.dp * self._least_items(count):
             raise TooFewSamplesError(
                 f"a step of {len(self.items)} samples cannot fill {count} micro-batches on each "
-                f"of {self.dp} ranks, and allow_empty is off"
+                f"of {self.dp} ranks, and empty ones are not allowed"
             )
-
-
-def split_bins(bins: list[Bin], count: int, costs: Sequence[int]) -> list[Bin]:
-    """Make `count` bins by halving the heaviest, adding empty ones only when none can be halved."""
-    import heapq
-
-    heap = [(-total(batch, costs), i) for i, batch in enumerate(bins) if len(batch) > 1]
-    heapq.heapify(heap)
-    while heap and len(bins) < count:
-        index = heapq.heappop(heap)[1]
-        bins[index], half = heaviest_first(bins[index], costs, 2)
-        bins.append(half)
-        for i in (index, len(bins) - 1):
-            if len(bins[i]) > 1:
-                heapq.heappush(heap, (-total(bins[i], costs), i))
-    return bins + [[] for _ in range(count - len(bins))]

@@ -4,14 +4,17 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import chain
-from typing import Any, Self, TypeVar
+from itertools import chain, pairwise
+from typing import Any, TypeVar
+
+import numpy as np
 
 from rl_dpsched._checks import round_up, sample_lengths, whole_number
 from rl_dpsched._cost import checked_cost
 from rl_dpsched._layout import Layout
 
 T = TypeVar("T")
+Placement = Sequence[Sequence[Sequence[int]]]
 
 FORMAT = "rl-dpsched-plan"
 VERSION = 1
@@ -141,8 +144,8 @@ class Plan:
         }
         return json.dumps(document, separators=(",", ":"))
 
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
+    @staticmethod
+    def from_json(text: str | bytes) -> "Plan":
         """Read what `to_json` wrote. A plan that breaks a rule raises `ValueError`."""
         try:
             document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
@@ -157,7 +160,10 @@ class Plan:
         try:
             layout = Layout(**document["layout"])
             lengths = sample_lengths("lengths", document["lengths"])
-            rollouts = [whole_number("a rollout", n, least=0) for n in document["rollouts"]]
+            rollouts = [
+                whole_number("a rollout", n, least=0, most=len(lengths))
+                for n in document["rollouts"]
+            ]
             costs = [checked_cost("a cost", cost) for cost in document["costs"]]
             steps, leftover = document["steps"], document["leftover"]
             if not len(lengths) == len(rollouts) == len(costs):
@@ -167,40 +173,48 @@ class Plan:
             raise ValueError(f"the plan has no {error}") from None
         except (TypeError, ValueError) as error:
             raise ValueError(f"the plan is damaged: {error}") from None
-        return cls(
-            layout=layout,
-            steps=tuple(measure(ranks, layout, lengths, rollouts, costs) for ranks in steps),
-            leftover=tuple(leftover),
-            lengths=tuple(lengths),
-            rollouts=tuple(rollouts),
-            costs=tuple(costs),
-        )
+        return assemble(layout, steps, leftover, lengths, rollouts, costs)
 
 
-def measure(
-    ranks: Sequence[Sequence[Sequence[int]]],
+def assemble(
     layout: Layout,
+    placements: Iterable[Placement],
+    leftover: Iterable[int],
     lengths: Sequence[int],
     rollouts: Sequence[int],
     costs: Sequence[float],
+) -> Plan:
+    """The plan whose steps have these placements."""
+    columns = np.array(lengths, np.int64), np.array(rollouts, np.int64), np.array(costs, np.float64)
+    return Plan(
+        layout=layout,
+        steps=tuple(_measure(ranks, layout, *columns) for ranks in placements),
+        leftover=tuple(sorted(leftover)),
+        lengths=tuple(lengths),
+        rollouts=tuple(rollouts),
+        costs=tuple(costs),
+    )
+
+
+def _measure(
+    ranks: Placement, layout: Layout, lengths: np.ndarray, rollouts: np.ndarray, costs: np.ndarray
 ) -> Step:
-    """The step that has this placement."""
-    partitions = [list(chain.from_iterable(rank)) for rank in ranks]
-    samples = sorted(chain.from_iterable(partitions))
-    rank_costs = tuple(math.fsum([costs[i] for i in partition]) for partition in partitions)
-    unit, multiple = layout.sample_multiple, layout.micro_batch_multiple
-    sizes = [
-        round_up(unit * sum([-(-lengths[i] // unit) for i in batch]), multiple)
-        for rank in ranks
-        for batch in rank
-    ]
+    batches = list(chain.from_iterable(ranks))
+    samples = np.fromiter(chain.from_iterable(batches), np.int64)
+    edges = np.cumsum([0, *map(len, batches)])
+    unit = layout.sample_multiple
+    running = np.concatenate([[0], np.cumsum(-(-lengths[samples] // unit) * unit)])
+    multiple = layout.micro_batch_multiple
+    sizes = [round_up(size, multiple) for size in np.diff(running[edges]).tolist()]
     cap = layout.token_cap or max(sizes)
+    step_costs = costs[samples].tolist()
+    rank_edges = edges[:: len(ranks[0])].tolist()
     return Step(
         ranks=tuple(tuple(map(tuple, rank)) for rank in ranks),
-        num_rollouts=len({rollouts[i] for i in samples}),
-        rank_costs=rank_costs,
-        bound=max(math.fsum(rank_costs) / layout.dp, max(costs[i] for i in samples)),
-        tokens=sum(lengths[i] for i in samples),
+        num_rollouts=len(set(rollouts[samples].tolist())),
+        rank_costs=tuple(math.fsum(step_costs[start:end]) for start, end in pairwise(rank_edges)),
+        bound=max(math.fsum(step_costs) / layout.dp, max(step_costs)),
+        tokens=int(lengths[samples].sum()),
         padded_tokens=sum(sizes),
         capacity=sum(max(size, cap) for size in sizes),
     )

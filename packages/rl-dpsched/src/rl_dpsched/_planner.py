@@ -1,16 +1,15 @@
 """The entry point: check the arguments, cut rollouts into steps and place each step."""
 
-import warnings
+import math
 from collections.abc import Hashable, Sequence
-from numbers import Real
 from typing import Literal, get_args
 
 from rl_dpsched._checks import round_up, sample_lengths, whole_number
 from rl_dpsched._cost import Cost, sample_costs
 from rl_dpsched._layout import Layout
 from rl_dpsched._placement import DEFAULT_TOLERANCE, place
-from rl_dpsched._plan import Plan, measure
-from rl_dpsched._rollouts import LeftoverWarning, fill_steps, number_rollouts
+from rl_dpsched._plan import Plan, assemble
+from rl_dpsched._rollouts import fill_steps, number_rollouts, warn_of_leftover
 
 Leftover = Literal["report", "carry", "last_step"]
 
@@ -56,8 +55,8 @@ def plan(
         raise TypeError(f"layout must be a Layout, got {type(layout).__name__}")
     if leftover not in get_args(Leftover):
         raise ValueError(f"leftover must be one of {get_args(Leftover)}, got {leftover!r}")
-    if not isinstance(tolerance, Real) or not tolerance >= 0:
-        raise ValueError(f"tolerance must be a number of 0 or more, got {tolerance!r}")
+    if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
+        raise ValueError(f"tolerance must be a finite number of 0 or more, got {tolerance!r}")
     if rollout_ids is None:
         rollouts = list(range(len(lengths)))
     else:
@@ -74,14 +73,7 @@ def plan(
         place(samples, lengths, costs, layout, allow_empty=allow_empty, tolerance=tolerance)
         for samples in steps
     )
-    return Plan(
-        layout=layout,
-        steps=tuple(measure(ranks, layout, lengths, rollouts, costs) for ranks in placements),
-        leftover=tuple(sorted(rest)),
-        lengths=tuple(lengths),
-        rollouts=tuple(rollouts),
-        costs=tuple(costs),
-    )
+    return assemble(layout, placements, rest, lengths, rollouts, costs)
 
 
 def _after_carried(
@@ -114,10 +106,5 @@ def _cut_steps(
             raise ValueError(
                 f"num_rollouts ({count}) is under global_batch_size ({per_step}); {advice}"
             )
-        warnings.warn(
-            f"{count % per_step} of {count} rollouts ({len(rest)} samples) do not fill a step of "
-            f"{per_step} and are left in Plan.leftover; {advice}",
-            LeftoverWarning,
-            stacklevel=3,
-        )
+        warn_of_leftover(rollouts, rest, per_step, f"in Plan.leftover; {advice}", stacklevel=4)
     return steps, rest

@@ -1,5 +1,6 @@
 """Rollouts into steps."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -37,3 +38,15 @@ def fill_steps(rollouts: Sequence[int], per_step: int) -> tuple[list[list[int]],
     for sample in sorted(range(len(rollouts)), key=rollouts.__getitem__):
         steps[rollouts[sample] // per_step].append(sample)
     return steps[:-1], steps[-1]
+
+
+def warn_of_leftover(
+    rollouts: Sequence[int], rest: Sequence[int], per_step: int, where: str, *, stacklevel: int
+) -> None:
+    count = max(rollouts) + 1
+    warnings.warn(
+        f"{count % per_step} of {count} rollouts ({len(rest)} samples) do not fill a step of "
+        f"{per_step} and are {where}",
+        LeftoverWarning,
+        stacklevel=stacklevel,
+    )

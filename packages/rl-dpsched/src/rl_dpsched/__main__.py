@@ -1,0 +1,3 @@
+from rl_dpsched._cli import main
+
+raise SystemExit(main())
