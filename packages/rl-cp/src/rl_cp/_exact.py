@@ -1,100 +1,100 @@
-"""Sums kept as integers, so that the order of their terms cannot matter.
+"""Sums in which no addition rounds, so that the order of their terms cannot matter.
 
-A float is an integer multiple of its format's smallest step. That integer is cut into 32-bit
-digits, and each digit is added into an int64 cell. A row of cells takes 2**31 terms without
-rounding or overflow. Its last three cells count +inf, -inf and NaN.
+Each sum is a row of cells. Rows from different ranks are added cell by cell, and only then read.
+
+- float64: a term is a whole multiple of 2**-1074. That integer is cut into 32-bit digits, and each
+  digit is added to an int64 cell, which has room for 2**31 terms. Three more cells count +inf,
+  -inf and NaN.
+- float32, several times quicker: terms are sorted into float64 cells by exponent, four exponents
+  to a cell. They then span 27 of the cell's 53 bits, which leaves room for 2**26 terms.
 """
 
 import math
-from dataclasses import dataclass
 from fractions import Fraction
 
 import torch
 from torch import Tensor
 
+from ._memory import tiles
+
+MAX_FLOAT32_TERMS = 2**26
+
+_FLOAT32_CELLS = 64
+_DIGITS = 66
+_CELLS = _DIGITS + 3
 _DIGIT_BITS = 32
 _DIGIT_MASK = 2**_DIGIT_BITS - 1
+_STEP_EXPONENT = -1074
 
 
-@dataclass(frozen=True)
-class Format:
-    floats: torch.dtype
-    bits: torch.dtype
-    exponent_bits: int
-    fraction_bits: int
-
-    @property
-    def term_digits(self) -> int:
-        """How many digits one term can touch."""
-        return math.ceil(self.fraction_bits / _DIGIT_BITS) + 1
-
-    @property
-    def digits(self) -> int:
-        return 2**self.exponent_bits // _DIGIT_BITS + self.term_digits - 1
-
-    @property
-    def cells(self) -> int:
-        return self.digits + 3
-
-    @property
-    def step_exponent(self) -> int:
-        return 2 - 2 ** (self.exponent_bits - 1) - self.fraction_bits
+def accumulate(terms: Tensor, rows: Tensor, num_rows: int) -> Tensor:
+    """`[num_rows, cells]`, after adding each float32 or float64 `terms[i]` to row `rows[i]`."""
+    if terms.dtype == torch.float32:
+        add, cells = _add_float32, terms.new_zeros((num_rows, _FLOAT32_CELLS), dtype=torch.float64)
+    else:
+        add, cells = _add_float64, terms.new_zeros((num_rows, _CELLS), dtype=torch.int64)
+    for tile in tiles(terms, rows):
+        add(cells.view(-1), *tile)
+    return cells
 
 
-SINGLE = Format(torch.float32, torch.int32, exponent_bits=8, fraction_bits=23)
-DOUBLE = Format(torch.float64, torch.int64, exponent_bits=11, fraction_bits=52)
+def _add_float32(cells: Tensor, terms: Tensor, rows: Tensor) -> None:
+    cell = (terms.view(torch.int32) >> 25).bitwise_and_(_FLOAT32_CELLS - 1).long()
+    cells.scatter_add_(0, cell.add_(rows, alpha=_FLOAT32_CELLS), terms.double())
 
 
-def accumulate(terms: Tensor, rows: Tensor | int, num_rows: int, form: Format) -> Tensor:
-    """The cells, `[num_rows, form.cells]`, after adding each term to its row."""
-    bits = terms.to(form.floats).contiguous().view(form.bits).long()
-    negative = bits < 0
-    exponent = (bits >> form.fraction_bits) & (2**form.exponent_bits - 1)
-    fraction = bits & (2**form.fraction_bits - 1)
-    finite = exponent != 2**form.exponent_bits - 1
-    significand = fraction | (exponent.clamp(max=1) << form.fraction_bits)
+def _add_float64(cells: Tensor, terms: Tensor, rows: Tensor) -> None:
+    bits = terms.view(torch.int64)
+    negative = (bits < 0).long()
+    exponent, fraction = (bits >> 52) & 0x7FF, bits & (2**52 - 1)
+    finite = (exponent != 0x7FF).long()
+    significand = fraction | (exponent.clamp(max=1) << 52)
     place = (exponent - 1).clamp_(min=0)
     shift = place & (_DIGIT_BITS - 1)
+    upper = significand >> (_DIGIT_BITS - shift)
     sign = (1 - 2 * negative) * finite
-    first_cell = rows * form.cells + place // _DIGIT_BITS
-
-    cells = bits.new_zeros(num_rows * form.cells)
-    cells.scatter_add_(
-        0, first_cell.flatten(), ((significand << shift & _DIGIT_MASK) * sign).flatten()
-    )
-    rest = significand >> (_DIGIT_BITS - shift)
-    for digit in range(1, form.term_digits):
-        cells[digit:].scatter_add_(0, first_cell.flatten(), ((rest & _DIGIT_MASK) * sign).flatten())
-        rest >>= _DIGIT_BITS
-    counter = rows * form.cells + form.digits + torch.where(fraction == 0, negative.long(), 2)
-    cells.scatter_add_(0, counter.flatten(), (~finite).long().flatten())
-    return cells.view(num_rows, form.cells)
+    first_cell = rows * _CELLS + place // _DIGIT_BITS
+    for i, digit in enumerate((significand << shift, upper, upper >> _DIGIT_BITS)):
+        cells[i:].scatter_add_(0, first_cell, (digit & _DIGIT_MASK) * sign)
+    counter = rows * _CELLS + _DIGITS + torch.where(fraction == 0, negative, 2)
+    cells.scatter_add_(0, counter, 1 - finite)
 
 
-def to_float64(cells: Tensor, form: Format) -> Tensor:
+def carry(cells: Tensor) -> Tensor:
+    """Move each integer digit's excess up, in place, which makes room for more terms."""
+    lower = cells[:, : _DIGITS - 1]
+    excess = lower >> _DIGIT_BITS
+    lower &= _DIGIT_MASK
+    cells[:, 1:_DIGITS] += excess
+    return cells
+
+
+def to_float64(cells: Tensor) -> Tensor:
     """Each row's sum, by element-wise additions in an order that no other row affects."""
-    places = torch.arange(form.digits, device=cells.device) * _DIGIT_BITS + form.step_exponent
-    # Two factors, because the smallest step of float64 is not a normal number.
-    half = places // 2
-    parts = cells[:, : form.digits] * _power_of_two(half) * _power_of_two(places - half)
+    parts = cells if cells.is_floating_point() else _digit_values(cells)
     while parts.shape[1] > 1:
-        parts = torch.nn.functional.pad(parts, (0, parts.shape[1] % 2))
+        if parts.shape[1] % 2:
+            parts = torch.nn.functional.pad(parts, (0, 1))
         parts = parts[:, 0::2] + parts[:, 1::2]
-    up, down, invalid = (cells[:, form.digits :] > 0).unbind(1)
-    total = parts[:, 0].masked_fill(up, math.inf).masked_fill(down, -math.inf)
-    return total.masked_fill(invalid | (up & down), math.nan)
+    return parts[:, 0].masked_fill(parts[:, 0].isnan(), math.nan)  # one NaN, whatever came in
 
 
-def to_fraction(cells: list[int], form: Format) -> Fraction | float:
-    """One row's sum with no rounding at all; a float only if it is infinite or NaN."""
+def _digit_values(cells: Tensor) -> Tensor:
+    places = torch.arange(_DIGITS, device=cells.device) * _DIGIT_BITS + _STEP_EXPONENT
+    root = ((places // 2 + 1023) << 52).view(torch.float64)  # 2**places is not always normal
+    parts = cells.double()
+    parts[:, :_DIGITS].mul_(root).mul_(root)
+    for cell, value in enumerate((math.inf, -math.inf, math.nan), start=_DIGITS):
+        parts[:, cell].masked_fill_(cells[:, cell] > 0, value)
+    return parts
+
+
+def to_fraction(cells: list[int]) -> Fraction | float:
+    """One integer row's sum with no rounding at all; a float only if it is infinite or NaN."""
     *digits, up, down, invalid = cells
     if invalid or (up and down):
         return math.nan
     if up or down:
         return math.inf if up else -math.inf
     steps = sum(digit << (_DIGIT_BITS * place) for place, digit in enumerate(digits))
-    return Fraction(steps, 2**-form.step_exponent)
-
-
-def _power_of_two(exponent: Tensor) -> Tensor:
-    return ((exponent + 1023) << 52).view(torch.float64)
+    return Fraction(steps, 2**-_STEP_EXPONENT)

@@ -67,3 +67,9 @@ def concatenated(name: str, values: Ragged, lengths: Tensor, unit: str) -> Tenso
         if length or isinstance(entry, Tensor):
             rows.append(row)
     return torch.cat(rows) if rows else torch.zeros(0)
+
+
+def mask_problem(values: Tensor, mask: Tensor | None) -> str | None:
+    if mask is None or mask.shape == values.shape:
+        return None
+    return f"values has shape {list(values.shape)}, but mask has {list(mask.shape)}"

@@ -78,3 +78,11 @@ def scored_spans(
     stop = (total_lengths - 1)[:, None]
     first = starts.maximum(stop - response_lengths[:, None])
     return first, ((starts + lengths).minimum(stop) - first).clamp(min=0)
+
+
+def scored_responses(
+    layout: Layout, total_lengths: Tensor, response_lengths: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The tokens that `scored_spans` score, counted along the concatenated responses."""
+    first, lengths = scored_spans(layout, total_lengths, response_lengths)
+    return first + (response_lengths.cumsum(0) - total_lengths + 1)[:, None], lengths

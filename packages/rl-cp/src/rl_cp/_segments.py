@@ -1,31 +1,66 @@
 """Sums over consecutive runs of rows, and their transpose."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
 from . import _exact
 from ._collective import Exchange
+from ._memory import empty
+from ._ranges import boundaries, ranges, round_up
+
+_BLOCK = 32
 
 
 class Segments:
-    """Consecutive runs of rows with the given lengths."""
+    """Consecutive runs of rows with the given lengths.
 
-    def __init__(self, lengths: Tensor, device: torch.device) -> None:
-        self.count = len(lengths)
-        self.index = torch.repeat_interleave(lengths).to(device)
+    A scatter costs several times more per row than a dense sum. So rows are handled in dense
+    blocks, and only the *loose* ones, in a block that two runs share or in the tail, are scattered.
+    """
+
+    def __init__(self, lengths: Tensor, device: torch.device | str) -> None:
+        edges = boundaries(lengths)
+        self._lengths, self._rows = lengths.to(device), int(edges[-1])
+        self._count, self._blocks = len(lengths), self._rows // _BLOCK
+        # The runs that each block's first row is in, and the blocks that have an edge inside.
+        owners = torch.repeat_interleave((round_up(edges, _BLOCK) // _BLOCK).diff())
+        shared = (edges[edges % _BLOCK != 0] // _BLOCK).unique_consecutive()
+        starts = shared * _BLOCK
+        loose = ranges(starts, (self._rows - starts).clamp(max=_BLOCK))
+        loose_owners = torch.repeat_interleave(torch.searchsorted(loose, edges).diff())
+        self._owners = owners[: self._blocks].to(device)
+        spare_row = self._count
+        self._block_targets = owners.index_fill(0, shared, spare_row)[: self._blocks].to(device)
+        self._loose_rows, self._loose_owners = loose.to(device), loose_owners.to(device)
+
+    @cached_property
+    def index(self) -> Tensor:
+        """The run that each row is in."""
+        return torch.repeat_interleave(self._lengths, output_size=self._rows)
 
     def sum(self, values: Tensor, exchange: Exchange, exact: bool) -> Tensor:
         """Each run's sum over the whole group, in float64."""
-        shape = (self.count, *values.shape[1:])
         if not exact:
-            sums = values.new_zeros(shape, dtype=torch.float64)
-            return exchange.sum(sums.index_add_(0, self.index, values.double()))
-        form = _exact.DOUBLE if values.dtype == torch.float64 else _exact.SINGLE
-        width = values.shape[1:].numel()
-        rows = self.index[:, None] * width + torch.arange(width, device=values.device)
-        cells = _exact.accumulate(values.flatten(), rows.flatten(), self.count * width, form)
-        return _exact.to_float64(exchange.sum(cells), form).view(shape)
+            return exchange.sum(self.local_sum(values))
+        rows, width = self.index, values.shape[1:].numel()
+        if width != 1:
+            rows = rows[:, None] * width + torch.arange(width, device=values.device)
+        cells = _exact.accumulate(values.flatten(), rows.flatten(), self._count * width)
+        return _exact.to_float64(exchange.sum(cells)).view(self._count, *values.shape[1:])
+
+    def local_sum(self, values: Tensor) -> Tensor:
+        sums = values.new_zeros((self._count + 1, *values.shape[1:]), dtype=torch.float64)
+        sums.index_add_(0, self._block_targets, self._in_blocks(values).sum(1).double())
+        sums.index_add_(0, self._loose_owners, values.index_select(0, self._loose_rows).double())
+        return sums[:-1]
 
     def spread(self, values: Tensor) -> Tensor:
         """Each run's value, repeated for each of its rows."""
-        return values.index_select(0, self.index)
+        rows = empty(values, (self._rows, *values.shape[1:]))
+        self._in_blocks(rows).copy_(values.index_select(0, self._owners)[:, None])
+        return rows.index_copy_(0, self._loose_rows, values.index_select(0, self._loose_owners))
+
+    def _in_blocks(self, rows: Tensor) -> Tensor:
+        return rows[: self._blocks * _BLOCK].unflatten(0, (self._blocks, _BLOCK))

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ._batch import MAX_TOKENS, Batch
 from ._collective import Exchange
+from ._exact import MAX_FLOAT32_TERMS
 from ._inputs import Ragged, concatenated, integer
-from ._layout import Layout, held_spans, scored_spans
+from ._layout import Layout, held_spans, scored_responses, scored_spans
 from ._ranges import boundaries, ranges, round_up
 from ._segments import Segments
 
@@ -71,7 +72,7 @@ class Shard:
         first, scored = scored_spans(layout, totals, responses)
         chunk_rows = boundaries(lengths.flatten())[:-1].view_as(starts)
         rows = ranges(first + (chunk_rows - starts)[: len(batch)], scored)
-        response_index = ranges(first + (responses.cumsum(0) - totals + 1)[:, None], scored)
+        response_index = ranges(*scored_responses(layout, totals, responses))
         kept = batch.loss_mask[response_index]
         trained_index = rows[kept]
         trained_here = torch.bincount(sample_index[trained_index], minlength=len(batch))
@@ -89,6 +90,7 @@ class Shard:
         self._real_rows = is_real.nonzero().flatten().to(device)
         self._real_sources = sources[is_real].to(device)
         self._trained_sources = response_index[kept].to(device)
+        self._most_trained = max(batch.trained_counts.tolist(), default=0)
         self._divisors = batch.trained_counts.clamp(min=1).to(device)
 
     def take(self, values: Ragged, fill: float = 0) -> Tensor:
@@ -136,7 +138,7 @@ class Shard:
         The result is float64 for float64 values, and otherwise float32. With `per_token` it is
         `[N, ...]` instead: each trained token gets its sample's sum, as GSPO's ratio needs.
 
-        With `exact`, the terms are added as integers, so a sample's result has the same bits at
+        With `exact`, the terms are added without rounding, so a sample's result has the same bits at
         every layout and beside any other samples. With `per_token=True` so has the gradient.
         Indexing the per-sample result yourself loses that, since autograd then adds each rank's
         tokens in floating point.
@@ -164,6 +166,11 @@ class Shard:
     ) -> Tensor:
         values, exchange = self._begin(values, len(self.trained_index), "trained tokens", group)
         dtype = torch.promote_types(values.dtype, torch.float32)
+        if exact and dtype == torch.float32 and self._most_trained > MAX_FLOAT32_TERMS:
+            raise ValueError(
+                f"an exact float32 sum takes at most {MAX_FLOAT32_TERMS} tokens of one sample, "
+                f"not {self._most_trained}; pass float64 values"
+            )
         divisors = self._divisors.view(-1, *[1] * (values.dim() - 1)) if mean else 1
 
         def to_samples(tokens: Tensor) -> Tensor:

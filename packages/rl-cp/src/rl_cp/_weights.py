@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from ._batch import Batch
-from ._inputs import integer
+from ._memory import empty, tiles
 
 Average = Literal["token", "sample", "rollout", "prompt", "constant"]
 Ids = Sequence[Hashable] | Tensor
-Report = TypeVar("Report")
 
 
 def token_weights(
@@ -90,37 +89,27 @@ def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
         raise ValueError(
             f"values has shape {list(values.shape)}, but weights has {list(weights.shape)}"
         )
-    weights = weights.to(values.device, torch.promote_types(weights.dtype, torch.float32))
-    return (torch.where(weights != 0, values, 0) * weights).sum()
+    dtype = torch.promote_types(torch.promote_types(values.dtype, weights.dtype), torch.float32)
+    values, weights = values.to(dtype), weights.to(values.device, dtype)
+    if weights.requires_grad:
+        return (values.masked_fill((weights == 0) & ~values.isfinite(), 0) * weights).sum()
+    return _MaskedDot.apply(values.flatten(), weights.flatten())
 
 
-def loss_scale(*, dp_cp_size: int, num_microbatches: int = 1) -> int:
-    """The factor that turns a trainer's averaging of gradients back into a sum.
+class _MaskedDot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(weights)
+        bits = torch.int64 if values.dtype == torch.float64 else torch.int32
+        sums = []
+        for value, weight in tiles(values, weights):
+            # All ones where the weight is not 0. Unlike `torch.where`, this is vectorised on CPUs.
+            keep = weight.abs().view(bits).clamp_(max=1).neg_()
+            sums.append(keep.bitwise_and_(value.view(bits)).view(value.dtype).mul_(weight).sum())
+        return torch.stack(sums).sum()
 
-    `dp_cp_size` is the number of ranks that DDP averages over: DP × CP. Give `num_microbatches`
-    only if the trainer divides each loss by it. For Megatron, use `megatron_loss`.
-    """
-    return integer("dp_cp_size", dp_cp_size, 1) * integer("num_microbatches", num_microbatches, 1)
-
-
-def megatron_loss(
-    loss: Tensor,
-    report: Report,
-    *,
-    dp_cp_size: int,
-    num_microbatches: int,
-    calculate_per_token_loss: bool,
-) -> tuple[Tensor, Tensor, Report]:
-    """What a Megatron `loss_func` returns so that the gradient is that of the plain sum of `loss`
-    over all micro-batches and ranks. `report` is passed through to the schedule's results.
-
-    `calculate_per_token_loss` is the model config's. If it is false, the loss is scaled up by what
-    the schedule and DDP divide by. If it is true, a token count of 0 is returned and Megatron
-    divides by nothing, so the gradient is not even rounded: use that for layout-free bits.
-    """
-    if loss.numel() != 1:
-        raise ValueError(f"loss must be one number, not of shape {list(loss.shape)}")
-    scale = loss_scale(dp_cp_size=dp_cp_size, num_microbatches=num_microbatches)
-    count = loss.new_full((), 0 if calculate_per_token_loss else 1, dtype=torch.int32)
-    # Always a new tensor: the schedule divides it in place, and the caller may be logging `loss`.
-    return loss * (1 if calculate_per_token_loss else scale), count, report
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (weights,) = ctx.saved_tensors
+        out = None if torch.is_grad_enabled() else empty(weights, weights.shape)
+        return torch.mul(weights, grad, out=out), None
