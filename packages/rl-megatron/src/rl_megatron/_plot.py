@@ -77,19 +77,27 @@ def draw_runs(runs: Sequence[Path], metrics: Sequence[str] | None = None) -> "Fi
     legend_columns = max(1, min(len(names), int(width / (0.7 + 0.085 * max(map(len, names))))))
     height = 2.9 * rows + 0.25 * math.ceil(len(names) / legend_columns) + 0.2
     figure = Figure(figsize=(width, height), layout="constrained")
-    styles = [(f"C{n % 10}", ("-", "--", ":", "-.")[n // 10 % 4]) for n in range(len(paths))]
+    styles: list[dict[str, Any]] = [
+        {"color": f"C{n % 10}", "linestyle": ("-", "--", ":", "-.")[n // 10 % 4]}
+        for n in range(len(paths))
+    ]
     for index, metric in enumerate(chosen):
         shared = figure.axes[0] if index else None
         axes = figure.add_subplot(rows, columns, index + 1, sharex=shared)
+        # One window for the panel, or a shorter run would look noisier than it is.
+        longest = max(len(run.get(metric, ())) for run in curves)
+        window = longest // 40 * 2 + 1 if longest >= _SMOOTH_FROM and metric != "eval_reward" else 1
         for run, style in zip(curves, styles, strict=True):
             if metric in run:
-                _draw_curve(axes, run[metric], *style, smooth=metric != "eval_reward")
+                _draw_curve(axes, run[metric], window, style)
+        if window > 1:
+            axes.set_title(f"mean of {window} steps", loc="right", fontsize=8, color="gray")
         axes.set_title(_TITLES.get(metric, metric), loc="left", fontsize=11, parse_math=False)
         axes.set_xlabel("step")
         axes.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-    handles = [Line2D([], [], color=color, linestyle=dashes) for color, dashes in styles]
+    handles = [Line2D([], [], **style) for style in styles]
     figure.legend(handles, names, loc="outside upper center", ncols=legend_columns, frameon=False)
     return figure
 
@@ -161,17 +169,16 @@ def _names(paths: Sequence[Path]) -> list[str]:
     return [os.path.join(*run[-depth:]) for run in parts]
 
 
-def _draw_curve(axes: "Axes", curve: Curve, color: str, dashes: str, *, smooth: bool) -> None:
+def _draw_curve(axes: "Axes", curve: Curve, window: int, style: dict[str, Any]) -> None:
     steps, values = list(curve), list(curve.values())
-    if len(steps) < _SMOOTH_FROM or not smooth:
+    if window == 1 or len(steps) < window:
         marker = "o" if len(steps) <= 20 else None
-        axes.plot(steps, values, color=color, linestyle=dashes, marker=marker, markersize=3.5)
+        axes.plot(steps, values, marker=marker, markersize=3.5, **style)
         return
     import numpy
 
-    axes.plot(steps, values, color=color, alpha=0.25, linewidth=0.8)
-    window = numpy.ones(len(steps) // 40 * 2 + 1)
+    axes.plot(steps, values, alpha=0.25, linewidth=0.8, **style)
     known = ~numpy.isnan(values)
-    total = numpy.convolve(numpy.where(known, values, 0.0), window, "same")
-    count = numpy.convolve(known, window, "same")
-    axes.plot(steps, total / numpy.where(count > 0, count, math.nan), color=color, linestyle=dashes)
+    total = numpy.convolve(numpy.where(known, values, 0.0), numpy.ones(window), "same")
+    count = numpy.convolve(known, numpy.ones(window), "same")
+    axes.plot(steps, total / numpy.where(count > 0, count, math.nan), **style)

@@ -13,7 +13,7 @@ from rl_megatron._errors import InputError, listed, shown
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50
 _TITLE_LINES = 5
-_LONGEST_NAME = 1000
+_LONGEST_HEADER = 100_000
 
 _log = logging.getLogger(__name__)
 
@@ -65,9 +65,11 @@ def _find_header(
 ) -> _Header:
     found = []
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
+        if len(line) > _LONGEST_HEADER:
+            continue
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if any(canonical(cell) in required for cell in cells if len(cell) < _LONGEST_NAME):
+            if any(canonical(cell) in required for cell in cells):
                 found.append(_Header(index, delimiter, [cell.strip() for cell in cells]))
     if not found:
         first = next((line.strip() for line in lines if line.strip()), "")

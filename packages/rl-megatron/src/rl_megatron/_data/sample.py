@@ -85,7 +85,10 @@ def plain(value: Any) -> Any:
 
 def is_finite(value: Any) -> bool:
     """Whether this is a number that stays finite in float32, as training holds it."""
-    return isinstance(value, Real) and bool(abs(value) <= _FLOAT32_MAX)
+    try:
+        return isinstance(value, Real) and abs(float(value)) <= _FLOAT32_MAX
+    except OverflowError:
+        return False
 
 
 def all_finite_floats(values: Sequence[Any]) -> bool:

@@ -4,7 +4,7 @@ import pickle
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any, cast
 
 from rl_megatron._data.columns import Row
 from rl_megatron._data.files import UserFile
@@ -32,7 +32,7 @@ def _load(file: UserFile) -> Any:
     try:
         with torch.serialization.safe_globals(_NUMPY_STAND_INS), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
-            return torch.load(file.stream, map_location="cpu", weights_only=True)
+            return torch.load(cast(IO[bytes], file.stream), map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged archive or pickle can raise nearly anything.
         refused = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and refused:
