@@ -1,5 +1,6 @@
 """Distributed sums whose bits do not depend on the ranks."""
 
+from . import _backend
 from ._autograd import all_gather, all_reduce, copy_to_region, reduce_from_region, reduce_scatter
 from ._collective import DeterministicCollective
 from ._exact import ExactSum
@@ -17,3 +18,5 @@ __all__ = [
     "reduce_scatter",
     "tree_sum",
 ]
+
+_backend.register()

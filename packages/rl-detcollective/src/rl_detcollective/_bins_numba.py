@@ -139,13 +139,22 @@ def _move_up(window: np.ndarray, high: np.ndarray, low: np.ndarray, target: np.n
 
 
 @_kernel
+def _to_float(count: int) -> float:
+    """`float(count)` from its two halves, as AVX2 has no such conversion."""
+    upper = np.int64(np.uint64(count) >> np.uint64(32)) ^ _reinterpret(2.0**84 + 2.0**63)
+    lower = (count & 0xFFFF_FFFF) | _reinterpret(2.0**52)
+    return (_reinterpret(upper) - (2.0**84 + 2.0**63 + 2.0**52)) + _reinterpret(lower)
+
+
+@_kernel
 def _value(window: np.ndarray, high: np.ndarray, low: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(out)):
         unit = _reinterpret(UNIT_BITS + np.int64(window[i]) * WINDOW_STEP)
-        positive, negative = high[i] > 0, low[i] > 0
-        total = (np.float64(high[i]) + np.float64(low[i]) * 2.0**-BIN_BITS) * unit
-        if window[i] == NON_FINITE:
-            total = (np.nan if negative else np.inf) if positive else -np.inf
+        upper, lower = _to_float(high[i]), _to_float(low[i])
+        total = (upper + lower * 2.0**-BIN_BITS) * unit
+        infinite = np.nan if lower > 0 else np.inf
+        infinite = infinite if upper > 0 else -np.inf
+        total = infinite if window[i] == NON_FINITE else total
         result = out.dtype.type(0.0 if window[i] == EMPTY else total)
         out[i] = result + out.dtype.type(0)  # a negative underflow becomes +0
 

@@ -55,7 +55,6 @@ class DeterministicCollective:
         self._pieces: Pieces | None = Pieces(transport, self.device)
         self._unusable_because = "it is closed"
         self._release = weakref.finalize(self, transport.close)
-        self._release.atexit = False  # a forked child that exits must not hang up for its parent
         threaded = self.device.type == "cpu" and not isinstance(transport, AllToAll)
         self._runner = Runner(self.device, threaded)
 

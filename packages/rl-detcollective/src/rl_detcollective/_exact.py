@@ -15,10 +15,13 @@ from torch import Tensor
 from . import _bins
 from ._bins import CAPACITY, LARGEST_DIGIT, Bins
 from ._collective import DeterministicCollective, Group, collective_of
+from ._tree import uses_triton
 
 _TERMS_PER_PASS = CAPACITY // 4
 _CARRY_BITS = 32
 _SCATTER_BLOCK = 1 << 18
+# Two arrays at the same offset in their pages contend for the cache, which halves the speed.
+_STAGGER = 264
 
 
 def _kernels(device: torch.device) -> ModuleType:
@@ -26,12 +29,18 @@ def _kernels(device: torch.device) -> ModuleType:
         from . import _bins_numba  # numba is slow to import, and the tree does not need it
 
         return _bins_numba
+    if uses_triton(device):
+        from . import _triton
+
+        return _triton
     return _bins
 
 
 def _empty_bins(size: int, device: torch.device) -> Bins:
-    if device.type == "cpu" and size:  # NumPy asks for huge pages, which are faster to first touch
-        high, low = (torch.from_numpy(np.zeros(size, np.int64)) for _ in range(2))
+    if device.type == "cpu" and size > _STAGGER:
+        # NumPy asks for huge pages, which are faster to touch for the first time.
+        high = torch.from_numpy(np.zeros(size, np.int64))
+        low = torch.from_numpy(np.zeros(size + _STAGGER, np.int64)[_STAGGER:])
     else:
         high, low = (torch.zeros(size, dtype=torch.int64, device=device) for _ in range(2))
     return Bins(torch.zeros(size, dtype=torch.uint8, device=device), high, low)

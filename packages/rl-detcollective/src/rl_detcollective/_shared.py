@@ -40,6 +40,7 @@ class SharedMemory(Transport):
     ) -> None:
         self.rank, self.world_size = rank, len(links) + 1
         self._links = links
+        self._owner = os.getpid()
         self._timeout = timeout
         self._polls = {peer: select.poll() for peer in links}
         for peer, link in links.items():
@@ -112,8 +113,10 @@ class SharedMemory(Transport):
 
     def close(self) -> None:
         for link in self._links.values():
-            with contextlib.suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)  # a forked child may hold a copy open
+            # A forked child shares the socket: it must neither hang up nor keep the line open.
+            if os.getpid() == self._owner:
+                with contextlib.suppress(OSError):
+                    link.shutdown(socket.SHUT_RDWR)
             link.close()
         self._slots = []  # the last view unmaps the memory
 

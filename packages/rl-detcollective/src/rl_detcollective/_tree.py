@@ -1,5 +1,7 @@
 """The fixed tree, on one device."""
 
+import functools
+import importlib.util
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +12,13 @@ from torch import Tensor
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 SUMMABLE = (*FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+# Each leaf is an argument of the kernel, and CUDA limits those.
+_MOST_FUSED_LEAVES = 256
+
+
+@functools.cache
+def uses_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and importlib.util.find_spec("triton") is not None
 
 
 def require_summable(dtype: torch.dtype) -> None:
@@ -54,8 +63,14 @@ class _TreeSum(torch.autograd.Function):
 
 
 def add_tree(leaves: Sequence[Tensor], out: Tensor, accumulate_float32: bool = False) -> None:
-    """Write the tree's sum to `out`, which may be one of the leaves."""
+    """Write the tree's sum to `out`, which is contiguous and may be one of the leaves."""
     if out.numel() == 0:
+        return
+    fused = uses_triton(out.device) and len(leaves) <= _MOST_FUSED_LEAVES
+    if fused and all(leaf.is_contiguous() for leaf in leaves):
+        from . import _triton
+
+        _triton.add_tree(leaves, out, accumulate_float32)
         return
     if len(leaves) == 1:
         out.copy_(leaves[0])

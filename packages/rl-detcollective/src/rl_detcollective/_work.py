@@ -26,6 +26,13 @@ class Work(dist.Work):
         self._stream = stream
         self._event = None if stream is None else stream.record_event()
 
+    @classmethod
+    def _issued(cls, result: Any, stream: "torch.cuda.Stream | None" = None) -> "Work":
+        """A call that the host has nothing more to do for."""
+        outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+        outcome.set_result(None)
+        return cls(outcome, result, stream)
+
     def wait(self, timeout: float | timedelta | None = None) -> bool:
         """Block until the call is done, and raise its error. On CUDA the current stream waits.
 
@@ -57,7 +64,12 @@ class Work(dist.Work):
 
         # Only an error raised in a callback reaches C++ callers, such as DDP, as an error.
         future = done.then(outputs)
-        self._outcome.add_done_callback(lambda _: done.set_result(None))
+        if self._outcome.done():
+            done.set_result(None)
+        else:
+            # A callback may wait for a further call, so it cannot run on the thread that serves it.
+            notifier = threading.Thread(target=done.set_result, args=[None])
+            self._outcome.add_done_callback(lambda _: notifier.start())
         return future
 
 
@@ -112,15 +124,14 @@ class Runner:
                     for tensor in used:
                         tensor.record_stream(self._stream)
                     move()
-            issued: concurrent.futures.Future[None] = concurrent.futures.Future()
-            issued.set_result(None)
-            return Work(issued, result, self._stream)
+            return Work._issued(result, self._stream)
 
     def drain(self) -> None:
         """Wait for the background calls. Their errors stay with their own `Work`."""
-        if self._last is not None:
-            self._last.exception()
-            self._last = None
+        with self._lock:
+            if self._last is not None:
+                self._last.exception()
+                self._last = None
 
     def close(self) -> None:
         with self._lock:

@@ -1,0 +1,182 @@
+"""The `torch.distributed` backend "detcollective": gloo and NCCL, with the tree for their sums."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._arguments import Operation
+from ._collective import DeterministicCollective
+from ._pieces import Combine
+from ._tree import add_tree
+from ._work import Work
+
+NAME = "detcollective"
+_Op = dist.ReduceOp
+_Kind = dist.ProcessGroup.BackendType
+
+
+class TreeGroup(dist.ProcessGroup):
+    """Whatever is not overridden here goes to the stock backend of the tensor's device."""
+
+    def __init__(self, options: Any, nccl_options: Any) -> None:
+        rank, size = options.group_rank, options.group_size
+        super().__init__(rank, size)
+        self._timeout = options.timeout
+        self._collectives: dict[torch.device, DeterministicCollective] = {}
+        self._stock = dist.ProcessGroup(options.store, rank, size)
+        self._carriers = {"cpu": self._stock}
+
+        store = dist.PrefixStore("gloo/", options.store)
+        gloo = dist.ProcessGroupGloo(store, rank, size, options.timeout)
+        _serve("cpu", _Kind.GLOO, gloo, self, self._stock)
+        if torch.cuda.is_available() and dist.is_nccl_available():
+            _serve("cuda", _Kind.NCCL, _nccl("nccl/", options, nccl_options), self, self._stock)
+            # A communicator of its own, since a coalescing block on the other would hold back
+            # the pieces until after their addition.
+            carrier = self._carriers["cuda"] = dist.ProcessGroup(options.store, rank, size)
+            _serve("cuda", _Kind.NCCL, _nccl("tree/", options, nccl_options), carrier)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        opts = _options(dist.AllreduceOptions, opts)
+        if not _is_sum(tensors, opts):
+            return self._stock.allreduce(tensors, opts)
+        return self._sum("all_reduce", tensors, tensors, opts)
+
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
+        opts = _options(dist.AllreduceCoalescedOptions, opts)
+        if not _is_sum(tensors, opts):
+            return self._stock.allreduce_coalesced(tensors, opts)
+        return self._sum("all_reduce", tensors, tensors, opts)
+
+    def reduce(self, tensors: Any, opts: Any, op: Any = _Op.SUM) -> dist.Work:
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        if isinstance(opts, int):
+            root, opts = opts, _options(dist.ReduceOptions, op)
+            opts.rootRank = root
+        if not _is_sum(tensors, opts):
+            return self._stock.reduce(tensors, opts)
+        if not 0 <= opts.rootRank < self.size():
+            raise ValueError(f"a group of {self.size()} has no rank {opts.rootRank}")
+        outs = tensors if opts.rootRank == self.rank() else [torch.empty_like(t) for t in tensors]
+        return self._sum("all_reduce", tensors, outs, opts)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
+        if isinstance(outputs, Tensor):
+            outputs, inputs = [outputs], [inputs]
+        opts = _options(dist.ReduceScatterOptions, opts)
+        if not _is_sum(outputs, opts):
+            return self._stock.reduce_scatter(outputs, inputs, opts)
+        (output,), (parts,) = outputs, inputs
+        # Parts of different sizes cannot be stacked, so every rank sums them all.
+        if len(parts) == self.size() and len({part.shape for part in parts}) > 1:
+            outs = [torch.empty_like(part) for part in parts]
+            outs[self.rank()] = output
+            return self._sum("all_reduce", parts, outs, opts)
+        return self.reduce_scatter_tensor_coalesced(outputs, [torch.stack(parts)], opts)
+
+    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        opts = _options(dist.ReduceScatterOptions, opts)
+        if not _is_sum([output], opts):
+            return self._stock._reduce_scatter_base(output, input, opts)
+        return self.reduce_scatter_tensor_coalesced([output], [input], opts)
+
+    def reduce_scatter_tensor_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> dist.Work:
+        opts = _options(dist.ReduceScatterOptions, opts)
+        if not _is_sum(outputs, opts):
+            return self._stock.reduce_scatter_tensor_coalesced(outputs, inputs, opts)
+        outs = [torch.atleast_1d(output) for output in outputs]
+        # torch takes the ranks' parts stacked or joined. Any other size is refused further on.
+        inputs = [
+            x.reshape(self.size() * out.shape[0], *out.shape[1:])
+            if x.numel() == self.size() * out.numel()
+            else x
+            for x, out in zip(inputs, outs, strict=True)
+        ]
+        return self._sum("reduce_scatter", inputs, outs, opts)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> dist.Work:
+        for collective in self._collectives.values():
+            collective._runner.drain()
+        return self._stock.barrier(*args, **kwargs)
+
+    def shutdown(self) -> None:
+        for collective in self._collectives.values():
+            collective.close()
+        for group in {self._stock, *self._carriers.values()}:
+            group.shutdown()
+
+    def abort(self) -> None:
+        for group in {self._stock, *self._carriers.values()}:
+            group.abort()
+
+    def _sum(
+        self, operation: Operation, inputs: list[Tensor], outs: list[Tensor], opts: Any
+    ) -> Work:
+        device = outs[0].device
+        if device not in self._collectives:
+            carrier = self._carriers.get(device.type, self._stock)
+            self._collectives[device] = DeterministicCollective(
+                carrier, device, timeout=self._timeout
+            )
+        label: str = operation
+        combine: Combine = add_tree
+        if opts.reduceOp == _Op.AVG:
+            label, combine = f"{operation} average", _average
+        elif opts.reduceOp == _Op.PREMUL_SUM:
+            factor = opts.reduceOp.__getstate__()[1]
+            inputs = [x * factor for x in inputs]
+        result = self._collectives[device]._call(
+            operation, label, combine, inputs, outs, opts.asyncOp
+        )
+        return result if opts.asyncOp else Work._issued(outs)
+
+
+def _is_sum(tensors: Sequence[Tensor], opts: Any) -> bool:
+    op = opts.reduceOp
+    summing = op == _Op.SUM or op == _Op.AVG or op == _Op.PREMUL_SUM
+    return summing and bool(tensors) and tensors[0].dtype != torch.bool
+
+
+def _average(leaves: Sequence[Tensor], out: Tensor) -> None:
+    add_tree(leaves, out)
+    # CUDA multiplies by the reciprocal of a plain number, which rounds differently from the CPU.
+    count = torch.tensor(len(leaves), device=out.device)
+    out.div_(count, rounding_mode=None if out.is_floating_point() else "trunc")
+
+
+def _options(kind: type, given: Any) -> Any:
+    """A group's methods take options, a bare operation or nothing."""
+    if isinstance(given, kind):
+        return given
+    options = kind()
+    if given is not None:
+        options.reduceOp = given
+    return options
+
+
+def _nccl(prefix: str, options: Any, nccl_options: Any) -> Any:
+    nccl_options = nccl_options or dist.ProcessGroupNCCL.Options()
+    nccl_options._timeout = options.timeout
+    nccl_options.global_ranks_in_group = options.global_ranks_in_group
+    nccl_options.group_name = options.group_id
+    store = dist.PrefixStore(prefix, options.store)
+    return dist.ProcessGroupNCCL(store, options.group_rank, options.group_size, nccl_options)
+
+
+def _serve(device: str, kind: Any, backend: Any, *groups: dist.ProcessGroup) -> None:
+    for group in groups:
+        group._register_backend(torch.device(device), kind, backend)
+        group._set_default_backend(kind)
+
+
+def register() -> None:
+    dist.Backend.register_backend(NAME, TreeGroup, extended_api=True, devices=["cpu", "cuda"])

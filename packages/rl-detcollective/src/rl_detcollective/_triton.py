@@ -1,0 +1,155 @@
+"""CUDA kernels: the tree of one piece, and `ExactSum`'s addition, each in a single pass."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import _bins
+from ._bins import Bins, move_up, value
+
+__all__ = ["add", "add_tree", "move_up", "value"]
+
+_BLOCK = 1024
+
+BIN_BITS = tl.constexpr(_bins.BIN_BITS)
+FIELD_OFFSET = tl.constexpr(_bins.FIELD_OFFSET)
+LOWEST = tl.constexpr(_bins.LOWEST)
+HIGHEST = tl.constexpr(_bins.HIGHEST)
+NON_FINITE = tl.constexpr(_bins.NON_FINITE)
+ROUNDER_BITS = tl.constexpr(_bins.ROUNDER_BITS)
+WINDOW_STEP = tl.constexpr(_bins.WINDOW_STEP)
+INFINITY_BITS = tl.constexpr(0x7FF << 52)
+
+
+@triton.jit
+def _round(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """A float32 rounded to a half-precision type, and kept as float32."""
+    if KIND == "float16":
+        x = x.to(tl.float16).to(tl.float32)
+    elif KIND == "bfloat16":
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+        x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    return x
+
+
+@triton.jit
+def _subtree(
+    leaves: tuple,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    FIRST: tl.constexpr,
+    SPAN: tl.constexpr,
+    KIND: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> tl.tensor:
+    if SPAN == 1:
+        total = tl.load(leaves[FIRST] + offsets, mask)
+        if KIND == "float16":
+            total = total.to(tl.float32)
+        elif KIND == "bfloat16":
+            total = (total.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        total = _subtree(leaves, offsets, mask, FIRST, SPAN // 2, KIND, WIDE)
+        if len(leaves) > FIRST + SPAN // 2:
+            total += _subtree(leaves, offsets, mask, FIRST + SPAN // 2, SPAN // 2, KIND, WIDE)
+            if not WIDE:
+                total = _round(total, KIND)
+    return total
+
+
+@triton.jit
+def tree_kernel(
+    leaves: tuple,
+    out: tl.tensor,
+    size: tl.tensor,
+    SPAN: tl.constexpr,
+    KIND: tl.constexpr,
+    WIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets < size
+    total = _round(_subtree(leaves, offsets, mask, 0, SPAN, KIND, WIDE), KIND)
+    # Floats are stored as bits, so that every NaN is the one that the CPU writes.
+    if KIND == "bfloat16":
+        total = tl.where(total == total, total.to(tl.int32, bitcast=True) >> 16, 0x7FC0)
+    elif KIND == "float16":
+        total = tl.where(total == total, total.to(tl.float16).to(tl.int16, bitcast=True), 0x7E00)
+    elif KIND == "float32":
+        total = tl.where(total == total, total.to(tl.int32, bitcast=True), 0x7FC0 << 16)
+    elif KIND == "float64":
+        total = tl.where(total == total, total.to(tl.int64, bitcast=True), 0x7FF8 << 48)
+    tl.store(out + offsets, total, mask)
+
+
+def add_tree(leaves: Sequence[Tensor], out: Tensor, accumulate_float32: bool) -> None:
+    """As `_tree.add_tree`, for contiguous tensors."""
+    kind = str(out.dtype).removeprefix("torch.")
+    if out.dtype == torch.bfloat16:  # as bits, which Triton's interpreter also handles correctly
+        leaves = [leaf.view(torch.int16) for leaf in leaves]
+    if out.is_floating_point():
+        out = out.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[out.itemsize])
+    span = triton.next_power_of_2(len(leaves))
+    with torch.cuda.device_of(out):
+        tree_kernel[(triton.cdiv(out.numel(), _BLOCK),)](
+            tuple(leaves), out, out.numel(), span, kind, accumulate_float32, _BLOCK
+        )
+
+
+@triton.jit(do_not_specialize=["count"])
+def bins_kernel(
+    windows: tl.tensor,
+    highs: tl.tensor,
+    lows: tl.tensor,
+    terms: tl.tensor,
+    starts: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets < size
+    index = tl.load(starts + offsets // width, mask) + offsets % width
+    window = tl.load(windows + index, mask).to(tl.int64)
+    high = tl.load(highs + index, mask)
+    low = tl.load(lows + index, mask)
+    while count > 0:
+        term = tl.load(terms + offsets, mask).to(tl.float64)
+        bits = term.to(tl.int64, bitcast=True)
+        magnitude = bits & 0x7FFF_FFFF_FFFF_FFFF
+        needed = tl.maximum((magnitude >> 52) - FIELD_OFFSET, LOWEST * BIN_BITS) // BIN_BITS
+        infinite = needed > HIGHEST
+        new = tl.maximum(tl.where(infinite, NON_FINITE, needed), window)
+        low = tl.where(new == window, low, tl.where(new == window + 1, high, 0))
+        high = tl.where(new == window, high, 0)
+        window = new
+
+        high_rounder = window * WINDOW_STEP + ROUNDER_BITS
+        low_rounder = high_rounder - WINDOW_STEP
+        rounded = term + high_rounder.to(tl.float64, bitcast=True)
+        rest = term - (rounded - high_rounder.to(tl.float64, bitcast=True))
+        rest += low_rounder.to(tl.float64, bitcast=True)
+        nan = magnitude > INFINITY_BITS
+        positive = (infinite & (nan | (bits >= 0))).to(tl.int64)
+        negative = (infinite & (nan | (bits < 0))).to(tl.int64)
+        finite = window != NON_FINITE
+        high += tl.where(finite, rounded.to(tl.int64, bitcast=True) - high_rounder, positive)
+        low += tl.where(finite, rest.to(tl.int64, bitcast=True) - low_rounder, negative)
+        offsets += size
+        count -= 1
+    tl.store(windows + index, window, mask)
+    tl.store(highs + index, high, mask)
+    tl.store(lows + index, low, mask)
+
+
+def add(bins: Bins, terms: Tensor, starts: Tensor) -> None:
+    count, runs, width = terms.shape
+    with torch.cuda.device_of(terms):
+        bins_kernel[(triton.cdiv(runs * width, _BLOCK),)](
+            *bins, terms, starts, count, runs * width, width, _BLOCK
+        )
