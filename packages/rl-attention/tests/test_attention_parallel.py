@@ -16,6 +16,7 @@ from attention_reference import (
     oracle,
     shard,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl_attention import Packing, attention
 from rl_testing import run_ranks
@@ -105,6 +106,36 @@ def count_received_rows():
 
 def test_only_visible_keys_and_values_travel():
     assert run_ranks(count_received_rows, 2, timeout=60) == [[32, 0, 0], [32, 32, 4]]
+
+
+class CountScores(TorchDispatchMode):
+    """The query-key pairs handed to the kernel, for one head, forward and backward."""
+
+    pairs = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "scaled_dot_product" in str(func):
+            q, k = args[1:3] if "backward" in str(func) else args[:2]
+            self.pairs += q.shape[:3].numel() * k.shape[2]
+        return func(*args, **(kwargs or {}))
+
+
+def count_work(lengths):
+    counts = []
+    for kind in ("zigzag", "contiguous"):
+        with CountScores() as counter:
+            run_sharded(inputs(lengths, 1, 1, 4), lengths, kind, dist.group.WORLD)
+        counts.append(counter.pairs)
+    return counts
+
+
+def test_zigzag_balances_the_work_and_hidden_keys_are_skipped():
+    lengths = [1300, 95, 402, 251, 640, 188]
+    zigzag, contiguous = torch.tensor(run_ranks(count_work, 4, args=[lengths])).double().T
+    assert zigzag.max() <= 1.1 * zigzag.mean()
+    assert contiguous.max() > 1.5 * contiguous.mean()
+    visible = sum(length * (length + 1) // 2 for length in lengths)
+    assert 2 * visible <= zigzag.sum() <= 1.2 * 2 * visible
 
 
 def fail_on_one_rank():

@@ -138,6 +138,20 @@ def test_no_tensor_grows_with_the_square_of_the_tokens(options):
     assert largest[1] <= 2 * largest[0]
 
 
+def test_the_sdpa_kernel_reads_the_callers_storage():
+    buffer, read = torch.randn(100, 8, 16), set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "scaled_dot_product" in str(func):
+                read.update(x.untyped_storage().data_ptr() for x in args[:3])
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
+        attention(*buffer.split([4, 2, 2], 1), [0, 30, 100])
+    assert read == {buffer.data_ptr()}
+
+
 @pytest.mark.parametrize("strided", [False, True])
 def test_a_back_end_of_ones_own(strided):
     class Dense(Backend):

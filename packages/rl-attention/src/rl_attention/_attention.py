@@ -59,7 +59,7 @@ def attention(
         if prepared and (positions is not None or group is not None):
             raise ValueError("a Packing already has its positions and group; do not pass them too")
         _check_tensors(q, k, v, packing.tokens)
-        _check_options(window, scale, exact_chunk)
+        check_options(window, scale, exact_chunk)
         select_backend(q, backend, exact=exact_chunk is not None)
         sends_grads = k.requires_grad or v.requires_grad or (q.requires_grad and bool(exact_chunk))
         return {
@@ -144,7 +144,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, tokens: int) -> None:
         raise ValueError(f"q, k and v are on different devices: {q.device}, {k.device}, {v.device}")
 
 
-def _check_options(window: int | None, scale: float | None, exact_chunk: int | None) -> None:
+def check_options(window: int | None, scale: float | None, exact_chunk: int | None) -> None:
     for name, count in (("window", window), ("exact_chunk", exact_chunk)):
         if count is not None:
             check_count(name, count)

@@ -47,8 +47,8 @@ class Span(NamedTuple):
 class Plan:
     """The work of one call. The query at position `p` sees keys `p - before` to `p + after`.
 
-    Every row of `q` is in exactly one span, in row order, and no span is empty. Spans may share
-    keys.
+    Every row of `q` is in exactly one span, in row order, and no span is empty. Every row of `k` is
+    in at least one.
     """
 
     spans: tuple[Span, ...]

@@ -3,10 +3,12 @@
 import torch
 
 from ._backend import Backend, ExactBackend
+from ._flash import FlashBackend
 from ._sdpa import SdpaBackend
+from ._triton import TritonBackend
 
 # Best first.
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (SdpaBackend(),)}
+BACKENDS: dict[str, Backend] = {b.name: b for b in (FlashBackend(), TritonBackend(), SdpaBackend())}
 
 
 def find_backend(backend: str | Backend) -> Backend:

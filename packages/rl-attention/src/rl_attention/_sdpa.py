@@ -12,7 +12,7 @@ from . import _sdpa_exact
 from ._backend import ExactBackend, Side
 from ._exchange import row_index
 from ._plan import Plan, Run, Span
-from ._sdpa_kernels import FusedCpu, Mask, Portable
+from ._sdpa_kernels import LINE, FusedCpu, Mask, Portable
 from ._tiles import Masks, Shape, cut, shape_of
 
 # Up to this many scores, gathering equal tiles into one call is cheaper than a call for each.
@@ -26,7 +26,7 @@ class SdpaBackend(ExactBackend):
     takes_strided = True
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> Tensor:
-        return _TiledSdpa.apply(q, k, v, plan, scale)
+        return _TiledSdpa.apply(*map(_aligned_like_a_copy, (q, k, v)), plan, scale)
 
     def exact_refusal(self, device: torch.device) -> str | None:
         return None if device.type == "cpu" else "it fixes the order of its sums on the CPU only"
@@ -40,6 +40,18 @@ class SdpaBackend(ExactBackend):
         self, own_queries: Side, own_keys: Side, scale: float, chunk: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         return _sdpa_exact.backward(own_queries, own_keys, scale, chunk)
+
+
+def _aligned_like_a_copy(x: Tensor) -> Tensor:
+    """`x` itself if its rows sit in their cache lines as a copy's would, and otherwise a copy.
+
+    BLAS rounds according to alignment, and a view must give the bits of a copy.
+    """
+    _, heads, head_dim = x.shape
+    offsets = x.storage_offset(), x.stride(0) - heads * head_dim, x.stride(1) - head_dim
+    if all(offset % LINE == 0 for offset in offsets):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 class _OneTile:

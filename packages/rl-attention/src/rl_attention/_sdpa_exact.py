@@ -18,10 +18,8 @@ from torch import Tensor
 
 from ._backend import Side
 from ._plan import Plan, Run, Span
-from ._sdpa_kernels import FusedCpu, Mask
+from ._sdpa_kernels import LINE, FusedCpu, Mask
 from ._tiles import Masks, cut, shape_of
-
-LINE = 16  # floats in a cache line
 
 
 class _Call(NamedTuple):

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+LINE = 16  # floats in a cache line
+
 Mask = tuple[bool, Tensor | None]
 
 
