@@ -14,7 +14,7 @@ from . import _softmax
 from ._checks import check_count
 from ._group import Group, gather, rank_in, size_of, sum_over, tree_sum, tree_sum_over
 from ._kernels import kernels_for
-from ._log_probs import real_columns
+from ._logits import real_columns
 from ._memory import allocate
 from ._rows import RowArguments, Rows
 from ._threads import map_single_threaded
@@ -166,6 +166,23 @@ class Head:
                 leaf = real or [torch.zeros_like(grads.hidden[tile])]
                 leaves.append(functools.reduce(Tensor.add_, leaf))
             grads.hidden[tile] = tree_sum(leaves)
+
+    def backpropagate_all(
+        self,
+        normalizers: Tensor,
+        grad_log_probs: Tensor | None,
+        grad_entropy: Tensor | None,
+        grads: "HeadGrads",
+    ) -> None:
+        for tile in self.tiles:
+            self.backpropagate(
+                tile,
+                normalizers[:, tile],
+                None if grad_log_probs is None else grad_log_probs[tile],
+                None if grad_entropy is None else grad_entropy[tile],
+                grads,
+                recompute=True,
+            )
 
     def _cut_tokens(self) -> list[slice]:
         tokens, order, step = len(self.hidden), self.settings.order, self.settings.tile_tokens

@@ -10,6 +10,7 @@ from ._checks import LOGIT_DTYPES, check_count, check_tensor
 from ._group import Group, size_of
 from ._head import FixedOrder, Head, HeadGrads, HeadSettings, check_order
 from ._log_probs import LogProbs
+from ._operators import outside_graph, score_in_graph
 from ._rows import KeptIds, RowArguments, check_row_arguments, check_values, check_vocabulary
 
 
@@ -44,7 +45,16 @@ def linear_log_probs(
         hidden, weight, targets, group, temperature, keep_mask, vocab_size, entropy,
         sequence_parallel, tile_tokens, order,
     )  # fmt: skip
-    values, entropies = _LinearLogProbs.apply(hidden, weight, arguments, settings)
+    # A compiled graph cannot hold a gradient that goes anywhere but to autograd.
+    if torch.compiler.is_compiling() and order is None and not hasattr(weight, "main_grad"):
+        values, entropies = score_in_graph(
+            hidden, weight, arguments, group, settings.vocab_size, entropy, sequence_parallel,
+            tile_tokens,
+        )  # fmt: skip
+    else:
+        values, entropies = outside_graph(_LinearLogProbs.apply)(
+            hidden, weight, arguments, settings
+        )
     return LogProbs(values, entropies if entropy else None)
 
 
@@ -84,37 +94,13 @@ def check_head(
     )
 
 
-def forward_pass(
-    hidden: Tensor, weight: Tensor, arguments: RowArguments, settings: HeadSettings
-) -> tuple[Tensor, Tensor, Tensor]:
-    check_values(arguments, settings.vocab_size)
-    return Head(hidden, weight, arguments, settings).score_all()
-
-
-def backward_pass(
-    head: Head,
-    grads: HeadGrads,
-    normalizers: Tensor,
-    grad_log_probs: Tensor | None,
-    grad_entropy: Tensor | None,
-) -> None:
-    for tile in head.tiles:
-        head.backpropagate(
-            tile,
-            normalizers[:, tile],
-            None if grad_log_probs is None else grad_log_probs[tile],
-            None if grad_entropy is None else grad_entropy[tile],
-            grads,
-            recompute=True,
-        )
-
-
 class _LinearLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, arguments: RowArguments, settings: HeadSettings
     ) -> tuple[Tensor, Tensor]:
-        values, entropies, normalizers = forward_pass(hidden, weight, arguments, settings)
+        check_values(arguments, settings.vocab_size)
+        values, entropies, normalizers = Head(hidden, weight, arguments, settings).score_all()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight, normalizers, *arguments)
         # Saved-tensor hooks may hand back a copy of the weight, without its main_grad.
@@ -129,5 +115,5 @@ class _LinearLogProbs(torch.autograd.Function):
         grads = HeadGrads(
             head, getattr(ctx.parameter, "main_grad", None), *ctx.needs_input_grad[:2]
         )
-        backward_pass(head, grads, normalizers, grad_log_probs, grad_entropy)
+        head.backpropagate_all(normalizers, grad_log_probs, grad_entropy, grads)
         return *grads.for_autograd(), None, None

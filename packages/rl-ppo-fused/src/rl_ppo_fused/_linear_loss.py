@@ -12,7 +12,8 @@ from torch.autograd.function import once_differentiable
 from ._checks import LOGIT_DTYPES, check_tensor
 from ._group import Group
 from ._head import FixedOrder, Head, HeadGrads, HeadSettings
-from ._linear import backward_pass, check_head
+from ._linear import check_head
+from ._operators import outside_graph
 from ._rows import KeptIds, RowArguments, check_values
 from ._softmax import NORMALIZERS
 
@@ -66,13 +67,24 @@ def linear_loss(
         raise TypeError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
     if grad_scale is not None and not math.isfinite(grad_scale):
         raise ValueError(f"grad_scale must be finite, not {grad_scale}")
+    return outside_graph(_run)(hidden, weight, arguments, settings, loss_fn, grad_scale)
+
+
+def _run(
+    hidden: Tensor,
+    weight: Tensor,
+    arguments: RowArguments,
+    settings: HeadSettings,
+    loss_fn: LossFunction,
+    grad_scale: float | None,
+) -> HeadLoss:
     check_values(arguments, settings.vocab_size)
     differentiate = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    early_scale = _early_scale(weight, order, grad_scale) if differentiate else None
-    *results, entropies = _LinearLoss.apply(
+    early_scale = _early_scale(weight, settings.order, grad_scale) if differentiate else None
+    loss, losses, values, entropies = _LinearLoss.apply(
         hidden, weight, arguments, settings, loss_fn, differentiate, early_scale
     )
-    return HeadLoss(*results, entropy=entropies if entropy else None)
+    return HeadLoss(loss, losses, values, entropies if settings.entropy else None)
 
 
 def _early_scale(
@@ -188,8 +200,8 @@ class _LinearLoss(torch.autograd.Function):
         def recompute(scale: Tensor, grads_for: Callable[[Head], HeadGrads]) -> HeadGrads:
             head = Head(hidden, weight, RowArguments(*arguments), ctx.settings)
             grads, scaled = grads_for(head), slopes * scale
-            backward_pass(
-                head, grads, normalizers, scaled[0], scaled[1] if ctx.uses_entropy else None
+            head.backpropagate_all(
+                normalizers, scaled[0], scaled[1] if ctx.uses_entropy else None, grads
             )
             return grads
 

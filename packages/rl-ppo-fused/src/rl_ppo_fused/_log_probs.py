@@ -6,20 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import _softmax
 from ._checks import LOGIT_DTYPES, check_tensor
-from ._group import Group, gather, rank_in
-from ._kernels import kernels_for
-from ._memory import allocate
-from ._rows import (
-    KeptIds,
-    RowArguments,
-    Rows,
-    check_row_arguments,
-    check_values,
-    check_vocabulary,
-    with_adjacent_columns,
-)
+from ._group import Group
+from ._logits import backward_pass, forward_pass
+from ._operators import score_in_graph
+from ._rows import KeptIds, RowArguments, check_row_arguments, check_values, check_vocabulary
 
 
 class LogProbs(NamedTuple):
@@ -60,62 +51,13 @@ def log_probs(
     arguments = check_row_arguments(
         targets, temperature, keep_mask, tokens, local_vocab, logits.device
     )
-    values, entropies = _LogProbs.apply(
-        logits, arguments, group, vocab_size, entropy, overwrite_logits
-    )
-    return LogProbs(values, entropies if entropy else None)
-
-
-def real_columns(local_vocab: int, vocab_size: int, group: Group) -> slice:
-    """This rank's columns that are not padding."""
-    return slice(0, min(local_vocab, max(0, vocab_size - rank_in(group) * local_vocab)))
-
-
-def forward_pass(
-    logits: Tensor, arguments: RowArguments, group: Group, vocab_size: int, entropy: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    check_values(arguments, vocab_size)
-    tokens, local_vocab = logits.shape
-    real = real_columns(local_vocab, vocab_size, group)
-    rows = Rows.of(arguments, rank_in(group) * local_vocab, vocab_size).columns(real)
-    if tokens and real.stop:
-        kernels = kernels_for(logits.device)
-        partials = kernels.partials(with_adjacent_columns(logits[:, real]), rows, entropy)
+    if torch.compiler.is_compiling():
+        values, entropies = score_in_graph(logits, None, arguments, group, vocab_size, entropy)
     else:
-        partials = _softmax.empty_partials(tokens, logits.device)
-    return _softmax.finish(gather(partials[None], group), rows)
-
-
-def backward_pass(
-    logits: Tensor,
-    arguments: RowArguments,
-    group: Group,
-    vocab_size: int,
-    normalizers: Tensor,
-    grad_log_probs: Tensor | None,
-    grad_entropy: Tensor | None,
-    overwrite: bool = False,
-) -> Tensor:
-    tokens, local_vocab = logits.shape
-    # Rows that share memory, as after `expand`, cannot each hold a gradient.
-    if overwrite and logits.stride(1) == 1 and logits.stride(0) >= local_vocab:
-        # Whatever else saved the logits, or a second backward pass, now raises an error.
-        torch.autograd.graph.increment_version(logits)
-        grad = logits.detach()
-    else:
-        grad = allocate((tokens, local_vocab), logits.dtype, logits.device)
-    real = real_columns(local_vocab, vocab_size, group)
-    if tokens and real.stop:
-        rows = Rows.of(arguments, rank_in(group) * local_vocab, vocab_size).columns(real)
-        kernels_for(logits.device).gradient(
-            with_adjacent_columns(logits[:, real]),
-            rows,
-            _softmax.coefficients(normalizers, rows, grad_log_probs, grad_entropy),
-            grad_entropy is not None,
-            grad[:, real],
+        values, entropies = _LogProbs.apply(
+            logits, arguments, group, vocab_size, entropy, overwrite_logits
         )
-    grad[:, real.stop :] = 0
-    return grad
+    return LogProbs(values, entropies if entropy else None)
 
 
 class _LogProbs(torch.autograd.Function):
@@ -129,6 +71,7 @@ class _LogProbs(torch.autograd.Function):
         entropy: bool,
         overwrite: bool,
     ) -> tuple[Tensor, Tensor]:
+        check_values(arguments, vocab_size)
         values, entropies, normalizers = forward_pass(logits, arguments, group, vocab_size, entropy)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(logits, normalizers, *arguments)

@@ -1,0 +1,146 @@
+import importlib.util
+import itertools
+import os
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ppo_fused_reference import FLOAT_TYPES, Case
+from ppo_fused_value_checks import CHECKS, KEEPS, compare_logits
+from rl_testing import run_ranks
+
+from rl_ppo_fused import kernel_name, log_probs
+
+each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+@each_check
+@pytest.mark.parametrize("kernels", ["numba", "torch"])
+def test_on_cpu(check, kernels, monkeypatch):
+    monkeypatch.setenv("RL_PPO_FUSED_KERNEL", kernels)
+    assert kernel_name("cpu") == kernels
+    check("cpu")
+
+
+@each_check
+@pytest.mark.cuda
+def test_on_a_gpu(check):
+    assert kernel_name("cuda") == "triton"
+    check("cuda")
+
+
+def _interpret_triton():
+    os.environ.update(TRITON_INTERPRET="1", RL_PPO_FUSED_KERNEL="triton")
+    assert kernel_name("cpu") == "triton"
+    for check in CHECKS:
+        check("cpu")
+
+
+@needs_triton
+def test_under_the_triton_interpreter():
+    run_ranks(_interpret_triton, 1, timeout=300)
+
+
+def _compile_triton(capability):
+    """Catches the launches that real calls make, and compiles each for a GPU that is not here."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    from rl_ppo_fused import _kernels_triton, _softmax
+    from rl_ppo_fused._rows import Rows, check_row_arguments
+
+    target = GPUTarget("cuda", capability, 32)
+    backend, compiled = make_backend(target), []
+
+    def compile_instead(kernel, *, grid, warmup, **arguments):
+        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+        options, *source = kernel._pack_args(backend, arguments, *bind(**arguments))
+        binary = triton.compile(ASTSource(kernel, *source), target, vars(options))
+        compiled.append((kernel.__name__, len(binary.asm["cubin"])))
+
+    triton.JITFunction.run = compile_instead
+    # Each dtype, each kind of mask, and entropy on and off with each kind, over the two targets.
+    entropies = itertools.cycle([capability == 80, capability != 80])
+    for dtype, keep, entropy in zip(FLOAT_TYPES, KEEPS, entropies, strict=False):
+        case, logits = Case(2, 64, keep=keep), torch.zeros(2, 64, dtype=dtype)
+        keep_mask = case.options()["keep_mask"]
+        rows = Rows.of(
+            check_row_arguments(case.targets, 1.0, keep_mask, 2, 64, logits.device), 0, 64
+        )
+        _kernels_triton.partials(logits, rows, entropy)
+        _kernels_triton.gradient(logits, rows, torch.zeros(_softmax.PARTIALS, 2), entropy, logits)
+    return compiled
+
+
+@needs_triton
+@pytest.mark.parametrize("capability", [80, 90])
+def test_triton_kernels_compile(capability):
+    (compiled,) = run_ranks(_compile_triton, 1, args=(capability,), timeout=300)
+    names = {name for name, size in compiled if size}
+    assert names == {"partials_kernel", "gradient_kernel", "kept_gradient_kernel"}
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(
+    st.integers(1, 5),
+    st.integers(1, 3000),
+    st.integers(0, 1100),
+    st.sampled_from(KEEPS),
+    st.sampled_from(FLOAT_TYPES),
+    st.booleans(),
+    st.booleans(),
+)
+def test_random_shapes(tokens, vocab, padding, keep, dtype, entropy, overwrite):
+    case = Case(tokens, vocab + padding, vocab, keep, "each", entropy, seed=vocab)
+    logits = (2 * case.randn(tokens, vocab + padding)).to(dtype)
+    compare_logits(case, logits, overwrite_logits=overwrite)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES[1:])
+def test_half_precision_is_float32_rounded_once(dtype):
+    case = Case(8, 3001)
+    half = (3 * case.randn(8, 3001)).to(dtype).requires_grad_()
+    single = half.detach().float().requires_grad_()
+    scores = [log_probs(x, case.targets, entropy=True) for x in (half, single)]
+    sum(map(case.loss, scores)).backward()
+    assert all(map(torch.equal, *scores))
+    assert torch.equal(half.grad, single.grad.to(dtype))
+
+
+def _with_thread_counts(openmp):
+    from rl_ppo_fused import _threads
+
+    if not openmp:
+        _threads._openmp_parallel = lambda: None
+    case, results = Case(37, 20_000, keep="dense"), []
+    logits = case.randn(37, 20_000).requires_grad_()
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        scores = log_probs(logits, case.targets, **case.options())
+        results.append(
+            [x.detach() for x in (*scores, *torch.autograd.grad(case.loss(scores), logits))]
+        )
+        assert torch.get_num_threads() == threads
+    return results
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_threads_do_not_change_the_bits(openmp):
+    ((first, *others),) = run_ranks(_with_thread_counts, 1, args=(openmp,))
+    for other in others:
+        assert all(map(torch.equal, first, other))
+
+
+def test_the_device_picks_the_kernels(monkeypatch):
+    assert kernel_name(torch.device("cpu")) == "numba"
+    assert kernel_name("mps") == "torch"
+    monkeypatch.setenv("RL_PPO_FUSED_KERNEL", "numba")
+    with pytest.raises(ValueError, match="cannot run on cuda"):
+        kernel_name("cuda:0")
+    monkeypatch.setenv("RL_PPO_FUSED_KERNEL", "fast")
+    with pytest.raises(ValueError, match="one of numba, triton, torch"):
+        kernel_name("cpu")
