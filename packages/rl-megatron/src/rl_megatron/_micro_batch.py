@@ -1,0 +1,103 @@
+"""From a set of samples to this rank's packed micro-batches."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import rl_cp
+import rl_dpsched
+from rl_attention import Packing
+from rl_megatron._config import TrainerConfig
+from rl_megatron._ranks import Ranks
+from rl_megatron._rollouts import Rollouts
+from rl_ppo_fused import KeptIds
+
+
+class MicroBatch:
+    """This rank's tokens of some samples. The ranks of a CP group build theirs together.
+
+    Attributes:
+        places: Where each trained token here lies in a column of `Rollouts`.
+        chunks: In exact mode, the rows of each chunk of a sample.
+        trained_bounds: The same chunks, as boundaries among the trained tokens.
+    """
+
+    def __init__(
+        self, rollouts: Rollouts, indices: Sequence[int], config: TrainerConfig, ranks: Ranks
+    ) -> None:
+        samples, device = [rollouts.samples[index] for index in indices], ranks.device
+        chunk = config.exact_chunk if config.exact else 1
+        self.packed = packed = rl_cp.Packed(
+            [sample.tokens for sample in samples],
+            [sample.response_length for sample in samples],
+            rl_cp.Layout.from_group(ranks.cp, alignment=chunk),
+            loss_masks=[sample.loss_mask for sample in samples],
+            pad=False,
+            multiple_of=ranks.tp.size(),
+            min_tokens=1,  # Megatron's layers and pipeline cannot take an empty row
+            device=device,
+        )
+        bounds = packed.cu_seqlens[:-1].tolist()  # without the filler, which ends the row
+        self.positions = packed.positions[: bounds[-1]]
+        self.packing = Packing(bounds, positions=self.positions, group=ranks.cp)
+        self.targets = packed.targets[packed.trained_index]
+        places = rollouts.places(indices)
+        self.places = packed.take_trained(places)
+
+        self.chunks: list[slice] = []
+        self.trained_bounds = [0, len(self.targets)] if len(self.targets) else [0]
+        if config.exact:
+            edges = [*(self.positions % chunk == 0).nonzero().flatten().tolist(), bounds[-1]]
+            self.chunks = [slice(*pair) for pair in itertools.pairwise(edges)]
+            trained = torch.searchsorted(packed.trained_index, torch.tensor(edges, device=device))
+            self.trained_bounds = trained.unique().tolist()
+
+        self.kept: KeptIds | None = None
+        if rollouts.has_top_p and samples:
+            ids = _joined([sample.rollout_top_p_token_ids for sample in samples], device)
+            ends = [torch.as_tensor(sample.rollout_top_p_token_offsets) for sample in samples]
+            counts = _joined([offsets.diff() for offsets in ends], device)
+            here = torch.isin(places.to(device), self.places)
+            offsets = torch.cat([counts.new_zeros(1), counts[here].cumsum(0)])
+            self.kept = KeptIds(ids[here.repeat_interleave(counts)], offsets)
+
+
+def plan_micro_batches(
+    rollouts: Rollouts,
+    indices: Sequence[int],
+    cost: rl_dpsched.CostModel,
+    config: TrainerConfig,
+    ranks: Ranks,
+) -> tuple[list[MicroBatch], float]:
+    """This rank's micro-batches, and the busiest rank's work over the best possible.
+
+    Samples with no trained token are left out: they would change no result.
+    """
+    layout, chosen = config.layout, sorted(set(indices).intersection(rollouts.trained))
+    group = layout.pp if layout.vpp > 1 else 1
+    mine: Sequence[Sequence[int]] = [()] * group
+    balance = 1.0
+    if chosen:
+        (step,) = rl_dpsched.plan(
+            [len(rollouts.samples[index].tokens) for index in chosen],
+            rl_dpsched.Layout(
+                dp=layout.dp,
+                cp=layout.cp,
+                tp=layout.tp,
+                micro_batch_group=group,
+                max_tokens_per_gpu=layout.max_tokens,
+                # Nothing is padded, but whole chunks can put more than its share on one CP rank.
+                chunk=config.exact_chunk if config.exact and layout.cp > 1 else 1,
+            ),
+            cost=cost,
+        ).steps
+        mine, balance = step.ranks[ranks.dp.rank()], step.balance
+    return [
+        MicroBatch(rollouts, [chosen[i] for i in some], config, ranks) for some in mine
+    ], balance
+
+
+def _joined(lists: Sequence[Sequence[int] | Tensor | None], device: torch.device) -> Tensor:
+    return torch.cat([torch.as_tensor(ids, dtype=torch.int64) for ids in lists]).to(device)

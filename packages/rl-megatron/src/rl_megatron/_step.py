@@ -1,0 +1,57 @@
+"""`step`: one update from rollouts made elsewhere."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rl_megatron._config import TrainerConfig
+from rl_megatron._data.sample import Sample
+from rl_megatron._model.spec import find_models
+from rl_megatron._preflight import find_checkpoint, find_samples
+
+if TYPE_CHECKING:
+    from rl_megatron._loss import CustomLoss
+
+
+def step(
+    config: TrainerConfig,
+    rollouts: str | Path | Sequence[Sample],
+    out: str | Path,
+    *,
+    resume: bool | str | Path = False,
+    overwrite: bool = False,
+    reward_key: str | None = None,
+    loss: "CustomLoss | None" = None,
+) -> dict[str, float]:
+    """Make one update, write the results to `out`, and return its metrics.
+
+    It starts the layout's ranks, or joins them if the job has them already. `resume` is `True` to
+    go on from the run in `out`, if there is one, or the folder of another run or checkpoint.
+    """
+    models = find_models(config)
+    samples = find_samples(rollouts, models[0], config, reward_key)
+    source = Path(rollouts) if isinstance(rollouts, str | Path) else None
+    checkpoint = find_checkpoint(Path(out), resume, overwrite, config, models, [source])
+
+    from rl_megatron._launch import launch
+
+    work = functools.partial(_step_on_rank, config, samples, Path(out), checkpoint, loss)
+    return launch(config.layout, work)
+
+
+def _step_on_rank(
+    config: TrainerConfig,
+    samples: Sequence[Sample],
+    out: Path,
+    checkpoint: Path | None,
+    loss: "CustomLoss | None",
+) -> dict[str, float]:
+    from rl_megatron._run import Run, say
+
+    run = Run(config, out, checkpoint, loss)
+    metrics = run.trainer.update(samples)
+    run.report(metrics)
+    run.save()
+    say(f"saved the model to {run.folder.model}")
+    return metrics

@@ -1,0 +1,72 @@
+"""`train`: sample, score, update; repeat."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rl_megatron._config import RunConfig
+from rl_megatron._errors import InputError
+from rl_megatron._model.spec import find_models
+from rl_megatron._preflight import find_checkpoint
+from rl_megatron._sampler import Sampler
+from rl_megatron._task import Task, encode_task, find_reward, read_task_prompts
+
+if TYPE_CHECKING:
+    from rl_megatron._loss import CustomLoss
+
+
+def train(
+    config: RunConfig,
+    *,
+    resume: bool | str | Path = False,
+    overwrite: bool = False,
+    reward: Callable[..., Any] | None = None,
+    loss: "CustomLoss | None" = None,
+    make_sampler: Callable[[], Sampler] | None = None,
+) -> list[dict[str, float]]:
+    """Train until `config.steps` updates are made, and return the metrics of the new ones.
+
+    Ranks and `resume` are as for `step`. `reward` replaces the configured one, and `make_sampler`
+    is called on each rank for a sampler to replace the built-in one.
+    """
+    answers = config.sampling.prompts_per_step * config.sampling.group_size
+    if config.algorithm.mini_batches > answers:
+        raise InputError(
+            f"algorithm.mini_batches is {config.algorithm.mini_batches}, but a step samples only "
+            f"{answers} answers"
+        )
+    if config.sampling.group_size == 1 and config.algorithm.advantage not in ("gae", "return"):
+        raise InputError(
+            f"sampling.group_size is 1, but {config.algorithm.name} compares the answers to a "
+            "prompt with each other, so every advantage would be 0"
+        )
+    if config.exact and make_sampler is not None:
+        raise InputError(
+            "exact cannot vouch for another sampler's answers; sample them yourself and call "
+            "Trainer.update, which is exact for the same samples"
+        )
+    prompts = read_task_prompts(config, find_reward(config, reward))
+    models = find_models(config)
+    files = [config.data.prompts, config.data.eval_prompts]
+    checkpoint = find_checkpoint(config.out, resume, overwrite, config, models, files)
+    task = encode_task(config, models[0], prompts)
+
+    from rl_megatron._launch import launch
+
+    work = functools.partial(_train_on_rank, config, task, checkpoint, reward, loss, make_sampler)
+    return launch(config.layout, work)
+
+
+def _train_on_rank(
+    config: RunConfig,
+    task: Task,
+    checkpoint: Path | None,
+    reward: Callable[..., Any] | None,
+    loss: "CustomLoss | None",
+    make_sampler: Callable[[], Sampler] | None,
+) -> list[dict[str, float]]:
+    from rl_megatron._loop import Loop
+    from rl_megatron._run import Run
+
+    return Loop(config, Run(config, config.out, checkpoint, loss), task, reward, make_sampler).run()

@@ -1,0 +1,127 @@
+"""Tiny models, ragged rollouts, and a way to run code on a layout's ranks."""
+
+import dataclasses
+import json
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from rl_megatron import Sample, TrainerConfig
+from rl_testing import run_ranks
+
+VOCAB = 1001
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 2.0,
+    "original_max_position_embeddings": 32,
+}
+YARN_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+MODELS = {
+    "llama": ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": False, "rope_parameters": YARN_ROPE}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True, "head_dim": 12}),
+    # Three key-value heads and six layers, for the odd sizes.
+    "odd": (
+        "llama",
+        {"num_attention_heads": 6, "num_key_value_heads": 3, "num_hidden_layers": 6},
+    ),
+}
+
+
+def make_model(folder, name, **changes):
+    family, options = MODELS[name]
+    shape = {
+        "vocab_size": VOCAB,
+        "hidden_size": 48,
+        "intermediate_size": 84,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 256,
+        "eos_token_id": 2,
+        "pad_token_id": 2,
+    }
+    config = transformers.AutoConfig.for_model(family, **shape | options | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for key, param in model.named_parameters():  # gains and biases must matter too
+        param.data = 0.15 * torch.randn(param.shape, generator=generator) + ("norm" in key)
+    model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen2" else "1GB")
+    return folder
+
+
+def add_tokenizer(folder, size):
+    words = {"?": 0, "<s>": 1, "</s>": 2} | {f"w{token}": token for token in range(3, size)}
+    backend = Tokenizer(models.WordLevel(words, unk_token="?"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    tokenizer.save_pretrained(folder)
+
+
+def make_samples(seed=0):
+    """Groups of several sizes in no order, with every awkward kind of sample among them."""
+    rng = random.Random(seed)
+
+    def sample(total, response, group, **fields):
+        tokens = [rng.choice([2, 7, VOCAB - 1, rng.randrange(VOCAB)]) for _ in range(total)]
+        log_probs = [rng.uniform(-8.5, -6.5) for _ in range(response)]
+        return Sample(tokens, response, rng.random(), group, rollout_log_probs=log_probs, **fields)
+
+    return [
+        sample(131, 120, 0),
+        sample(10, 2, 1),  # at zigzag CP 2, rank 0 scores only the last token
+        sample(47, 30, 0, loss_mask=[int(at % 7 < 4) for at in range(30)]),
+        sample(2, 1, 1),
+        sample(33, 17, "b", rollout_id="cut"),
+        sample(9, 0, 0),
+        sample(18, 9, "b"),
+        sample(12, 5, 1, loss_mask=[0] * 5),
+        sample(25, 6, "b", rollout_id="cut"),
+        sample(20, 11, "alone"),
+    ]
+
+
+def write_rollouts(path, samples):
+    path.write_text("".join(json.dumps(dataclasses.asdict(sample)) + "\n" for sample in samples))
+    return path
+
+
+def make_config(model, layout=(), algorithm=(), optimizer=(), **settings):
+    # A large epsilon keeps Adam's step smooth, so that updated weights can be compared closely.
+    return TrainerConfig(
+        model=str(model),
+        layout={"max_tokens": 128} | dict(layout),
+        algorithm=dict(algorithm),
+        optimizer={"lr": 2e-3, "critic_lr": 3e-3, "eps": 1e-3} | dict(optimizer),
+        **settings,
+    )
+
+
+def on_ranks(function, config, *args, **options):
+    """Each rank's result of `function(config, *args)`."""
+    return run_ranks(
+        function,
+        config.layout.world_size,
+        args=(config, *args),
+        preload=("rl_megatron._preload", "megatron_fixtures"),
+        backend="nccl" if torch.cuda.is_available() else "gloo",
+        **{"timeout": 240} | options,
+    )
+
+
+def layout_id(value):
+    if isinstance(value, dict):
+        return (
+            "-".join(f"{key}{'' if size is True else size}" for key, size in value.items()) or "one"
+        )
+    return None
