@@ -71,12 +71,13 @@ def build(samples, mean_response):
         ours[name], loops[name] = partial(differentiate, fast, x), partial(differentiate, loop, x)
         if samples == SAMPLES:
             torch.testing.assert_close(ours[name](), loops[name](), rtol=1e-4, atol=0)
-    ours["set-up: Batch and Shard"] = lambda: rl_cp.Shard(
+    ours["building Batch and Shard"] = lambda: rl_cp.Shard(
         rl_cp.Batch(totals, lengths, masks), rl_cp.Layout()
     )
-    ours["set-up: get_sum_of_sample_mean"] = partial(
-        compat.get_sum_of_sample_mean, totals, lengths, masks
+    ours["building the compat function too"] = lambda: differentiate(
+        compat.get_sum_of_sample_mean(totals, lengths, masks), every
     )
+    loops["building the compat function too"] = loops["get_sum_of_sample_mean"]
     return ours, loops
 
 
@@ -91,7 +92,7 @@ def main():
         ours, loops = build(SAMPLES, mean_response)
         larger, _ = build(10 * SAMPLES, mean_response)
         print(f"\n{SAMPLES:,} samples, {mean_response:,} response tokens on average")
-        print(f"{'':32}{'ms':>8}{'loop ms':>10}{'speed-up':>10}{'time at 10× the samples':>26}")
+        print(f"{'':34}{'ms':>8}{'loop ms':>10}{'speed-up':>10}{'time at 10× the samples':>26}")
         for name, run in ours.items():
             if name in loops:
                 times = best_times({"ours": run, "loop": loops[name]}, rounds=10)
@@ -100,7 +101,7 @@ def main():
                 times, loop = best_times({"ours": run}, rounds=3), ""
             rounds = 1 if times["ours"] > 0.01 else 5
             growth = best_times({"larger": larger[name]}, rounds)["larger"] / times["ours"]
-            print(f"{name:32}{times['ours'] * 1e3:8.2f}{loop:20}{growth:25.1f}×")
+            print(f"{name:34}{times['ours'] * 1e3:8.2f}{loop:20}{growth:25.1f}×")
 
 
 if __name__ == "__main__":

@@ -52,21 +52,24 @@ def concatenated(name: str, values: Ragged, lengths: Tensor, unit: str) -> Tenso
         return values
     if len(values) != len(lengths):
         raise ValueError(f"{name} has {len(values)} entries for {len(lengths)} samples")
-    rows = []
+    rows: list[Tensor] = []
+    empty = torch.zeros(0)
     for sample, (entry, length) in enumerate(zip(values, lengths.tolist(), strict=True)):
         try:
             row = entry if isinstance(entry, Tensor) else torch.as_tensor(entry)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"sample {sample}: {name} must hold numbers: {error}") from None
-        if row.shape[:1] != (length,):
+        if not length and row.shape == (0,):
+            empty = row  # `[]` has no dtype or trailing shape of its own to impose on the rest
+            continue
+        expected_shape = (length, *(rows[0] if rows else row).shape[1:])
+        if row.shape != expected_shape:
             raise ValueError(
                 f"sample {sample}: {name} has shape {list(row.shape)}, "
-                f"but the sample has {length} {unit}"
+                f"but the sample has {length} {unit}, so it should be {list(expected_shape)}"
             )
-        # An empty list becomes float32, which must not decide the dtype of the whole.
-        if length or isinstance(entry, Tensor):
-            rows.append(row)
-    return torch.cat(rows) if rows else torch.zeros(0)
+        rows.append(row)
+    return torch.cat(rows) if rows else empty
 
 
 def mask_problem(values: Tensor, mask: Tensor | None) -> str | None:

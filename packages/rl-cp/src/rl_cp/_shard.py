@@ -138,7 +138,7 @@ class Shard:
         The result is float64 for float64 values, and otherwise float32. With `per_token` it is
         `[N, ...]` instead: each trained token gets its sample's sum, as GSPO's ratio needs.
 
-        With `exact`, the terms are added without rounding, so a sample's result has the same bits at
+        With `exact`, the terms' order cannot matter, so a sample's result has the same bits at
         every layout and beside any other samples. With `per_token=True` so has the gradient.
         Indexing the per-sample result yourself loses that, since autograd then adds each rank's
         tokens in floating point.

@@ -101,6 +101,7 @@ def get_sum_of_sample_mean(
         mask = mask.index_select(0, ranges(starts, lengths).to(mask.device))
 
     @functools.cache
+    @torch.inference_mode(False)  # a later call may need them for a backward pass
     def weights(device: torch.device, dtype: torch.dtype) -> Tensor:
         factors = divisors.clamp(min=1).reciprocal().to(device, dtype)
         return Segments(lengths.sum(1), device).spread(factors).mul_(mask.to(device))
