@@ -1,8 +1,15 @@
 """What the caller, the supervisor and the ranks tell each other."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+
+from rl_testing._layout import Layout
+from rl_testing._modules import ModuleSource
+
+Backend = Literal["gloo", "nccl"]
+MegatronMode = Literal["auto", "real", "stand-in"]
 
 
 @dataclass(frozen=True)
@@ -20,9 +27,13 @@ class Job:
 
     directory: Path
     world_size: int
-    backend: str | None
+    backend: Backend | None
     timeout: float
+    check_collectives: bool
+    layout: Layout | None
+    megatron: MegatronMode | None
     context: Context
+    modules: dict[str, ModuleSource]
 
     @property
     def call_file(self) -> Path:
@@ -46,11 +57,22 @@ class Output:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one rank ended."""
+    """How one rank ended.
+
+    "disconnected" is an exception about a broken connection: nearly always the echo of a failure
+    on another rank. The detail of "died" and "hung" is a dump from `faulthandler`.
+    """
 
     rank: int
-    kind: Literal["returned", "raised", "died", "hung", "skipped", "xfailed"]
+    kind: Literal["returned", "raised", "died", "skipped", "xfailed", "disconnected", "hung"]
     summary: str = ""
     detail: str = ""
-    # True for a broken connection, which is nearly always the echo of another rank's failure.
-    is_echo: bool = False
+    at: float = field(default_factory=time.monotonic)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The supervisor's last message. Ranks that were stopped early have no outcome."""
+
+    outcomes: list[Outcome]
+    mismatch: str | None

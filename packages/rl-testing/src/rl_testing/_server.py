@@ -1,5 +1,6 @@
 """The fork server. It imports slow modules once, and never runs a test's code itself."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -8,52 +9,94 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
 from rl_testing._job import Context
+
+# Makes `torch.cuda.is_available()` leave the driver alone, so that forks can still use it.
+_FORK_SAFE_CUDA = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 def serve(control_fd: int, parent_pid: int) -> None:
     """Answer requests until the parent closes the connection or ends."""
     control = Connection(control_fd)
+    os.set_inheritable(control_fd, False)
+    set_by_imports: dict[str, str] = {}
     with contextlib.suppress(EOFError, ConnectionError):
         while os.getppid() == parent_pid:
             if not control.poll(1):
                 continue
             request = control.recv()
             if request is None:
-                _fork_supervisor(control)
+                _fork_supervisor(control, set_by_imports)
             else:
-                control.send(_import_modules(*request))
-    os._exit(0)
+                names, context = request
+                control.send(_import_modules(names, context, set_by_imports))
+    atexit._run_exitfuncs()
+    os._exit(0)  # Tearing torch down would keep the parent waiting.
 
 
-def _import_modules(names: tuple[str, ...], context: Context) -> str | None:
+def _import_modules(
+    names: tuple[str, ...], context: Context, set_by_imports: dict[str, str]
+) -> dict[str, set[str | None]] | str:
+    """Return why the imports failed, or each variable that they used and the values that suit."""
     sys.path[:] = context.path
     os.chdir(context.cwd)
     importlib.invalidate_caches()
+    before = _FORK_SAFE_CUDA | context.environ | set_by_imports
+    os.environ.clear()
+    os.environ.update(before)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An import may run a program and wait for it.
     try:
-        for name in names:
-            importlib.import_module(name)
+        with _record_environment_reads() as read:
+            for name in names:
+                importlib.import_module(name)
     except BaseException:
         return traceback.format_exc()
-    sys.stdout.flush()
+    if sys.modules["torch"].cuda.is_initialized():
+        return "an import started CUDA, which a forked rank could then not use"
+    changed = dict(os.environ.items() - before.items())
+    set_by_imports.update(changed)
     # A collection in a rank would otherwise touch, and so copy, every page of the server's heap.
     gc.freeze()
-    return None
+    return {
+        name: {context.environ.get(name), changed.get(name, context.environ.get(name))}
+        for name in read | changed.keys()
+    }
 
 
-def _fork_supervisor(control: Connection) -> None:
+@contextlib.contextmanager
+def _record_environment_reads() -> Iterator[set[str]]:
+    read: set[str] = set()
+    plain = type(os.environ)
+
+    class Recording(plain):  # type: ignore[misc, valid-type]
+        def __getitem__(self, name: str) -> str:
+            # torch walks over the whole environment, which makes no variable matter.
+            if sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):
+                read.add(name)
+            return super().__getitem__(name)
+
+    os.environ.__class__ = Recording
+    try:
+        yield read
+    finally:
+        os.environ.__class__ = plain
+
+
+def _fork_supervisor(control: Connection, set_by_imports: dict[str, str]) -> None:
     from rl_testing._supervisor import supervise
 
     with socket.socket(fileno=os.dup(control.fileno())) as channel:
+        channel.setblocking(True)
         _, (caller_fd,), _, _ = socket.recv_fds(channel, 1, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps supervisors.
     if os.fork() == 0:
         try:
             control.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            supervise(Connection(caller_fd))
+            supervise(Connection(caller_fd), set_by_imports)
         except BaseException:
             traceback.print_exc()
         finally:

@@ -1,4 +1,4 @@
-"""One process per launch. It forks the ranks, watches them and cleans up, even for a dead caller."""
+"""One process a launch. It forks the ranks, watches them and cleans up, even for a dead caller."""
 
 import contextlib
 import ctypes
@@ -9,36 +9,35 @@ import sys
 import time
 import traceback
 from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
 
 import psutil
 
-from rl_testing._job import Job, Outcome, Output
+from rl_testing._job import Job, Outcome, Output, Verdict
+from rl_testing._matching import Matcher
 from rl_testing._rank import STACK_SIGNAL, run_rank
 
 _POLL_SECONDS = 0.05
-_CAUSE_SECONDS = 2.0  # How long a broken connection waits for its cause to be reported.
-_STACK_SECONDS = 2.0
+_CAUSE_SECONDS = 3.0  # How long a skip or a broken connection waits for a real failure.
+_STACK_SECONDS = 3.0
+_EXIT_SECONDS = 3.0  # For the exit handlers of ranks that returned.
+_ORPHAN_SECONDS = 1.0  # Between SIGTERM and SIGKILL.
+_READ_BYTES = 1 << 16
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def supervise(caller: Connection) -> None:
+def supervise(caller: Connection, set_by_imports: dict[str, str]) -> None:
     """Run the caller's job. A caller that hangs up, at any point, ends it."""
     os.set_inheritable(caller.fileno(), False)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans of the ranks become ours to stop.
     with contextlib.suppress(EOFError, ConnectionError):
         caller.send(os.getpid())
         job: Job = caller.recv()
-        launch = _Launch(job, caller)
+        job.context.environ.update(set_by_imports)
         try:
-            try:
-                launch.start()
-                launch.watch()
-            finally:
-                launch.stop()
-            launch.drain_output()
-            caller.send(list(launch.outcomes.values()))
-            caller.poll(None)
+            caller.send(_Launch(job, caller).run())
+            caller.poll(None)  # It is reading the results.
         finally:
             shutil.rmtree(job.directory, ignore_errors=True)
 
@@ -54,40 +53,55 @@ class _Stream:
     def __init__(self, rank: int, name: str) -> None:
         self.rank, self.name = rank, name
         self.read_fd, self.write_fd = os.pipe()
-        self.pending = b""
+        self._pending = b""
 
     def fileno(self) -> int:
         return self.read_fd
 
     def take_lines(self, data: bytes) -> Output:
-        """Add `data` and return the lines it completes; no data completes the last one."""
-        *lines, self.pending = (self.pending + data).split(b"\n")
-        if not data and self.pending:
-            lines, self.pending = [self.pending], b""
+        """Add `data` and return the lines that it completes. No data completes the last one."""
+        *lines, self._pending = (self._pending + data).split(b"\n")
+        if self._pending and (not data or len(self._pending) > _READ_BYTES):
+            lines.append(self._pending)
+            self._pending = b""
         return Output(self.rank, self.name, [line.decode(errors="replace") for line in lines])
 
 
 class _Launch:
     def __init__(self, job: Job, caller: Connection) -> None:
         self.job, self.caller = job, caller
-        self.pids: dict[int, int] = {}  # Ranks not yet reaped.
+        self.pids: dict[int, int] = {}  # Of the ranks that are not yet reaped.
         self.reports: dict[int, Connection] = {}
-        self.finished: list[Connection] = []
         self.streams: list[_Stream] = []
-        self.outcomes: dict[int, Outcome] = {}  # In order of arrival.
+        self.outcomes: dict[int, Outcome] = {}
+        self.matcher = Matcher()
 
-    def start(self) -> None:
-        for rank in range(self.job.world_size):
-            self.reports[rank], report = Pipe()
-            streams = [_Stream(rank, "stdout"), _Stream(rank, "stderr")]
-            self.streams += streams
-            pid = os.fork()
-            if pid == 0:
-                self._become_rank(rank, report, streams)
-            self.pids[rank] = pid
-            report.close()
-            for stream in streams:
-                os.close(stream.write_fd)
+    def run(self) -> Verdict:
+        try:
+            for rank in range(self.job.world_size):
+                self._start(rank)
+            self._watch()
+            verdict = Verdict(list(self.outcomes.values()), self.matcher.mismatch)
+            if self._kinds() == {"returned"} and not verdict.mismatch:
+                self._release()
+        finally:
+            self._stop_ranks()
+            _stop_orphans()
+        while self._forward_output([], 0):
+            pass
+        return verdict
+
+    def _start(self, rank: int) -> None:
+        self.reports[rank], report = Pipe()
+        streams = [_Stream(rank, "stdout"), _Stream(rank, "stderr")]
+        self.streams += streams
+        pid = os.fork()
+        if pid == 0:
+            self._become_rank(rank, report, streams)
+        self.pids[rank] = pid
+        report.close()
+        for stream in streams:
+            os.close(stream.write_fd)
 
     def _become_rank(self, rank: int, report: Connection, streams: list[_Stream]) -> None:
         try:
@@ -106,53 +120,68 @@ class _Launch:
         finally:
             os._exit(1)
 
-    def watch(self) -> None:
+    def _watch(self) -> None:
         """Return when every rank has an outcome, one has failed, or the time is up."""
         deadline = time.monotonic() + self.job.timeout
-        echoed = False
+        awaiting_cause = False
         while self._running() and time.monotonic() < deadline:
-            self._poll(_POLL_SECONDS)
-            failures = [o for o in self.outcomes.values() if o.kind != "returned"]
-            if not all(failure.is_echo for failure in failures):
+            self._poll()
+            if self.matcher.mismatch or self._kinds() & {"raised", "died"}:
                 return
-            if failures and not echoed:
-                echoed, deadline = True, time.monotonic() + _CAUSE_SECONDS
+            if self._kinds() - {"returned"} and not awaiting_cause:
+                awaiting_cause, deadline = True, time.monotonic() + _CAUSE_SECONDS
         self._record_stacks()
+
+    def _kinds(self) -> set[str]:
+        return {outcome.kind for outcome in self.outcomes.values()}
 
     def _running(self) -> list[int]:
         return [rank for rank in self.pids if rank not in self.outcomes]
 
-    def _poll(self, seconds: float) -> None:
-        ready = wait([self.caller, *self.reports.values(), *self.streams], seconds)  # type: ignore[list-item]
-        if self.caller in ready:
-            raise EOFError
-        for stream in [stream for stream in self.streams if stream in ready]:
-            self._forward(stream)
-        for rank in self._running():
-            # A rank's children may hold its pipes open, so only waitpid can tell that it died.
-            reaped, status = os.waitpid(self.pids[rank], os.WNOHANG)
-            self._read_report(rank)
+    def _poll(self) -> None:
+        if self.caller in self._forward_output([self.caller, *self.reports.values()]):
+            raise EOFError("the caller hung up")
+        # A rank's children may hold its pipes open, so only waitpid can tell that it died.
+        statuses = {rank: os.waitpid(pid, os.WNOHANG) for rank, pid in self.pids.items()}
+        # After waitpid, so that everything that was said before a death is heard with it.
+        for rank in list(self.reports):
+            self._read_reports(rank)
+        for rank, (reaped, status) in statuses.items():
             if reaped:
-                _kill_group(self.pids.pop(rank))
-                self.outcomes.setdefault(rank, self._death(rank, status))
-            if rank in self.outcomes and rank in self.reports:
-                self.finished.append(self.reports.pop(rank))
+                _terminate_group(self.pids.pop(rank))
+                if rank not in self.outcomes:
+                    self.outcomes[rank] = Outcome(rank, "died", _ending(status), self._stack(rank))
+        self.matcher.look_for_deadlock()
 
-    def _read_report(self, rank: int) -> None:
-        if rank in self.reports and self.reports[rank].poll():
-            try:
-                self.outcomes[rank] = self.reports[rank].recv()
-            except (EOFError, OSError):
-                del self.reports[rank]
+    def _read_reports(self, rank: int) -> None:
+        report = self.reports[rank]
+        until = time.monotonic() + _POLL_SECONDS  # A busy rank must not starve the time-out.
+        try:
+            while report.poll():
+                message = report.recv()
+                if not isinstance(message, Outcome):
+                    self.matcher.note(rank, message)
+                else:
+                    self.outcomes[rank] = message
+                    if message.kind == "returned":
+                        self.matcher.note_return(rank)
+                if time.monotonic() > until:
+                    break
+        except (EOFError, OSError):
+            del self.reports[rank]
 
-    def _death(self, rank: int, status: int) -> Outcome:
-        code = os.waitstatus_to_exitcode(status)
-        if code >= 0:
-            summary = f"exited with code {code} before it returned"
-        else:
-            name = next((s.name for s in signal.Signals if s == -code), "a signal")
-            summary = f"died of {name} (signal {-code})"
-        return Outcome(rank, "died", summary, self._stack(rank))
+    def _forward_output(self, others: list[Any], seconds: float = _POLL_SECONDS) -> list[Any]:
+        """Wait for output or for one of `others`, and return whatever was ready."""
+        watched: list[Any] = [*others, *self.streams]
+        ready: list[Any] = wait(watched, seconds)
+        for stream in (stream for stream in ready if isinstance(stream, _Stream)):
+            data = os.read(stream.read_fd, _READ_BYTES)
+            if not data:
+                self.streams.remove(stream)
+            output = stream.take_lines(data)
+            if output.lines:
+                self.caller.send(output)
+        return ready
 
     def _stack(self, rank: int) -> str:
         with contextlib.suppress(FileNotFoundError):
@@ -174,34 +203,43 @@ class _Launch:
         for rank, stack in zip(ranks, stacks, strict=True):
             self.outcomes[rank] = Outcome(rank, "hung", "was still running", stack)
 
-    def _forward(self, stream: _Stream) -> None:
-        data = os.read(stream.read_fd, 1 << 16)
-        if not data:
-            self.streams.remove(stream)
-        output = stream.take_lines(data)
-        if output.lines:
-            self.caller.send(output)
+    def _release(self) -> None:
+        """Let the ranks run their exit handlers and leave."""
+        for report in self.reports.values():
+            with contextlib.suppress(OSError):
+                report.send(None)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self.reports and self.pids and time.monotonic() < deadline:
+            self._poll()
 
-    def drain_output(self) -> None:
-        while ready := wait(self.streams, 0):  # type: ignore[arg-type]
-            for stream in [stream for stream in self.streams if stream in ready]:
-                self._forward(stream)
-
-    def stop(self) -> None:
-        """Kill and reap the ranks and everything that they started."""
+    def _stop_ranks(self) -> None:
         for pid in self.pids.values():
             os.kill(pid, signal.SIGKILL)
-            _kill_group(pid)
+            _terminate_group(pid)
         for pid in self.pids.values():
             os.waitpid(pid, 0)
-        with contextlib.suppress(ChildProcessError):
-            while True:
-                if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                    for orphan in psutil.Process().children():
-                        os.kill(orphan.pid, signal.SIGKILL)
-                    time.sleep(0.001)
 
 
-def _kill_group(leader: int) -> None:
+def _ending(status: int) -> str:
+    code = os.waitstatus_to_exitcode(status)
+    if code >= 0:
+        return f"exited with code {code} before it returned"
+    name = next((known.name for known in signal.Signals if known == -code), "a signal")
+    return f"died of {name} (signal {-code})"
+
+
+def _terminate_group(leader: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+        os.killpg(leader, signal.SIGTERM)
+
+
+def _stop_orphans() -> None:
+    """End whatever the ranks started. SIGTERM comes first, so that shared memory is unlinked."""
+    deadline = time.monotonic() + _ORPHAN_SECONDS
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                patient = time.monotonic() < deadline
+                for orphan in psutil.Process().children():
+                    os.kill(orphan.pid, signal.SIGTERM if patient else signal.SIGKILL)
+                time.sleep(0.01)
