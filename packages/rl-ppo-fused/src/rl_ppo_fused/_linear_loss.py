@@ -57,7 +57,8 @@ def linear_loss(
             It lets the forward pass add to `weight.main_grad` or call `order.add_weight_grad`,
             which cannot be scaled afterwards. Without it, those two and float16 wait for the
             backward pass and pay the fourth product. If another gradient arrives, the backward
-            pass pays it too and corrects the result; with `order` it raises an error instead.
+            pass corrects the result, with two more products if it went to `main_grad`. With
+            `order` it raises an error instead.
     """
     arguments, settings = check_head(
         hidden, weight, targets, group, temperature, keep_mask, vocab_size, entropy,
@@ -65,9 +66,17 @@ def linear_loss(
     )  # fmt: skip
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
-    if grad_scale is not None and not math.isfinite(grad_scale):
-        raise ValueError(f"grad_scale must be finite, not {grad_scale}")
+    if grad_scale is not None and not 0 < abs(grad_scale) < math.inf:
+        raise ValueError(f"grad_scale must be finite and not 0, not {grad_scale}")
     return outside_graph(_run)(hidden, weight, arguments, settings, loss_fn, grad_scale)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    loss_fn: LossFunction
+    differentiate: bool
+    early: bool  # whether the forward pass works out the gradients
+    scale: float  # the upstream gradient that the forward pass assumes
 
 
 def _run(
@@ -80,41 +89,31 @@ def _run(
 ) -> HeadLoss:
     check_values(arguments, settings.vocab_size)
     differentiate = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    early_scale = _early_scale(weight, settings.order, grad_scale) if differentiate else None
-    loss, losses, values, entropies = _LinearLoss.apply(
-        hidden, weight, arguments, settings, loss_fn, differentiate, early_scale
+    # A forward pass inside a backward pass is a recomputation, whose gradients may be thrown away.
+    recomputing = torch._C._current_graph_task_id() != -1
+    can_scale_later = (
+        settings.order is None
+        and not (weight.requires_grad and getattr(weight, "main_grad", None) is not None)
+        and weight.dtype != torch.float16  # would underflow before the loss scale arrives
     )
+    early = differentiate and not recomputing and (grad_scale is not None or can_scale_later)
+    plan = _Plan(loss_fn, differentiate, early, 1.0 if grad_scale is None else float(grad_scale))
+    loss, losses, values, entropies = _LinearLoss.apply(hidden, weight, arguments, settings, plan)
     return HeadLoss(loss, losses, values, entropies if settings.entropy else None)
 
 
-def _early_scale(
-    weight: Tensor, order: FixedOrder | None, grad_scale: float | None
-) -> float | None:
-    """The upstream gradient for the forward pass to assume, or `None` if it must wait."""
-    # A forward pass inside a backward pass is a recomputation, whose gradients may be thrown away.
-    if torch._C._current_graph_task_id() != -1:
-        return None
-    if grad_scale is not None:
-        return float(grad_scale)
-    has_main_grad = weight.requires_grad and getattr(weight, "main_grad", None) is not None
-    # A float16 gradient underflows unless the loss scale is applied before it is rounded.
-    return None if has_main_grad or order is not None or weight.dtype == torch.float16 else 1.0
-
-
-def _evaluate(
-    loss_fn: LossFunction, tile: slice, inputs: list[Tensor], differentiate: bool
-) -> tuple[Tensor, list[Tensor | None]]:
-    """A tile's losses, and their gradients by `inputs`: log-probabilities and maybe entropy."""
-    with torch.set_grad_enabled(differentiate), _own_saved_tensors():
-        inputs = [x.requires_grad_(differentiate) for x in inputs]
-        losses = loss_fn(tile, inputs[0], inputs[1] if len(inputs) > 1 else None)
+def _evaluate(plan: _Plan, tile: slice, inputs: list[Tensor]) -> tuple[Tensor, list[Tensor | None]]:
+    """A tile's losses, and their scaled gradients by its log-probabilities and its entropy."""
+    with torch.set_grad_enabled(plan.differentiate), _own_saved_tensors():
+        inputs = [x.requires_grad_(plan.differentiate) for x in inputs]
+        losses = plan.loss_fn(tile, inputs[0], inputs[1] if len(inputs) > 1 else None)
     dtypes = (torch.float64, *LOGIT_DTYPES)
     check_tensor("the result of loss_fn", losses, tuple(inputs[0].shape), dtypes, inputs[0].device)
     slopes: list[Tensor | None] = [None, None]
-    if differentiate and losses.requires_grad:
+    if plan.differentiate and losses.requires_grad:
         _check_depends_only_on(losses, inputs)
-        ones = torch.ones_like(losses)
-        slopes[: len(inputs)] = torch.autograd.grad(losses, inputs, ones, allow_unused=True)
+        upstream = torch.full_like(losses, plan.scale)
+        slopes[: len(inputs)] = torch.autograd.grad(losses, inputs, upstream, allow_unused=True)
     return losses.detach(), slopes
 
 
@@ -138,14 +137,6 @@ def _check_depends_only_on(losses: Tensor, inputs: list[Tensor]) -> None:
         pending += parents
 
 
-@dataclass
-class _EarlyGrads:
-    """What the forward pass worked out, for an upstream gradient of `scale`."""
-
-    grads: HeadGrads
-    scale: float
-
-
 class _LinearLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -154,39 +145,32 @@ class _LinearLoss(torch.autograd.Function):
         weight: Tensor,
         arguments: RowArguments,
         settings: HeadSettings,
-        loss_fn: LossFunction,
-        differentiate: bool,
-        early_scale: float | None,
+        plan: _Plan,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        head = Head(hidden, weight, arguments, settings)
-        tokens = len(arguments.targets)
-        losses, values, entropies = (
-            weight.new_empty(tokens, dtype=torch.float32) for _ in range(3)
-        )
+        head, tokens = Head(hidden, weight, arguments, settings), len(arguments.targets)
+        losses = weight.new_empty(tokens, dtype=torch.float32)
+        values, entropies = torch.empty_like(losses), torch.empty_like(losses)
         normalizers, slopes = losses.new_empty(NORMALIZERS, tokens), losses.new_zeros(2, tokens)
-        ctx.settings, ctx.parameter, ctx.uses_entropy, ctx.early = settings, weight, False, None
-        if early_scale is not None:
-            ctx.early = _EarlyGrads(_new_grads(ctx, head), early_scale)
+        ctx.settings, ctx.parameter, ctx.scale, ctx.uses_entropy = (
+            settings,
+            weight,
+            plan.scale,
+            False,
+        )
+        ctx.early = _new_grads(ctx, head) if plan.early else None
 
         for tile in head.tiles:
             tile_values, tile_entropy, normalizers[:, tile] = head.score(tile)
             values[tile], entropies[tile] = tile_values, tile_entropy
             inputs = [tile_values, tile_entropy] if settings.entropy else [tile_values]
-            losses[tile], tile_slopes = _evaluate(loss_fn, tile, inputs, differentiate)
-            for row, slope in zip(slopes, tile_slopes, strict=True):
-                if slope is not None:
-                    row[tile] = slope
-            ctx.uses_entropy |= tile_slopes[1] is not None
+            losses[tile], (by_value, by_entropy) = _evaluate(plan, tile, inputs)
+            if by_value is not None:
+                slopes[0, tile] = by_value
+            if by_entropy is not None:
+                slopes[1, tile], ctx.uses_entropy = by_entropy, True
             if ctx.early is not None:
-                scaled = slopes[:, tile] * ctx.early.scale
-                head.backpropagate(
-                    tile,
-                    normalizers[:, tile],
-                    scaled[0],
-                    scaled[1] if ctx.uses_entropy else None,
-                    ctx.early.grads,
-                    recompute=False,
-                )
+                upstream = normalizers[:, tile], slopes[0, tile], by_entropy
+                head.backpropagate(tile, *upstream, ctx.early, recompute=False)
 
         ctx.save_for_backward(hidden, weight, normalizers, slopes, *arguments)
         ctx.mark_non_differentiable(losses, values, entropies)
@@ -196,41 +180,33 @@ class _LinearLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> Any:
         hidden, weight, normalizers, slopes, *arguments = ctx.saved_tensors
+        factor = upstream / upstream.new_full((), ctx.scale)
 
-        def recompute(scale: Tensor, grads_for: Callable[[Head], HeadGrads]) -> HeadGrads:
-            head = Head(hidden, weight, RowArguments(*arguments), ctx.settings)
-            grads, scaled = grads_for(head), slopes * scale
-            head.backpropagate_all(
-                normalizers, scaled[0], scaled[1] if ctx.uses_entropy else None, grads
-            )
-            return grads
+        def recompute(head: Head, grads: HeadGrads, factor: Tensor) -> None:
+            by_value, by_entropy = slopes * factor
+            by_entropy = by_entropy if ctx.uses_entropy else None
+            head.backpropagate_all(normalizers, by_value, by_entropy, grads)
 
         # Autograd takes over the early buffers, so a second backward pass starts afresh.
-        early, ctx.early = ctx.early, None
-        if early is None:
-            grads = recompute(upstream, lambda head: _new_grads(ctx, head))
-        elif math.isclose(arrived := float(upstream), early.scale, rel_tol=1e-6):
-            grads = early.grads
-        elif ctx.settings.order is not None:
-            raise RuntimeError(
-                f"grad_scale promised a gradient of {early.scale}, but {arrived} arrived; "
-                "correcting for that would change the fixed order"
-            )
-        elif early.scale == 0:
-            grads = recompute(upstream, lambda head: _new_grads(ctx, head))
-        else:
-            grads = early.grads
+        grads, ctx.early = ctx.early, None
+        if grads is None:
+            head = Head(hidden, weight, RowArguments(*arguments), ctx.settings)
+            grads = _new_grads(ctx, head)
+            recompute(head, grads, factor)
+        elif not math.isclose(float(factor), 1, rel_tol=1e-6):
+            if ctx.settings.order is not None:
+                raise RuntimeError(
+                    f"grad_scale promised a gradient of {ctx.scale}, but {float(upstream)} "
+                    "arrived; correcting for that would change the fixed order"
+                )
             for buffer in (grads.hidden, grads.weight):
                 if buffer is not None:
-                    buffer.mul_(arrived / early.scale)
+                    buffer.mul_(factor)
             if grads.main_grad is not None:
-                recompute(
-                    upstream - early.scale,
-                    lambda head: HeadGrads(
-                        head, grads.main_grad, for_hidden=False, for_weight=True
-                    ),
-                )
-        return *grads.for_autograd(), None, None, None, None, None
+                head = Head(hidden, weight, RowArguments(*arguments), ctx.settings)
+                rest = HeadGrads(head, grads.main_grad, for_hidden=False, for_weight=True)
+                recompute(head, rest, factor - 1)
+        return *grads.for_autograd(), None, None, None
 
 
 def _new_grads(ctx: Any, head: Head) -> HeadGrads:
