@@ -56,7 +56,7 @@ def compare(tokens, vocab, dtype, rounds):
         print(f"  {name:<26}{seconds * 1e3:9.2f} ms{seconds / times['log_probs']:7.2f} x")
     floor = times["floor: a sum and a copy"]
     print(
-        f"  log_probs takes {times['log_probs'] / floor:.2f} x the floor, which moves the same bytes: "
+        f"  log_probs takes {times['log_probs'] / floor:.2f} x the floor, for the same bytes: "
         f"{3 * logits.nbytes / times['log_probs'] / 1e9:.0f} GB/s "
         f"against {3 * logits.nbytes / floor / 1e9:.0f}"
     )

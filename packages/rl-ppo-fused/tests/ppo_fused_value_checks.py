@@ -42,7 +42,9 @@ def compare_logits(case, logits, group=None, **options):
         assert torch.equal(local, shard(logits, 1, group))
 
 
-def compare_head(case, dtype=torch.float32, group=None, sequence_parallel=False, **options):
+def compare_head(
+    case, dtype=torch.float32, group=None, sequence_parallel=False, rounds=False, **options
+):
     """Both forms of the head, with an upstream gradient that is not 1."""
     hidden, weight = (
         case.randn(case.tokens, 16).to(dtype),
@@ -62,7 +64,7 @@ def compare_head(case, dtype=torch.float32, group=None, sequence_parallel=False,
     assert_within(fused.token_losses, case.token_losses(slice(None), *expected), 1e-5)
     assert_within(fused.loss, case.loss(expected), 1e-4)
     # A GPU rounds the logits' gradient to the inputs' dtype before it multiplies.
-    rounds = case.device != "cpu" and dtype != torch.float32
+    rounds |= case.device != "cpu" and dtype != torch.float32
     bound = 4 * torch.finfo(dtype).eps if rounds else 1e-5
     for result, loss in ((scores, case.loss(scores)), (fused, fused.loss)):
         assert_within(result.log_probs, expected[0], 1e-5)
@@ -98,6 +100,13 @@ def a_real_vocabulary(device):
         logits = case.randn(4, 151_936) * torch.tensor([[0.01], [1], [3], [0.1]], device=device)
         logits[3, 5] = 17  # the rest are each too small to change a float32 sum that holds this one
         compare_logits(case, logits)
+
+
+def a_few_kept_ids_among_many(device):
+    for keep, entropy in itertools.product(KEEPS[1:], (False, True)):
+        case = Case(3, 8200, keep=keep, entropy=entropy, device=device)
+        case.mask.zero_()[1:, [1023, 3072, 5000]] = True
+        compare_logits(case, case.randn(3, 8200))
 
 
 def the_head(device):
@@ -236,6 +245,7 @@ CHECKS = [
     every_dtype_over_several_blocks,
     widths_at_the_edges_of_vectors_and_blocks,
     a_real_vocabulary,
+    a_few_kept_ids_among_many,
     the_head,
     logits_of_minus_infinity,
     padding_is_never_read,

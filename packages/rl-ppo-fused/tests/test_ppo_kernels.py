@@ -7,10 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ppo_fused_reference import FLOAT_TYPES, Case
-from ppo_fused_value_checks import CHECKS, KEEPS, compare_logits
-from rl_testing import run_ranks
+from ppo_fused_value_checks import CHECKS, KEEPS, compare_head, compare_logits
 
-from rl_ppo_fused import kernel_name, log_probs
+from rl_ppo_fused import FixedOrder, kernel_name, log_probs
+from rl_testing import run_ranks
 
 each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -109,6 +109,31 @@ def test_half_precision_is_float32_rounded_once(dtype):
     sum(map(case.loss, scores)).backward()
     assert all(map(torch.equal, *scores))
     assert torch.equal(half.grad, single.grad.to(dtype))
+
+
+def _half_precision_products():
+    """The head as it runs on CUDA, with CPU kernels for the two products that only CUDA has."""
+    from rl_ppo_fused import _head
+
+    def mm(left, right, out_dtype, *, out):
+        assert left.dtype == right.dtype != out.dtype == out_dtype
+        return torch.mm(left.float(), right.float(), out=out)
+
+    def addmm(total, left, right, out_dtype, *, out):
+        return torch.add(total, mm(left, right, out_dtype, out=torch.empty_like(out)), out=out)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("mm.dtype_out", mm, "CPU")
+    library.impl("addmm.dtype_out", addmm, "CPU")
+    _head._operand_dtype = lambda weight: weight.dtype
+    for dtype, options in itertools.product(
+        FLOAT_TYPES[1:], ({"tile_tokens": 3}, {"order": FixedOrder([0, 2, 5], 2)})
+    ):
+        compare_head(Case(5, 90, 83, "sparse", "each"), dtype, rounds=True, **options)
+
+
+def test_the_head_with_half_precision_products():
+    run_ranks(_half_precision_products, 1)
 
 
 def _with_thread_counts(openmp):

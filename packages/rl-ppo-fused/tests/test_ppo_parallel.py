@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from ppo_fused_reference import FLOAT_TYPES, Case, every_option, shard
 from ppo_fused_value_checks import KEEPS, compare_head, compare_logits
-from rl_testing import run_ranks
 
 from rl_ppo_fused import FixedOrder, linear_log_probs, linear_loss, log_probs
+from rl_testing import run_ranks
 
 
 def _every_option(device):
@@ -68,6 +68,24 @@ def _bad_targets():
 
 def test_a_bad_target_raises_on_every_rank_and_leaves_the_group_usable():
     assert run_ranks(_bad_targets, 2, timeout=60) == pytest.approx([-math.log(8)] * 2)
+
+
+def _ranks_that_disagree():
+    rank, group, hidden = dist.get_rank(), dist.group.WORLD, torch.ones(1, 3)
+    for columns, target, message in (
+        (4, 99 * rank, ["rank 1 of the group has a bad target", "is 99, outside"][rank]),
+        (4, rank, "targets differ between ranks"),
+        (4 - rank, 0, r"shards must be equal, so pad them; they have \[4, 3\] ids"),
+    ):
+        weight, targets = torch.ones(columns, 3), torch.tensor([target])
+        with pytest.raises(ValueError, match=message):
+            log_probs(hidden @ weight.T, targets, group)
+        with pytest.raises(ValueError, match=message):
+            linear_log_probs(hidden, weight, targets, group)
+
+
+def test_ranks_that_disagree_all_raise():
+    run_ranks(_ranks_that_disagree, 2, timeout=60)
 
 
 def _subgroups_and_no_group():

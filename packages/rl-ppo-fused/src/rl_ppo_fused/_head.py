@@ -18,6 +18,7 @@ from ._logits import real_columns
 from ._memory import allocate
 from ._rows import RowArguments, Rows
 from ._threads import map_single_threaded
+from ._verdict import Verdict
 
 R = TypeVar("R")
 
@@ -88,14 +89,21 @@ class Head:
     """One pass over a batch. It has room for one tile of logits, which each step overwrites."""
 
     def __init__(
-        self, hidden: Tensor, weight: Tensor, arguments: RowArguments, settings: HeadSettings
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        arguments: RowArguments,
+        settings: HeadSettings,
+        *,
+        checked: bool = False,
     ) -> None:
+        if not checked:
+            Verdict(arguments, len(weight), settings.vocab_size).share(settings.group)
         self.settings, self.weight, self.device = settings, weight, weight.device
         self.hidden = gather(hidden, settings.group if settings.sequence_parallel else None)
         self.rows = Rows.of(arguments, rank_in(settings.group) * len(weight), settings.vocab_size)
         self.kernels = kernels_for(self.device)
-        # Only CUDA multiplies half precision into float32, and most CPUs are slow at it anyway.
-        self.operand_dtype = weight.dtype if self.device.type == "cuda" else torch.float32
+        self.operand_dtype = _operand_dtype(weight)
         self.tiles = self._cut_tokens()
         self.blocks, self.blocks_per_leaf = self._cut_ids()
 
@@ -281,6 +289,11 @@ class HeadGrads:
                 like.shape, dtype=self.dtype, device=like.device, layout=torch.sparse_coo
             )
         return hidden, None if weight is None else weight.to(self.dtype)
+
+
+def _operand_dtype(weight: Tensor) -> torch.dtype:
+    """Only CUDA multiplies half precision into float32, and most CPUs are slow at it anyway."""
+    return weight.dtype if weight.is_cuda else torch.float32
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:

@@ -114,6 +114,16 @@ def _write_block(destination: int, dtype: int, block: int, count: int) -> None:
 
 
 @_helper
+def _may_keep(mask: int, count: int, target: int) -> bool:
+    """False if a block surely keeps nothing, as most do under top-k or top-p."""
+    found = count % LANES != 0 or 0 <= target < count
+    for i in range(0, count - count % LANES, LANES):
+        simd.prefetch(mask + BLOCK + i)
+        found |= simd.any_kept(mask + i)
+    return found
+
+
+@_helper
 def _apply_mask(block: int, mask: int, count: int, target: int) -> float:
     """Sets what is neither kept nor the target to -inf, and returns the maximum of the rest."""
     if count % LANES or 0 <= target < count:
@@ -228,10 +238,13 @@ def _partials_job(job: int) -> None:
         for start in range(0, columns if whole_row or masks else 0, BLOCK):
             count = min(BLOCK, columns - start)
             upcoming = logits + size * (start + BLOCK)
+            masked = masks != 0 and _may_keep(mask + start, count, target - start)
+            if not (whole_row or masked):
+                continue
             top = _read_block(block, logits + size * start, dtype, count)
             if whole_row:
                 sums = _accumulate(sums, block, count, top, scale, upcoming, size)
-            if masks:
+            if masked:
                 top = _apply_mask(block, mask + start, count, target - start)
                 kept_sums = _accumulate(kept_sums, block, count, top, scale, upcoming, size)
         if offsets:
@@ -302,7 +315,8 @@ def _gradient_job(job: int) -> None:
                     block,
                     size,
                 )
-            if whole_row or masks:
+            masked = masks != 0 and _may_keep(mask + start, count, target - start)
+            if whole_row or masked:
                 _read_block(block, logits + size * start, dtype, count)
 
             if whole_row:
@@ -310,7 +324,7 @@ def _gradient_job(job: int) -> None:
             else:
                 for i in range(0, count, LANES):
                     simd.store(grad + 4 * i, splat(0))
-            if masks:
+            if masked:
                 _apply_mask(block, mask + start, count, target - start)
                 _add_weighted(
                     grad, grad, block, count, kept_top, scale, kept_level, zero, upcoming, size

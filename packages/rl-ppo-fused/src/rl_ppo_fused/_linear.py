@@ -11,7 +11,7 @@ from ._group import Group, size_of
 from ._head import FixedOrder, Head, HeadGrads, HeadSettings, check_order
 from ._log_probs import LogProbs
 from ._operators import outside_graph, score_in_graph
-from ._rows import KeptIds, RowArguments, check_row_arguments, check_values, check_vocabulary
+from ._rows import KeptIds, RowArguments, check_row_arguments, check_vocabulary
 
 
 def linear_log_probs(
@@ -99,7 +99,6 @@ class _LinearLogProbs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, arguments: RowArguments, settings: HeadSettings
     ) -> tuple[Tensor, Tensor]:
-        check_values(arguments, settings.vocab_size)
         values, entropies, normalizers = Head(hidden, weight, arguments, settings).score_all()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight, normalizers, *arguments)
@@ -111,7 +110,7 @@ class _LinearLogProbs(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_log_probs: Tensor | None, grad_entropy: Tensor | None) -> Any:
         hidden, weight, normalizers, *arguments = ctx.saved_tensors
-        head = Head(hidden, weight, RowArguments(*arguments), ctx.settings)
+        head = Head(hidden, weight, RowArguments(*arguments), ctx.settings, checked=True)
         grads = HeadGrads(
             head, getattr(ctx.parameter, "main_grad", None), *ctx.needs_input_grad[:2]
         )

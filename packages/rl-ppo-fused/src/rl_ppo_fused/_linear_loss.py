@@ -14,7 +14,7 @@ from ._group import Group
 from ._head import FixedOrder, Head, HeadGrads, HeadSettings
 from ._linear import check_head
 from ._operators import outside_graph
-from ._rows import KeptIds, RowArguments, check_values
+from ._rows import KeptIds, RowArguments
 from ._softmax import NORMALIZERS
 
 LossFunction = Callable[[slice, Tensor, Any], Tensor]
@@ -87,7 +87,6 @@ def _run(
     loss_fn: LossFunction,
     grad_scale: float | None,
 ) -> HeadLoss:
-    check_values(arguments, settings.vocab_size)
     differentiate = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     # A forward pass inside a backward pass is a recomputation, whose gradients may be thrown away.
     recomputing = torch._C._current_graph_task_id() != -1
@@ -190,7 +189,7 @@ class _LinearLoss(torch.autograd.Function):
         # Autograd takes over the early buffers, so a second backward pass starts afresh.
         grads, ctx.early = ctx.early, None
         if grads is None:
-            head = Head(hidden, weight, RowArguments(*arguments), ctx.settings)
+            head = Head(hidden, weight, RowArguments(*arguments), ctx.settings, checked=True)
             grads = _new_grads(ctx, head)
             recompute(head, grads, factor)
         elif not math.isclose(float(factor), 1, rel_tol=1e-6):
@@ -203,7 +202,7 @@ class _LinearLoss(torch.autograd.Function):
                 if buffer is not None:
                     buffer.mul_(factor)
             if grads.main_grad is not None:
-                head = Head(hidden, weight, RowArguments(*arguments), ctx.settings)
+                head = Head(hidden, weight, RowArguments(*arguments), ctx.settings, checked=True)
                 rest = HeadGrads(head, grads.main_grad, for_hidden=False, for_weight=True)
                 recompute(head, rest, factor - 1)
         return *grads.for_autograd(), None, None, None

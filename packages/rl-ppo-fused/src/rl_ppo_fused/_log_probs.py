@@ -10,7 +10,7 @@ from ._checks import LOGIT_DTYPES, check_tensor
 from ._group import Group
 from ._logits import backward_pass, forward_pass
 from ._operators import score_in_graph
-from ._rows import KeptIds, RowArguments, check_row_arguments, check_values, check_vocabulary
+from ._rows import KeptIds, RowArguments, check_row_arguments, check_vocabulary
 
 
 class LogProbs(NamedTuple):
@@ -71,7 +71,6 @@ class _LogProbs(torch.autograd.Function):
         entropy: bool,
         overwrite: bool,
     ) -> tuple[Tensor, Tensor]:
-        check_values(arguments, vocab_size)
         values, entropies, normalizers = forward_pass(logits, arguments, group, vocab_size, entropy)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(logits, normalizers, *arguments)

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from . import _softmax
-from ._group import Group, gather, rank_in
+from ._group import Group, rank_in
 from ._kernels import kernels_for
 from ._memory import allocate
 from ._rows import RowArguments, Rows, with_adjacent_columns
+from ._verdict import Verdict
 
 
 def real_columns(local_vocab: int, vocab_size: int, group: Group) -> slice:
@@ -19,6 +20,9 @@ def forward_pass(
     logits: Tensor, arguments: RowArguments, group: Group, vocab_size: int, entropy: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     tokens, local_vocab = logits.shape
+    verdict = Verdict(arguments, local_vocab, vocab_size)
+    if verdict.fault:
+        verdict.share(group, _softmax.empty_partials(tokens, logits.device))  # raises
     real = real_columns(local_vocab, vocab_size, group)
     rows = Rows.of(arguments, rank_in(group) * local_vocab, vocab_size).columns(real)
     if tokens and real.stop:
@@ -26,7 +30,7 @@ def forward_pass(
         partials = kernels.partials(with_adjacent_columns(logits[:, real]), rows, entropy)
     else:
         partials = _softmax.empty_partials(tokens, logits.device)
-    return _softmax.finish(gather(partials[None], group), rows)
+    return _softmax.finish(verdict.share(group, partials), rows)
 
 
 def backward_pass(

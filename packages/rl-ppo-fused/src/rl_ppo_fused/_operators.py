@@ -1,6 +1,6 @@
 """The passes as custom operators, which `torch.compile` keeps in its graph without looking inside.
 
-Eager calls do not come this way: an operator's first call imports the compiler, which takes seconds.
+Eager calls do not come this way: an operator's first call spends seconds importing the compiler.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch.distributed import distributed_c10d
 from . import _logits
 from ._group import Group
 from ._head import Head, HeadGrads, HeadSettings
-from ._rows import RowArguments, check_values
+from ._rows import RowArguments
 from ._softmax import NORMALIZERS
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,7 +63,6 @@ def _score(
 ) -> tuple[Tensor, Tensor, Tensor]:
     arguments = RowArguments(targets, temperature, mask, kept_ids, kept_offsets)
     group = _group_named(group_name)
-    check_values(arguments, vocab_size)
     if weight is None:
         return _logits.forward_pass(inputs, arguments, group, vocab_size, entropy)
     settings = HeadSettings(group, vocab_size, entropy, sequence_parallel, tile_tokens, None)
@@ -95,7 +94,7 @@ def _score_backward(
     if weight is None:
         return [_logits.backward_pass(inputs, arguments, group, vocab_size, *upstream)]
     settings = HeadSettings(group, vocab_size, entropy, sequence_parallel, tile_tokens, None)
-    head = Head(inputs, weight, arguments, settings)
+    head = Head(inputs, weight, arguments, settings, checked=True)
     grads = HeadGrads(head, None, *wanted)
     head.backpropagate_all(*upstream, grads)
     return [grad for grad in grads.for_autograd() if grad is not None]

@@ -84,47 +84,6 @@ def check_row_arguments(
     return RowArguments(targets, temperature, keep_mask, None, None)
 
 
-def check_values(arguments: RowArguments, vocab_size: int) -> None:
-    """Every rank holds these whole, so all raise alike, and before any collective."""
-    targets, temperature, _, ids, offsets = arguments
-    scale = temperature.reciprocal().float()
-    faults = [
-        (
-            targets,
-            (targets < 0) | (targets >= vocab_size),
-            f"targets[{{}}] is {{}}, outside the vocabulary of {vocab_size} ids",
-        ),
-        (
-            temperature,
-            ~((scale > 0) & (scale < torch.inf)),
-            "temperature must be positive and within float32's range, but token {} has {}",
-        ),
-    ]
-    if ids is not None and offsets is not None:
-        misplaced = offsets.diff(prepend=offsets.new_zeros(1)) < 0
-        misplaced[0] |= offsets[0] != 0
-        misplaced[-1] |= offsets[-1] != len(ids)
-        faults += [
-            (
-                ids,
-                (ids < 0) | (ids >= vocab_size),
-                f"keep_mask.ids[{{}}] is {{}}, outside the vocabulary of {vocab_size} ids",
-            ),
-            (
-                offsets,
-                misplaced,
-                f"keep_mask.offsets must run from 0 to the number of ids, {len(ids)}, "
-                "and never fall, but entry {} is {}",
-            ),
-        ]
-    if not torch.cat([wrong for _, wrong, _ in faults]).any():  # one wait for the device
-        return
-    for values, wrong, message in faults:
-        if wrong.any():
-            index = int(wrong.nonzero()[0])
-            raise ValueError(message.format(index, values[index].item()))
-
-
 @dataclass(frozen=True)
 class Rows:
     """Per-token inputs, for logits whose column 0 is the id `first_id`."""

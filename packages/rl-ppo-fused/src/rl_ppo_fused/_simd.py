@@ -178,6 +178,12 @@ def where_kept(b: Any, x: Any, mask_address: Any) -> Any:
     return b.select(kept, x, _all(_FLOATS, -math.inf))
 
 
+@_operation(types.boolean, _int)
+def any_kept(b: Any, mask_address: Any) -> Any:
+    bits = _read(b, mask_address, ir.IntType(8 * LANES))
+    return b.icmp_unsigned("!=", bits, bits.type(0))
+
+
 @_operation(types.void, _int, _vector)
 def store(b: Any, address: Any, x: Any) -> None:
     _write(b, address, x)
