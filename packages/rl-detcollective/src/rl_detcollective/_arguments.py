@@ -1,19 +1,16 @@
-"""Checking a call's tensors, and describing the call so that ranks can compare it."""
+"""Checking a call's tensors."""
 
-import functools
-import hashlib
 from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ._transport import NOTE_BYTES
+from ._notes import describe
 from ._tree import require_summable
 
 Tensors = Tensor | Sequence[Tensor]
 Operation = Literal["all_reduce", "reduce_scatter", "all_gather"]
-_DIGEST_BYTES = 8
 
 
 def checked(tensors: Tensors, device: torch.device) -> list[Tensor]:
@@ -51,7 +48,7 @@ def check_outputs(
     for out, x, shape in zip(outs, inputs, shapes, strict=True):
         if out.shape != shape or out.dtype != x.dtype:
             raise ValueError(
-                f"out must be {_describe(x.dtype, shape)}, not {_describe(out.dtype, out.shape)}"
+                f"out must be {describe(x.dtype, shape)}, not {describe(out.dtype, out.shape)}"
             )
         if not out.is_contiguous() and any(
             size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True)
@@ -90,24 +87,3 @@ def _in_place(x: Tensor, out: Tensor, rank: int) -> bool:
     part, whole = sorted((x, out), key=Tensor.numel)
     own = whole.data_ptr() + rank * part.nbytes
     return x.is_contiguous() and out.is_contiguous() and part.data_ptr() == own
-
-
-def _describe(dtype: torch.dtype, shape: Sequence[int]) -> str:
-    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
-
-
-@functools.lru_cache(maxsize=1024)
-def call_note(label: str, tensors: tuple[tuple[torch.dtype, torch.Size], ...] = ()) -> bytes:
-    """A digest of the whole call, then as much of its description as fits."""
-    text = " ".join([label, *(_describe(*tensor) for tensor in tensors)]).encode()
-    digest = hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
-    note = digest + text
-    return note.ljust(NOTE_BYTES) if len(note) <= NOTE_BYTES else note[: NOTE_BYTES - 3] + b"..."
-
-
-def disagreement(notes: Sequence[bytes]) -> ValueError:
-    calls = [
-        f"rank {notes.index(note)}: {note[_DIGEST_BYTES:].decode(errors='replace').strip()}"
-        for note in dict.fromkeys(notes)
-    ]
-    return ValueError(f"the ranks of the group made different calls; {'; '.join(calls)}")

@@ -42,6 +42,9 @@ class TreeGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return NAME
 
+    def get_group_store(self) -> dist.Store:
+        return self._stock.get_group_store()
+
     def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         opts = _options(dist.AllreduceOptions, opts)

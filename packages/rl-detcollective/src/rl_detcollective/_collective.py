@@ -15,12 +15,13 @@ from . import _arguments
 from ._arguments import Operation, Tensors
 from ._connect import connect, default_device
 from ._flat import Flat
+from ._notes import Disagreement, call_note
 from ._pieces import Combine, Pieces
 from ._transport import AllToAll
 from ._tree import add_tree
 from ._work import Runner, Work
 
-DEFAULT_STAGING = 8 << 20
+DEFAULT_STAGING = 4 << 20
 
 
 class DeterministicCollective:
@@ -55,6 +56,7 @@ class DeterministicCollective:
         self._pieces: Pieces | None = Pieces(transport, self.device)
         self._unusable_because = "it is closed"
         self._release = weakref.finalize(self, transport.close)
+        self._release.atexit = False  # the system does that, and a forked child must not
         threaded = self.device.type == "cpu" and not isinstance(transport, AllToAll)
         self._runner = Runner(self.device, threaded)
 
@@ -199,24 +201,25 @@ class DeterministicCollective:
         except (TypeError, ValueError) as error:
             self._refuse(error)
             raise
-        note = _arguments.call_note(label, tuple([(t.dtype, t.shape) for t in inputs]))
-        agree = functools.partial(self._agree, note)
+        note = call_note(label, tuple([(t.dtype, t.shape) for t in inputs]))
+        announce = functools.partial(self._announce, note)
         move = functools.partial(self._guarded, self._move, operation, combine, inputs, outs)
         if async_op:
-            return self._runner.start(agree, move, inputs + outs, result)
-        self._runner.run(agree, move, inputs + outs)
+            return self._runner.start(announce, move, inputs + outs, result)
+        self._runner.run(announce, move, inputs + outs)
         return result
 
     def _refuse(self, error: Exception) -> None:
         """Take this rank's turn, so that the others hear of its error and do not wait."""
-        note = _arguments.call_note(f"refused: {error}")
-        with contextlib.suppress(ValueError, dist.DistError):
-            self._runner.run(lambda: self._agree(note), lambda: None, [])
+        with contextlib.suppress(Disagreement, dist.DistError):
+            self._runner.run(
+                functools.partial(self._announce, call_note(f"refused: {error}")),
+                lambda: self._guarded(lambda pieces: pieces.transport.settle()),
+                [],
+            )
 
-    def _agree(self, note: bytes) -> None:
-        notes = self._guarded(lambda pieces: pieces.transport.swap_notes(note))
-        if notes.count(note) != len(notes):
-            raise _arguments.disagreement(notes)
+    def _announce(self, note: bytes) -> None:
+        self._guarded(lambda pieces: pieces.transport.announce(note))
 
     def _move(
         self,
@@ -238,6 +241,7 @@ class DeterministicCollective:
                 pieces.reduce_scatter(self._shares(sources), Flat(targets), combine)
             else:
                 pieces.all_gather(Flat(sources), self._shares(targets))
+        pieces.transport.settle()
 
     def _shares(self, tensors: list[Tensor]) -> list[Flat]:
         splits = [tensor.tensor_split(self.world_size) for tensor in tensors]
@@ -253,6 +257,8 @@ class DeterministicCollective:
         pieces = self._usable()
         try:
             return step(pieces, *arguments)
+        except Disagreement:
+            raise
         except BaseException as error:
             self._pieces = None
             self._unusable_because = f"an earlier call failed with {error!r}"

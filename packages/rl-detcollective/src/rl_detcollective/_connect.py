@@ -9,13 +9,16 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from ._gloo import Gloo, own_connections
+from ._notes import NOTE_BYTES
 from ._shared import share_memory
-from ._transport import NOTE_BYTES, AllToAll, Alone, PointToPoint, Transport
+from ._transport import AllToAll, Alone, Transport
 
 SMALLEST_STAGING = 4096
 _LARGEST_STAGING = 1 << 30
 _PROTOCOL = 1
-_SETTINGS = struct.Struct("<IqI?")
+_SETTINGS = struct.Struct("<Iq?16s")
+_SWITCH = "RL_DETCOLLECTIVE_SHARED_MEMORY"
 # Room for one element of the widest type from each rank.
 _WIDEST = 16
 
@@ -62,28 +65,24 @@ def connect(
         options = getattr(backend, "options", None)
         limit = getattr(options, "_timeout", dist.constants.default_pg_timeout)
     on_gloo = device.type == "cpu" and backend.name() == "gloo"
-    transport = (PointToPoint if on_gloo else AllToAll)(group, device, limit)
-
-    shared_memory &= on_gloo and os.environ.get("RL_DETCOLLECTIVE_SHARED_MEMORY") != "0"
-    tag = (1 << 30) + secrets.randbits(29)
-    note = _SETTINGS.pack(_PROTOCOL, capacity, tag, shared_memory).ljust(NOTE_BYTES)
+    shared_memory = bool(shared_memory) and on_gloo and os.environ.get(_SWITCH) != "0"
+    first = Gloo(group, 0, limit) if on_gloo else AllToAll(group, device, 0, limit)
+    note = _SETTINGS.pack(_PROTOCOL, capacity, shared_memory, secrets.token_bytes(16))
     try:
-        notes = transport.swap_notes(note)
-    except RuntimeError as error:
-        raise dist.DistError(f"not every rank of the group joined: {error}") from error
-    protocols, capacities, tags, willing = zip(*map(_SETTINGS.unpack_from, notes), strict=True)
-    if len(set(protocols)) > 1:
-        raise RuntimeError("the ranks run versions of rl-detcollective that cannot work together")
-    if not (capacity := min(capacities)):
-        raise refusal or ValueError(
-            f"rank {capacities.index(0)} has a bad max_size_bytes or timeout"
-        )
-    if isinstance(transport, PointToPoint):
-        transport.tag = tags[0]
-    if all(willing) and (shared := share_memory(transport, capacity, limit.total_seconds())):
-        return shared
-    transport.reserve(capacity)
-    return transport
+        notes = first.swap_notes(note.ljust(NOTE_BYTES))
+        protocols, capacities, willing, names = zip(*map(_SETTINGS.unpack_from, notes), strict=True)
+        if len(set(protocols)) > 1:
+            raise ValueError("the ranks run versions of rl-detcollective that cannot work together")
+        if not (capacity := min(capacities)):
+            rank = capacities.index(0)
+            raise refusal or ValueError(f"rank {rank} has a bad max_size_bytes or timeout")
+        if not on_gloo:
+            return AllToAll(group, device, capacity, limit)
+        if all(willing) and (shared := share_memory(first, capacity, limit.total_seconds())):
+            return shared
+        return Gloo(own_connections(group, names[0].hex(), limit), capacity, limit)
+    except (OSError, RuntimeError) as error:
+        raise dist.DistError(f"the ranks of the group could not connect: {error}") from error
 
 
 def _capacity(max_size_bytes: int, ranks: int) -> int:

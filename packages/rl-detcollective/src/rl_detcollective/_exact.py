@@ -87,10 +87,9 @@ class ExactSum:
         if terms.numel() == 0:
             return self
         narrow = terms.is_floating_point() and terms.dtype != torch.float64
-        terms = terms.to(torch.float32 if narrow else torch.float64).contiguous()
+        terms = (terms.float() if narrow else terms.double()).contiguous()
         terms = terms.view(terms.shape[0], starts.shape[0], -1)
-        for first in range(0, terms.shape[0], _TERMS_PER_PASS):
-            part = terms[first : first + _TERMS_PER_PASS]
+        for part in terms.split(_TERMS_PER_PASS) if terms.shape[0] > _TERMS_PER_PASS else [terms]:
             with self._room_for(part.shape[0]):
                 self._kernels.add(self._bins, part, starts)
         return self

@@ -34,8 +34,7 @@ class Pieces:
     def all_reduce(self, source: Flat, target: Flat, combine: Combine) -> None:
         transport = self.transport
         ranks = transport.world_size
-        # Two ranks send no more by swapping everything, and save a step.
-        swap = ranks <= 2
+        swap = source.size * source.dtype.itemsize <= transport.swap_bytes
         for start, size in self._cuts(source, 1 if swap else ranks):
             piece = self._read(source, start, size)
             direct = target.view(start, start + size)
@@ -47,6 +46,7 @@ class Pieces:
                 combine(transport.scatter(piece.tensor_split(ranks)), shares[transport.rank])
                 transport.gather(shares)
             if direct is None:
+                transport.settle()
                 target.write(start, out)
 
     def reduce_scatter(self, sources: Sequence[Flat], target: Flat, combine: Combine) -> None:
@@ -59,6 +59,7 @@ class Pieces:
                 target.write(start, out)
 
     def all_gather(self, source: Flat, targets: Sequence[Flat]) -> None:
+        self.transport.settle()  # the ranks must agree before anything is written
         for start, size in self._cuts(source):
             direct = [target.view(start, start + size) for target in targets]
             outs = [
@@ -67,6 +68,7 @@ class Pieces:
             ]
             source.read(start, outs[self.transport.rank])
             self.transport.gather(outs)
+            self.transport.settle()
             for target, view, out in zip(targets, direct, outs, strict=True):
                 if view is None:
                     target.write(start, out)

@@ -19,10 +19,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ._transport import NOTE_BYTES, Staging, Transport
+from ._notes import NOTE_BYTES, require_agreement
+from ._transport import Staging, Transport
 
 # Larger pieces only fall out of the cache between the write and the read.
-_LARGEST_CAPACITY = 2 << 20
+_LARGEST_CAPACITY = 4 << 20
 # Waking from sleep costs more than a short wait, during which other ranks still get the core.
 _YIELD_SECONDS = 200e-6
 _TOKEN_BYTES = 16
@@ -50,6 +51,21 @@ class SharedMemory(Transport):
             slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, self.world_size, -1)
             self._slots = [[Staging(slot) for slot in turn] for turn in slots]
         self.capacity = slots.shape[2]
+        self.swap_bytes = 1 << 20 if self.world_size == 2 else 32 << 10
+        self._note = b""
+
+    def announce(self, note: bytes) -> None:
+        self._note = note  # it rides on the first barrier
+
+    def settle(self) -> None:
+        if self._note:
+            self._barrier()
+
+    def _barrier(self) -> None:
+        note, self._note = self._note or b".", b""
+        notes = self.swap_notes(note)
+        self._slots.reverse()
+        require_agreement(notes)
 
     def swap_notes(self, note: bytes) -> list[bytes]:
         notes = [note] * self.world_size
@@ -79,12 +95,8 @@ class SharedMemory(Transport):
             raise ConnectionError
         return note
 
-    def _next_slots(self) -> list[Staging]:
-        self._slots.reverse()
-        return self._slots[0]
-
     def scatter(self, pieces: Sequence[Tensor]) -> list[Tensor]:
-        slots, own = self._next_slots(), pieces[self.rank]
+        slots, own = self._slots[0], pieces[self.rank]
         start = own_start = 0
         for rank, piece in enumerate(pieces):
             if rank == self.rank:
@@ -92,22 +104,22 @@ class SharedMemory(Transport):
             else:
                 slots[self.rank].view(piece.dtype, start, piece.numel()).copy_(piece)
             start += piece.numel()
-        self.swap_notes(b"s")
+        self._barrier()
         received = [slot.view(own.dtype, own_start, own.numel()) for slot in slots]
         received[self.rank] = own
         return received
 
     def share(self, piece: Tensor) -> list[Tensor]:
-        received = [slot.view(piece.dtype, 0, piece.numel()) for slot in self._next_slots()]
+        received = [slot.view(piece.dtype, 0, piece.numel()) for slot in self._slots[0]]
         received[self.rank].copy_(piece)
-        self.swap_notes(b"s")
+        self._barrier()
         received[self.rank] = piece
         return received
 
     def gather(self, pieces: Sequence[Tensor]) -> None:
-        slots, own = self._next_slots(), pieces[self.rank]
+        slots, own = self._slots[0], pieces[self.rank]
         slots[self.rank].view(own.dtype, 0, own.numel()).copy_(own)
-        self.swap_notes(b"s")
+        self._barrier()
         for peer in self._links:
             pieces[peer].copy_(slots[peer].view(own.dtype, 0, pieces[peer].numel()))
 

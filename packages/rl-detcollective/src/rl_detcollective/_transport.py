@@ -1,15 +1,16 @@
-"""Ways to move pieces between ranks through a process group. None of them adds anything."""
+"""What a transport does: it moves pieces between ranks, and never adds anything."""
 
-import abc
+import sys
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-NOTE_BYTES = 96
+from ._notes import NOTE_BYTES, require_agreement
 
 
 class Staging:
@@ -36,7 +37,7 @@ class Staging:
         return view
 
 
-class Transport(abc.ABC):
+class Transport(Protocol):
     """Every rank makes the same calls. What a call returns is valid until the next one."""
 
     name: str
@@ -44,39 +45,52 @@ class Transport(abc.ABC):
     world_size: int
     # What one call may receive from all ranks together.
     capacity: int
+    # Up to this size it is best for every rank to add up the whole message.
+    swap_bytes: int
 
-    @abc.abstractmethod
+    def announce(self, note: bytes) -> None:
+        """Begin a call. If the ranks' notes differ, this or the next step raises Disagreement."""
+        require_agreement(self.swap_notes(note))
+
+    def settle(self) -> None:
+        """Finish what `announce` and `gather` began."""
+
+    def close(self) -> None:
+        """Hang up, without waiting for another rank."""
+
     def swap_notes(self, note: bytes) -> list[bytes]:
         """Every rank's note of `NOTE_BYTES`."""
 
-    @abc.abstractmethod
     def scatter(self, pieces: Sequence[Tensor]) -> list[Tensor]:
         """Send `pieces[r]` to rank r, and return what each rank sent here.
 
         Sizes may differ by destination, but not by sender.
         """
 
-    @abc.abstractmethod
     def share(self, piece: Tensor) -> list[Tensor]:
         """Every rank's `piece`, all of one size."""
 
-    @abc.abstractmethod
     def gather(self, pieces: Sequence[Tensor]) -> None:
-        """Fill in `pieces[r]` from rank r, which has filled in its own."""
-
-    @abc.abstractmethod
-    def close(self) -> None:
-        """Release everything, without waiting for another rank."""
+        """Fill in `pieces[r]` from rank r, by the end of the next `scatter` or `settle`."""
 
 
-class _OverGroup(Transport):
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
+class AllToAll(Transport):
+    """The two collectives that NCCL and every other backend have, on raw bytes."""
+
+    name = "all-to-all"
+
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, capacity: int, timeout: timedelta
+    ) -> None:
+        self.rank, self.world_size = group.rank(), group.size()
+        self.capacity = capacity
+        self.swap_bytes = sys.maxsize if self.world_size == 2 else 0
         # A collective that is cached for a group must not keep that group alive.
         self._group_ref = weakref.ref(group)
         self._device = device
         self._timeout = timeout
-        self.rank, self.world_size = group.rank(), group.size()
-        self.reserve(0)
+        self._inbox = Staging.allocate(capacity, device)
+        self._outbox = Staging.allocate(capacity, device)
 
     @property
     def _group(self) -> dist.ProcessGroup:
@@ -84,63 +98,6 @@ class _OverGroup(Transport):
         if group is None:
             raise RuntimeError("the process group has been destroyed")
         return group
-
-    def reserve(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._inbox = Staging.allocate(capacity, self._device)
-
-    def close(self) -> None:
-        self.reserve(0)
-
-
-class PointToPoint(_OverGroup):
-    """gloo's tagged sends, which copy nothing and cannot cross the group's other traffic."""
-
-    name = "gloo"
-    # Whoever goes on to use this transport first agrees on a tag of its own.
-    tag = 0x7FFF_D37C
-
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
-        super().__init__(group, device, timeout)
-        self._peers = [(self.rank + step) % self.world_size for step in range(1, self.world_size)]
-        self._notes = [bytearray(NOTE_BYTES) for _ in range(self.world_size)]
-        self._note_tensors = [torch.frombuffer(note, dtype=torch.uint8) for note in self._notes]
-
-    def swap_notes(self, note: bytes) -> list[bytes]:
-        self._notes[self.rank][:] = note
-        self.gather(self._note_tensors)
-        return [bytes(note) for note in self._notes]
-
-    def scatter(self, pieces: Sequence[Tensor]) -> list[Tensor]:
-        own = pieces[self.rank]
-        size = own.numel()
-        received = [self._inbox.view(own.dtype, r * size, size) for r in range(self.world_size)]
-        received[self.rank] = own
-        self._exchange(pieces, received)
-        return received
-
-    def share(self, piece: Tensor) -> list[Tensor]:
-        return self.scatter([piece] * self.world_size)
-
-    def gather(self, pieces: Sequence[Tensor]) -> None:
-        self._exchange([pieces[self.rank]] * self.world_size, pieces)
-
-    def _exchange(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
-        group, tag = self._group, self.tag
-        works = [group.recv([incoming[r]], r, tag) for r in self._peers if incoming[r].numel()]
-        works += [group.send([outgoing[r]], r, tag) for r in self._peers if outgoing[r].numel()]
-        for work in works:
-            work.wait(self._timeout)
-
-
-class AllToAll(_OverGroup):
-    """The two collectives that NCCL and every other backend have, on raw bytes."""
-
-    name = "all-to-all"
-
-    def reserve(self, capacity: int) -> None:
-        super().reserve(capacity)
-        self._outbox = Staging.allocate(capacity, self._device)
 
     def swap_notes(self, note: bytes) -> list[bytes]:
         own = torch.frombuffer(bytearray(note), dtype=torch.uint8).to(self._device)
@@ -189,6 +146,7 @@ class Alone(Transport):
     name = "local"
     rank = 0
     world_size = 1
+    swap_bytes = sys.maxsize
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -203,7 +161,4 @@ class Alone(Transport):
         return [piece]
 
     def gather(self, pieces: Sequence[Tensor]) -> None:
-        pass
-
-    def close(self) -> None:
         pass

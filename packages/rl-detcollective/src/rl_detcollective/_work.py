@@ -85,19 +85,19 @@ class Runner:
         self._lock = threading.RLock()
 
     def run(
-        self, agree: Callable[[], None], move: Callable[[], None], used: Sequence[Tensor]
+        self, announce: Callable[[], None], move: Callable[[], None], used: Sequence[Tensor]
     ) -> None:
         if self._stream is not None:
-            self.start(agree, move, used, None).wait()
+            self.start(announce, move, used, None).wait()
             return
         with self._lock:
             self.drain()
-            agree()
+            announce()
             move()
 
     def start(
         self,
-        agree: Callable[[], None],
+        announce: Callable[[], None],
         move: Callable[[], None],
         used: Sequence[Tensor],
         result: Any,
@@ -106,7 +106,7 @@ class Runner:
 
         def in_background() -> None:
             with torch.inference_mode(inference):
-                agree()
+                announce()
                 move()
 
         with self._lock:
@@ -115,11 +115,11 @@ class Runner:
                 return Work(self._last, result)
             # Collectives of the group itself must be issued in program order, so from this thread.
             if self._stream is None:
-                self.run(agree, move, used)
+                self.run(announce, move, used)
             else:
                 caller = torch.cuda.current_stream(self._stream.device)
                 with torch.cuda.stream(self._stream):
-                    agree()  # first, so that the host does not wait for the caller's kernels
+                    announce()  # first, so that the host does not wait for the caller's kernels
                     self._stream.wait_stream(caller)
                     for tensor in used:
                         tensor.record_stream(self._stream)
