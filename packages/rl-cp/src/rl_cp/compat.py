@@ -251,8 +251,10 @@ def slice_log_prob_with_cp(values: _Values, total_length: int, response_length: 
     if layout.cp_size == 1:
         return values
     starts, lengths = (row[0].tolist() for row in spans)
-    first, second = (values[at : at + n] for at, n in zip(starts, lengths, strict=True))
-    return torch.cat([first, second]) if isinstance(values, Tensor) else [*first, *second]
+    first, second = (slice(at, at + n) for at, n in zip(starts, lengths, strict=True))
+    if isinstance(values, Tensor):
+        return torch.cat([values[first], values[second]])
+    return [*values[first], *values[second]]
 
 
 def all_gather_with_cp(tensor: Tensor, total_length: int, response_length: int) -> Tensor:
