@@ -10,7 +10,7 @@ from torch import Tensor
 from ._backend import Backend
 from ._exact import ExactAttention
 from ._exchange import FetchKeys
-from ._packing import Integers, Packing
+from ._packing import Integers, Packing, from_every_rank
 from ._plan import UNBOUNDED
 from ._registry import select_backend
 
@@ -54,6 +54,7 @@ def attention(
         packing = cu_seqlens
     else:
         packing = Packing(cu_seqlens, positions=positions, group=group)
+    layout = packing._layout
 
     def check() -> dict[str, object]:
         if prepared and (positions is not None or group is not None):
@@ -78,7 +79,7 @@ def attention(
     if packing._ranks_agree:
         check()
     else:
-        _check_agreement(packing._from_every_rank(check))
+        _check_agreement(from_every_rank(check, layout.group))
         packing._ranks_agree = True
 
     chosen = select_backend(q, backend, exact=exact_chunk is not None)
@@ -91,9 +92,9 @@ def attention(
     q, k, v = (_laid_out_for(chosen, x) for x in (q, k, v))
     if exact_chunk is not None:
         chunk = int(exact_chunk)
-        return ExactAttention.apply(q, k, v, packing, (before, after), factor, chunk, chosen)
+        return ExactAttention.apply(q, k, v, layout, (before, after), factor, chunk, chosen)
 
-    plan, exchange = packing._route(before, after, 1, q.device)
+    plan, exchange = layout.route(before, after, q.device)
     if exchange is not None:
         k, v = (_laid_out_for(chosen, x) for x in FetchKeys.apply(k, v, exchange))
     if not plan.spans:

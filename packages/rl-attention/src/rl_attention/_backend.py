@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._layout import Layout
 from ._plan import Plan
 
 
@@ -35,7 +36,7 @@ class Queries(NamedTuple):
 
 
 class Side(NamedTuple):
-    """The operands of one side of the backward pass, and the plan that pairs them."""
+    """Queries and keys for the backward pass, and the plan that pairs them."""
 
     queries: Queries
     k: Tensor
@@ -58,10 +59,9 @@ class ExactBackend(Backend):
 
     @abstractmethod
     def exact_backward(
-        self, own_queries: Side, own_keys: Side, scale: float, chunk: int
+        self, side: Side, k: Tensor, v: Tensor, layout: Layout, scale: float, chunk: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """`dq` of `own_queries`, and `dk` and `dv` of `own_keys`.
+        """The gradients of this rank's queries and of its own `k` and `v`.
 
-        The first pairs this rank's queries with all the keys they see; the second pairs its keys
-        with all the queries that see them.
+        `side` pairs those queries with the keys they fetched. Every rank of `layout` takes part.
         """

@@ -1,8 +1,4 @@
-"""Exact mode across ranks: every sum is finished on the rank that owns its result.
-
-A query's owner fetches keys, as always. A key's owner fetches queries instead of receiving partial
-gradients, whose grouping would depend on the layout. Both messages are linear in the tokens.
-"""
+"""Exact mode: the forward pass fetches keys as always; the back end orders the backward's sums."""
 
 from typing import Any
 
@@ -11,9 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ._backend import ExactBackend, Queries, Side
-from ._exchange import Exchange
-from ._packing import Packing
-from ._plan import Plan, Span
+from ._layout import Layout
 
 
 class ExactAttention(torch.autograd.Function):
@@ -23,40 +17,24 @@ class ExactAttention(torch.autograd.Function):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        packing: Packing,
+        layout: Layout,
         reach: tuple[int, int],
         scale: float,
         chunk: int,
         backend: ExactBackend,
     ) -> Tensor:
-        plan, exchange = packing._route(*reach, chunk, q.device)
+        layout.check_cuts(chunk)
+        plan, exchange = layout.route(*reach, q.device)
         seen_k, seen_v = (k, v) if exchange is None else exchange.fetch(k, v)
         out, lse = backend.exact_forward(q, seen_k, seen_v, plan, scale, chunk)
         ctx.save_for_backward(q, k, v, seen_k, seen_v, out, lse)
-        ctx.settings = packing, plan, scale, chunk, backend
+        ctx.settings = layout, plan, scale, chunk, backend
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, seen_k, seen_v, out, lse = ctx.saved_tensors
-        packing, plan, scale, chunk, backend = ctx.settings
-        queries = Queries(q, out, d_out.contiguous(), lse)
-        own_queries = own_keys = Side(queries, seen_k, seen_v, plan)
-        # A key is seen from as far after it as a query looks before itself.
-        mirror, exchange = packing._route(plan.after, plan.before, chunk, q.device)
-        if exchange is not None:
-            key_plan = mirror.memo("transposed", lambda: _transpose(mirror))
-            own_keys = Side(_fetch_queries(exchange, queries), k, v, key_plan)
-        grads = backend.exact_backward(own_queries, own_keys, scale, chunk)
-        return *grads, None, None, None, None, None
-
-
-def _transpose(plan: Plan) -> Plan:
-    spans = tuple(Span(span.keys, span.queries) for span in plan.spans)
-    return Plan(spans, plan.after, plan.before)
-
-
-def _fetch_queries(exchange: Exchange, queries: Queries) -> Queries:
-    q, out, d_out = exchange.fetch(queries.q, queries.out, queries.d_out)
-    return Queries(q, out, d_out, *exchange.fetch(queries.lse))
+        layout, plan, scale, chunk, backend = ctx.settings
+        side = Side(Queries(q, out, d_out.contiguous(), lse), seen_k, seen_v, plan)
+        return *backend.exact_backward(side, k, v, layout, scale, chunk), *[None] * 5

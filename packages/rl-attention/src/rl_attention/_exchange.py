@@ -20,6 +20,16 @@ def row_index(runs: Iterable[Run], device: torch.device) -> Tensor:
     return (shifts + torch.arange(len(shifts), device="cpu")).to(device)
 
 
+def all_to_all(
+    outgoing: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup | None
+) -> Tensor:
+    if group is None:
+        return outgoing
+    incoming = outgoing.new_empty((sum(received), *outgoing.shape[1:]))
+    dist.all_to_all_single(incoming, outgoing, received, sent, group=group)
+    return incoming
+
+
 def _merge(reached: Iterable[Run]) -> dict[int, list[Run]]:
     """Lay the union of `reached` out in a buffer, and return its runs by sample."""
     buffer: dict[int, list[Run]] = defaultdict(list)
@@ -78,14 +88,14 @@ class Exchange:
     def fetch(self, *tensors: Tensor) -> list[Tensor]:
         """Fetch the rows of tensors that differ only in their last size, in one message."""
         outgoing = torch.cat(tensors, -1).index_select(0, self._send_rows)
-        incoming = self._all_to_all(outgoing, self._send_sizes, self._receive_sizes)
+        incoming = all_to_all(outgoing, self._send_sizes, self._receive_sizes, self._group)
         ordered = incoming.index_select(0, self._arrival_order)
         return list(ordered.split([tensor.shape[-1] for tensor in tensors], -1))
 
     def sum_back(self, *grads: Tensor) -> list[Tensor]:
         """The adjoint of `fetch`: each row's gradients, added in rank order on its owner."""
         outgoing = torch.cat(grads, -1).index_select(0, self._buffer_rows)
-        incoming = self._all_to_all(outgoing, self._receive_sizes, self._send_sizes)
+        incoming = all_to_all(outgoing, self._receive_sizes, self._send_sizes, self._group)
         wide = torch.promote_types(incoming.dtype, torch.float32)
         total = incoming.new_zeros((self._own_rows, *incoming.shape[1:]), dtype=wide)
         for rows, part in zip(
@@ -93,13 +103,6 @@ class Exchange:
         ):
             total.index_add_(0, rows, part.to(wide))
         return list(total.to(incoming.dtype).split([grad.shape[-1] for grad in grads], -1))
-
-    def _all_to_all(self, outgoing: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        if self._group is None:
-            return outgoing
-        incoming = outgoing.new_empty((sum(received), *outgoing.shape[1:]))
-        dist.all_to_all_single(incoming, outgoing, received, sent, group=self._group)
-        return incoming
 
 
 class FetchKeys(torch.autograd.Function):

@@ -3,25 +3,18 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._exchange import Exchange
-from ._plan import UNBOUNDED, Plan, Run, Span
+from ._layout import Layout
+from ._plan import UNBOUNDED, Run
 
 T = TypeVar("T")
 
 Integers = Tensor | Sequence[int]
-
-
-class Route(NamedTuple):
-    """A plan, and the exchange that fills the buffer it reads, if one is needed."""
-
-    plan: Plan
-    exchange: Exchange | None
 
 
 class Packing:
@@ -41,88 +34,51 @@ class Packing:
     ) -> None:
         if group is not None and dist.get_rank(group) < 0:
             raise ValueError("this process is not a member of `group`")
-        self._group = group if group is not None and dist.get_world_size(group) > 1 else None
-        self._rank = 0 if self._group is None else dist.get_rank(group)
+        if group is not None and dist.get_world_size(group) == 1:
+            group = None
 
         def describe() -> tuple[int, list[Run]]:
-            if positions is None and self._group is not None:
+            if positions is None and group is not None:
                 raise ValueError("context parallelism needs `positions`, one for each token")
             bounds = _read_bounds(cu_seqlens)
             return len(bounds) - 1, _find_runs(bounds, positions)
 
-        counts, self._held = zip(*self._from_every_rank(describe), strict=True)
+        counts, held = zip(*from_every_rank(describe, group), strict=True)
         if len(set(counts)) > 1:
             raise ValueError(
                 "every rank must list the same samples, with a length of 0 where it holds none, "
                 f"but the ranks list {list(counts)} samples"
             )
-        self._lengths = _sample_lengths(self._held, counts[0])
-        self._tokens = sum(run.length for run in self._held[self._rank])
-        self._routes: dict[tuple[int, int, int, torch.device], Route] = {}
-        self._ranks_agree = self._group is None
+        self._layout = Layout(held, counts[0], group)
+        self._ranks_agree = False
 
     @property
     def tokens(self) -> int:
         """How many tokens this rank holds."""
-        return self._tokens
+        return self._layout.tokens
 
     @property
     def lengths(self) -> tuple[int, ...]:
         """Each sample's whole length, over all ranks."""
-        return self._lengths
+        return self._layout.lengths
 
-    def _from_every_rank(self, compute: Callable[[], T]) -> list[T]:
-        """Every rank's `compute()`. If any fails they all raise, so that none is left waiting."""
-        if self._group is None:
-            return [compute()]
-        result, fault = None, None
-        try:
-            result = compute()
-        except Exception as error:
-            fault = error
-        kind = TypeError if isinstance(fault, TypeError) else ValueError
-        reports: list = [None] * dist.get_world_size(self._group)
-        report = (result, None if fault is None else kind(str(fault)))
-        dist.all_gather_object(reports, report, group=self._group)
-        for rank, (_, failure) in enumerate(reports):
-            if failure is not None:
-                raise type(failure)(f"context-parallel rank {rank}: {failure}") from fault
-        return [result for result, _ in reports]
 
-    def _route(self, before: int, after: int, chunk: int, device: torch.device) -> Route:
-        """How to attend `before` and `after` each token, fetching whole multiples of `chunk`."""
-        key = (before, after, chunk, device)
-        if key not in self._routes:
-            self._check_cuts(chunk)
-            reached = [
-                [self._reach(run, before, after, chunk) for run in runs] for runs in self._held
-            ]
-            own = self._held[self._rank]
-            if self._group is None and self._is_whole(own):
-                exchange, keys = None, own
-            else:
-                with torch.inference_mode(False):
-                    exchange = Exchange(self._held, reached, self._rank, self._group, device)
-                keys = exchange.reached
-            self._routes[key] = Route(Plan(tuple(map(Span, own, keys)), before, after), exchange)
-        return self._routes[key]
-
-    def _is_whole(self, runs: Sequence[Run]) -> bool:
-        return all(run.length == self._lengths[run.sample] for run in runs)
-
-    def _reach(self, run: Run, before: int, after: int, chunk: int) -> Run:
-        start = max(0, run.start - before) // chunk * chunk
-        stop = min(self._lengths[run.sample], -(-(run.stop + after) // chunk) * chunk)
-        return run._replace(start=start, stop=stop)
-
-    def _check_cuts(self, chunk: int) -> None:
-        for rank, runs in enumerate(self._held):
-            for run in runs:
-                if run.start % chunk:
-                    raise ValueError(
-                        f"exact_chunk={chunk} needs every cut at a multiple of {chunk}, but rank "
-                        f"{rank} holds a piece of sample {run.sample} from position {run.start}"
-                    )
+def from_every_rank(compute: Callable[[], T], group: dist.ProcessGroup | None) -> list[T]:
+    """Every rank's `compute()`. If any fails they all raise, so that none is left waiting."""
+    if group is None:
+        return [compute()]
+    result, fault = None, None
+    try:
+        result = compute()
+    except Exception as error:
+        fault = error
+    kind = TypeError if isinstance(fault, TypeError) else ValueError
+    reports: list = [None] * dist.get_world_size(group)
+    dist.all_gather_object(reports, (result, None if fault is None else kind(str(fault))), group)
+    for rank, (_, failure) in enumerate(reports):
+        if failure is not None:
+            raise type(failure)(f"context-parallel rank {rank}: {failure}") from fault
+    return [result for result, _ in reports]
 
 
 def _read_integers(name: str, values: Integers) -> Tensor:
@@ -167,18 +123,3 @@ def _find_runs(bounds: list[int], positions: Integers | None) -> list[Run]:
         Run(bisect_right(bounds, row) - 1, start, start + end - row, row)
         for start, (row, end) in zip(starts, pairwise(cuts), strict=True)
     ]
-
-
-def _sample_lengths(held: Sequence[Sequence[Run]], samples: int) -> tuple[int, ...]:
-    """Each sample's length, provided that its positions are each held exactly once."""
-    lengths = [0] * samples
-    for sample, start, stop, _ in sorted(run for runs in held for run in runs):
-        if start < lengths[sample]:
-            raise ValueError(f"position {start} of sample {sample} is held twice")
-        if start > lengths[sample]:
-            raise ValueError(
-                f"no rank holds position {lengths[sample]} of sample {sample}; positions count "
-                "from 0 in each sample, and `group` must hold every rank that has a part of it"
-            )
-        lengths[sample] = stop
-    return tuple(lengths)

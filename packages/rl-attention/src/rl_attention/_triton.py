@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ._backend import ExactBackend, Queries, Side
-from ._plan import Plan, Run
+from ._layout import Layout
+from ._plan import Plan, Run, Span
 
 MAX_HEAD_DIM = 256
 DELTA_ROWS = 32
@@ -49,9 +50,22 @@ class TritonBackend(ExactBackend):
         return _forward(q, k, v, plan, scale)
 
     def exact_backward(
-        self, own_queries: Side, own_keys: Side, scale: float, chunk: int
+        self, side: Side, k: Tensor, v: Tensor, layout: Layout, scale: float, chunk: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return _backward(own_queries, own_keys, scale)
+        # A key's owner fetches the queries that see it, and finishes the key's sum by itself.
+        # A key is seen from as far after it as a query looks before itself.
+        mirror, exchange = layout.route(side.plan.after, side.plan.before, k.device)
+        if exchange is None:
+            return _backward(side, side, scale)
+        q, out, d_out, lse = side.queries
+        fetched = Queries(*exchange.fetch(q, out, d_out), *exchange.fetch(lse))
+        plan = mirror.memo("transposed", lambda: _transpose(mirror))
+        return _backward(side, Side(fetched, k, v, plan), scale)
+
+
+def _transpose(plan: Plan) -> Plan:
+    spans = tuple(Span(span.keys, span.queries) for span in plan.spans)
+    return Plan(spans, plan.after, plan.before)
 
 
 def is_ampere_or_later(device: torch.device) -> bool:
