@@ -60,3 +60,21 @@ def best_possible(lengths, layout, cost):
     peaks = {p: max(sum(map(cost, rank)) for rank in p) for p in splits(tuple(lengths), layout.dp)}
     least = min(peaks.values())
     return least, min(max(map(batches, p)) for p, peak in peaks.items() if peak == least)
+
+
+def can_pack(lengths, count, cap, cost, limit):
+    """Whether `count` micro-batches can hold these samples with none costing over `limit`."""
+    ordered = sorted(lengths, reverse=True)
+
+    @cache
+    def search(done, batches):
+        if done == len(ordered):
+            return True
+        n = ordered[done]
+        return any(
+            search(done + 1, tuple(sorted([*batches[:i], grown, *batches[i + 1 :]])))
+            for i, (load, size) in enumerate(batches)
+            if (grown := (load + cost(n), size + n))[0] <= limit and grown[1] <= cap
+        )
+
+    return search(0, ((0, 0),) * count)

@@ -67,3 +67,9 @@ AWKWARD = {
     ]
     for dp in (8, 64)
 }
+
+
+def flops(n):
+    """Qwen3-8B's forward FLOPs, written out."""
+    q, kv = 32 * 128, 8 * 128
+    return 36 * (n * 4096 * (4 * q + 4 * kv + 6 * 12288) + 2 * n * n * q) + 2 * n * 4096 * 151936

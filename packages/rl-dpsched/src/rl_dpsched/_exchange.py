@@ -48,7 +48,7 @@ class _Offers(NamedTuple):
     cost: Ints
     size: Ints
     room: Ints  # The size that would fit in the subset's place.
-    count: Ints
+    members: Ints
     sources: list[tuple[Bin, Bin, Ints]]  # A bin, its items on offer and their subsets.
 
     def subset(self, index: int) -> tuple[Bin, Bin]:
@@ -114,6 +114,7 @@ class Exchange:
             second = self.order[self._below(others + 1)][1]
             if first == second:
                 continue
+            # A large group offers only a sample of its subsets, so let it draw another.
             self._offers.pop(heavy, None)
             if not self._stir(first, second):
                 continue
@@ -152,9 +153,10 @@ class Exchange:
         self.tried += 1
         least, most = self.loads[first] - self.peak, self.peak - self.loads[second]
         given, taken = self._trades(first, second, least, most)
-        if not len(given):
+        useful = np.flatnonzero(self._offers[first].cost[given] != self._offers[second].cost[taken])
+        if not len(useful):
             return False
-        choice = self._below(len(given))
+        choice = useful[self._below(len(useful))]
         self._trade(first, second, int(given[choice]), int(taken[choice]))
         return True
 
@@ -168,7 +170,7 @@ class Exchange:
             allowed &= give.room[:, None] >= take.size
         given, taken = np.divmod(np.flatnonzero(allowed), len(take.cost))
         if self.least_items:
-            moved = give.count[given] - take.count[taken]
+            moved = give.members[given] - take.members[taken]
             kept = (moved <= self._spare_items(first)) & (-moved <= self._spare_items(second))
             return given[kept], taken[kept]
         return given, taken
@@ -211,8 +213,8 @@ class Exchange:
                 block[:, 2] += cap - total(source, sizes)
             sources.append((source, items, table))
             blocks.append(block)
-        cost, size, room, count = np.concatenate(blocks).T.copy()
-        self._offers[group] = _Offers(cost, size, room, count, sources)
+        cost, size, room, members = np.concatenate(blocks).T.copy()
+        self._offers[group] = _Offers(cost, size, room, members, sources)
         return self._offers[group]
 
     def _spread(self, values: list[T], count: int) -> list[T]:

@@ -15,12 +15,13 @@ from typing import Any
 from rl_dpsched._checks import MAX_LENGTH
 
 # Where a row keeps its length, in order of preference. A list counts as its size.
-_LENGTH_FIELDS = ("total_length", "length", "num_tokens", "tokens", "input_ids")
+_LENGTH_FIELDS = ("total_length", "tokens", "input_ids", "num_tokens", "length")
 _LIST_FIELDS = ("total_lengths", "lengths", "samples")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,'\u2019 \xa0\u202f]\d{3})+")
 _WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,](?:0|00|0{4,}))?")
 # What numpy.savetxt writes. A spreadsheet's 1.23E+03 has lost digits, so it does not match.
 _SCIENTIFIC = re.compile(r"\d\.\d{9,}[eE]\+?\d{1,2}")
+_COMMENT = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)
 _HEADER_LINES = 50
 
 # A place in the file, for messages, and what stands there.
@@ -34,8 +35,9 @@ def read_samples(path: Path, field: str | None = None) -> tuple[list[int], list[
     lengths: list[int] = []
     ids: list[Hashable] = []
     try:
-        is_json = text.lstrip().startswith(("{", "["))
-        for where, row in _json_rows(text, names) if is_json else _text_rows(text, names):
+        bare = _COMMENT.sub("", text)
+        is_json = bare.lstrip().startswith(("{", "["))
+        for where, row in _json_rows(bare, names) if is_json else _text_rows(text, names):
             rollout = None
             if isinstance(row, dict):
                 row = {_plain(key): value for key, value in row.items()}
@@ -54,7 +56,7 @@ def read_config(path: Path) -> Any:
     """A Hugging Face `config.json`, or the one in a model's folder."""
     path = path / "config.json" if path.is_dir() else path
     try:
-        return json.loads(_read_text(path))
+        return json.loads(_COMMENT.sub("", _read_text(path)))
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
 
@@ -73,7 +75,9 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError:
         # Lengths and field names are ASCII in every legacy code page, and ids only need to differ.
         text = data.decode("latin-1")
-    return re.sub(r"\r\n?", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
+    text = re.sub(r"\r\n?", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
+    fenced = re.fullmatch(r"(\s*)```\w*(\n.*)\n```\s*", text, re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
 
 
 def _json_rows(text: str, names: tuple[str, ...]) -> Rows:

@@ -75,7 +75,7 @@ def first_fit_decreasing(items: Iterable[int], sizes: Sequence[int], cap: int) -
 
 
 def split_bins(bins: Iterable[Bin], costs: Sequence[int], count: int) -> list[Bin]:
-    """Make `count` new bins by halving the heaviest; add empty ones only when none can be halved."""
+    """Make `count` new bins by halving the heaviest, with empty ones if none can be halved."""
     result = [items.copy() for items in bins if items]
     heap = [(-total(items, costs), i) for i, items in enumerate(result) if len(items) > 1]
     heapq.heapify(heap)

@@ -1,5 +1,6 @@
 """A model's shape from the fields that Hugging Face configs use for it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ def shape_from_hf_config(config: Any) -> dict[str, Any]:
     if isinstance(config.get("text_config"), Mapping):
         config = {**config, **config["text_config"]}
     layers = _required(config, "num_hidden_layers")
+    whole_number("config's num_hidden_layers", layers, most=100_000)
     return {
         "hidden_size": _required(config, "hidden_size"),
         "num_layers": layers,
@@ -40,8 +42,11 @@ def shape_from_hf_config(config: Any) -> dict[str, Any]:
 def _optional(config: Config, *names: str) -> int:
     """The first of the fields that is set, or 0."""
     for name in names:
-        if config.get(name) is not None:
-            return whole_number(f"config's {name}", config[name], least=0)
+        value = config.get(name)
+        if isinstance(value, float | str) and re.fullmatch(r"\d+(\.0)?", str(value)):
+            value = int(float(value))
+        if value is not None:
+            return whole_number(f"config's {name}", value, least=0)
     return 0
 
 

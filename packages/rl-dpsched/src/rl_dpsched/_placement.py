@@ -5,10 +5,9 @@ lower bound on micro-batches. Otherwise the whole step is packed into fewer, tho
 and the ranks are balanced again by trades that respect the cap.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
-from itertools import chain, islice
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
@@ -53,12 +52,12 @@ def place(
     search = _RankSearch(weights.tolist(), sizes.tolist(), cap, layout, allow_empty)
     ranks = search.dynamic(tolerance) if layout.max_tokens_per_gpu else search.static()
     count = search.micro_batches(ranks)
-    work = (1024 + len(samples) // 64) // layout.dp
+    work = (2048 + len(samples) // 128) // layout.dp
     placed = []
     for rank in ranks:
         # Renumbered from 0, one rank's items stay in the processor's cache.
-        items, numbers = np.fromiter(chain.from_iterable(rank), np.int64), itertools.count()
-        bins = [list(islice(numbers, len(batch))) for batch in rank]
+        items = np.fromiter(chain.from_iterable(rank), np.int64)
+        bins = [list(range(*span)) for span in pairwise(accumulate(map(len, rank), initial=0))]
         batches = _even_out(bins, weights[items].tolist(), sizes[items].tolist(), cap, count, work)
         name = names[items].tolist()
         placed.append([sorted([name[item] for item in batch]) for batch in batches])
@@ -91,7 +90,10 @@ def _even_out(
     if 1 < count < len(costs):
         mean = sum(costs) // count
         exchange = Exchange([[batch] for batch in even], costs, sizes, cap)
-        exchange.level(mean + mean // 100, min(work, 6 * count), partners=3)
+        goal = mean + mean // 100
+        patience = min(128, 4 * count**2)
+        exchange.lower_peak(max(goal, least_peak(costs, count)), work, patience)
+        exchange.level(goal, min(work, exchange.tried + 6 * count), partners=3)
     ordered = sorted(filter(None, even), key=lambda batch: total(batch, costs))
     # The pipeline fills on the first micro-batch and drains on the last, so those are light.
     return [*ordered[1::2], *ordered[::2][::-1], *([] for _ in range(count - len(ordered)))]
