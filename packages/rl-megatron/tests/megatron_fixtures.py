@@ -1,16 +1,26 @@
 """Tiny models, ragged rollouts, and a way to run code on a layout's ranks."""
 
+import contextlib
 import dataclasses
+import io
 import json
 import random
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from rl_megatron import Sample, TrainerConfig
+from rl_megatron.cli import main
 from rl_testing import run_ranks
 
+BACKEND = "nccl" if torch.cuda.is_available() else "gloo"
+PRELOAD = (
+    "rl_megatron._preload",
+    "transformers.models.llama.modeling_llama",
+    "torch.utils.tensorboard",
+)
 VOCAB = 1001
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -107,14 +117,20 @@ def make_config(model, layout=(), algorithm=(), optimizer=(), **settings):
     )
 
 
+def skip_without_devices(ranks):
+    if 0 < torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs, or none")
+
+
 def on_ranks(function, config, *args, **options):
     """Each rank's result of `function(config, *args)`."""
+    skip_without_devices(config.layout.world_size)
     return run_ranks(
         function,
         config.layout.world_size,
         args=(config, *args),
-        preload=("rl_megatron._preload", "megatron_fixtures"),
-        backend="nccl" if torch.cuda.is_available() else "gloo",
+        preload=PRELOAD,
+        backend=BACKEND,
         **{"timeout": 240} | options,
     )
 
@@ -125,3 +141,34 @@ def layout_id(value):
             "-".join(f"{key}{'' if size is True else size}" for key, size in value.items()) or "one"
         )
     return None
+
+
+def command(*arguments, ranks=None, before=None):
+    """Run `rl-megatron` in a warm process, and return its status, output and error text.
+
+    With `ranks`, it joins a job of that size, as under torchrun. `before` runs first on each rank.
+    """
+
+    def run():
+        if before is not None:
+            before()
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            status = main([str(argument) for argument in arguments])
+        return status, out.getvalue(), err.getvalue()
+
+    skip_without_devices(ranks or 1)
+    backend = BACKEND if ranks else None
+    return run_ranks(run, ranks or 1, backend=backend, preload=PRELOAD, timeout=240)[0]
+
+
+def read_metrics(out):
+    """Each step's logged numbers, apart from the speed and the plan's balance."""
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    return [
+        {key: row[key] for key in row.keys() - {"tokens_per_second", "balance"}} for row in rows
+    ]
+
+
+def model_bytes(out):
+    return (out / "hf" / "model.safetensors").read_bytes()

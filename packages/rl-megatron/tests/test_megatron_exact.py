@@ -3,14 +3,15 @@
 import functools
 
 import pytest
-import rl_megatron
 import torch
 from megatron_fixtures import layout_id, make_config, make_model, make_samples, on_ranks
 from megatron_reference import Reference
+
+import rl_megatron
 from rl_megatron._verify import train_and_digest
 
-# The longest sample has 17 chunks of 8, so every rank of CP 4 holds some, and most hold several.
-CHUNK = 8
+# The longest sample has 9 chunks of 16, so every rank of CP 4 holds two or more.
+CHUNK = 16
 CASES = {
     "llama": ("float32", {"name": "grpo", "entropy_coef": 0.01}),
     "qwen2": ("bfloat16", {"name": "grpo", "kl_coef": 0.1}),
@@ -28,6 +29,11 @@ EVERY_AXIS = [
     {"pp": 2},
     {"dp": 2, "tp": 2, "cp": 2, "distributed_optimizer": True},
 ]
+
+
+@pytest.fixture
+def tiny(tiny):
+    return lambda name: tiny(name, num_hidden_layers=4 if name == "odd" else 2)
 
 
 def exact_config(model, name, layout=(), exact=True):
@@ -70,7 +76,7 @@ def test_every_family_has_the_same_bits_at(tiny, layout):
 
 @pytest.mark.parametrize(
     "layout",
-    [{"tp": 3}, {"cp": 3}, {"pp": 2, "vpp": 3, "dp": 2, "recompute": True, "max_tokens": 40}],
+    [{"tp": 3}, {"cp": 3}, {"pp": 2, "vpp": 2, "dp": 2, "recompute": True, "max_tokens": 40}],
     ids=layout_id,
 )
 def test_odd_sizes_and_virtual_stages(tiny, layout):

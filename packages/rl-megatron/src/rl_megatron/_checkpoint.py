@@ -24,7 +24,7 @@ from rl_megatron._model.hf_files import whole_tensors
 from rl_megatron._model.weights import Piece
 from rl_megatron._network import TrainedNetwork
 from rl_megatron._optimizer import STATE, Shard
-from rl_megatron._ranks import Ranks, merge_disjoint, on_first_rank, together
+from rl_megatron._ranks import Ranks, from_all, merge_disjoint, on_first_rank, together
 
 _FILE_BYTES = 256 << 20  # torch builds each file in memory
 
@@ -102,7 +102,9 @@ def save(folder: Path, networks: Mapping[str, TrainedNetwork], step: int, ranks:
     for key, box in boxes.items():
         files[key] = 1 + written // _FILE_BYTES
         written += box.values.nbytes
-    writer = dcp.HuggingFaceStorageWriter(str(staging), files or None, save_distributed=True)
+    # torch applies rank 0's table to all ranks.
+    files = {key: number for table in from_all(files) for key, number in table.items()}
+    writer = dcp.HuggingFaceStorageWriter(str(staging), files, save_distributed=True)
     try:
         _explained(
             lambda: dcp.save({}, storage_writer=writer, planner=_Saver(boxes)),

@@ -1,12 +1,13 @@
 """A `Sampler` on a whole `transformers` copy of the policy."""
 
 import copy
+import inspect
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, DynamicCache
 
 from rl_megatron._model.spec import ModelSpec
 from rl_megatron._sampler import Answer, Request
@@ -46,6 +47,9 @@ class TransformersSampler:
             spec.folder, config=copy.deepcopy(spec.hf), dtype=dtype
         )
         self._model.to(device).eval().requires_grad_(False)
+        # transformers renamed this argument within version 5.
+        renamed = "cache" in inspect.signature(self._model.forward).parameters
+        self._cache_keyword = "cache" if renamed else "past_key_values"
         for param in self._model.parameters():
             param.data = param.data.clone()  # they may be views of the mapped file
 
@@ -82,18 +86,18 @@ class TransformersSampler:
         groups = [[_Draft(request, seed) for seed in request.seeds] for request in requests]
         # Each unfinished answer, and the row of the last forward pass that it continues.
         going = [(draft, row) for row, group in enumerate(groups) for draft in group]
-        cache = None
+        cache = DynamicCache()
         while going:
             positions = (visible.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             output = self._model(
                 input_ids=ids,
                 attention_mask=visible,
                 position_ids=positions,
-                past_key_values=cache,
                 use_cache=True,
                 logits_to_keep=1,
+                **{self._cache_keyword: cache},
             )
-            cache, logits = output.past_key_values, output.logits[:, -1].float()
+            logits = output.logits[:, -1].float()
             going = [(draft, row) for draft, row in going if draft.extend(logits[row], self._ends)]
             rows = [row for _, row in going]
             if going and rows != list(range(len(ids))):

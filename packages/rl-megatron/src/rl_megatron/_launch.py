@@ -20,6 +20,12 @@ from rl_megatron._quiet import quiet_libraries, without_stdout
 T = TypeVar("T")
 
 
+def launched_size() -> int | None:
+    """The number of ranks, if `torchrun` or a launcher like it started this process."""
+    given = all(name in os.environ for name in ("MASTER_ADDR", "RANK", "WORLD_SIZE"))
+    return int(os.environ["WORLD_SIZE"]) if given else None
+
+
 def check_world_size(layout: Layout, world_size: int) -> None:
     if layout.world_size != world_size:
         raise InputError(
@@ -45,7 +51,7 @@ def start_process_group(rendezvous: str | None = None, rank: int = 0, world_size
     if torch.cuda.is_available():
         backend = "nccl"
         torch.cuda.set_device(local_rank)
-    if rendezvous is None and "WORLD_SIZE" in os.environ:
+    if rendezvous is None and launched_size():
         dist.init_process_group(backend)
         return
     store = dist.FileStore(rendezvous, world_size) if rendezvous else dist.HashStore()
@@ -57,7 +63,7 @@ def launch(layout: Layout, work: Callable[[], T], *, isolated: bool = False) -> 
 
     A single rank is this process, unless `isolated` asks to leave no process group behind.
     """
-    if dist.is_initialized() or "WORLD_SIZE" in os.environ:
+    if dist.is_initialized() or launched_size():
         return work()
     gpus = check_gpus(layout)
     if layout.world_size == 1 and not isolated:

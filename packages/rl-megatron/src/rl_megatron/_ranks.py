@@ -1,6 +1,5 @@
 """This rank's place in the job. The only module that reads Megatron's global parallel state."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,7 +11,7 @@ from megatron.core import parallel_state, tensor_parallel
 from rl_megatron import _cpu
 from rl_megatron._config import Layout
 from rl_megatron._errors import InputError, RunError
-from rl_megatron._launch import check_world_size, start_process_group
+from rl_megatron._launch import check_world_size, launched_size, start_process_group
 from rl_megatron._quiet import without_stdout
 
 T = TypeVar("T")
@@ -37,7 +36,7 @@ class Ranks:
 def join(layout: Layout) -> Ranks:
     """Use the job's process groups, and make those that do not exist yet."""
     if not dist.is_initialized():
-        check_world_size(layout, int(os.environ.get("WORLD_SIZE", 1)))
+        check_world_size(layout, launched_size() or 1)
         start_process_group()
     check_world_size(layout, dist.get_world_size())
     _cpu.adapt_megatron()

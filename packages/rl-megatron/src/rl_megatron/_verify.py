@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,12 +23,12 @@ def verify(
     configs: dict[str, TrainerConfig], rollouts: Path, reward_key: str | None, steps: int
 ) -> bool:
     """Print a digest for each named layout, and return whether all are the same."""
-    if "WORLD_SIZE" in os.environ:
+    from rl_megatron._launch import check_gpus, launch, launched_size
+
+    if launched_size():
         raise InputError("verify starts each layout's ranks itself; run it without torchrun")
     specs = [find_models(config)[0] for config in configs.values()]
     samples = find_samples(rollouts, specs[0], next(iter(configs.values())), reward_key)
-
-    from rl_megatron._launch import check_gpus, launch
 
     for config in configs.values():
         check_gpus(config.layout)

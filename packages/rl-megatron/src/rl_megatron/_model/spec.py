@@ -129,6 +129,11 @@ def find_model(name: str, flag: str) -> ModelSpec:
     for tensor in sorted(shapes.keys() - expected.keys() - {OUTPUT}):
         if not tensor.endswith("rotary_emb.inv_freq"):  # older files store this constant
             raise InputError(f"{files[tensor]}: config.json has no place for the tensor {tensor}")
+    if hf.tie_word_embeddings and OUTPUT in files and not _head_repeats_embedding(files):
+        raise InputError(
+            f"{folder}: config.json sets tie_word_embeddings, but {OUTPUT} differs from "
+            f"{EMBEDDING}; set it to false"
+        )
     return spec
 
 
@@ -161,6 +166,12 @@ def check_layout(spec: ModelSpec, config: TrainerConfig) -> None:
         )
 
 
+def _head_repeats_embedding(files: dict[str, Path]) -> bool:
+    """Some tied models store the table twice. A head trained apart differs in its first rows."""
+    with safe_open(files[OUTPUT], "pt") as head, safe_open(files[EMBEDDING], "pt") as table:
+        return head.get_slice(OUTPUT)[:256].equal(table.get_slice(EMBEDDING)[:256])
+
+
 def _divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
@@ -171,11 +182,16 @@ def _choices(flag: str, sizes: list[int]) -> str:
 
 def _download(name: str, flag: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class SlowOnly(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 1})  # no bar for a cached model
 
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists():
         raise InputError(f"{flag} {name}: there is no such folder")
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=SlowOnly))
     except Exception as error:  # the hub client raises many unrelated types
         cause = str(error).strip().partition("\n")[0]
         raise InputError(

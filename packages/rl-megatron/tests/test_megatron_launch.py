@@ -1,0 +1,157 @@
+"""The command starting its own ranks, and joining torchrun's."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from megatron_fixtures import (
+    command,
+    make_config,
+    make_samples,
+    model_bytes,
+    skip_without_devices,
+    write_rollouts,
+)
+
+import rl_megatron
+from rl_megatron import RunError
+from rl_megatron.cli import main
+
+
+@pytest.fixture
+def inputs(tiny, tmp_path):
+    skip_without_devices(2)
+    rollouts = write_rollouts(tmp_path / "rollouts.jsonl", make_samples())
+    return ["--model", str(tiny("llama")), "--rollouts", str(rollouts), "--set", "exact_chunk=32"]
+
+
+def test_verify_prints_one_digest_for_every_layout(inputs, capsys):
+    assert main(["verify", *inputs]) == 0
+    *lines, verdict = capsys.readouterr().out.splitlines()
+    layouts, digests = zip(*(line.split() for line in lines), strict=True)
+    assert layouts == ("dp=1", "max_tokens=1", "dp=2", "tp=2", "cp=2", "pp=2")
+    assert len(set(digests)) == 1
+    assert verdict == "every layout gave the same bits"
+
+
+def test_verify_names_the_first_tensor_that_differs(inputs, capsys):
+    assert main(["verify", *inputs, "--no-exact", "--layouts", "dp=1", "tp=2"]) == 1
+    assert "differs first at policy." in capsys.readouterr().out
+
+
+def die_on_rank_one(inputs):
+    import torch.distributed as dist
+
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return inputs.log_probs
+
+
+def raise_on_rank_one(inputs):
+    import torch.distributed as dist
+
+    return inputs.log_probs * (1 / (1 - dist.get_rank()))
+
+
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [(die_on_rank_one, "rank 1 died of SIGKILL"), (raise_on_rank_one, "(?s)rank 1.*ZeroDivision")],
+)
+def test_a_lost_rank_ends_the_job_with_the_cause(tiny, tmp_path, loss, cause):
+    skip_without_devices(2)
+    config, out = make_config(tiny("llama"), {"dp": 2}), tmp_path / "out"
+    assert rl_megatron.step(config, make_samples(), out)["step"] == 1
+    with pytest.raises(RunError, match=cause):
+        rl_megatron.step(config, make_samples(), out, resume=True, loss=loss)
+    assert rl_megatron.step(config, make_samples(), out, resume=True)["step"] == 2
+
+
+def test_ranks_end_when_the_command_is_killed(tiny, tmp_path):
+    skip_without_devices(2)
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import os, pathlib, sys, time\n"
+        "from rl_megatron import Layout, _launch\n"
+        "def linger():\n"
+        "    (pathlib.Path(sys.argv[1]) / f'{os.getpid()}.pid').touch()\n"
+        "    time.sleep(200)\n"
+        "if __name__ == '__main__':\n"
+        "    _launch.launch(Layout(dp=2), linger)\n"
+    )
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, script, tmp_path], env=environment) as job:
+        while len(files := list(tmp_path.glob("*.pid"))) < 2:
+            assert job.poll() is None
+            time.sleep(0.05)
+        ranks = [psutil.Process(int(file.stem)) for file in files]
+        job.kill()
+    assert psutil.wait_procs(ranks, timeout=60)[1] == []
+
+
+def test_a_job_of_another_size_is_refused(inputs, tmp_path):
+    status, _, error = command("step", *inputs, "--out", tmp_path / "out", "--tp", 4, ranks=2)
+    assert status == 2
+    assert "needs 4 ranks, but the job has 2" in error
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces of our own, joined by a cable: their names and addresses."""
+    hosts = {f"lockstep-{os.getpid()}-{index}": f"10.77.0.{index}" for index in (1, 2)}
+
+    def ip(*words):
+        subprocess.run(["ip", *words], check=True, capture_output=True)
+
+    with contextlib.ExitStack() as cleanup:
+        try:
+            for host in hosts:
+                ip("netns", "add", host)
+                cleanup.callback(ip, "netns", "delete", host)
+            first, second = hosts
+            ip(
+                "-n",
+                first,
+                "link",
+                "add",
+                "cable",
+                "type",
+                "veth",
+                "peer",
+                "cable",
+                "netns",
+                second,
+            )
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("needs the ip command, and permission to make network namespaces")
+        for host, address in hosts.items():
+            ip("-n", host, "address", "add", f"{address}/24", "dev", "cable")
+            for device in ("lo", "cable"):
+                ip("-n", host, "link", "set", device, "up")
+        yield hosts
+
+
+def test_torchrun_on_two_hosts_gives_the_bits_of_one_rank(inputs, tmp_path, two_hosts):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "cable", "CUDA_VISIBLE_DEVICES": ""}
+    step = ["step", *inputs, "--exact", "--lr", "1e-3", "--out"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun.append(f"--master-addr={next(iter(two_hosts.values()))}")
+    program = ["-m", "rl_megatron", *step, tmp_path / "two", "--tp", "2"]
+    jobs = [
+        subprocess.Popen(
+            ["ip", "netns", "exec", host, *torchrun, f"--node-rank={index}", *program],
+            env=environment,
+        )
+        for index, host in enumerate(two_hosts)
+    ]
+    try:
+        assert [job.wait(timeout=240) for job in jobs] == [0, 0]
+    finally:
+        for job in jobs:
+            job.terminate()
+    assert command(*step, tmp_path / "one")[0] == 0
+    assert model_bytes(tmp_path / "two") == model_bytes(tmp_path / "one")
