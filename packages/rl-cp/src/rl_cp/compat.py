@@ -33,7 +33,7 @@ __all__ = [
 ]
 
 _Spans = tuple[tuple[int, int], ...]
-_Values = TypeVar("_Values", Tensor, list[float])
+_Values = TypeVar("_Values", bound=Tensor | list[float])
 
 
 def _mpu() -> Any:
@@ -251,10 +251,9 @@ def slice_log_prob_with_cp(values: _Values, total_length: int, response_length: 
     if layout.cp_size == 1:
         return values
     starts, lengths = (row[0].tolist() for row in spans)
-    first, second = (slice(at, at + n) for at, n in zip(starts, lengths, strict=True))
-    if isinstance(values, Tensor):
-        return torch.cat([values[first], values[second]])
-    return [*values[first], *values[second]]
+    parts: list[Any] = [values[at : at + n] for at, n in zip(starts, lengths, strict=True)]
+    joined: Any = torch.cat(parts) if isinstance(values, Tensor) else [*parts[0], *parts[1]]
+    return joined
 
 
 def all_gather_with_cp(tensor: Tensor, total_length: int, response_length: int) -> Tensor:
