@@ -22,7 +22,9 @@ def main():
     real = torch.arange(LONGEST, device=DEVICE) < lengths[:, None]
     rewards = torch.randn(SAMPLES, device=DEVICE)
     padded_values = torch.randn(SAMPLES, LONGEST, device=DEVICE) * real
-    padded_rewards = torch.zeros_like(padded_values).scatter(1, lengths[:, None] - 1, rewards[:, None])
+    padded_rewards = torch.zeros_like(padded_values).scatter(
+        1, lengths[:, None] - 1, rewards[:, None]
+    )
     values = padded_values[real]
     contestants = {
         "gae": lambda: rl_ppo_fused.gae(rewards, values, lengths, lam=LAM).advantages,

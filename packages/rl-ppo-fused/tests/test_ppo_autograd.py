@@ -194,8 +194,9 @@ def test_only_a_tile_is_held_and_no_buffer_like_the_weight(fused):
     assert tile < watch.peak < 1.5 * tile < weight.nbytes
 
 
-def test_default_tiles_cover_a_ragged_batch():
-    compare_head(Case(300, 70_000, entropy=False))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_default_tiles_cover_a_ragged_batch(dtype):
+    compare_head(Case(290, 75_000, entropy=False), dtype)
 
 
 def test_the_loss_function_sees_each_tile_once():

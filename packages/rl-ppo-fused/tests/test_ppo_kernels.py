@@ -50,7 +50,7 @@ def _compile_triton(capability):
     from triton.compiler import ASTSource, make_backend
     from triton.runtime.jit import create_function_from_signature
 
-    from rl_ppo_fused import _kernels_triton, _softmax
+    from rl_ppo_fused import _kernels_triton
     from rl_ppo_fused._rows import Rows, check_row_arguments
 
     target = GPUTarget("cuda", capability, 32)
@@ -63,16 +63,15 @@ def _compile_triton(capability):
         compiled.append((kernel.__name__, len(binary.asm["cubin"])))
 
     triton.JITFunction.run = compile_instead
-    # Each dtype, each kind of mask, and entropy on and off with each kind, over the two targets.
-    entropies = itertools.cycle([capability == 80, capability != 80])
-    for dtype, keep, entropy in zip(FLOAT_TYPES, KEEPS, entropies, strict=False):
-        case, logits = Case(2, 64, keep=keep), torch.zeros(2, 64, dtype=dtype)
+    # Triton makes a constant of an integer argument that is 1, so one shard has a single column.
+    variants = [*itertools.product([64], KEEPS, (False, True)), (1, "sparse", True)]
+    for (columns, keep, entropy), dtype in zip(variants, itertools.cycle(FLOAT_TYPES)):
+        case, logits = Case(2, columns, keep=keep), torch.zeros(2, columns, dtype=dtype)
         keep_mask = case.options()["keep_mask"]
-        rows = Rows.of(
-            check_row_arguments(case.targets, 1.0, keep_mask, 2, 64, logits.device), 0, 64
-        )
+        arguments = check_row_arguments(case.targets, 1.0, keep_mask, 2, columns, logits.device)
+        rows, out = Rows.of(arguments, 0, columns), logits.bfloat16() if entropy else logits
         _kernels_triton.partials(logits, rows, entropy)
-        _kernels_triton.gradient(logits, rows, torch.zeros(_softmax.PARTIALS, 2), entropy, logits)
+        _kernels_triton.gradient(logits, rows, torch.zeros(6, 2), entropy, out)
     return compiled
 
 

@@ -138,7 +138,8 @@ def _centre(rewards: Tensor, groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
     # Tensors hash by identity, which would make each a group of its own.
     labels = (label.item() if isinstance(label, Tensor) else label for label in groups)
     first: dict[Hashable, int] = {}
-    group = torch.tensor([first.setdefault(x, i) for i, x in enumerate(labels)], dtype=torch.int64)
+    leaders = [first.setdefault(label, sample) for sample, label in enumerate(labels)]
+    group = rewards.new_tensor(leaders, dtype=torch.int64)
     # The mean of equal rewards can round away from them; the mean of zeros cannot.
     shifted = rewards - rewards[group]
     size = _group_sum(torch.ones_like(rewards), group)

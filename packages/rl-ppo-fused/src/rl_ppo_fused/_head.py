@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,8 +27,8 @@ R = TypeVar("R")
 _CPU_BLOCK_IDS = 2048
 _ALIGNMENT = 256
 
-_CPU_TILE_BYTES, _GPU_TILE_BYTES = 64 << 20, 1 << 30
-_TILE_MULTIPLE = 128
+_CPU_TILE_BYTES, _GPU_TILE_BYTES = 80 << 20, 1 << 30
+_MIN_TILE_TOKENS = 256  # with fewer, the products mostly wait for the weight to arrive
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,8 @@ class Head:
         self.blocks, self.blocks_per_leaf = self._cut_ids()
 
         tallest = max((_length(tile) for tile in self.tiles), default=0)
-        room = _round_up(tallest * max(map(_length, self.blocks)), _ALIGNMENT)
-        self.workspace = allocate((len(self.blocks), room), torch.float32, self.device)
+        rooms = [_round_up(tallest * _length(block), _ALIGNMENT) for block in self.blocks]
+        self.workspace = allocate((sum(rooms),), torch.float32, self.device).split(rooms)
 
     def score(self, tile: slice) -> tuple[Tensor, Tensor, Tensor]:
         """`_softmax.finish` for a tile, whose logits stay in the workspace."""
@@ -193,16 +194,19 @@ class Head:
             )
 
     def _cut_tokens(self) -> list[slice]:
-        tokens, order, step = len(self.hidden), self.settings.order, self.settings.tile_tokens
+        tokens, order = len(self.hidden), self.settings.order
         if order is not None:
             edges = [operator.index(edge) for edge in order.chunks]
         else:
-            if step is None:
-                budget = _CPU_TILE_BYTES if self.device.type == "cpu" else _GPU_TILE_BYTES
-                most = max(1, budget // (4 * len(self.weight) * _TILE_MULTIPLE)) * _TILE_MULTIPLE
-                step = max(most, 2 * _TILE_MULTIPLE)
-            edges = [*range(0, tokens, step), tokens]
+            edges = [*range(0, tokens, self.settings.tile_tokens or self._default_tile()), tokens]
         return [slice(start, stop) for start, stop in itertools.pairwise(edges) if start < stop]
+
+    def _default_tile(self) -> int:
+        """As few tiles as the budget allows, of about equal size."""
+        on_cpu, tokens = self.device.type == "cpu", max(1, len(self.hidden))
+        budget, multiple = (_CPU_TILE_BYTES, 32) if on_cpu else (_GPU_TILE_BYTES, 128)
+        most = max(_MIN_TILE_TOKENS, budget // (4 * len(self.weight) * multiple) * multiple)
+        return _round_up(math.ceil(tokens / math.ceil(tokens / most)), multiple)
 
     def _cut_ids(self) -> tuple[list[slice], int]:
         """Every rank gets as many blocks. Those that hold only padding are empty."""
@@ -222,12 +226,13 @@ class Head:
 
     def _map_blocks(self, function: Callable[[int], R]) -> list[R]:
         indices = range(len(self.blocks))
-        if self.device.type == "cpu" and self.settings.order is not None:
+        enough_to_share = len(indices) >= 4 * torch.get_num_threads()
+        if self.device.type == "cpu" and (self.settings.order is not None or enough_to_share):
             return map_single_threaded(function, indices)
         return [function(index) for index in indices]
 
     def _logits(self, index: int, tokens: int) -> Tensor:
-        return self.workspace[index, : tokens * _length(self.blocks[index])].view(tokens, -1)
+        return self.workspace[index][: tokens * _length(self.blocks[index])].view(tokens, -1)
 
     def _operand(self, matrix: Tensor) -> Tensor:
         matrix = matrix.to(self.operand_dtype)

@@ -122,7 +122,8 @@ def _own_saved_tensors() -> torch.autograd.graph.saved_tensors_hooks:
 
 
 def _check_depends_only_on(losses: Tensor, inputs: list[Tensor]) -> None:
-    pending, seen = [torch.autograd.graph.get_gradient_edge(losses).node], set()
+    pending = [torch.autograd.graph.get_gradient_edge(losses).node]
+    seen = set(pending)
     while pending:
         node = pending.pop()
         leaf = getattr(node, "variable", None)

@@ -28,7 +28,7 @@ class Ragged:
         if tokens is not None and total != tokens:
             raise ValueError(f"lengths add up to {total}, but there are {tokens} tokens")
         if mask is None:
-            return cls(sizes.long().contiguous(), torch.ones(total, dtype=torch.bool))
+            return cls(sizes.long().contiguous(), torch.ones(total, dtype=torch.bool, device="cpu"))
         check_tensor("mask", mask, (total,))
         if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
             raise ValueError("mask must hold only zeros and ones")
