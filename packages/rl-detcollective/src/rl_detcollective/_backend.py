@@ -23,7 +23,7 @@ class TreeGroup(dist.ProcessGroup):
 
     def __init__(self, options: Any, nccl_options: Any) -> None:
         rank, size = options.group_rank, options.group_size
-        super().__init__(rank, size)
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._timeout = options.timeout
         self._collectives: dict[torch.device, DeterministicCollective] = {}
         self._stock = dist.ProcessGroup(options.store, rank, size)
@@ -45,9 +45,9 @@ class TreeGroup(dist.ProcessGroup):
     def get_group_store(self) -> dist.Store:
         return self._stock.get_group_store()
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> dist.Work:
+    def allreduce(self, tensors: Any, *args: Any, **kwargs: Any) -> dist.Work:  # type: ignore[override]
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        opts = _options(dist.AllreduceOptions, opts)
+        opts = _options(dist.AllreduceOptions, *args, **kwargs)
         if not _is_sum(tensors, opts):
             return self._stock.allreduce(tensors, opts)
         return self._sum("all_reduce", tensors, tensors, opts)
@@ -58,11 +58,13 @@ class TreeGroup(dist.ProcessGroup):
             return self._stock.allreduce_coalesced(tensors, opts)
         return self._sum("all_reduce", tensors, tensors, opts)
 
-    def reduce(self, tensors: Any, opts: Any, op: Any = _Op.SUM) -> dist.Work:
-        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        if isinstance(opts, int):
-            root, opts = opts, _options(dist.ReduceOptions, op)
+    def reduce(self, tensors: Any, *args: Any, **kwargs: Any) -> dist.Work:  # type: ignore[override]
+        if isinstance(tensors, Tensor):
+            root = args[0] if args else kwargs.pop("root")
+            tensors, opts = [tensors], _options(dist.ReduceOptions, *args[1:], **kwargs)
             opts.rootRank = root
+        else:
+            opts = _options(dist.ReduceOptions, *args, **kwargs)
         if not _is_sum(tensors, opts):
             return self._stock.reduce(tensors, opts)
         if not 0 <= opts.rootRank < self.size():
@@ -70,10 +72,10 @@ class TreeGroup(dist.ProcessGroup):
         outs = tensors if opts.rootRank == self.rank() else [torch.empty_like(t) for t in tensors]
         return self._sum("all_reduce", tensors, outs, opts)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
+    def reduce_scatter(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> dist.Work:  # type: ignore[override]
         if isinstance(outputs, Tensor):
             outputs, inputs = [outputs], [inputs]
-        opts = _options(dist.ReduceScatterOptions, opts)
+        opts = _options(dist.ReduceScatterOptions, *args, **kwargs)
         if not _is_sum(outputs, opts):
             return self._stock.reduce_scatter(outputs, inputs, opts)
         (output,), (parts,) = outputs, inputs
@@ -156,13 +158,16 @@ def _average(leaves: Sequence[Tensor], out: Tensor) -> None:
     out.div_(count, rounding_mode=None if out.is_floating_point() else "trunc")
 
 
-def _options(kind: type, given: Any) -> Any:
+def _options(kind: type, op: Any = None, timeout: Any = None, opts: Any = None) -> Any:
     """A group's methods take options, a bare operation or nothing."""
+    given = op if opts is None else opts
     if isinstance(given, kind):
         return given
     options = kind()
     if given is not None:
         options.reduceOp = given
+    if timeout is not None:
+        options.timeout = timeout
     return options
 
 

@@ -232,8 +232,8 @@ class DeterministicCollective:
         by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
         for x, out in zip(inputs, outs, strict=True):
             sources, targets = by_dtype.setdefault(x.dtype, ([], []))
-            sources.append(x.detach() if x.requires_grad else x)
-            targets.append(out.detach() if out.requires_grad else out)
+            sources.append(x)
+            targets.append(out)
         for sources, targets in by_dtype.values():
             if operation == "all_reduce":
                 pieces.all_reduce(Flat(sources), Flat(targets), combine)
@@ -252,11 +252,12 @@ class DeterministicCollective:
             raise dist.DistError(f"this collective cannot be used: {self._unusable_because}")
         return self._pieces
 
-    def _guarded(self, step: Callable[..., Any], *arguments: Any) -> Any:
+    def _guarded(self, step: Callable[..., None], *arguments: Any) -> None:
         """A step that stops halfway leaves the ranks out of step, so nothing may follow it."""
         pieces = self._usable()
         try:
-            return step(pieces, *arguments)
+            with torch.inference_mode():  # the one mode that may write to every kind of tensor
+                step(pieces, *arguments)
         except Disagreement:
             raise
         except BaseException as error:

@@ -46,6 +46,11 @@ def _empty_bins(size: int, device: torch.device) -> Bins:
     return Bins(torch.zeros(size, dtype=torch.uint8, device=device), high, low)
 
 
+def _largest(bins: Bins) -> int:
+    counts = bins[1:] if bins.window.numel() else ()
+    return max((abs(int(end)) for count in counts for end in count.aminmax()), default=0)
+
+
 class ExactSum:
     """An element-wise sum that gives the same bits in any order and over any number of ranks.
 
@@ -152,13 +157,20 @@ class ExactSum:
         if self._carries is not None:
             share._carry()
         size, step = share.shape.numel(), max(1, _SCATTER_BLOCK // ranks)
+        window = collective._all_max(self._bins.window).view(ranks, size)
+        # Moving a window up drops bits that this sum still needs, so blocks move in a copy.
+        scratch = _empty_bins(ranks * min(size, step), self.device)
         for first in range(0, size, step):
             block = slice(first, first + step)
+            target = window[:, block].contiguous().view(-1)
+            copy = scratch.select(slice(len(target)))
             for whole, part in zip(self._parts(), share._parts(), strict=True):
-                copy = Bins(*(torch.cat([*t.view(ranks, size)[:, block]]) for t in whole))
-                self._kernels.move_up(copy, collective._all_max(copy.window))
+                for copied, source in zip(copy, whole, strict=True):
+                    copied.view(ranks, -1).copy_(source.view(ranks, size)[:, block])
+                self._kernels.move_up(copy, target)
                 part.window[block] = copy.window.view(ranks, -1)[collective.rank]
-                collective.reduce_scatter(copy[1:], out=part.select(block)[1:])
+                for count, out in zip(copy[1:], part.select(block)[1:], strict=True):
+                    collective.reduce_scatter(count, out=out)
         return share
 
     def _checked(self, x: Tensor) -> Tensor:
@@ -228,9 +240,7 @@ class ExactSum:
             return
         # The load assumes the worst of every term, so look at the counts before paying for carries.
         self._kernels.move_up(self._bins, self._bins.window.clone())
-        counts = self._bins[1:] if self.shape.numel() else ()
-        largest = max((abs(int(end)) for count in counts for end in count.aminmax()), default=0)
-        self._load = largest // LARGEST_DIGIT + 1
+        self._load = _largest(self._bins) // LARGEST_DIGIT + 1
         if self._load > limit:
             self._carry()
 
@@ -250,8 +260,11 @@ class ExactSum:
     def _prepare_to_merge(self, collective: DeterministicCollective) -> int:
         """Make the ranks' counts safe to add up, and return the load of their total."""
         self._limit_load(CAPACITY // collective.world_size)
-        status = torch.tensor([self._load, self._carries is not None], device=self.device)
-        load, carrying = collective._all_max(status, f"ExactSum{list(self.shape)}").tolist()
-        if carrying:
+        carried = -1 if self._carries is None else _largest(self._carry())
+        status = torch.tensor([self._load, carried], device=self.device)
+        load, carried = collective._all_max(status, f"ExactSum{list(self.shape)}").tolist()
+        if carried * collective.world_size >= 1 << 62:
+            raise OverflowError("the sum would hold more than 2**47 terms, which is its limit")
+        if carried >= 0:
             self._carry()
         return load * collective.world_size

@@ -99,9 +99,14 @@ class Gloo(Transport):
     def _post(
         self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], tag: int
     ) -> list[tuple[int, dist.Work]]:
-        group, peers = self._group, self._peers
-        works = [(r, group.recv([incoming[r]], r, tag)) for r in peers if incoming[r].numel()]
-        works += [(r, group.send([outgoing[r]], r, tag)) for r in peers if outgoing[r].numel()]
+        works = []
+        for begin, pieces in (self._group.recv, incoming), (self._group.send, outgoing):
+            for peer in self._peers:
+                try:
+                    if pieces[peer].numel():
+                        works.append((peer, begin([pieces[peer]], peer, tag)))
+                except RuntimeError as error:
+                    raise _missing(peer, error) from None
         return works
 
     def _read_notes(self) -> list[bytes]:
@@ -114,4 +119,8 @@ class Gloo(Transport):
             try:
                 work.wait(self._timeout)
             except RuntimeError as error:
-                raise ConnectionError(f"rank {peer} of the group is missing: {error}") from None
+                raise _missing(peer, error) from None
+
+
+def _missing(peer: int, error: RuntimeError) -> ConnectionError:
+    return ConnectionError(f"rank {peer} of the group is missing: {error}")

@@ -47,9 +47,8 @@ class SharedMemory(Transport):
         for peer, link in links.items():
             link.setblocking(True)
             self._polls[peer].register(link, select.POLLIN)
-        with torch.inference_mode(False):
-            slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, self.world_size, -1)
-            self._slots = [[Staging(slot) for slot in turn] for turn in slots]
+        slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, self.world_size, -1)
+        self._slots = [[Staging(slot) for slot in turn] for turn in slots]
         self.capacity = slots.shape[2]
         self.swap_bytes = 1 << 20 if self.world_size == 2 else 32 << 10
         self._note = b""

@@ -22,8 +22,7 @@ class Staging:
 
     @classmethod
     def allocate(cls, size: int, device: torch.device) -> "Staging":
-        with torch.inference_mode(False):
-            return cls(torch.empty(size, dtype=torch.uint8, device=device))
+        return cls(torch.empty(size, dtype=torch.uint8, device=device))
 
     def view(self, dtype: torch.dtype, start: int, size: int) -> Tensor:
         # Making a view costs as much as adding a small message, and training repeats its sizes.
@@ -31,8 +30,7 @@ class Staging:
         if view is None:
             if len(self._views) >= 1024:
                 self._views.clear()
-            with torch.inference_mode(False):
-                view = self._memory.view(dtype)[start : start + size]
+            view = self._memory.view(dtype)[start : start + size]
             self._views[dtype, start, size] = view
         return view
 
@@ -54,9 +52,11 @@ class Transport(Protocol):
 
     def settle(self) -> None:
         """Finish what `announce` and `gather` began."""
+        return
 
     def close(self) -> None:
         """Hang up, without waiting for another rank."""
+        return
 
     def swap_notes(self, note: bytes) -> list[bytes]:
         """Every rank's note of `NOTE_BYTES`."""
@@ -124,6 +124,7 @@ class AllToAll(Transport):
 
     def share(self, piece: Tensor) -> list[Tensor]:
         received = self._inbox.view(piece.dtype, 0, piece.numel() * self.world_size)
+        piece = piece.as_strided(piece.shape, (1,))  # a single element may come with any stride
         self._all_gather(received.view(torch.uint8), piece.view(torch.uint8)).wait()
         return list(received.view(self.world_size, piece.numel()))
 

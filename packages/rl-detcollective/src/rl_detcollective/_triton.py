@@ -38,7 +38,7 @@ def _round(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _subtree(
-    leaves: tuple,
+    leaves: tl.tuple,
     offsets: tl.tensor,
     mask: tl.tensor,
     FIRST: tl.constexpr,
@@ -63,7 +63,7 @@ def _subtree(
 
 @triton.jit
 def tree_kernel(
-    leaves: tuple,
+    leaves: tl.tuple,
     out: tl.tensor,
     size: tl.tensor,
     SPAN: tl.constexpr,

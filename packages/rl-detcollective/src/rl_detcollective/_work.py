@@ -55,7 +55,7 @@ class Work(dist.Work):
 
     def get_future(self) -> torch.futures.Future[Any]:
         """A future of the list of output tensors, as torch's own collectives give."""
-        devices = [] if self._stream is None else [self._stream.device]
+        devices: list[Any] = [] if self._stream is None else [self._stream.device]
         done: torch.futures.Future[None] = torch.futures.Future(devices=devices)
 
         def outputs(_: object) -> list[Tensor]:
@@ -102,12 +102,9 @@ class Runner:
         used: Sequence[Tensor],
         result: Any,
     ) -> Work:
-        inference = torch.is_inference_mode_enabled()
-
         def in_background() -> None:
-            with torch.inference_mode(inference):
-                announce()
-                move()
+            announce()
+            move()
 
         with self._lock:
             if self._thread is not None:
