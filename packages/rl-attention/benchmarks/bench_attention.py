@@ -114,7 +114,7 @@ def race(title: str, steps: dict[str, Step], rounds: int) -> None:
 def speed() -> None:
     lengths = log_normal(32)
     title = f"32 log-normal lengths ({sum(lengths)} tokens, longest {max(lengths)})"
-    race(title, contestants(lengths, DTYPE, padded=True), 3)
+    race(title, contestants(lengths, DTYPE, padded=True), 7)
     short = log_normal(512, 3.0, 0.5)
     race(f"512 short samples ({sum(short)} tokens)", contestants(short, DTYPE, padded=False), 7)
     race("One sample of 4096", contestants([4096], DTYPE, padded=False), 3)
@@ -122,17 +122,20 @@ def speed() -> None:
         race(f"{title}, bfloat16", contestants(lengths, torch.bfloat16, padded=False), 2)
 
 
-def peak_bytes(step: Step) -> int:
-    """The most that `step` has allocated at once, the kernels' scratch space included."""
+def peak_and_total_bytes(step: Step) -> tuple[int, int]:
+    """What `step` allocates at once and in all, the kernels' scratch space included."""
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
+        torch.cuda.reset_accumulated_memory_stats()
         before = torch.cuda.memory_allocated()
         step()
-        return torch.cuda.max_memory_allocated() - before
+        total = torch.cuda.memory_stats()["allocated_bytes.all.allocated"]
+        return torch.cuda.max_memory_allocated() - before, total
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = [event.nbytes() for event in events if event.name() == "[memory]"]
+    return max(accumulate(changes)), sum(size for size in changes if size > 0)
 
 
 def memory() -> None:
@@ -144,7 +147,8 @@ def memory() -> None:
             ("log-normal lengths", bounds, operands(tokens, DTYPE)),
             ("one sample, one head of 16", [0, tokens], operands(tokens, DTYPE, (1, 1), 16)),
         ):
-            peak = peak_bytes(training_step(partial(attention, cu_seqlens=edges), tensors))
+            step = training_step(partial(attention, cu_seqlens=edges), tensors)
+            peak, _ = peak_and_total_bytes(step)
             print(
                 f"  {tokens:6} tokens, {name:28}{peak / 2**20:7.1f} MiB {peak // tokens:6} B/token"
             )
@@ -158,13 +162,7 @@ def views() -> None:
 
     def allocated(strided: bool) -> int:
         layer.pass_strided_qkv = strided
-        with torch.profiler.profile(profile_memory=True) as profile:
-            layer(x, packing)
-        sizes = (
-            e.self_device_memory_usage if ON_GPU else e.self_cpu_memory_usage
-            for e in profile.events()
-        )
-        return sum(size for size in sizes if size > 0)
+        return peak_and_total_bytes(lambda: layer(x, packing))[1]
 
     layer(x, packing)
     saved = allocated(False) - allocated(True)

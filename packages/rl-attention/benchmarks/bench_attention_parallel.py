@@ -9,6 +9,7 @@ from itertools import accumulate
 import torch
 import torch.distributed as dist
 from bench_attention import log_normal, operands, training_step
+from torch.utils.flop_counter import FlopCounterMode
 
 from rl_attention import Packing, attention
 from rl_testing import run_ranks
@@ -45,13 +46,26 @@ def time_rank(lengths: list[int], unit: int, chunks: list[int | None]) -> list[f
     return best
 
 
+def count_scores(lengths: list[int]) -> int:
+    """How many scores this rank's forward pass asks of the kernel."""
+    from torch import ops, zeros  # cloudpickle cannot send a function that names `torch.ops`
+
+    packing = zigzag(lengths, 1)
+    kernel = ops.aten._scaled_dot_product_flash_attention_for_cpu
+    formula = {kernel: lambda q, k, *args, **kwargs: q[0] * q[1] * q[2] * k[2]}
+    with FlopCounterMode(display=False, custom_mapping=formula) as counter:
+        attention(*zeros(3, packing.tokens, 1, 4), packing)
+    return counter.get_total_flops()
+
+
 def main() -> None:
-    print("32 log-normal lengths: the busiest rank's time over the mean")
-    for size in (2, 4):
-        seconds = torch.tensor(run_ranks(time_rank, size, args=[log_normal(32), 1, [None]]))
-        print(
-            f"  CP {size}: {seconds.max() / seconds.mean():.2f}x of {seconds.mean() * 1e3:.0f} ms"
-        )
+    print("32 log-normal lengths: the busiest rank over the mean")
+    lengths = log_normal(32)
+    for size in (2, 3, 4):
+        scores = torch.tensor(run_ranks(count_scores, size, args=[lengths])).double()
+        seconds = torch.tensor(run_ranks(time_rank, size, args=[lengths, 1, [None]]))
+        work, took = (x.max() / x.mean() for x in (scores, seconds))
+        print(f"  CP {size}: {work:.2f}x the scores, {took:.2f}x the time")
     print(f"4 samples of 1000: exact_chunk={CHUNK} over the default, summed over the ranks")
     for size in (1, 2, 4):
         times = run_ranks(time_rank, size, args=[[1000] * 4, CHUNK, [None, CHUNK]])

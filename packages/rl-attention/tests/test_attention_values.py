@@ -61,6 +61,14 @@ def test_a_sample_longer_than_every_tile(mask, exact_chunk):
     assert_close(got, oracle(tensors, [2200], **mask))
 
 
+@pytest.mark.parametrize("threads", [1, 8])
+def test_backward_with_few_and_many_threads(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    lengths = [130, 70, 5, 5, 5]
+    tensors = inputs(lengths, 9, 3)
+    assert_close(differentiate(attention, tensors, bounds(lengths)), oracle(tensors, lengths))
+
+
 @pytest.mark.parametrize("mask", MASKS, ids=str)
 def test_the_sdpa_path_of_other_devices(mask, monkeypatch):
     monkeypatch.setattr(_sdpa, "_choose_kernel", lambda q: (Portable, q.dtype))
@@ -128,14 +136,22 @@ class LargestStorage(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 100}, {"exact_chunk": 1024}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"window": 3000}, {"exact_chunk": 1024}], ids=str)
 def test_no_tensor_grows_with_the_square_of_the_tokens(options):
     largest = []
-    for tokens in (2560, 5120):
+    for tokens in (3200, 6400):
         with LargestStorage() as mode:
             differentiate(attention, inputs([tokens], 1, 1, 4), [0, tokens], **options)
         largest.append(mode.largest)
     assert largest[1] <= 2 * largest[0]
+
+
+def test_exact_mode_holds_a_bounded_number_of_partial_gradients():
+    tensors = inputs([512], 1, 1, 64)
+    with LargestStorage() as mode:
+        differentiate(attention, tensors, [0, 512], exact_chunk=16)
+    # All 32 chunks' partials at once would be 16.5 times the keys and values.
+    assert mode.largest <= 8 * (tensors[1].nbytes + tensors[2].nbytes)
 
 
 def test_the_sdpa_kernel_reads_the_callers_storage():

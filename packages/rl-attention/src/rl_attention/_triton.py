@@ -73,13 +73,13 @@ def is_ampere_or_later(device: torch.device) -> bool:
 
 
 def launch_options(kernel: str, dtype: torch.dtype, head_dim: int) -> dict[str, int]:
-    """Block sizes that fit the 99 KiB of shared memory that every GPU from sm80 on has."""
+    """Block sizes that fit in registers, and in the 99 KiB of shared memory of a small sm8x GPU."""
     width = max(16, 1 << (head_dim - 1).bit_length())
     shape = {"HEAD_DIM": head_dim, "BLOCK_D": width}
     if kernel == "row_dots":
         return {**shape, "OWN": DELTA_ROWS, "num_warps": 4}
     if dtype == torch.float32:
-        own, step, warps = (32, 32, 4) if width <= 64 else (16, 16, 4)
+        own, step, warps = (32, 32, 8) if width <= 64 else (16, 16, 4)
     elif width > 128:
         own, step, warps = (64, 32, 8) if kernel == "forward" else (32, 16, 8)
     elif kernel == "forward":
