@@ -18,6 +18,7 @@ from rl_dpsched._plan import Plan
 from rl_dpsched._planner import plan
 from rl_dpsched._waste import Waste, waste_of
 
+_TABLE_VERSION = 1
 _MOST_PANELS = 24
 _COLUMNS = {
     "dp": "d",
@@ -136,7 +137,11 @@ def _run(args: argparse.Namespace) -> None:
     }
     rows = [waste_of(each, args.pp, args.vpp) for each in plans]
     if args.json:
-        print(json.dumps({"version": 1, **summary, "layouts": list(map(asdict, rows))}, indent=2))
+        print(
+            json.dumps(
+                {"version": _TABLE_VERSION, **summary, "layouts": list(map(asdict, rows))}, indent=2
+            )
+        )
     else:
         print(", ".join(f"{name.replace('_', ' ')}: {value}" for name, value in summary.items()))
         if not cost:
