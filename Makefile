@@ -1,7 +1,15 @@
 UV := .tools/uv
 RUN := $(UV) run --no-sync
+# For the scripts that need only the standard library, and so no .venv.
+SCRIPT := $(UV) run --no-project --python '>=3.11' python
 
-.PHONY: help uv install demo test lint format bench pins
+PYTHON := 3.11
+VERSIONS := newest
+CHECK = $(SCRIPT) tools/check_install.py --python $(PYTHON) --versions $(VERSIONS) \
+	$(if $(KEEP),--keep $(KEEP))
+
+.PHONY: help uv install demo test test-cuda lint lint-workflows format api bench bench-trl \
+	build check-wheels check-pip check-git check-py312 release pins
 
 help:  ## List the targets
 	@grep -E '^[a-z0-9-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -18,21 +26,60 @@ demo: install  ## Train SmolLM2-135M-Instruct with PPO, replacing runs/demo
 test: install  ## Run the tests; ARGS="packages/rl-cp -x" narrows them
 	$(RUN) pytest $(ARGS)
 
-lint: install  ## ruff, mypy and the import rule
+test-cuda: install  ## Run the tests that use GPUs; it fails if there is none
+	@$(RUN) python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
+	$(RUN) pytest -m cuda --ignore packages/rl-megatron $(ARGS)
+	$(RUN) pytest packages/rl-megatron $(ARGS)
+
+lint: install lint-workflows  ## ruff, mypy, the import rule and actionlint
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
 	$(RUN) lint-imports
 
+lint-workflows:
+	@if command -v actionlint >/dev/null; then echo actionlint; actionlint; \
+	else echo "SKIPPED: the workflows' check, as actionlint is not on PATH"; fi
+
 format: install  ## Let ruff fix what it can
 	$(RUN) ruff check --fix
 	$(RUN) ruff format
+
+api: install  ## Rewrite tests/public_api.txt after a deliberate change
+	$(RUN) python tools/public_api.py tests/public_api.txt
 
 bench: install  ## Run every benchmark, one after the other
 	@for script in packages/*/benchmarks/bench_*.py; do \
 		echo "== $$script"; $(RUN) python $$script || exit; \
 	done
 
-pins: install  ## Move every version pin, and the exclude-newer date, up to yesterday
+bench-trl: install  ## Time one update beside TRL, at the workspace's torch and transformers
+	$(RUN) --with trl==1.20.0 \
+		$$($(UV) pip freeze -q -p .venv | grep -E '^(numpy|torch|transformers)==' | sed 's/^/--with /') \
+		python packages/rl-megatron/benchmarks/bench_trl.py $(ARGS)
+
+build: uv  ## Build every wheel and source archive into dist/
+	rm -rf dist
+	$(UV) build --quiet --all-packages --no-sources
+
+check-wheels: build  ## Test each wheel alone; takes PACKAGES, PYTHON, VERSIONS=lowest|newest, ARGS
+	$(CHECK) wheel --pytest="$(ARGS)" --packages $(PACKAGES)
+
+check-pip: build  ## Install rl-megatron from the wheels with pip, and run it
+	$(CHECK) pip
+
+check-git: uv  ## Install rl-megatron from the last commit with uv, and run it
+	$(CHECK) git
+
+check-py312: PYTHON := 3.12
+check-py312: VERSIONS := lowest
+check-py312: uv  ## check-git on Python 3.12 at the lower bounds; skipped without that Python
+	$(CHECK) git --optional
+
+release: uv  ## Check TAG, such as rl-cp-v0.1.0, and build that package alone into dist/
+	rm -rf dist
+	package=$$($(SCRIPT) tools/release.py "$$TAG") && $(UV) build --no-sources --package "$$package"
+
+pins: install  ## Move every version pin, and the exclude-newer date, up to yesterday or DATE
 	$(RUN) python tools/pins.py $(UV) $(DATE)
 	$(UV) sync
