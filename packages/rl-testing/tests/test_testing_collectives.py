@@ -36,6 +36,14 @@ def gathers(size):
     return lambda: dist.all_gather([torch.empty(size), torch.empty(size)], torch.ones(size))
 
 
+def gathers_flat(size):
+    return lambda: dist.all_gather_into_tensor(torch.empty(2 * size), torch.ones(size))
+
+
+def scatters_sum(size):
+    return lambda: dist.reduce_scatter_tensor(torch.empty(size), torch.ones(2 * size))
+
+
 def exchanges(gets):
     return lambda: dist.all_to_all_single(torch.empty(sum(gets)), torch.ones(2), gets, [1, 1])
 
@@ -48,6 +56,8 @@ MISMATCHES = {
     "root": (broadcasts, lambda: dist.broadcast(torch.ones(4), src=1), "root=1"),
     "barrier": (reduces, lambda: dist.barrier(), "rank 1 called barrier()"),
     "gather": (gathers(2), gathers(3), "all_gather(float32[3])"),
+    "flat gather": (gathers_flat(2), gathers_flat(3), "all_gather_into_tensor(float32[3])"),
+    "scattered sum": (scatters_sum(2), scatters_sum(3), "reduce_scatter_tensor(float32[3], op"),
     "splits": (exchanges([1, 1]), exchanges([2, 1]), "gets=[2, 1]"),
     "absent": (reduces, lambda: None, "rank 1 returned without joining"),
     "pair": (

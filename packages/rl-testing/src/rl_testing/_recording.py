@@ -23,7 +23,7 @@ from rl_testing._matching import Call, Unmatchable, Waiting
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _SITE_FRAMES = 4
-_ROOTED = {"broadcast", "reduce", "gather", "scatter"}
+_ROOTED = {"broadcast", "reduce", "gather", "gather_single", "scatter"}
 # Method: its public name, and the position of the argument whose tensors all ranks must agree on.
 _COLLECTIVES: dict[str, tuple[str, int | None]] = {
     "allreduce": ("all_reduce", 0),
@@ -35,6 +35,7 @@ _COLLECTIVES: dict[str, tuple[str, int | None]] = {
     "allgather_coalesced": ("all_gather_coalesced", 1),
     "allgather_into_tensor_coalesced": ("all_gather_into_tensor_coalesced", 1),
     "gather": ("gather", 1),
+    "gather_single": ("gather_single", 1),
     "scatter": ("scatter", 0),
     "reduce_scatter": ("reduce_scatter", 1),
     "_reduce_scatter_base": ("reduce_scatter_tensor", 0),
@@ -42,13 +43,24 @@ _COLLECTIVES: dict[str, tuple[str, int | None]] = {
     "barrier": ("barrier", None),
     "monitored_barrier": ("monitored_barrier", None),
 }
+_OTHERS = ("alltoall", "alltoall_base", "send", "recv", "recv_anysource")
+# Later releases of torch have a second name for these.
+_ALIASES = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+    "gather_into_tensor": "gather_single",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+}
 
 
 def record_collectives(send: Callable[[object], None]) -> None:
     """Report this process's communication through `send`, for the rest of its life."""
     recorder = _Recorder(send)
-    for method in (*_COLLECTIVES, "alltoall", "alltoall_base", "send", "recv", "recv_anysource"):
-        setattr(dist.ProcessGroup, method, recorder.wrap(method))
+    for method in (*_COLLECTIVES, *_OTHERS, *_ALIASES):
+        if hasattr(dist.ProcessGroup, method):
+            setattr(dist.ProcessGroup, method, recorder.wrap(method))
     dist.Work.wait = recorder.wrap_wait()  # type: ignore[method-assign]
 
 
@@ -60,6 +72,7 @@ class _Recorder:
 
     def wrap(self, method: str) -> Callable[..., Any]:
         original = getattr(dist.ProcessGroup, method)
+        method = _ALIASES.get(method, method)
 
         def recorded(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
             message = self._describe(group, method, [*args, *kwargs.values()])
