@@ -82,8 +82,12 @@ def make_samples(seed=0):
     """Groups of several sizes in no order, with every awkward kind of sample among them."""
     rng = random.Random(seed)
 
+    prompts = {}
+
     def sample(total, response, group, **fields):
         tokens = [rng.choice([2, 7, VOCAB - 1, rng.randrange(VOCAB)]) for _ in range(total)]
+        prompt = total - response
+        tokens[:prompt] = prompts.setdefault((group, prompt), tokens[:prompt])
         log_probs = [rng.uniform(-8.5, -6.5) for _ in range(response)]
         return Sample(tokens, response, rng.random(), group, rollout_log_probs=log_probs, **fields)
 
@@ -94,7 +98,8 @@ def make_samples(seed=0):
         sample(2, 1, 1),
         sample(33, 17, "b", rollout_id="cut"),
         sample(9, 0, 0),
-        sample(18, 9, "b"),
+        sample(25, 9, "b"),  # the same prompt as the first of its group
+        sample(17, 1, "b"),
         sample(12, 5, 1, loss_mask=[0] * 5),
         sample(25, 6, "b", rollout_id="cut"),
         sample(20, 11, "alone"),

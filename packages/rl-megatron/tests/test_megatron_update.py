@@ -211,7 +211,8 @@ def test_a_non_finite_gradient_changes_nothing(tiny):
             assert not math.isfinite(skipped["grad_norm"])
 
 
-def test_known_forward_passes_are_skipped(tiny):
+@pytest.mark.parametrize("share", [False, True])
+def test_known_results_are_not_computed_again(tiny, share):
     def count_tokens(config):
         trainer, seen = rl_megatron.Trainer(config), []
         for network in (trainer._policy, trainer._reference):
@@ -225,7 +226,8 @@ def test_known_forward_passes_are_skipped(tiny):
         return totals
 
     tokens = sum(len(sample.tokens) for sample in make_samples() if mask_of(sample).any())
-    config = make_config(tiny("llama"), algorithm={"kl_coef": 0.1, "epochs": 2})
+    tokens -= 2 * 16 * share  # three samples have one prompt of 16 tokens
+    config = make_config(tiny("llama"), {"share_prompts": share}, {"kl_coef": 0.1, "epochs": 2})
     # Two training passes; the reference's own pass is needed only once the policy has moved.
     assert on_ranks(count_tokens, config) == [[2 * tokens, 3 * tokens]]
 

@@ -40,6 +40,7 @@ class Layout(Section):
     max_tokens: Count = 2048
     distributed_optimizer: bool = False
     recompute: bool = False
+    share_prompts: bool = True
 
     @property
     def world_size(self) -> int:

@@ -4,6 +4,7 @@ Megatron's modules get a view of `torch` in which "cuda" means the CPU. The real
 which the caller and `transformers` use, changes only inside `cuda_tensor_methods`.
 """
 
+import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ from typing import Any
 from unittest import mock
 
 import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 class _Overlay(ModuleType):
@@ -68,6 +71,18 @@ def adapt_megatron() -> None:
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = _cpu_torch()
     random._get_cuda_rng_state, random._set_cuda_rng_state = _no_state, _nothing
+
+
+def keep_freed_memory() -> None:
+    """Let glibc reuse activations' memory, as torch's allocator does on a GPU.
+
+    By default it returns that memory to the kernel after each micro-batch, and faulting it in again
+    takes up to a fifth of an update.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is not None and not torch.cuda.is_available():
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
 
 
 @contextmanager

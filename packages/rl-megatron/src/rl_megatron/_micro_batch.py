@@ -12,6 +12,7 @@ from rl_attention import Packing
 from rl_megatron._config import TrainerConfig
 from rl_megatron._ranks import Ranks
 from rl_megatron._rollouts import Rollouts
+from rl_megatron._shared_prompts import bundle, find_sharing
 from rl_ppo_fused import KeptIds
 
 
@@ -19,6 +20,8 @@ class MicroBatch:
     """This rank's tokens of some samples. The ranks of a CP group build theirs together.
 
     Attributes:
+        tokens: The row that the model reads: one token for each of `positions`, then filler.
+        trained_rows: The row whose output scores each trained token.
         places: Where each trained token here lies in a column of `Rollouts`.
         chunks: In exact mode, the rows of each chunk of a sample.
         trained_bounds: The same chunks, as boundaries among the trained tokens.
@@ -35,13 +38,19 @@ class MicroBatch:
             rl_cp.Layout.from_group(ranks.cp, alignment=chunk),
             loss_masks=[sample.loss_mask for sample in samples],
             pad=False,
-            multiple_of=ranks.tp.size(),
-            min_tokens=1,  # Megatron's layers and pipeline cannot take an empty row
             device=device,
         )
-        bounds = packed.cu_seqlens[:-1].tolist()  # without the filler, which ends the row
-        self.positions = packed.positions[: bounds[-1]]
-        self.packing = Packing(bounds, positions=self.positions, group=ranks.cp)
+        self.packing = Packing(packed.cu_seqlens, positions=packed.positions, group=ranks.cp)
+        tokens, self.positions = packed.tokens, packed.positions
+        self.trained_rows = packed.trained_index
+        self.sharing = find_sharing(samples, device) if _shares_prompts(config) else None
+        if self.sharing is not None:
+            distinct, repeat = self.sharing
+            tokens, self.positions = tokens[distinct], self.positions[distinct]
+            self.trained_rows = repeat[self.trained_rows]
+        # Each TP rank takes an equal share of the row, and Megatron cannot pass on an empty one.
+        filler = -len(tokens) % ranks.tp.size() if len(tokens) else ranks.tp.size()
+        self.tokens = torch.nn.functional.pad(tokens, (0, filler))
         self.targets = packed.targets[packed.trained_index]
         places = rollouts.places(indices)
         self.places = packed.take_trained(places)
@@ -49,7 +58,7 @@ class MicroBatch:
         self.chunks: list[slice] = []
         self.trained_bounds = [0, len(self.targets)] if len(self.targets) else [0]
         if config.exact:
-            edges = [*(self.positions % chunk == 0).nonzero().flatten().tolist(), bounds[-1]]
+            edges = [*(self.positions % chunk == 0).nonzero().flatten().tolist(), len(tokens)]
             self.chunks = [slice(*pair) for pair in itertools.pairwise(edges)]
             trained = torch.searchsorted(packed.trained_index, torch.tensor(edges, device=device))
             self.trained_bounds = trained.unique().tolist()
@@ -75,15 +84,16 @@ def plan_micro_batches(
 
     Samples with no trained token are left out: they would change no result.
     """
-    layout, chosen = config.layout, sorted(set(indices).intersection(rollouts.trained))
+    layout, samples = config.layout, rollouts.samples
     group = layout.pp if layout.vpp > 1 else 1
-    mine: Sequence[Sequence[int]] = [()] * group
-    balance = 1.0
-    if chosen:
+
+    def place(units: list[list[int]], dp: int, rank: int) -> tuple[list[list[int]], float]:
+        if not units:
+            return [[]] * group, 1.0
         (step,) = rl_dpsched.plan(
-            [len(rollouts.samples[index].tokens) for index in chosen],
+            [sum(len(samples[index].tokens) for index in unit) for unit in units],
             rl_dpsched.Layout(
-                dp=layout.dp,
+                dp=dp,
                 cp=layout.cp,
                 tp=layout.tp,
                 micro_batch_group=group,
@@ -93,10 +103,21 @@ def plan_micro_batches(
             ),
             cost=cost,
         ).steps
-        mine, balance = step.ranks[ranks.dp.rank()], step.balance
-    return [
-        MicroBatch(rollouts, [chosen[i] for i in some], config, ranks) for some in mine
-    ], balance
+        return [[i for at in some for i in units[at]] for some in step.ranks[rank]], step.balance
+
+    chosen = sorted(set(indices).intersection(rollouts.trained))
+    mine, balance = place([[index] for index in chosen], layout.dp, ranks.dp.rank())
+    if _shares_prompts(config):
+        held = sorted(itertools.chain(*mine))
+        # DP ranks may now run different numbers of micro-batches; they meet only after the last.
+        if len(bundles := bundle(samples, held, layout.max_tokens)) < len(held):
+            mine, _ = place(bundles, 1, 0)
+    return [MicroBatch(rollouts, some, config, ranks) for some in mine], balance
+
+
+def _shares_prompts(config: TrainerConfig) -> bool:
+    # CP cuts each sample by its own length; in exact mode, neighbours must not affect a sum.
+    return config.layout.share_prompts and config.layout.cp == 1 and not config.exact
 
 
 def _joined(lists: Sequence[Sequence[int] | Tensor | None], device: torch.device) -> Tensor:

@@ -75,15 +75,15 @@ class Network:
     ) -> None:
         def forward_step(batches: Iterator[MicroBatch], stage: Any) -> tuple[Tensor, Callable]:
             batch, params = next(batches), PackedSeqParams()
-            row = Row(batch.packing, *self._rotary(batch.positions), batch.chunks)
+            row = Row(batch.packing, *self._rotary(batch.positions), batch.chunks, batch.sharing)
             self._context.row = params.row = row
-            output = stage(batch.packed.tokens[None], None, None, packed_seq_params=params)
+            output = stage(batch.tokens[None], None, None, packed_seq_params=params)
             return output, lambda output: finish(batch, output)
 
         def finish(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict]:
             # Every TP rank goes on to the same loss, so the backward only keeps its own share.
             tokens = gather_from_sequence_parallel_region(output.squeeze(0), False, self.ranks.tp)
-            loss = head(batch, tokens.index_select(0, batch.packed.trained_index))
+            loss = head(batch, tokens.index_select(0, batch.trained_rows))
             unused_count = output.new_zeros((), dtype=torch.int32)
             return output.new_zeros(()) if loss is None else loss, unused_count, {}
 

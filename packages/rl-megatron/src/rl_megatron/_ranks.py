@@ -40,6 +40,7 @@ def join(layout: Layout) -> Ranks:
         start_process_group()
     check_world_size(layout, dist.get_world_size())
     _cpu.adapt_megatron()
+    _cpu.keep_freed_memory()
     if not parallel_state.model_parallel_is_initialized():
         with without_stdout():
             parallel_state.initialize_model_parallel(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rl_attention import Packing, attention
 from rl_megatron._model import functions
 from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix
+from rl_megatron._shared_prompts import Sharing
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Row:
     cos: Tensor
     sin: Tensor
     chunks: Chunks
+    sharing: Sharing | None
 
 
 class Context:
@@ -86,10 +88,14 @@ class PackedAttention(_Layer):
         super().__init__(config)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
-        row, filler = self.context.row, len(q) - self.context.row.packing.tokens
+        row, filler = self.context.row, len(q) - len(self.context.row.cos)
         q, k, v = (x.squeeze(1)[:-filler] if filler else x.squeeze(1) for x in (q, k, v))
         q, k = (functions.Rotate.apply(x, row.cos, row.sin) for x in (q, k))
+        if row.sharing is not None:
+            q, k, v = (x.index_select(0, row.sharing.repeat) for x in (q, k, v))
         out = attention(q, k, v, row.packing, exact_chunk=self.context.math.exact_chunk).flatten(1)
+        if row.sharing is not None:
+            out = out.index_select(0, row.sharing.distinct)
         return (F.pad(out, (0, 0, 0, filler)) if filler else out).unsqueeze(1)
 
 
