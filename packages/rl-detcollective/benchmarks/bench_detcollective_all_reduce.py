@@ -39,7 +39,7 @@ def measure(rounds: int) -> list[tuple]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=30)
     options = parser.parse_args()
     rows = run_ranks(measure, options.ranks, args=(options.rounds,), timeout=600)[0]
     print(

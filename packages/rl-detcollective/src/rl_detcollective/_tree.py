@@ -78,8 +78,8 @@ def add_tree(leaves: Sequence[Tensor], out: Tensor, accumulate_float32: bool = F
         # One addition of halves already works in float32 and rounds once.
         widen = accumulate_float32 and out.dtype in HALVES and len(leaves) > 2
         torch.add(*_branches(leaves, torch.float32 if widen else out.dtype), out=out)
-    # Vector code, scalar tails and devices all make different NaNs. A maximum finds them fastest.
-    if out.dtype in FLOATS and (not out.is_cpu or math.isnan(out.max())):
+    # Vector code, scalar tails and devices all make different NaNs. A sum finds them fastest.
+    if out.dtype in FLOATS and (not out.is_cpu or math.isnan(out.sum())):
         out.masked_fill_(out.isnan(), torch.nan)
 
 
