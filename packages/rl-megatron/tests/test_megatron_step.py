@@ -93,7 +93,7 @@ def test_a_large_model_is_written_in_several_files(step, tmp_path):
 def test_resumed_steps_are_one_run_even_across_layouts(step, tiny, tmp_path):
     flags = (*PPO, "--set", "optimizer.critic_lr=3e-3", "--resume")
     step("out", *flags, "--dp", 2, "--tp", 2, "--distributed-optimizer", ranks=4)
-    step("out", *flags, "--pp", 2, ranks=2)
+    step("out", *flags, "--pp", 2, "--model", tmp_path / "out/hf", ranks=2)
     step("out", *flags, "--cp", 3, "--distributed-optimizer", ranks=3)
 
     reference = Reference(make_config(tiny("llama"), algorithm={"name": "ppo"}))

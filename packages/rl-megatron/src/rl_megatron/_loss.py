@@ -59,7 +59,7 @@ class PolicyLoss:
         self.log_probs = torch.zeros_like(targets.weights)
 
     def __call__(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
-        arguments = self._policy.head_arguments(batch) | {"entropy": True}
+        arguments: dict[str, Any] = self._policy.head_arguments(batch) | {"entropy": True}
         algorithm, targets = self._algorithm, self._targets
         drifted = algorithm.loss == "gspo" and targets.old_log_probs is not None
         by_sequence = algorithm.correction != "none" and algorithm.correction_level == "sequence"

@@ -1,7 +1,9 @@
 """Checks that run before any rank starts."""
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from rl_megatron._config import TrainerConfig
 from rl_megatron._data.rollouts import read_rollouts
@@ -10,6 +12,18 @@ from rl_megatron._errors import InputError
 from rl_megatron._manifest import read_manifest
 from rl_megatron._model.spec import ModelSpec
 from rl_megatron._run_folder import RunFolder
+
+T = TypeVar("T")
+
+
+def checked(prepare: Callable[[], T]) -> T:
+    """Run the checks. Inside a caller's job, one rank's refusal is raised on all."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_initialized():
+        return prepare()
+    from rl_megatron._ranks import together
+
+    return together(prepare)
 
 
 def find_samples(
@@ -39,13 +53,21 @@ def find_checkpoint(
     resume: bool | str | Path,
     overwrite: bool,
     config: TrainerConfig,
-    models: Sequence[ModelSpec | None],
+    models: tuple[ModelSpec, ModelSpec | None],
     files: Iterable[Path | None],
 ) -> Path | None:
     """Where the run starts from, having checked that it may write to `out`."""
-    specs = [spec for spec in models if spec is not None]
-    inputs = [*(spec.folder for spec in specs), *(file for file in files if file is not None)]
-    checkpoint = RunFolder(out).starting_point(resume, overwrite, inputs)
+    (policy, reference), folder = models, RunFolder(out)
+    checkpoint = folder.starting_point(resume, overwrite)
+    inputs = [*files, reference.folder if reference else None]
+    # A run that goes on here takes only the config from the model, and writes it back.
+    if checkpoint is None or not folder.is_own(checkpoint):
+        inputs.append(policy.folder)
+    for path in inputs:
+        if path is not None and folder.would_replace(path):
+            raise InputError(
+                f"--out {out}: the run would replace its own input, {path}; use another folder"
+            )
     if checkpoint is not None:
-        read_manifest(checkpoint, specs[0].shapes(), config.algorithm.has_critic)
+        read_manifest(checkpoint, policy.shapes(), config.algorithm.has_critic)
     return checkpoint

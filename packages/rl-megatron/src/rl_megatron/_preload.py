@@ -2,10 +2,10 @@
 
 import importlib
 
-import rl_ppo_fused
 import torch
-from rl_detcollective import ExactSum
 
+import rl_ppo_fused
+from rl_detcollective import ExactSum
 from rl_megatron._quiet import quiet_libraries
 
 quiet_libraries()

@@ -15,8 +15,9 @@ from rl_megatron._files import remove_folder, replace_text, writing
 from rl_megatron._manifest import MANIFEST
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
-_RESULTS = (*_LOGS, "checkpoints", "hf", "tensorboard")
-CONFIG = "resolved.toml"
+_FOLDERS = ("checkpoints", "hf", "tensorboard")
+_RESULTS = (*_LOGS, *_FOLDERS)
+_CONFIG = "resolved.toml"
 
 
 class RunFolder:
@@ -33,21 +34,13 @@ class RunFolder:
         whole = [path for path in paths if re.fullmatch(r"step-\d+", path.name)]
         return sorted(whole, key=lambda path: int(path.name.removeprefix("step-")))
 
-    def starting_point(
-        self, resume: bool | str | Path, overwrite: bool, inputs: Iterable[Path]
-    ) -> Path | None:
+    def starting_point(self, resume: bool | str | Path, overwrite: bool) -> Path | None:
         """The checkpoint to go on from, if any. Refuses to disturb another run; writes nothing."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out {self.path}: this is a file, not a folder")
-        for path in inputs:
-            if any(path.resolve().is_relative_to((self.path / n).resolve()) for n in _RESULTS):
-                raise InputError(
-                    f"--out {self.path}: the run would replace its own input, {path}. Use another "
-                    "folder, or give the first model again with --resume"
-                )
-        if resume and overwrite and self._is_own(resume):
+        if resume and overwrite and self.is_own(resume):
             raise InputError("--resume keeps this run and --overwrite discards it; give only one")
-        if resume and self._is_own(resume):
+        if resume and self.is_own(resume):
             found = self.checkpoints()
             if not found and self.model.exists() and not (self.path / "checkpoints").exists():
                 raise InputError(f"--resume: {self.path} has a trained model but no checkpoint")
@@ -68,14 +61,16 @@ class RunFolder:
     def begin(self, config: TrainerConfig, checkpoint: Path | None, step: int) -> None:
         """Drop whatever was logged after `step`, or everything unless the run goes on here."""
         with writing(self.path):
-            if checkpoint is None or not self._is_own(checkpoint):
-                for name in _RESULTS:
-                    (remove_folder if name not in _LOGS else _unlink)(self.path / name)
+            if checkpoint is None or not self.is_own(checkpoint):
+                for name in _FOLDERS:
+                    remove_folder(self.path / name)
+                for name in _LOGS:
+                    (self.path / name).unlink(missing_ok=True)
             self.path.mkdir(parents=True, exist_ok=True)
             for log in (self.path / name for name in _LOGS):
                 if log.exists():
                     _cut_after(log, step)
-        replace_text(self.path / CONFIG, dump_config(config))
+        replace_text(self.path / _CONFIG, dump_config(config))
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """JSON has no NaN or infinity, so those are written as null."""
@@ -97,6 +92,7 @@ class RunFolder:
             self._board.flush()
 
     def before_saving(self) -> None:
+        """With this folder there, a model with no checkpoint is known for a save cut short."""
         with writing(self.path):
             (self.path / "checkpoints").mkdir(exist_ok=True)
 
@@ -111,7 +107,10 @@ class RunFolder:
         if self._board is not None:
             self._board.close()
 
-    def _is_own(self, resume: bool | str | Path) -> bool:
+    def would_replace(self, path: Path) -> bool:
+        return any(path.resolve().is_relative_to((self.path / n).resolve()) for n in _RESULTS)
+
+    def is_own(self, resume: bool | str | Path) -> bool:
         if isinstance(resume, bool):
             return True
         source, own = Path(resume).resolve(), self.path.resolve()
@@ -123,16 +122,14 @@ class RunFolder:
             file.write(text)
 
 
-def _unlink(path: Path) -> None:
-    path.unlink(missing_ok=True)
-
-
 def _cut_after(log: Path, step: int) -> None:
     with log.open("r+b") as file:
         kept = 0
         for line in file:
-            # A killed run may have left half a line.
-            if not line.endswith(b"\n") or (line.strip() and json.loads(line)["step"] > step):
+            if not line.endswith(b"\n"):  # a killed run may leave half a line
+                break
+            logged = re.match(rb'\{"step": (\d+)', line)  # any other line is the user's, and stays
+            if logged and int(logged[1]) > step:
                 break
             kept += len(line)
         file.truncate(kept)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rl_megatron._config import TrainerConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._model.spec import find_models
-from rl_megatron._preflight import find_checkpoint, find_samples
+from rl_megatron._preflight import checked, find_checkpoint, find_samples
 
 if TYPE_CHECKING:
     from rl_megatron._loss import CustomLoss
@@ -29,10 +29,14 @@ def step(
     It starts the layout's ranks, or joins them if the job has them already. `resume` is `True` to
     go on from the run in `out`, if there is one, or the folder of another run or checkpoint.
     """
-    models = find_models(config)
-    samples = find_samples(rollouts, models[0], config, reward_key)
-    source = Path(rollouts) if isinstance(rollouts, str | Path) else None
-    checkpoint = find_checkpoint(Path(out), resume, overwrite, config, models, [source])
+
+    def prepare() -> tuple[Sequence[Sample], Path | None]:
+        models = find_models(config)
+        samples = find_samples(rollouts, models[0], config, reward_key)
+        source = Path(rollouts) if isinstance(rollouts, str | Path) else None
+        return samples, find_checkpoint(Path(out), resume, overwrite, config, models, [source])
+
+    samples, checkpoint = checked(prepare)
 
     from rl_megatron._launch import launch
 

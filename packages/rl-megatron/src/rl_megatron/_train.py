@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rl_megatron._config import RunConfig
 from rl_megatron._errors import InputError
 from rl_megatron._model.spec import find_models
-from rl_megatron._preflight import find_checkpoint
+from rl_megatron._preflight import checked, find_checkpoint
 from rl_megatron._sampler import Sampler
 from rl_megatron._task import Task, encode_task, find_reward, read_task_prompts
 
@@ -46,11 +46,14 @@ def train(
             "exact cannot vouch for another sampler's answers; sample them yourself and call "
             "Trainer.update, which is exact for the same samples"
         )
-    prompts = read_task_prompts(config, find_reward(config, reward))
-    models = find_models(config)
-    files = [config.data.prompts, config.data.eval_prompts]
-    checkpoint = find_checkpoint(config.out, resume, overwrite, config, models, files)
-    task = encode_task(config, models[0], prompts)
+
+    def prepare() -> tuple[Task, Path | None]:
+        prompts = read_task_prompts(config, find_reward(config, reward))
+        models, files = find_models(config), [config.data.prompts, config.data.eval_prompts]
+        checkpoint = find_checkpoint(config.out, resume, overwrite, config, models, files)
+        return encode_task(config, models[0], prompts), checkpoint
+
+    task, checkpoint = checked(prepare)
 
     from rl_megatron._launch import launch
 

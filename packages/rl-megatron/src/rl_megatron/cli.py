@@ -131,8 +131,9 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(command=run)
         for flag, (key, options) in flags.items():
-            shown = {} if {"action", "choices"} & options.keys() else {"metavar": flag[2:].upper()}
-            sub.add_argument(flag, dest=key, **options, **shown)
+            if not {"action", "choices"} & options.keys():
+                options = options | {"metavar": flag[2:].upper()}
+            sub.add_argument(flag, dest=key, **options)
         if flags:
             sub.add_argument(
                 "--set",
