@@ -1,13 +1,13 @@
 """The output layer, cut into tiles of tokens and blocks of ids."""
 
-import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -136,7 +136,7 @@ class Head:
             _multiply(hidden, self._operand(self.weight[block]).T, logits)
             return self.kernels.partials(logits, rows.columns(block), self.settings.entropy)
 
-        return torch.stack(self._map_blocks(of_block))
+        return torch.stack(list(self._map_blocks(of_block)))
 
     def backpropagate(
         self,
@@ -167,14 +167,15 @@ class Head:
             grads.add_to_weight(block, grad.T, hidden)
             return None if grads.hidden is None else _multiply(grad, weight)
 
-        terms = self._map_blocks(of_block)
+        leaves: dict[int, Tensor] = {}
+        for index, term in enumerate(self._map_blocks(of_block)):
+            leaf = index // self.blocks_per_leaf
+            if term is not None:
+                leaves[leaf] = _add_quietly(leaves[leaf], term) if leaf in leaves else term
         if grads.hidden is not None:
-            leaves = []
-            for first in range(0, len(terms), self.blocks_per_leaf):
-                real = [t for t in terms[first : first + self.blocks_per_leaf] if t is not None]
-                leaf = real or [torch.zeros_like(grads.hidden[tile])]
-                leaves.append(functools.reduce(Tensor.add_, leaf))
-            grads.hidden[tile] = tree_sum(leaves)
+            padding = grads.hidden.new_zeros(())
+            count = len(self.blocks) // self.blocks_per_leaf
+            grads.hidden[tile] = tree_sum([leaves.get(leaf, padding) for leaf in range(count)])
 
     def backpropagate_all(
         self,
@@ -224,12 +225,12 @@ class Head:
         ]
         return blocks, len(blocks) * leaf // local_vocab
 
-    def _map_blocks(self, function: Callable[[int], R]) -> list[R]:
+    def _map_blocks(self, function: Callable[[int], R]) -> Iterator[R]:
         indices = range(len(self.blocks))
-        enough_to_share = len(indices) >= 4 * torch.get_num_threads()
+        enough_to_share = len(indices) >= 3 * torch.get_num_threads()
         if self.device.type == "cpu" and (self.settings.order is not None or enough_to_share):
             return map_single_threaded(function, indices)
-        return [function(index) for index in indices]
+        return map(function, indices)
 
     def _logits(self, index: int, tokens: int) -> Tensor:
         return self.workspace[index][: tokens * _length(self.blocks[index])].view(tokens, -1)
@@ -310,6 +311,15 @@ def _multiply(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool 
     if add:
         return torch.addmm(out, left, right, out_dtype=torch.float32, out=out)
     return torch.mm(left, right, out_dtype=torch.float32, out=out)
+
+
+def _add_quietly(total: Tensor, term: Tensor) -> Tensor:
+    """`total.add_(term)`, without waking torch's CPU threads while the blocks have the cores."""
+    if not total.is_cpu:
+        return total.add_(term)
+    with np.errstate(all="ignore"):
+        np.add(total.numpy(), term.numpy(), out=total.numpy())
+    return total
 
 
 def _length(span: slice) -> int:

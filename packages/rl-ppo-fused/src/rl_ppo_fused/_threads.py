@@ -4,7 +4,8 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -27,11 +28,11 @@ def run_native(function: int, argument: int, threads: int) -> None:
     elif (openmp_parallel := _openmp_parallel()) is not None:
         openmp_parallel(function, argument, torch.get_num_threads(), 0)
     else:
-        map_single_threaded(_NativeFunction(function), [argument] * threads)
+        list(map_single_threaded(_NativeFunction(function), [argument] * threads))
 
 
-def map_single_threaded(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`function` of each item, without grad, where each call has one thread for its operations.
+def map_single_threaded(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """`function` of each item, in order and without grad. Each call has one thread to itself.
 
     The bits of a BLAS product depend on how many threads share it.
     """
@@ -43,11 +44,15 @@ def map_single_threaded(function: Callable[[T], R], items: Sequence[T]) -> list[
             return function(item)
 
     if threads == 1:
-        return [call(item) for item in items]
+        yield from map(call, items)
+        return
     pool = _pool(os.getpid(), threads)
-    futures = [pool.submit(call, item) for item in items]
-    wait(futures)  # all of them, so that none is still writing when an error is raised
-    return [future.result() for future in futures]
+    futures = deque(pool.submit(call, item) for item in items)
+    try:
+        while futures:
+            yield futures.popleft().result()
+    finally:
+        wait(futures)  # so that none is still writing when an error is raised
 
 
 @functools.cache
