@@ -80,6 +80,6 @@ release: uv  ## Check TAG, such as rl-cp-v0.1.0, and build that package alone in
 	rm -rf dist
 	package=$$($(SCRIPT) tools/release.py "$$TAG") && $(UV) build --no-sources --package "$$package"
 
-pins: install  ## Move every version pin, and the exclude-newer date, up to yesterday or DATE
-	$(RUN) python tools/pins.py $(UV) $(DATE)
+pins: uv  ## Move every version pin, and the exclude-newer date, up to yesterday or DATE
+	$(SCRIPT) tools/pins.py $(UV) $(DATE)
 	$(UV) sync

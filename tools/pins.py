@@ -7,22 +7,29 @@ import datetime
 import json
 import subprocess
 import sys
-from pathlib import Path
+from collections import Counter
 
-PYPROJECT = Path(__file__).resolve().parents[1] / "pyproject.toml"
+from workspace import ROOT, name_of
+
+PYPROJECT = ROOT / "pyproject.toml"
 MARKER = "# Everything below is written by `make pins`.\n"
 
 
+def run_uv(uv: str, *arguments: str) -> str:
+    command = [uv, "--project", str(ROOT), *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
 def resolve(uv: str) -> list[str]:
-    """The newest allowed version of everything, each with the markers that it applies under."""
-
-    def run(*arguments: str) -> str:
-        command = [uv, "--project", str(PYPROJECT.parent), *arguments]
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-    run("lock", "--upgrade")
+    """The newest allowed version of everything."""
+    run_uv(uv, "lock", "--upgrade")
     everything = ("--all-packages", "--all-extras", "--all-groups", "--no-emit-workspace")
-    return run("export", *everything, "--no-hashes", "--no-header", "--no-annotate").splitlines()
+    bare = ("--no-hashes", "--no-header", "--no-annotate")
+    pins = run_uv(uv, "export", *everything, *bare).splitlines()
+    # A marker is needed only to choose between versions. Others make uv solve for platforms
+    # that torch has no wheels for.
+    versions = Counter(map(name_of, pins))
+    return [pin if versions[name_of(pin)] > 1 else pin.partition(" ;")[0] for pin in pins]
 
 
 def resolve_build_backend(uv: str, date: str) -> list[str]:
@@ -47,10 +54,11 @@ def main(uv: str, day: str | None = None) -> None:
     try:
         pins = as_toml("build-constraint-dependencies", resolve_build_backend(uv, date))
         pins += as_toml("constraint-dependencies", resolve(uv))
+        PYPROJECT.write_text(unpinned + pins)
+        run_uv(uv, "lock")
     except BaseException:
         PYPROJECT.write_text(original)
         raise
-    PYPROJECT.write_text(unpinned + pins)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def type_text(kind: Any) -> str:
     """A type without its module, which moves between releases of Python and torch."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if isinstance(kind, str | typing.ForwardRef):
-        return getattr(kind, "__forward_arg__", kind)
+        return kind if isinstance(kind, str) else kind.__forward_arg__
     if isinstance(kind, list):
         return f"[{', '.join(map(type_text, kind))}]"
     if origin in (typing.Union, types.UnionType):
