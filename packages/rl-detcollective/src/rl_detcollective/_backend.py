@@ -108,6 +108,10 @@ class TreeGroup(dist.ProcessGroup):
         ]
         return self._sum("reduce_scatter", inputs, outs, opts)
 
+    # Later releases of torch call these two by other names.
+    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+
     def barrier(self, *args: Any, **kwargs: Any) -> dist.Work:
         for collective in self._collectives.values():
             collective._runner.drain()
