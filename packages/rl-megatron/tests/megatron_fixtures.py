@@ -127,17 +127,18 @@ def skip_without_devices(ranks):
         pytest.skip(f"needs {ranks} GPUs, or none")
 
 
-def on_ranks(function, config, *args, **options):
+def on_ranks(function, config, *args):
     """Each rank's result of `function(config, *args)`."""
-    skip_without_devices(config.layout.world_size)
-    return run_ranks(
-        function,
-        config.layout.world_size,
-        args=(config, *args),
-        preload=PRELOAD,
-        backend=BACKEND,
-        **{"timeout": 240} | options,
-    )
+    ranks = config.layout.world_size
+    skip_without_devices(ranks)
+
+    def run():
+        # On torch 2.16, megatron-core 0.19 cannot read back a tensor that plain pickle wrote.
+        torch.save(function(config, *args), buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    results = run_ranks(run, ranks, preload=PRELOAD, backend=BACKEND, timeout=240)
+    return [torch.load(io.BytesIO(result), "cpu", weights_only=True) for result in results]
 
 
 def layout_id(value):

@@ -159,7 +159,7 @@ def test_bfloat16_keeps_float32_master_weights(tmp_path, sharded):
 
 @pytest.mark.parametrize("layout", [{"dp": 3}, {"cp": 2, "pp": 2, "vpp": 2}], ids=layout_id)
 def test_ranks_and_batches_with_nothing_to_train(tiny, layout):
-    two = [Sample([5, 6], 1, 1.0, 0), Sample([5, 9], 1, 0.0, 0)]
+    two = [Sample([4, 5, 6], 1, 1.0, 0), Sample([4, 5, 9], 1, 0.0, 0)]
     masked = [Sample([5, 6, 7], 2, 1.0, 0, loss_mask=[0, 0]), Sample([5], 0, 0.0, 0)]
     config = make_config(tiny("llama"), layout, {"name": "gspo", "epochs": 2})
 

@@ -15,6 +15,8 @@ from unittest import mock
 
 import torch
 
+from rl_megatron._megatron import tensor_parallel
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
@@ -65,11 +67,10 @@ def adapt_megatron() -> None:
     """Point the Megatron modules imported so far at the CPU."""
     if torch.cuda.is_available():
         return
-    from megatron.core.tensor_parallel import random
-
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = _cpu_torch()
+    random = tensor_parallel.random
     random._get_cuda_rng_state, random._set_cuda_rng_state = _no_state, _nothing
 
 

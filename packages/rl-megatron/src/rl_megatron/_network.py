@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
 from rl_megatron._config import TrainerConfig
+from rl_megatron._megatron import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    PackedSeqParams,
+    get_forward_backward_func,
+    tensor_parallel,
+)
 from rl_megatron._micro_batch import MicroBatch
 from rl_megatron._model.arithmetic import Arithmetic, Matrix
 from rl_megatron._model.build import build_stages
@@ -82,7 +85,8 @@ class Network:
 
         def finish(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict]:
             # Every TP rank goes on to the same loss, so the backward only keeps its own share.
-            tokens = gather_from_sequence_parallel_region(output.squeeze(0), False, self.ranks.tp)
+            gather = tensor_parallel.gather_from_sequence_parallel_region
+            tokens = gather(output.squeeze(0), False, self.ranks.tp)
             loss = head(batch, tokens.index_select(0, batch.trained_rows))
             unused_count = output.new_zeros((), dtype=torch.int32)
             return output.new_zeros(()) if loss is None else loss, unused_count, {}

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from rl_megatron import _cpu
 from rl_megatron._config import TrainerConfig
+from rl_megatron._megatron import OptimizerConfig, get_megatron_optimizer
 from rl_megatron._model.arithmetic import Arithmetic, main_grad
 from rl_megatron._model.weights import Weight
 

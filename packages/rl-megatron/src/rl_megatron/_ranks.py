@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
 
 from rl_megatron import _cpu
 from rl_megatron._config import Layout
 from rl_megatron._errors import InputError, RunError
 from rl_megatron._launch import check_world_size, launched_size, start_process_group
+from rl_megatron._megatron import parallel_state, tensor_parallel
 from rl_megatron._quiet import without_stdout
 
 T = TypeVar("T")

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core.distributed import finalize_model_grads
 from torch import Tensor, nn
 
+from rl_megatron._megatron import finalize_model_grads
 from rl_megatron._model.weights import Weight
 from rl_megatron._ranks import Ranks
 

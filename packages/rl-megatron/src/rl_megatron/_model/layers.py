@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from rl_attention import Packing, attention
+from rl_megatron._megatron import TransformerConfig
 from rl_megatron._model import functions
 from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix
 from rl_megatron._shared_prompts import Sharing
@@ -123,6 +123,8 @@ class GatedMLP(_Layer):
 
 class Embedding(_Layer):
     """Takes over Megatron's vocabulary-parallel table, which its tied-weight code looks for."""
+
+    scatter_to_sequence_parallel = True  # tells GPTModel that the output is this rank's share
 
     def __init__(self, config: TransformerConfig, word_embeddings: Any) -> None:
         super().__init__(config)
