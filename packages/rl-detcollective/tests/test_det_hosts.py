@@ -23,7 +23,7 @@ def expected():
 
 
 def test_two_network_namespaces_match_one_host(expected, tmp_path):
-    cable = ["ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    cable = ["ip", "link", "add", "left", "type", "veth", "peer", "name", "right"]
     try:
         subprocess.run([*PRIVATE_NETWORK, *cable], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError) as error:
