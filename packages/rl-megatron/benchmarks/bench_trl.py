@@ -15,7 +15,7 @@ from workloads import MODEL, in_new_process, make_samples, time_updates
 GROUP_SIZE = 8
 
 
-def time_trl(samples: list, updates: int, batch_size: int, recompute: bool) -> dict:
+def time_trl(samples: list, updates: int, batch_size: int) -> dict:
     import datasets
     import torch
     import transformers
@@ -47,7 +47,7 @@ def time_trl(samples: list, updates: int, batch_size: int, recompute: bool) -> d
             num_generations=GROUP_SIZE,
             max_completion_length=max(sample.response_length for sample in samples),
             loss_type="grpo",
-            gradient_checkpointing=recompute,
+            gradient_checkpointing=False,  # on by default, and slower
             model_init_kwargs={"dtype": torch.float32},
             bf16=False,
             use_cpu=not torch.cuda.is_available(),
@@ -74,8 +74,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=2)
     parser.add_argument("--prompt-length", type=int, default=64)
-    parser.add_argument("--max-tokens", type=int, nargs="*", default=[1024])
-    parser.add_argument("--trl-batch-sizes", type=int, nargs="*", default=[2, 4, 8])
+    parser.add_argument("--max-tokens", type=int, nargs="*", default=[2048])
+    parser.add_argument("--trl-batch-sizes", type=int, nargs="*", default=[1, 2, 4])
+    parser.add_argument("--no-share-prompts", dest="share", action="store_false")
     options = parser.parse_args()
     if importlib.util.find_spec("trl") is None:
         print("TRL is not installed, so only Lockstep runs; `make bench-trl` runs both")
@@ -95,11 +96,11 @@ def main() -> None:
     ours, theirs = [], []
     for tokens, size in itertools.zip_longest(options.max_tokens, options.trl_batch_sizes):
         if tokens:
-            settings = {"layout": {"max_tokens": tokens}}
+            settings = {"layout": {"max_tokens": tokens, "share_prompts": options.share}}
             found = in_new_process(time_updates, samples, options.updates, settings)
             ours.append(report(f"Lockstep, max_tokens {tokens}", found))
         if size:
-            found = in_new_process(time_trl, samples, options.updates, size, False)
+            found = in_new_process(time_trl, samples, options.updates, size)
             theirs.append(report(f"TRL, batch size {size}", found))
     if ours and theirs:
         best, rival = (min(side, key=lambda found: found["seconds"]) for side in (ours, theirs))

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from rl_megatron._config import Layout
 from rl_megatron._errors import InputError, RunError
@@ -100,6 +101,7 @@ def _run_rank(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks on Ctrl-C
     quiet_libraries()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed rank would leak
     torch.set_num_threads(threads)
     watcher = threading.Thread(target=_end_with_parent, daemon=True)
     watcher.start()

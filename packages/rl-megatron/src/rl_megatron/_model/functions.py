@@ -13,15 +13,18 @@ from torch.autograd import Function
 from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix
 
 
-class Expand(Function):
+class _Product(Function):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        x, _, *ctx.call = inputs
+        ctx.save_for_backward(x)
+
+
+class Expand(_Product):
     """A column-parallel product: a share of the tokens in, a share of the columns out."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, _param: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks
-    ) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.call = matrix, math, chunks
+    def forward(x: Tensor, _: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks) -> Tensor:
         return math.expand(math.gather_tokens(x), matrix, chunks)
 
     @staticmethod
@@ -31,15 +34,11 @@ class Expand(Function):
         return math.contract(grad, matrix, chunks), None, None, None, None
 
 
-class Contract(Function):
+class Contract(_Product):
     """A row-parallel product: a share of the columns in, a share of the tokens out."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, _param: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks
-    ) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.call = matrix, math, chunks
+    def forward(x: Tensor, _: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks) -> Tensor:
         return math.contract(x, matrix, chunks)
 
     @staticmethod
@@ -50,15 +49,11 @@ class Contract(Function):
         return math.expand(grad, matrix, chunks), None, None, None, None
 
 
-class GatedContract(Function):
+class GatedContract(_Product):
     """SwiGLU, then `Contract`. The activation is computed again in the backward, not stored."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, _param: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks
-    ) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.call = matrix, math, chunks
+    def forward(x: Tensor, _: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks) -> Tensor:
         return math.contract(math.swiglu(*x.chunk(2, -1)), matrix, chunks)
 
     @staticmethod
