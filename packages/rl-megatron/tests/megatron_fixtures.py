@@ -93,7 +93,7 @@ def make_samples(seed=0):
 
     return [
         sample(131, 120, 0),
-        sample(10, 2, 1),  # at zigzag CP 2, rank 0 scores only the last token
+        sample(10, 2, 1),  # at zigzag CP 2, rank 0 scores none of it
         sample(47, 30, 0, loss_mask=[int(at % 7 < 4) for at in range(30)]),
         sample(2, 1, 1),
         sample(33, 17, "b", rollout_id="cut"),

@@ -137,6 +137,13 @@ def test_a_run_stored_in_format_1_still_resumes(tmp_path):
     assert gains.tolist() == pytest.approx(expected["model.norm.weight"], abs=1e-6)
 
 
+def test_a_non_finite_gradient_is_announced_and_logged_as_null(step, tmp_path):
+    printed = step("out", "--set", "algorithm.entropy_coef=1e300")
+    assert "the gradient was not finite, so its update was skipped" in printed
+    (logged,) = read_metrics(tmp_path / "out")
+    assert (logged["grad_norm"], logged["skipped"]) == (None, 1)
+
+
 def test_another_run_is_never_overwritten_unasked(step, tmp_path):
     step("out")
     (tmp_path / "out/notes.txt").write_text("mine")

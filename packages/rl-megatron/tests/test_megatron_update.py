@@ -186,6 +186,23 @@ def test_a_custom_loss_of_one_and_a_half_is_logged_as_that(tiny, cp):
     )
 
 
+def test_the_final_reward_lands_on_the_cp_rank_that_scores_the_last_token(tiny):
+    def advantages_here(config):
+        seen = []
+
+        def record(inputs):
+            seen.extend(inputs.advantages.tolist())
+            return inputs.log_probs
+
+        rl_megatron.Trainer(config, loss=record).update([Sample(list(range(10)), 2, 1.0, 0)])
+        return seen
+
+    algorithm = {"name": "ppo", "gae_lambda": 0.5, "whiten": False}
+    whole, split = (make_config(tiny("llama"), {"cp": cp}, algorithm) for cp in (1, 2))
+    assert on_ranks(advantages_here, whole) == [[0.5, 1.0]]
+    assert on_ranks(advantages_here, split) == [[], [0.5, 1.0]]
+
+
 def test_the_end_token_is_trained_although_it_is_the_pad_id(tiny):
     config, sample = make_config(tiny("llama"), {"tp": 2}), Sample([5, 6, 2], 2, 0.0, 0)
     (found,) = on_ranks(lambda config: rl_megatron.Trainer(config).log_probs([sample]), config)[0]
