@@ -207,3 +207,20 @@ def test_bad_arguments(change, error, message):
 def test_bad_calls(change, message):
     with pytest.raises(ValueError, match=message):
         VisionAttention(32, 4, 32, True, "sdpa")(**{"x": torch.zeros(1, 7, 32), **change})
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_the_default_back_end_runs_cpu_tensors_on_any_host(has_gpu, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+        layer = VisionAttention(32, 4, 32, True).double()
+    assert layer.pass_strided_qkv is has_gpu
+    x = torch.randn(TOKENS, 32).double()
+    q, k, v = layer.qkv_proj(x).view(TOKENS, 3, 4, 8).unbind(1)
+    expected = layer.proj(dense(q, k, v, LENGTHS, causal=False).flatten(1))
+    torch.testing.assert_close(layer(x[None], cu_seqlens=bounds(LENGTHS))[0], expected)
+
+
+def test_a_back_end_asked_for_by_name_is_not_replaced():
+    with pytest.raises(ValueError, match="back end 'triton' cannot run this call"):
+        VisionAttention(32, 4, 32, True, "triton_attn").double()(torch.zeros(1, 7, 32).double())

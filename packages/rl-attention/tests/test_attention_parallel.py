@@ -1,6 +1,8 @@
 """Context parallelism on real process groups."""
 
+import tomllib
 from itertools import product
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,7 +20,7 @@ from attention_reference import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl_attention import Packing, attention
+from rl_attention import PackedAttention, Packing, attention
 from rl_testing import run_ranks
 
 LENGTHS = [5, 0, 1, 150, 2, 67]
@@ -162,3 +164,38 @@ def fail_on_one_rank():
 
 def test_a_fault_on_one_rank_raises_on_all_and_leaves_the_group_usable():
     assert run_ranks(fail_on_one_rank, 2, timeout=60) == [(4, 4, 16)] * 2
+
+
+def fail_in_one_ranks_layer():
+    group, rank = dist.group.WORLD, dist.get_rank()
+    torch.manual_seed(0)
+    layer, x, tables = PackedAttention(16, 2), torch.randn(8, 16), torch.randn(2, 8, 4)
+    rows = torch.arange(4) + 4 * rank
+    good = {"x": x[rows], "position_embeddings": tuple(tables[:, rows])}
+    for prepared, (change, error, message) in product(
+        (False, True),
+        [
+            ({"position_embeddings": tuple(tables)}, ValueError, "rotary cos and sin must be"),
+            ({"position_embeddings": (None, None)}, TypeError, "a pair of tensors"),
+            ({"x": x[rows, :15]}, ValueError, "x must be"),
+            ({"x": x[rows].double()}, RuntimeError if rank else ValueError, "dtype"),
+        ],
+    ):
+        split = {"cu_seqlens": [0, 4], "positions": rows, "group": group}
+        if prepared:
+            split = {"cu_seqlens": Packing(**split)}
+        with pytest.raises(error, match=message if rank else f"rank 1: .*{message}"):
+            layer(**{**good, **(change if rank else {})}, **split)
+        torch.testing.assert_close(layer(**good, **split), layer(x, [0, 8], tuple(tables))[rows])
+
+
+def test_a_fault_before_attention_in_one_ranks_layer_raises_on_all():
+    run_ranks(fail_in_one_ranks_layer, 2, timeout=20)
+
+
+def test_numpy_is_a_dependency_since_torch_reads_gathered_objects_through_it():
+    project = Path(__file__).parents[1] / "pyproject.toml"
+    if not project.exists():
+        pytest.skip("needs the package's source tree")
+    needs = tomllib.loads(project.read_text())["project"]["dependencies"]
+    assert any(need.startswith("numpy") for need in needs)

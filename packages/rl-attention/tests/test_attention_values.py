@@ -15,6 +15,7 @@ from attention_reference import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -69,9 +70,19 @@ def test_backward_with_few_and_many_threads(threads, monkeypatch):
     assert_close(differentiate(attention, tensors, bounds(lengths)), oracle(tensors, lengths))
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("mask", MASKS, ids=str)
-def test_the_sdpa_path_of_other_devices(mask, monkeypatch):
+def test_the_sdpa_path_of_other_devices(mask, fused, monkeypatch):
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+
+    def without_grouped_heads(q, k, v, *args, **options):  # as CUDA's fused float32 kernel
+        assert q.shape[1] == k.shape[1] == v.shape[1]
+        return sdpa(q, k, v, *args, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", without_grouped_heads)
     monkeypatch.setattr(_sdpa, "_choose_kernel", lambda q: (Portable, q.dtype))
+    if fused:
+        monkeypatch.setattr(Portable, "is_fused", lambda q: True)
     tensors = inputs(LENGTHS)
     got = differentiate(attention, tensors, bounds(LENGTHS), **mask)
     assert_close(got, oracle(tensors, LENGTHS, **mask))
@@ -144,6 +155,36 @@ def test_no_tensor_grows_with_the_square_of_the_tokens(options):
             differentiate(attention, inputs([tokens], 1, 1, 4), [0, tokens], **options)
         largest.append(mode.largest)
     assert largest[1] <= 2 * largest[0]
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_device_without_a_fused_kernel_holds_no_square_of_scores(causal, monkeypatch):
+    monkeypatch.setattr(_sdpa, "_choose_kernel", lambda q: (Portable, q.dtype))
+    tokens = 3200
+    with sdpa_kernel(SDPBackend.MATH), LargestStorage() as mode:
+        differentiate(attention, inputs([tokens], 2, 1, 4), [0, tokens], causal=causal)
+    assert mode.largest <= 2 * 2 * 256 * tokens * 4  # two bands of two heads
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"),
+    [(torch.float32, 64), (torch.float32, 6), (torch.float16, 64), (torch.float64, 16)],
+    ids=str,
+)
+def test_sdpa_on_a_gpu_is_right_and_holds_no_square_of_scores(dtype, head_dim, causal):
+    def run(tensors, lengths):
+        return differentiate(attention, tensors, bounds(lengths), causal=causal, backend="sdpa")
+
+    tensors = inputs(LENGTHS, 4, 2, head_dim, dtype, device="cuda")
+    assert_close(run(tensors, LENGTHS), oracle(tensors, LENGTHS, causal=causal))
+    tokens = 16384
+    tensors = inputs([tokens], 4, 2, head_dim, dtype, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run(tensors, [tokens])
+    assert torch.cuda.max_memory_allocated() - before < 4 * tokens**2 * dtype.itemsize / 2
 
 
 def test_exact_mode_holds_a_bounded_number_of_partial_gradients():

@@ -1,5 +1,6 @@
 """The one function: check the call, fetch keys from other ranks, run a back end."""
 
+import contextlib
 import math
 from numbers import Integral, Real
 
@@ -101,6 +102,24 @@ def attention(
         # Empty, but tied to k and v, so that this rank joins the backward exchange.
         return q + (k.sum() + v.sum()).to(q.dtype)
     return chosen(q, k, v, plan, factor).contiguous()
+
+
+def report_fault(
+    error: Exception,
+    cu_seqlens: Integers | Packing,
+    positions: Integers | None,
+    group: dist.ProcessGroup | None,
+) -> None:
+    """Take the place of a call to `attention`, so that the other ranks raise and do not wait."""
+
+    def fail() -> None:
+        raise error
+
+    with contextlib.suppress(TypeError, ValueError):
+        if not isinstance(cu_seqlens, Packing):
+            cu_seqlens = Packing(cu_seqlens, positions=positions, group=group)
+        if cu_seqlens._layout.group is not None and not cu_seqlens._ranks_agree:
+            from_every_rank(fail, cu_seqlens._layout.group)
 
 
 def _laid_out_for(backend: Backend, x: Tensor) -> Tensor:

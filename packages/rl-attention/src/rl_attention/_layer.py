@@ -1,13 +1,13 @@
 """An attention layer whose q, k and v are views of one projection wherever that is safe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ._attention import attention, check_count, check_heads, check_options
+from ._attention import attention, check_count, check_heads, check_options, report_fault
 from ._backend import Backend
 from ._packing import Integers, Packing
 from ._registry import find_backend
@@ -85,8 +85,13 @@ class PackedAttention(nn.Module):
         group: dist.ProcessGroup | None = None,
     ) -> Tensor:
         """`x` is `[tokens, embed_dim]`; `position_embeddings` is a rotary `(cos, sin)`."""
+        try:
+            qkv = self._project_in(x, position_embeddings)
+        except Exception as error:
+            report_fault(error, cu_seqlens, positions, group)
+            raise
         out = attention(
-            *self._project_in(x, position_embeddings),
+            *qkv,
             cu_seqlens,
             causal=self.causal,
             window=self.window,
@@ -114,7 +119,7 @@ class PackedAttention(nn.Module):
             applied = self.position_applier(q, k, position_embeddings, x.shape)
             q, k = (part.flatten(0, -3).to(v.dtype).contiguous() for part in applied)
         elif position_embeddings is not None:
-            q, k = (_rotate(part, *position_embeddings) for part in (q, k))
+            q, k = (_rotate(part, position_embeddings) for part in (q, k))
         return q, k, v
 
     def _normalize(self, norm: nn.Module, x: Tensor) -> Tensor:
@@ -125,8 +130,11 @@ class PackedAttention(nn.Module):
         return self.proj(out.contiguous().view(*x.shape[:-1], self.num_heads * self.head_dim))
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate(x: Tensor, tables: Sequence[Tensor]) -> Tensor:
     """Rotary embedding that pairs each head's first half with its second."""
+    if len(tables) != 2 or not all(isinstance(table, Tensor) for table in tables):
+        raise TypeError("rotary position_embeddings must be a pair of tensors, (cos, sin)")
+    cos, sin = tables
     tokens, _, head_dim = x.shape
     fits = cos.shape == sin.shape and cos.dim() > 1 and cos.shape[:-1].numel() == tokens
     if not fits or head_dim % 2 or cos.shape[-1] not in (head_dim, head_dim // 2):

@@ -112,11 +112,13 @@ def _batches(tiles: list[Span], size: int) -> Iterator[list[Span]]:
     yield batch
 
 
-def _schedule(plan: Plan, dtype: torch.dtype, device: torch.device) -> list[_Call]:
+def _schedule(plan: Plan, dtype: torch.dtype, device: torch.device, fused: bool) -> list[_Call]:
+    """A kernel that is not `fused` stores its scores, so it gets nothing but narrow bands."""
     tiles: dict[Shape, list[Span]] = defaultdict(list)
     for span in plan.spans:
         long = device.type != "cpu" or span.queries.length > LONG_SAMPLE
-        for tile in [span] if long and shape_of(span).is_triangle(plan) else cut(span, plan):
+        whole = fused and long and shape_of(span).is_triangle(plan)
+        for tile in [span] if whole else cut(span, plan, even_if_open=not fused):
             tiles[shape_of(tile)].append(tile)
     masks = Masks(list(tiles), plan, dtype, device)
     calls = []
@@ -147,7 +149,8 @@ class _TiledSdpa(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> Tensor:
         kernel, dtype = _choose_kernel(q)
-        calls = plan.memo(("sdpa", dtype, q.device), lambda: _schedule(plan, dtype, q.device))
+        setting = dtype, q.device, kernel.is_fused(q)
+        calls = plan.memo(("sdpa", *setting), lambda: _schedule(plan, *setting))
         out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=dtype)
         wide_k, wide_v = k.to(dtype), v.to(dtype)
         with torch.autocast(q.device.type, enabled=False):

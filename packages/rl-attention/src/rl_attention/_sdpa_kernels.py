@@ -17,6 +17,10 @@ class FusedCpu:
     """The kernel behind SDPA on the CPU, called directly to get its log-sum-exp."""
 
     @staticmethod
+    def is_fused(q: Tensor) -> bool:
+        return True
+
+    @staticmethod
     def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
             q, k, v, 0.0, mask[0], attn_mask=mask[1], scale=scale
@@ -60,13 +64,21 @@ class Portable:
     """Public SDPA, for any device. It hides its log-sum-exp, so the backward runs it again."""
 
     @staticmethod
+    def is_fused(q: Tensor) -> bool:
+        """Whether SDPA has a kernel for `[tokens, heads, head_dim]` that stores no scores."""
+        tile = q.transpose(0, 1)[None]
+        call = torch.backends.cuda.SDPAParams(tile, tile, tile, None, 0.0, False, False)
+        return q.is_cuda and torch.backends.cuda.can_use_efficient_attention(call)
+
+    @staticmethod
     def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
         causal, bias = mask
         # Fused GPU kernels need an aligned mask, which a view of the band is not.
         bias = None if bias is None else bias.clone()
-        out = F.scaled_dot_product_attention(
-            q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-        )
+        if (repeats := q.shape[1] // k.shape[1]) > 1:
+            # With `enable_gqa`, float32 or a mask gets the kernel that stores every score.
+            k, v = (x.repeat_interleave(repeats, 1) for x in (k, v))
+        out = F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale)
         return out, out.new_zeros(out.shape[:-1])
 
     @staticmethod

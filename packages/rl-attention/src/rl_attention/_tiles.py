@@ -43,7 +43,7 @@ def trim(queries: Run, keys: Run, plan: Plan) -> Span:
     return Span(queries.clip(keys.start - plan.after, keys.stop + plan.before), keys)
 
 
-def cut(span: Span, plan: Plan) -> Iterator[Span]:
+def cut(span: Span, plan: Plan, *, even_if_open: bool = False) -> Iterator[Span]:
     """Split a span into bands of queries, each with only the keys that it sees.
 
     SDPA's CPU kernel skips hidden keys 512 at a time, so it computes the whole square of a short
@@ -52,7 +52,7 @@ def cut(span: Span, plan: Plan) -> Iterator[Span]:
     queries, keys = span = trim(*span, plan)
     if not queries.length or not keys.length:
         return
-    if shape_of(span).is_open(plan):
+    if shape_of(span).is_open(plan) and not even_if_open:
         yield span
         return
     seen = min(keys.length, plan.before + plan.after + 1)

@@ -34,7 +34,7 @@ _MISSING = {
 
 
 class _OwnBackend(nn.Module):
-    _name: str
+    _name: str | None
 
     def __init__(self, *, softmax_scale: float | None = None, **kwargs: Any) -> None:
         super().__init__()
@@ -106,6 +106,7 @@ class VisionAttention(PackedAttention):
         _check_extras(kwargs)
         if qk_normalization and qk_normalization_by_head_size:
             raise ValueError("choose one of qk_normalization and qk_normalization_by_head_size")
+        named = qkv_backend is not None
         if qkv_backend is None:
             qkv_backend = "triton_attn" if torch.cuda.is_available() else "sdpa"
         if qkv_backend not in QKV_BACKEND_IMPL:
@@ -148,6 +149,9 @@ class VisionAttention(PackedAttention):
             softmax_scale=softmax_scale,
             **{"dropout": 0.0, **kwargs},
         )
+        if not named and isinstance(self.qkv_backend, _VisionTritonAttention):
+            # That the host has a GPU says nothing of the tensors, so let each call's pick.
+            self.qkv_backend._name = None
 
     def forward(  # type: ignore[override]
         self,
