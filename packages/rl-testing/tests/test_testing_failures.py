@@ -57,6 +57,37 @@ def test_the_first_cause_comes_before_the_connections_that_it_broke():
     assert str(error).index("the cause") < str(error).index("rank 0 raised RuntimeError")
 
 
+@pytest.mark.parametrize(
+    "own",
+    [
+        ConnectionRefusedError(111, "Connection refused"),
+        BrokenPipeError(32, "Broken pipe"),
+        RuntimeError("the reward server: Connection reset by peer"),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_a_tests_own_connection_error_is_a_cause(own):
+    def fail_in_turn():
+        dist.barrier()
+        if dist.get_rank() == 1:
+            raise own
+        time.sleep(1.5)
+        raise ValueError("a later failure")
+
+    assert str(failure(fail_in_turn)).startswith(f"rank 1 raised {type(own).__name__}")
+
+
+def test_a_broken_connection_that_c10d_reports_comes_after_its_cause():
+    def fail_in_turn():
+        dist.barrier()
+        if dist.get_rank() == 0:
+            raise dist.DistBackendError("NCCL error: remote process exited")
+        time.sleep(0.3)
+        raise KeyError("the cause")
+
+    assert failure(fail_in_turn).rank == 1
+
+
 def segfault():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ctypes.string_at(0)

@@ -59,8 +59,8 @@ class Output:
 class Outcome:
     """How one rank ended.
 
-    "disconnected" is an exception about a broken connection: nearly always the echo of a failure
-    on another rank. The detail of "died" and "hung" is a dump from `faulthandler`.
+    "disconnected" is a broken connection that c10d or gloo reports: nearly always the echo of a
+    failure on another rank. The detail of "died" and "hung" is a dump from `faulthandler`.
     """
 
     rank: int

@@ -37,6 +37,8 @@ _BROKEN_CONNECTION = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|Socket (unexpectedly )?closed"
     r"|remote process exited|Failed to recv, got 0 bytes"
 )
+# gloo raises a plain RuntimeError, whose text names the line of its source.
+_GLOO_SOURCE = re.compile(r"gloo/[\w/]+\.(cc|h):\d+")
 _LONGEST_GROUP_TIMEOUT = 30 * 24 * 3600
 
 
@@ -147,6 +149,7 @@ def _describe(rank: int, error: BaseException) -> Outcome:
     first_line = message.partition("\n")[0][:200]
     summary = f"raised {type(error).__name__}" + (f": {first_line}" if first_line else "")
     detail = "".join(trace.format())
-    if isinstance(error, RuntimeError | OSError) and _BROKEN_CONNECTION.search(message):
+    from_the_group = isinstance(error, dist.DistError) or _GLOO_SOURCE.search(message)
+    if from_the_group and _BROKEN_CONNECTION.search(message):
         return Outcome(rank, "disconnected", summary, detail)
     return Outcome(rank, "raised", summary, detail)
