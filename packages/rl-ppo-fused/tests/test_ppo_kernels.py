@@ -124,7 +124,7 @@ def _half_precision_products():
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm.dtype_out", mm, "CPU")
     library.impl("addmm.dtype_out", addmm, "CPU")
-    _head._operand_dtype = lambda weight: weight.dtype
+    _head.operand_dtype = lambda weight: weight.dtype
     for dtype, options in itertools.product(
         FLOAT_TYPES[1:], ({"tile_tokens": 3}, {"order": FixedOrder([0, 2, 5], 2)})
     ):

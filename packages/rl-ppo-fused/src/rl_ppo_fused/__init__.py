@@ -7,12 +7,12 @@ from ._advantages import (
     reinforce_pp_advantages,
     rloo_advantages,
 )
-from ._head import FixedOrder
 from ._kernels import kernel_name
 from ._linear import linear_log_probs
 from ._linear_loss import HeadLoss, linear_loss
 from ._log_probs import LogProbs, log_probs
 from ._losses import TokenLoss, cispo_loss, gspo_loss, ppo_loss, sapo_loss, value_loss
+from ._order import FixedOrder
 from ._ratios import importance_weights, kl_estimate, sequence_log_ratio
 from ._rows import KeptIds
 

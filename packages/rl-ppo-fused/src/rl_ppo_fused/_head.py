@@ -3,20 +3,20 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from . import _softmax
-from ._checks import check_count
-from ._group import Group, gather, rank_in, size_of, sum_over, tree_sum, tree_sum_over
+from ._group import gather, rank_in, size_of, tree_sum
+from ._head_grads import HeadGrads
+from ._head_settings import HeadSettings
 from ._kernels import kernels_for
 from ._logits import real_columns
 from ._memory import allocate
+from ._products import add_quietly, multiply, operand_dtype
 from ._rows import RowArguments, Rows
 from ._threads import map_single_threaded
 from ._verdict import Verdict
@@ -29,61 +29,6 @@ _ALIGNMENT = 256
 
 _CPU_TILE_BYTES, _GPU_TILE_BYTES = 80 << 20, 1 << 30
 _MIN_TILE_TOKENS = 256  # with fewer, the products mostly wait for the weight to arrive
-
-
-@dataclass(frozen=True)
-class FixedOrder:
-    """Gives every sum in the head an order that the layout cannot change.
-
-    A chunk's log-probabilities, entropy, hidden gradient and weight-gradient terms then have the
-    same bits at any group size and thread count, whichever other chunks are in the call.
-
-    Attributes:
-        chunks: Row boundaries, from 0 to the number of tokens. Each chunk is one tile.
-        leaves: How many equal parts the padded vocabulary has. Each rank holds a power of two of
-            them, or all of them.
-        add_weight_grad: Called as `add_weight_grad(first_local_row, term)` with each chunk's
-            float32 gradient for each block of this rank's weight rows, padding excepted, in place
-            of any other weight gradient. It may keep or change `term`. Calls for disjoint rows may
-            come from several threads at once. With `None`, terms are added up in chunk order.
-    """
-
-    chunks: Sequence[int]
-    leaves: int
-    add_weight_grad: Callable[[int, Tensor], object] | None = None
-
-
-def check_order(order: FixedOrder, tokens: int, local_vocab: int, group: Group) -> None:
-    if not isinstance(order, FixedOrder):
-        raise TypeError(f"order must be a FixedOrder, not {type(order).__name__}")
-    edges = [operator.index(edge) for edge in order.chunks]
-    if not edges or edges[0] != 0 or edges[-1] != tokens or edges != sorted(edges):
-        raise ValueError(
-            f"order.chunks must run from 0 to the number of tokens, {tokens}, and never fall"
-        )
-    check_count("order.leaves", order.leaves)
-    ranks = size_of(group)
-    held, left_over = divmod(order.leaves, ranks)
-    if left_over or (ranks > 1 and held & (held - 1)):
-        raise ValueError(
-            f"{order.leaves} leaves cannot be shared by {ranks} ranks in a fixed order: "
-            "each must hold the same power of two of them"
-        )
-    if local_vocab % held:
-        raise ValueError(
-            f"the padded vocabulary, {local_vocab * ranks}, must be a multiple of "
-            f"order.leaves, {order.leaves}"
-        )
-
-
-@dataclass(frozen=True)
-class HeadSettings:
-    group: Group
-    vocab_size: int
-    entropy: bool
-    sequence_parallel: bool
-    tile_tokens: int | None
-    order: FixedOrder | None
 
 
 class Head:
@@ -104,7 +49,7 @@ class Head:
         self.hidden = gather(hidden, settings.group if settings.sequence_parallel else None)
         self.rows = Rows.of(arguments, rank_in(settings.group) * len(weight), settings.vocab_size)
         self.kernels = kernels_for(self.device)
-        self.operand_dtype = _operand_dtype(weight)
+        self.operand_dtype = operand_dtype(weight)
         self.tiles = self._cut_tokens()
         self.blocks, self.blocks_per_leaf = self._cut_ids()
 
@@ -133,10 +78,13 @@ class Head:
             if not _length(block):
                 return _softmax.empty_partials(len(hidden), self.device)
             logits = self._logits(index, len(hidden))
-            _multiply(hidden, self._operand(self.weight[block]).T, logits)
+            multiply(hidden, self._operand(self.weight[block]).T, logits)
             return self.kernels.partials(logits, rows.columns(block), self.settings.entropy)
 
         return torch.stack(list(self._map_blocks(of_block)))
+
+    def new_grads(self, main_grad: Tensor | None, for_hidden: bool, for_weight: bool) -> HeadGrads:
+        return HeadGrads(self.hidden, self.weight, self.settings, main_grad, for_hidden, for_weight)
 
     def backpropagate(
         self,
@@ -144,7 +92,7 @@ class Head:
         normalizers: Tensor,
         grad_log_probs: Tensor | None,
         grad_entropy: Tensor | None,
-        grads: "HeadGrads",
+        grads: HeadGrads,
         *,
         recompute: bool,
     ) -> None:
@@ -159,19 +107,19 @@ class Head:
                 return None
             weight, logits = self._operand(self.weight[block]), self._logits(index, len(hidden))
             if recompute:
-                _multiply(hidden, weight.T, logits)
+                multiply(hidden, weight.T, logits)
             grad = logits
             if self.operand_dtype != torch.float32:
                 grad = torch.empty_like(logits, dtype=self.operand_dtype)
             self.kernels.gradient(logits, rows.columns(block), coefficients, entropy, grad)
             grads.add_to_weight(block, grad.T, hidden)
-            return None if grads.hidden is None else _multiply(grad, weight)
+            return None if grads.hidden is None else multiply(grad, weight)
 
         leaves: dict[int, Tensor] = {}
         for index, term in enumerate(self._map_blocks(of_block)):
             leaf = index // self.blocks_per_leaf
             if term is not None:
-                leaves[leaf] = _add_quietly(leaves[leaf], term) if leaf in leaves else term
+                leaves[leaf] = add_quietly(leaves[leaf], term) if leaf in leaves else term
         if grads.hidden is not None:
             padding = grads.hidden.new_zeros(())
             count = len(self.blocks) // self.blocks_per_leaf
@@ -182,7 +130,7 @@ class Head:
         normalizers: Tensor,
         grad_log_probs: Tensor | None,
         grad_entropy: Tensor | None,
-        grads: "HeadGrads",
+        grads: HeadGrads,
     ) -> None:
         for tile in self.tiles:
             self.backpropagate(
@@ -244,82 +192,6 @@ class Head:
         ):
             return matrix.new_empty(matrix.shape).copy_(matrix)
         return matrix
-
-
-class HeadGrads:
-    """Where one pass puts its gradients."""
-
-    def __init__(
-        self, head: Head, main_grad: Tensor | None, for_hidden: bool, for_weight: bool
-    ) -> None:
-        self.settings, self.dtype = head.settings, head.weight.dtype
-        self.hidden: Tensor | None = None  # this rank's part of the sum
-        self.weight: Tensor | None = None  # for autograd
-        self.main_grad: Tensor | None = None
-        self.take_term: Callable[[int, Tensor], object] | None = None
-        if for_hidden:
-            self.hidden = allocate(tuple(head.hidden.shape), torch.float32, head.device)
-        if not for_weight:
-            return
-        if self.settings.order is not None and self.settings.order.add_weight_grad is not None:
-            self.take_term = self.settings.order.add_weight_grad
-        elif main_grad is not None:
-            self.main_grad = main_grad
-        else:
-            self.weight = allocate(tuple(head.weight.shape), torch.float32, head.device).zero_()
-
-    def add_to_weight(self, block: slice, grad_logits_t: Tensor, hidden: Tensor) -> None:
-        total = self.weight if self.main_grad is None else self.main_grad.detach()
-        if self.take_term is not None:
-            self.take_term(block.start, _multiply(grad_logits_t, hidden))
-        elif total is None:
-            return
-        elif self.settings.order is None and total.dtype == torch.float32:
-            _multiply(grad_logits_t, hidden, total[block], add=True)
-        elif self.settings.order is None and total.dtype == hidden.dtype:
-            total[block].addmm_(grad_logits_t, hidden)
-        else:
-            total[block].add_(_multiply(grad_logits_t, hidden))
-
-    def for_autograd(self) -> tuple[Tensor | None, Tensor | None]:
-        """The gradients of `hidden` and `weight`. The first is summed over the group here."""
-        hidden, weight, settings = self.hidden, self.weight, self.settings
-        if hidden is not None:
-            add = sum_over if settings.order is None else tree_sum_over
-            hidden = add(hidden, settings.group, scatter=settings.sequence_parallel).to(self.dtype)
-        if self.main_grad is not None:
-            # Megatron's hook wants a gradient when it overlaps its reduction, and adds that to
-            # main_grad. Sparse zeros cost nothing, and leave a tied embedding's gradient intact.
-            like = self.main_grad
-            weight = torch.zeros(
-                like.shape, dtype=self.dtype, device=like.device, layout=torch.sparse_coo
-            )
-        return hidden, None if weight is None else weight.to(self.dtype)
-
-
-def _operand_dtype(weight: Tensor) -> torch.dtype:
-    """Only CUDA multiplies half precision into float32, and most CPUs are slow at it anyway."""
-    return weight.dtype if weight.is_cuda else torch.float32
-
-
-def _multiply(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
-    """`left @ right` in float32. Passing `out` also keeps autocast away."""
-    if out is None:
-        out = left.new_empty(len(left), right.shape[1], dtype=torch.float32)
-    if left.dtype == torch.float32:
-        return torch.addmm(out, left, right, out=out) if add else torch.mm(left, right, out=out)
-    if add:
-        return torch.addmm(out, left, right, out_dtype=torch.float32, out=out)
-    return torch.mm(left, right, out_dtype=torch.float32, out=out)
-
-
-def _add_quietly(total: Tensor, term: Tensor) -> Tensor:
-    """`total.add_(term)`, without waking torch's CPU threads while the blocks have the cores."""
-    if not total.is_cpu:
-        return total.add_(term)
-    with np.errstate(all="ignore"):
-        np.add(total.numpy(), term.numpy(), out=total.numpy())
-    return total
 
 
 def _length(span: slice) -> int:

@@ -8,9 +8,11 @@ from torch.autograd.function import once_differentiable
 
 from ._checks import LOGIT_DTYPES, check_count, check_tensor
 from ._group import Group, size_of
-from ._head import FixedOrder, Head, HeadGrads, HeadSettings, check_order
+from ._head import Head
+from ._head_settings import HeadSettings
 from ._log_probs import LogProbs
 from ._operators import outside_graph, score_in_graph
+from ._order import FixedOrder, check_order
 from ._rows import KeptIds, RowArguments, check_row_arguments, check_vocabulary
 
 
@@ -111,8 +113,6 @@ class _LinearLogProbs(torch.autograd.Function):
     def backward(ctx: Any, grad_log_probs: Tensor | None, grad_entropy: Tensor | None) -> Any:
         hidden, weight, normalizers, *arguments = ctx.saved_tensors
         head = Head(hidden, weight, RowArguments(*arguments), ctx.settings, checked=True)
-        grads = HeadGrads(
-            head, getattr(ctx.parameter, "main_grad", None), *ctx.needs_input_grad[:2]
-        )
+        grads = head.new_grads(getattr(ctx.parameter, "main_grad", None), *ctx.needs_input_grad[:2])
         head.backpropagate_all(normalizers, grad_log_probs, grad_entropy, grads)
         return *grads.for_autograd(), None, None

@@ -11,9 +11,12 @@ from torch.autograd.function import once_differentiable
 
 from ._checks import LOGIT_DTYPES, check_tensor
 from ._group import Group
-from ._head import FixedOrder, Head, HeadGrads, HeadSettings
+from ._head import Head
+from ._head_grads import HeadGrads
+from ._head_settings import HeadSettings
 from ._linear import check_head
 from ._operators import outside_graph
+from ._order import FixedOrder
 from ._rows import KeptIds, RowArguments
 from ._softmax import NORMALIZERS
 
@@ -204,10 +207,10 @@ class _LinearLoss(torch.autograd.Function):
                     buffer.mul_(factor)
             if grads.main_grad is not None:
                 head = Head(hidden, weight, RowArguments(*arguments), ctx.settings, checked=True)
-                rest = HeadGrads(head, grads.main_grad, for_hidden=False, for_weight=True)
+                rest = head.new_grads(grads.main_grad, for_hidden=False, for_weight=True)
                 recompute(head, rest, factor - 1)
         return *grads.for_autograd(), None, None, None
 
 
 def _new_grads(ctx: Any, head: Head) -> HeadGrads:
-    return HeadGrads(head, getattr(ctx.parameter, "main_grad", None), *ctx.needs_input_grad[:2])
+    return head.new_grads(getattr(ctx.parameter, "main_grad", None), *ctx.needs_input_grad[:2])

@@ -12,7 +12,8 @@ from torch.distributed import distributed_c10d
 
 from . import _logits
 from ._group import Group
-from ._head import Head, HeadGrads, HeadSettings
+from ._head import Head
+from ._head_settings import HeadSettings
 from ._rows import RowArguments
 from ._softmax import NORMALIZERS
 
@@ -95,7 +96,7 @@ def _score_backward(
         return [_logits.backward_pass(inputs, arguments, group, vocab_size, *upstream)]
     settings = HeadSettings(group, vocab_size, entropy, sequence_parallel, tile_tokens, None)
     head = Head(inputs, weight, arguments, settings, checked=True)
-    grads = HeadGrads(head, None, *wanted)
+    grads = head.new_grads(None, *wanted)
     head.backpropagate_all(*upstream, grads)
     return [grad for grad in grads.for_autograd() if grad is not None]
 

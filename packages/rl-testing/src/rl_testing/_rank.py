@@ -26,6 +26,7 @@ import torch
 import torch.distributed as dist
 
 from rl_testing import _pickling
+from rl_testing._assertions import explain_comparisons
 from rl_testing._failures import is_harness_file
 from rl_testing._groups import join_layout
 from rl_testing._job import Job, Outcome
@@ -89,6 +90,7 @@ def _adopt_context(job: Job, rank: int) -> None:
     sys.path[:] = job.context.path
     importlib.invalidate_caches()
     adopt_modules(job.modules)
+    explain_comparisons()
     os.chdir(job.context.cwd)
     os.environ.clear()
     os.environ.update(job.context.environ)
