@@ -7,7 +7,7 @@ import torch.distributed as dist
 from ppo_fused_reference import FLOAT_TYPES, Case, every_option, shard
 from ppo_fused_value_checks import KEEPS, compare_head, compare_logits
 
-from rl_ppo_fused import FixedOrder, linear_log_probs, linear_loss, log_probs
+from rl_ppo_fused import FixedOrder, KeptIds, linear_log_probs, linear_loss, log_probs
 from rl_testing import run_ranks
 
 
@@ -73,7 +73,7 @@ def test_a_bad_target_raises_on_every_rank_and_leaves_the_group_usable():
 def _ranks_that_disagree():
     rank, group, hidden = dist.get_rank(), dist.group.WORLD, torch.ones(1, 3)
     for columns, target, message in (
-        (4, 99 * rank, ["rank 1 of the group has a bad target", "is 99, outside"][rank]),
+        (4, 99 * rank, ["rank 1 of the group has a bad argument", "is 99, outside"][rank]),
         (4, rank, "targets differ between ranks"),
         (4 - rank, 0, r"shards must be equal, so pad them; they have \[4, 3\] ids"),
     ):
@@ -86,6 +86,81 @@ def _ranks_that_disagree():
 
 def test_ranks_that_disagree_all_raise():
     run_ranks(_ranks_that_disagree, 2, timeout=60)
+
+
+def _each_form(hidden, weight, **options):
+    options = {"targets": torch.tensor([0, 6]), "group": dist.group.WORLD} | options
+    return [
+        lambda: log_probs(hidden @ weight.T, **options),
+        lambda: linear_log_probs(hidden, weight, **options),
+        lambda: linear_loss(hidden, weight, loss_fn=lambda rows, values, _: values, **options),
+    ]
+
+
+def _a_bad_argument_on_one_rank():
+    rank, group = dist.get_rank(), dist.group.WORLD
+    hidden, weight, targets = torch.ones(2, 3), torch.ones(4, 3), torch.tensor([0, 6])
+
+    def check(good, bad, error, message):
+        if rank == 0:
+            error, message = ValueError, "rank 1 of the group has a bad argument"
+        before = group._get_sequence_number_for_group()
+        with pytest.raises(error, match=message):
+            (bad if rank else good)()
+        assert group._get_sequence_number_for_group() == before + 1
+
+    good = _each_form(hidden, weight)
+    for change, error, message in [
+        ({"keep_mask": torch.ones(2, 7).bool()[:, 4:8]}, ValueError, r"\[2, 4\], not \[2, 3\]"),
+        ({"keep_mask": KeptIds(targets, targets)}, ValueError, "offsets must have shape"),
+        ({"temperature": 0.0}, ValueError, "temperature must be positive"),
+        ({"temperature": None}, TypeError, "temperature must be a number"),
+        ({"targets": targets[:1]}, ValueError, "targets must have shape"),
+        ({"targets": [0, 6]}, TypeError, "targets must be a tensor"),
+        ({"vocab_size": 9}, ValueError, "hold only 8; pad each shard to at least 5"),
+    ]:
+        for calls in zip(good, _each_form(hidden, weight, **change), strict=True):
+            check(*calls, error, message)
+    for calls in zip(good, _each_form(hidden.double(), weight.double()), strict=True):
+        check(*calls, TypeError, "not torch.float64")
+    check(good[0], lambda: log_probs(torch.ones(1, 2, 4), targets, group), ValueError, "logits")
+    for bad, error, message in [
+        (_each_form(hidden, weight.T), ValueError, "weight must have shape"),
+        (_each_form(None, weight), TypeError, "hidden must be a tensor"),
+        (_each_form(hidden, weight, tile_tokens=0), ValueError, "tile_tokens"),
+        (_each_form(hidden, weight, order=FixedOrder([0, 1], 2)), ValueError, "order.chunks"),
+    ]:
+        for calls in zip(good[1:], bad[1:], strict=True):
+            check(*calls, error, message)
+    check(good[2], _each_form(hidden, weight, grad_scale=0)[2], ValueError, "grad_scale")
+    check(good[2], lambda: linear_loss(hidden, weight, targets, 1, group=group), TypeError, "loss")
+
+    for call in _each_form(hidden, weight[: 4 - rank], vocab_size=7):
+        with pytest.raises(ValueError, match=r"must be equal, so pad them; they have \[4, 3\]"):
+            call()
+    with pytest.raises(ValueError, match="targets differ"):
+        linear_log_probs(hidden[rank:], weight, targets[rank:], group)
+    return good[0]().log_probs.tolist()
+
+
+def test_one_ranks_bad_argument_raises_on_all_in_one_collective():
+    expected = pytest.approx([-math.log(8)] * 2)
+    assert run_ranks(_a_bad_argument_on_one_rank, 2, timeout=40) == [expected] * 2
+
+
+def _a_bad_argument_under_compile():
+    rank, group, targets = dist.get_rank(), dist.group.WORLD, torch.tensor([0, 6])
+    message = "temperature must be positive" if rank else "rank 1 of the group has a bad argument"
+    for function, inputs in (
+        (log_probs, [torch.ones(2, 4)]),
+        (linear_log_probs, [torch.ones(2, 3), torch.ones(4, 3)]),
+    ):
+        with pytest.raises(ValueError, match=message):
+            torch.compile(function, backend="eager")(*inputs, targets, group, 1.0 - rank)
+
+
+def test_one_ranks_bad_argument_raises_on_all_under_compile():
+    run_ranks(_a_bad_argument_under_compile, 2, timeout=120)
 
 
 def _subgroups_and_no_group():

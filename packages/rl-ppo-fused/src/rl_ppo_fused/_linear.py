@@ -13,6 +13,7 @@ from ._head_settings import HeadSettings
 from ._log_probs import LogProbs
 from ._operators import outside_graph, score_in_graph
 from ._order import FixedOrder, check_order
+from ._refusal import SharedRefusal
 from ._rows import KeptIds, RowArguments, check_row_arguments, check_vocabulary
 
 
@@ -73,24 +74,27 @@ def check_head(
     tile_tokens: int | None,
     order: FixedOrder | None,
 ) -> tuple[RowArguments, HeadSettings]:
-    check_tensor("hidden", hidden, ("tokens", "width"), LOGIT_DTYPES)
-    check_tensor("weight", weight, ("local_vocab", hidden.shape[1]), (hidden.dtype,), hidden.device)
-    if (main_grad := getattr(weight, "main_grad", None)) is not None:
+    with SharedRefusal(group, hidden, weight) as refusal:
+        check_tensor("hidden", hidden, ("tokens", "width"), LOGIT_DTYPES)
         check_tensor(
-            "weight.main_grad", main_grad, tuple(weight.shape), LOGIT_DTYPES, weight.device
+            "weight", weight, ("local_vocab", hidden.shape[1]), (hidden.dtype,), hidden.device
         )
-    local_vocab = weight.shape[0]
-    vocab_size = check_vocabulary(local_vocab, vocab_size, group)
-    tokens = hidden.shape[0] * (size_of(group) if sequence_parallel else 1)
-    arguments = check_row_arguments(
-        targets, temperature, keep_mask, tokens, local_vocab, hidden.device
-    )
-    if tile_tokens is not None:
-        check_count("tile_tokens", tile_tokens)
-    if order is not None:
+        if (main_grad := getattr(weight, "main_grad", None)) is not None:
+            check_tensor(
+                "weight.main_grad", main_grad, tuple(weight.shape), LOGIT_DTYPES, weight.device
+            )
+        local_vocab = refusal.local_vocab = weight.shape[0]
+        vocab_size = check_vocabulary(local_vocab, vocab_size, group)
+        tokens = hidden.shape[0] * (size_of(group) if sequence_parallel else 1)
+        arguments = check_row_arguments(
+            targets, temperature, keep_mask, tokens, local_vocab, hidden.device
+        )
         if tile_tokens is not None:
-            raise ValueError("order.chunks are the tiles, so tile_tokens cannot be given too")
-        check_order(order, tokens, local_vocab, group)
+            check_count("tile_tokens", tile_tokens)
+        if order is not None:
+            if tile_tokens is not None:
+                raise ValueError("order.chunks are the tiles, so tile_tokens cannot be given too")
+            check_order(order, tokens, local_vocab, group)
     return arguments, HeadSettings(
         group, vocab_size, entropy, sequence_parallel, tile_tokens, order
     )

@@ -17,6 +17,7 @@ from ._head_settings import HeadSettings
 from ._linear import check_head
 from ._operators import outside_graph
 from ._order import FixedOrder
+from ._refusal import SharedRefusal
 from ._rows import KeptIds, RowArguments
 from ._softmax import NORMALIZERS
 
@@ -67,10 +68,11 @@ def linear_loss(
         hidden, weight, targets, group, temperature, keep_mask, vocab_size, entropy,
         sequence_parallel, tile_tokens, order,
     )  # fmt: skip
-    if not callable(loss_fn):
-        raise TypeError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
-    if grad_scale is not None and not 0 < abs(grad_scale) < math.inf:
-        raise ValueError(f"grad_scale must be finite and not 0, not {grad_scale}")
+    with SharedRefusal(group, hidden, weight):
+        if not callable(loss_fn):
+            raise TypeError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
+        if grad_scale is not None and not 0 < abs(grad_scale) < math.inf:
+            raise ValueError(f"grad_scale must be finite and not 0, not {grad_scale}")
     return outside_graph(_run)(hidden, weight, arguments, settings, loss_fn, grad_scale)
 
 

@@ -10,7 +10,9 @@ from ._checks import LOGIT_DTYPES, check_tensor
 from ._group import Group
 from ._logits import backward_pass, forward_pass
 from ._operators import score_in_graph
+from ._refusal import SharedRefusal
 from ._rows import KeptIds, RowArguments, check_row_arguments, check_vocabulary
+from ._softmax import PARTIALS
 
 
 class LogProbs(NamedTuple):
@@ -45,12 +47,14 @@ def log_probs(
         entropy: Whether to return the entropy, which is differentiable.
         overwrite_logits: Lets the backward pass write the gradient over `logits`.
     """
-    check_tensor("logits", logits, ("tokens", "local_vocab"), LOGIT_DTYPES)
-    tokens, local_vocab = logits.shape
-    vocab_size = check_vocabulary(local_vocab, vocab_size, group)
-    arguments = check_row_arguments(
-        targets, temperature, keep_mask, tokens, local_vocab, logits.device
-    )
+    with SharedRefusal(group, logits, per_token=PARTIALS) as refusal:
+        check_tensor("logits", logits, ("tokens", "local_vocab"), LOGIT_DTYPES)
+        tokens, local_vocab = logits.shape
+        refusal.local_vocab = local_vocab
+        vocab_size = check_vocabulary(local_vocab, vocab_size, group)
+        arguments = check_row_arguments(
+            targets, temperature, keep_mask, tokens, local_vocab, logits.device
+        )
     if torch.compiler.is_compiling():
         values, entropies = score_in_graph(logits, None, arguments, group, vocab_size, entropy)
     else:

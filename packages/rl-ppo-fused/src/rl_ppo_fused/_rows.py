@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._checks import ID_DTYPES, LOGIT_DTYPES, check_count, check_positive, check_tensor
-from ._group import Group, check_group, size_of
+from ._group import Group, size_of
 
 
 class KeptIds(NamedTuple):
@@ -37,7 +37,6 @@ def precise_dtype(device: torch.device) -> torch.dtype:
 
 def check_vocabulary(local_vocab: int, vocab_size: int | None, group: Group) -> int:
     """The true size of the vocabulary."""
-    check_group(group)
     columns = local_vocab * size_of(group)
     if columns == 0:
         raise ValueError("the vocabulary is empty")
@@ -45,9 +44,12 @@ def check_vocabulary(local_vocab: int, vocab_size: int | None, group: Group) -> 
         return columns
     check_count("vocab_size", vocab_size)
     if vocab_size > columns:
+        advice = f"pad each shard to at least {-(-vocab_size // size_of(group))}"
+        if size_of(group) == 1:
+            advice = "if the vocabulary is sharded, pass its group"
         raise ValueError(
             f"vocab_size is {vocab_size}, but {size_of(group)} rank(s) of {local_vocab} columns "
-            f"hold only {columns}; if the vocabulary is sharded, pass its group"
+            f"hold only {columns}; {advice}"
         )
     return int(vocab_size)
 

@@ -6,6 +6,8 @@ from torch import Tensor
 from ._group import Group, gather, size_of
 from ._rows import RowArguments
 
+UNKNOWN_WIDTH = -1
+_HEADER = 3
 _EXACT_IN_FLOAT32 = 1 << 24
 
 
@@ -25,22 +27,39 @@ class Verdict:
                 raise ValueError(self.fault)
             return payload[None]
 
-        header = payload.new_tensor([bool(self.fault), self.local_vocab, 0])
-        header[2] = self.targets.sum() % _EXACT_IN_FLOAT32
-        messages = gather(torch.cat([header, payload.flatten()])[None], group)
-        faults, widths, checksums = messages[:, :3].T.long().tolist()
-        if len(set(widths)) > 1:
-            raise ValueError(
-                f"vocabulary shards must be equal, so pad them; they have {widths} ids"
-            )
+        checksum = self.targets.sum() + len(self.targets)
+        messages = _meet(group, payload, bool(self.fault), self.local_vocab, checksum)
+        faults, widths, checksums = messages[:, :_HEADER].T.long().tolist()
+        _check_widths(widths)
         if any(faults):
             raise ValueError(
                 self.fault
-                or f"rank {faults.index(1)} of the group has a bad target, temperature or kept id"
+                or f"rank {faults.index(1)} of the group has a bad argument; its error says which"
             )
         if len(set(checksums)) > 1:
             raise ValueError("targets differ between ranks; is this the tensor-parallel group?")
-        return messages[:, 3:].view(len(messages), *payload.shape)
+        return messages[:, _HEADER:].view(len(messages), *payload.shape)
+
+
+def _meet(group: Group, payload: Tensor, fault: bool, width: int, checksum: Tensor | int) -> Tensor:
+    """A row from each rank: its fault flag, shard width and checksum, then its payload."""
+    header = payload.new_tensor([fault, width, 0])
+    header[2] = checksum % _EXACT_IN_FLOAT32
+    return gather(torch.cat([header, payload.flatten()])[None], group)
+
+
+def _check_widths(widths: list[int]) -> None:
+    if len(set(widths) - {UNKNOWN_WIDTH}) > 1:
+        raise ValueError(f"vocabulary shards must be equal, so pad them; they have {widths} ids")
+
+
+def refuse(group: Group, device: torch.device, payload_size: int, local_vocab: int) -> None:
+    """Stands in for `Verdict.share` on a rank whose arguments are too bad to make a verdict of.
+
+    It raises only for unequal shards, which are then the likely cause of this rank's fault.
+    """
+    payload = torch.zeros(payload_size, dtype=torch.float32, device=device)
+    _check_widths(_meet(group, payload, True, local_vocab, 0)[:, 1].long().tolist())
 
 
 def _find_fault(arguments: RowArguments, vocab_size: int) -> str | None:
