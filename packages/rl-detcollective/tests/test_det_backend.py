@@ -9,6 +9,7 @@ from det_reference import assert_same, bits, leaves, tree
 from torch.distributed import _functional_collectives
 
 from rl_detcollective import DeterministicCollective
+from rl_detcollective._backend import _average
 from rl_testing import run_ranks
 
 RANKS = 4
@@ -170,3 +171,16 @@ def megatron(rank, device):
 @pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
 def test_megatron_sums_follow_the_tree(device, tmp_path):
     launch(megatron, device, tmp_path, preload=["megatron.core"])
+
+
+@pytest.mark.cuda
+def test_averaging_a_piece_on_a_gpu_divides_as_the_cpu_does_and_does_not_wait():
+    values = leaves(3, (257,)).cuda()
+    out = torch.empty_like(values[0])
+    _average(list(values), out)  # compiles the kernel
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        _average(list(values), out)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(out, tree(values) / 3)

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from det_reference import assert_same, backends, device, leaves
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl_detcollective import ExactSum, _bins
+from rl_detcollective import DeterministicCollective, ExactSum, _bins
 from rl_testing import run_ranks
 
 INF, NAN = math.inf, math.nan
@@ -215,3 +216,30 @@ def spread_over_ranks():
 @backends(4)
 def test_any_assignment_to_ranks_matches_one_process(backend):
     run_ranks(spread_over_ranks, 4, backend=backend)
+
+
+class LargestTemporary(TorchDispatchMode):
+    """The most bytes in the result of one operation, views and in-place results aside."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and func._schema.returns[0].alias_info is None:
+            self.largest = max(self.largest, result.nbytes)
+        return result
+
+
+def test_the_kernels_of_a_gpu_make_no_count_as_long_as_the_sum(monkeypatch):
+    monkeypatch.setattr(_bins, "_BLOCK", 64)
+    terms = leaves(3, (5000,)).double()
+    terms[1, ::3] *= 2.0**48
+    total, out = ExactSum(5000), torch.empty(5000, dtype=torch.float64)
+    total._kernels = _bins
+    total.add(terms[0])._carry()
+    total.add_stacked(terms[1:])  # moves a third of the windows, and leaves their carries behind
+    with DeterministicCollective(max_size_bytes=4096) as alone, LargestTemporary() as mode:
+        total.all_reduce(alone).value(out=out)
+    assert mode.largest <= 5000  # a window has a byte an element
+    assert_same(out, ExactSum(5000).add_stacked(terms).value(out=torch.empty_like(out)))
+    assert ((out - terms.sum(0)).abs() <= 3 * 2.0**-47 * terms.abs().amax(0)).all()

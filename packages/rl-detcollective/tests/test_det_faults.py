@@ -12,6 +12,7 @@ from det_reference import assert_same, backends, device, leaves, transports, tre
 
 import rl_detcollective
 from rl_detcollective import DeterministicCollective, ExactSum
+from rl_detcollective._transport import poll
 from rl_testing import run_ranks
 
 both_transports = pytest.mark.parametrize("shared_memory", [True, False])
@@ -76,6 +77,26 @@ def stay_away(shared_memory):
 @both_transports
 def test_a_rank_that_never_arrives_is_named_at_the_time_out(shared_memory):
     run_ranks(stay_away, 2, args=(shared_memory,), timeout=30)
+
+
+def poll_for_a_late_rank():
+    side, x = dist.new_group(), torch.ones(1)
+    if dist.get_rank() == 1:
+        dist.barrier(side)
+        time.sleep(0.2)
+        dist.all_reduce(x)
+        return
+    work = dist.all_reduce(x, async_op=True)
+    poll(work, 0.05)
+    assert not work.is_completed()
+    dist.barrier(side)
+    poll(work, 3600)
+    assert work.is_completed()
+    assert x == 2
+
+
+def test_polling_ends_with_the_work_or_at_its_limit():
+    run_ranks(poll_for_a_late_rank, 2, timeout=30)
 
 
 def shared_mappings():

@@ -158,7 +158,7 @@ def _is_sum(tensors: Sequence[Tensor], opts: Any) -> bool:
 def _average(leaves: Sequence[Tensor], out: Tensor) -> None:
     add_tree(leaves, out)
     # CUDA multiplies by the reciprocal of a plain number, which rounds differently from the CPU.
-    count = torch.tensor(len(leaves), device=out.device)
+    count = torch.full((), len(leaves), device=out.device)  # torch.tensor would wait for the GPU
     out.div_(count, rounding_mode=None if out.is_floating_point() else "trunc")
 
 

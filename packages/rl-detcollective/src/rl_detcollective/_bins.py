@@ -7,6 +7,7 @@ so the final window holds the same two integers in whatever order the terms came
 summation of Demmel and Nguyen, with integer accumulators.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -48,13 +49,19 @@ class Bins(NamedTuple):
         return Bins(self.window[index], self.high[index], self.low[index])
 
 
+def blocks(size: int) -> Iterator[slice]:
+    """Stretches of a sum that are short enough for temporaries not to matter."""
+    return (slice(first, first + _BLOCK) for first in range(0, size, _BLOCK))
+
+
 def move_up(bins: Bins, window: Tensor) -> None:
     """Move each element to `window`, which is not below its own, and clear the stale counts."""
-    window = window.clamp(min=LOWEST)
-    step = window - bins.window
-    bins.low.copy_(torch.where(step == 0, bins.low, bins.high * (step == 1)))
-    bins.high.mul_(step == 0)
-    bins.window.copy_(window)
+    for block in blocks(len(window)):
+        part, target = bins.select(block), window[block].clamp(min=LOWEST)
+        step = target - part.window
+        part.low.copy_(torch.where(step == 0, part.low, part.high * (step == 1)))
+        part.high.mul_(step == 0)
+        part.window.copy_(target)
 
 
 def add(bins: Bins, terms: Tensor, starts: Tensor) -> None:
@@ -101,7 +108,6 @@ def to_float(window: Tensor, high: Tensor, low: Tensor, dtype: torch.dtype) -> T
 
 
 def value(bins: Bins, out: Tensor) -> None:
-    for first in range(0, len(out), _BLOCK):
-        block = slice(first, first + _BLOCK)
+    for block in blocks(len(out)):
         window, high, low = bins.select(block)
         out[block] = to_float(window, high.double(), low.double(), out.dtype)

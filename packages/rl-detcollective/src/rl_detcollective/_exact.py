@@ -112,10 +112,12 @@ class ExactSum:
             self._kernels.value(self._bins, result.view(-1))
         else:
             carries = self._carry()
-            # Both parts are exact in float64, so this rounds as the whole count would.
-            high = carries.high.double() * 2.0**_CARRY_BITS + self._bins.high.double()
-            low = carries.low.double() * 2.0**_CARRY_BITS + self._bins.low.double()
-            result.view(-1).copy_(_bins.to_float(self._bins.window, high, low, out.dtype))
+            for block in _bins.blocks(result.numel()):
+                own, carried = self._bins.select(block), carries.select(block)
+                # Both parts are exact in float64, so this rounds as the whole count would.
+                high = carried.high.double() * 2.0**_CARRY_BITS + own.high.double()
+                low = carried.low.double() * 2.0**_CARRY_BITS + own.low.double()
+                result.view(-1)[block] = _bins.to_float(own.window, high, low, out.dtype)
         if not out.is_contiguous():
             out.detach().copy_(result)
         return out
@@ -252,7 +254,8 @@ class ExactSum:
         for bins in self._parts():
             self._kernels.move_up(bins, window)
         for count, carry in zip(self._bins[1:], self._carries[1:], strict=True):
-            carry += count >> _CARRY_BITS
+            for block in _bins.blocks(len(count)):
+                carry[block].add_(count[block] >> _CARRY_BITS)
             count &= (1 << _CARRY_BITS) - 1
         self._load = 1
         return self._carries

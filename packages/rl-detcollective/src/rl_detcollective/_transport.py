@@ -1,6 +1,8 @@
 """What a transport does: it moves pieces between ranks, and never adds anything."""
 
+import os
 import sys
+import time
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,6 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._notes import NOTE_BYTES, require_agreement
+
+# After this long, a millisecond's delay is no longer worth a busy core.
+_POLL_SECONDS = 0.1
 
 
 class Staging:
@@ -103,7 +108,10 @@ class AllToAll(Transport):
         own = torch.frombuffer(bytearray(note), dtype=torch.uint8).to(self._device)
         notes = own.new_empty(self.world_size * NOTE_BYTES)
         # The host has to read the notes, so this is where it can notice a rank that is missing.
-        self._all_gather(notes, own).wait(self._timeout)
+        work = self._all_gather(notes, own)
+        if notes.is_cuda:
+            poll(work, min(_POLL_SECONDS, self._timeout.total_seconds()))
+        work.wait(self._timeout)
         return [row.tobytes() for row in notes.view(-1, NOTE_BYTES).cpu().numpy()]
 
     def scatter(self, pieces: Sequence[Tensor]) -> list[Tensor]:
@@ -139,6 +147,16 @@ class AllToAll(Transport):
         options = dist.distributed_c10d.AllgatherOptions()
         options.timeout = self._timeout
         return self._group._allgather_base(whole, part, options)
+
+
+def poll(work: dist.Work, seconds: float) -> None:
+    """Return as soon as `work` is done, or after `seconds`.
+
+    NCCL's own timed wait sleeps a millisecond or more at a time, far longer than a note travels.
+    """
+    deadline = time.monotonic() + seconds
+    while not work.is_completed() and time.monotonic() < deadline:
+        os.sched_yield()
 
 
 class Alone(Transport):
