@@ -107,6 +107,13 @@ def test_step_metrics_with_no_tokens():
     assert reduce_step([(["a"], torch.zeros(2))], per_token=True) == {"a": 0}
 
 
+def test_the_sum_over_no_values_needs_a_gradient_only_if_they_do():
+    with ref.bare_mpu(2, 1):
+        reducer = compat.get_sum_of_sample_mean([4], [0], [[]])
+    assert not reducer(torch.empty(0)).requires_grad
+    assert reducer(torch.empty(0, requires_grad=True)).requires_grad
+
+
 def test_the_rollout_contribution():
     pair = compat.rollout_log_metric_contribution(
         3, cp_size=2, num_rollouts_in_rollout=5, dp_size=2
@@ -123,7 +130,7 @@ def test_the_rollout_contribution():
         (lambda: compat.get_sum_of_sample_mean([3], [2], [[1, 1]])(torch.ones(2)), "scores 0"),
         (lambda: compat.slice_log_prob_with_cp([1.0], 3, 2), "1 values for 2 response tokens"),
         (lambda: compat.get_logits_and_tokens_offset_with_cp(3, 3), "no prompt token"),
-        (lambda: reduce_step([]), "no micro-batch"),
+        (lambda: reduce_step([]), "no micro-batch.*the other ranks' keys and zeros"),
         (lambda: reduce_step([(["a"], torch.ones(3))]), "micro-batch 0: values has shape"),
         (lambda: reduce_step([(["a"], torch.ones(2))], batch_size=0), "step_global_batch_size"),
     ],

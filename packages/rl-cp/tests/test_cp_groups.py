@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rl_cp import Batch, Layout, Metrics, Shard, compat, whiten
+from rl_cp import Batch, Layout, Metrics, Shard, compat, weighted_sum, whiten
 from rl_testing import run_ranks
 
 
@@ -44,6 +44,56 @@ def idle_ranks(rank, group):
     (loss + whiten(values, group).sum()).backward()
     assert not shard.gather_trained(values.detach(), group).requires_grad
     return len(shard.positions), weight.grad.item() if rank == 0 else None
+
+
+def idle_ranks_beside_other_dtypes(rank, group):
+    shard, results = Shard(Batch([2], [1]), Layout.from_group(group), pad=False), []
+    for dtype in (torch.bfloat16, torch.float16):
+        weight = torch.ones(1, dtype=dtype, requires_grad=True)
+        values = 5 * weight if rank == 0 else torch.empty(0)
+        whole = shard.gather_trained(values, group)
+        (whole.sum() + shard.sample_sums(values, group, exact=True).sum()).backward()
+        results.append((whole.tolist(), weight.grad.item() if rank == 0 else None))
+    rows = torch.full((1, 2), 7.0, dtype=torch.float64, requires_grad=True)
+    whole = shard.gather_trained(rows if rank == 0 else rows.new_empty(0, 2), group)
+    whole.sum().backward()
+    return results, whole.tolist(), rows.grad.tolist() if rank == 0 else None
+
+
+def idle_ranks_beside_a_device(rank, group):
+    """The devices of the messages and results, with "meta" for the GPU of an NCCL group."""
+    layout = Layout.from_group(group)
+    shard = Shard(Batch([2], [1]), layout, pad=False, device="meta")
+    values = torch.ones(1, device="meta") if rank == 0 else torch.empty(0)
+    with (
+        torch.no_grad(),
+        mock.patch("torch.distributed.all_reduce") as all_reduce,
+        mock.patch("torch.distributed.get_backend_config", return_value="meta:nccl"),
+        ref.bare_mpu(3, rank) as mpu,
+    ):
+        mpu.get_context_parallel_group = lambda: group
+        mask = torch.ones(1, device="meta")
+        results = [
+            shard.gather_trained(values, group),
+            shard.sample_means(values, group),
+            whiten(values, group),
+            compat.all_gather_with_cp(values, 2, 1),
+            weighted_sum(values, shard.take_trained(mask)),
+            compat.get_sum_of_sample_mean([2], [1], [mask])(values),
+        ]
+    messages = [call.args[0] for call in all_reduce.call_args_list]
+    return len(messages), {x.device.type for x in messages + results}
+
+
+def step_metrics_without_a_micro_batch(rank, group):
+    values = torch.tensor([4.0, 6]) if rank == 0 else torch.zeros(2)
+    return compat.reduce_train_step_metrics(
+        [{"keys": ["loss"], "values": values}],
+        calculate_per_token_loss=True,
+        step_global_batch_size=1,
+        cp_size=1,
+        dp_with_cp_group=group,
+    )
 
 
 def gathered_dtypes(rank, group):
@@ -102,6 +152,7 @@ def errors(rank, group):
         "gather": lambda: shard.gather(torch.ones(4 + bad), group),
         "rank": lambda: mistaken.gather(torch.ones(4), group),
         "whiten": lambda: whiten(torch.ones(2), group, mask=torch.ones(2 + bad), exact=True),
+        "eps": lambda: whiten(torch.ones(2), group, eps=-1 if bad else 0),
         "kind": lambda: metrics.reduce(group),
         "step": lambda: compat.reduce_train_step_metrics(
             [{"keys": ["x"], "values": torch.ones(2 + bad)}], **step, dp_with_cp_group=group
@@ -124,6 +175,8 @@ def run_all():
     on_pair = [one_sample_on_two_ranks, gather_on_a_subgroup, log_dict_on_a_subgroup]
     on_all = [errors, idle_ranks, gathered_dtypes, whitened, uneven_metrics]
     on_all += [collectives_by_number_of_metrics, no_reads_of_a_device]
+    on_all += [idle_ranks_beside_other_dtypes, idle_ranks_beside_a_device]
+    on_all += [step_metrics_without_a_micro_batch]
     results = {case.__name__: case(rank - 1, pair) for case in on_pair if rank}
     return results | {case.__name__: case(rank, dist.group.WORLD) for case in on_all}
 
@@ -149,6 +202,34 @@ def test_log_entries_reach_the_source_rank_alone(outcome):
 
 def test_ranks_with_nothing_to_score_join_the_backward(outcome):
     assert outcome(idle_ranks) == [(1, 5 * (3 + 3 + 1)), (1, None), (0, None)]
+
+
+def test_a_plain_empty_tensor_stands_beside_half_precision(outcome):
+    busy = [([5], 5 * (3 + 3))] * 2, [[7, 7]], [[3, 3]]
+    idle = [([5], None)] * 2, [[7, 7]], None
+    assert outcome(idle_ranks_beside_other_dtypes) == [busy, idle, idle]
+
+
+def test_a_plain_empty_tensor_moves_to_the_device_of_the_others(outcome):
+    assert outcome(idle_ranks_beside_a_device) == [(5, {"meta"})] * 3
+
+
+@pytest.mark.cuda(2)
+def test_a_plain_empty_tensor_over_nccl():
+    def run():
+        group, first = dist.group.WORLD, dist.get_rank() == 0
+        shard = Shard(Batch([2], [1]), Layout.from_group(group), pad=False, device="cuda")
+        weight = torch.ones(1, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        values = 5 * weight if first else torch.empty(0)
+        whole = shard.gather_trained(values, group)
+        (whole.sum() + whiten(values, group).sum()).backward()
+        return whole.tolist(), weight.grad.item() if first else None
+
+    assert run_ranks(run, 2, backend="nccl") == [([5], 10), ([5], None)]
+
+
+def test_a_rank_without_a_micro_batch_reports_zeros(outcome):
+    assert outcome(step_metrics_without_a_micro_batch) == [{"loss": 1.5}] * 3
 
 
 def test_any_dtype_comes_back_from_a_gather(outcome):
@@ -179,6 +260,7 @@ def test_one_ranks_bad_input_is_an_error_and_no_hang(outcome):
         "gather": "holds 4 tokens",
         "rank": "the group rank 1 of 3",
         "whiten": "mask has [3]",
+        "eps": "eps must be at least 0",
         "step": "micro-batch 0",
     }
     for name, cause in causes.items():

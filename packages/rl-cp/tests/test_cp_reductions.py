@@ -42,7 +42,8 @@ def test_ids_may_be_tensors():
 def test_a_token_mean_is_2_under_every_split(cuts):
     weights = token_weights(Batch([2, 5], [1, 4]), "token", dtype=torch.float64)
     losses = torch.tensor([6.0, 1, 1, 1, 1])
-    assert sum(map(weighted_sum, losses.split(cuts), weights.split(cuts))) == pytest.approx(2)
+    total = sum(map(weighted_sum, losses.split(cuts), weights.split(cuts)))
+    assert total.item() == pytest.approx(2)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -246,3 +247,16 @@ ONE = Batch([3], [2])
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 3)])
+def test_the_weighted_sum_of_a_plain_empty_tensor_has_a_backward_pass(shape):
+    values, weights = torch.empty(0), torch.empty(shape)
+    total = weighted_sum(values, weights)
+    total.backward()
+    assert total == 0
+    assert not values.requires_grad
+    with torch.no_grad():
+        assert not weighted_sum(values, weights).requires_grad
+    with pytest.raises(ValueError, match="but weights has"):
+        weighted_sum(values, torch.ones(1))

@@ -7,9 +7,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._inputs import is_placeholder
+
 Map = Callable[[Tensor], Tensor]
 
 _PEER_FAILED = "another rank of the group passed bad input to this call; its error says what"
+
+
+def on_a_served_device(values: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """Moves a plain empty tensor to the current accelerator, if `group` takes no CPU tensors."""
+    if group is None or not is_placeholder(values):
+        return values
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return values if "cpu" in served else values.to(served[0])
 
 
 class Exchange:
@@ -32,10 +42,7 @@ class Exchange:
         """The sum over the group. `tensor` is left as it is."""
         if self.group is None:
             return tensor
-        # Back ends do not add booleans or int16, and narrow integers could wrap the flags.
-        narrow = not tensor.is_floating_point() and tensor.element_size() < 4
-        dtype = torch.int32 if narrow else tensor.dtype
-        message = tensor.new_empty(tensor.numel() + 2, dtype=dtype)
+        message = tensor.new_empty(tensor.numel() + 2, dtype=_message_dtype(tensor))
         message[:-2].view(tensor.shape).copy_(tensor)
         message[-2].fill_(self._problem is not None)
         message[-1].fill_(self._needs_grad)
@@ -65,6 +72,15 @@ class Exchange:
         if values.numel() or values.requires_grad or not values.is_floating_point():
             return False
         return self._flags is not None and torch.is_grad_enabled() and bool(self._flags[1])
+
+
+def _message_dtype(tensor: Tensor) -> torch.dtype:
+    if tensor.element_size() >= 4:
+        return tensor.dtype
+    if not tensor.is_floating_point():
+        return torch.int32  # back ends do not add booleans or int16, and the flags could wrap
+    # A rank that passed a plain empty tensor sends float32. Wider rows it could not match anyway.
+    return torch.float32 if tensor.dim() == 1 else tensor.dtype
 
 
 class _Linear(torch.autograd.Function):

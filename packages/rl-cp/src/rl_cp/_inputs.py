@@ -76,3 +76,8 @@ def mask_problem(values: Tensor, mask: Tensor | None) -> str | None:
     if mask is None or mask.shape == values.shape:
         return None
     return f"values has shape {list(values.shape)}, but mask has {list(mask.shape)}"
+
+
+def is_placeholder(values: Tensor) -> bool:
+    """Whether `values` is the plain `torch.empty(0)` that a rank with no tokens may pass."""
+    return values.shape == (0,) and values.is_cpu

@@ -10,7 +10,7 @@ from torch import Tensor
 from ._batch import MAX_TOKENS, Batch
 from ._collective import Exchange
 from ._exact import MAX_FLOAT32_TERMS
-from ._inputs import Ragged, concatenated, integer
+from ._inputs import Ragged, concatenated, integer, is_placeholder
 from ._layout import Layout, held_spans, scored_responses, scored_spans
 from ._ranges import boundaries, ranges, round_up
 from ._segments import Segments
@@ -193,6 +193,8 @@ class Shard:
         self, values: Tensor, rows: int, unit: str, group: dist.ProcessGroup | None
     ) -> tuple[Tensor, Exchange]:
         """Check a collective's input. Bad values are replaced, so this rank can tell the others."""
+        if is_placeholder(values):
+            values = values.to(self.positions.device)
         actual, layout, problem = Layout.from_group(group), self.layout, None
         if (actual.cp_size, actual.cp_rank) != (layout.cp_size, layout.cp_rank):
             found = "None" if group is None else f"rank {actual.cp_rank} of {actual.cp_size}"

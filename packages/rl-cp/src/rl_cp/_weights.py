@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._batch import Batch
+from ._inputs import is_placeholder
 from ._memory import empty, tiles
 
 Average = Literal["token", "sample", "rollout", "prompt", "constant"]
@@ -83,8 +84,10 @@ def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
     """This rank's share of an average: the sum of `weights * values`, in float32 or wider.
 
     A value whose weight is 0 adds nothing and gets gradient 0, even if it is NaN. With no values
-    the result is a 0 that still has a backward pass.
+    the result is a 0 that still has a backward pass, even if `values` is part of no graph.
     """
+    if is_placeholder(values) and not weights.numel():
+        values = values.to(weights.device).view(weights.shape)
     if values.shape != weights.shape:
         raise ValueError(
             f"values has shape {list(values.shape)}, but weights has {list(weights.shape)}"
@@ -93,6 +96,8 @@ def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
     values, weights = values.to(dtype), weights.to(values.device, dtype)
     if weights.requires_grad:
         return (values.masked_fill((weights == 0) & ~values.isfinite(), 0) * weights).sum()
+    if not values.numel() and not values.requires_grad:
+        return torch.empty_like(values, requires_grad=torch.is_grad_enabled()).sum()
     return _MaskedDot.apply(values.flatten(), weights.flatten())
 
 

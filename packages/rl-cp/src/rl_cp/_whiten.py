@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _exact
-from ._collective import Exchange
+from ._collective import Exchange, on_a_served_device
 from ._inputs import mask_problem
 
 
@@ -28,9 +28,8 @@ def whiten(
 
     Differentiable, in two collectives. The result is float64 for float64 values, else float32.
     """
-    if not eps >= 0:
-        raise ValueError(f"eps must be at least 0, not {eps}")
-    problem = mask_problem(values, mask)
+    values = on_a_served_device(values, group)
+    problem = mask_problem(values, mask) if eps >= 0 else f"eps must be at least 0, not {eps}"
     if mask is None or problem:
         mask = torch.ones_like(values, dtype=torch.bool)
     keep = mask.to(values.device, torch.bool)

@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._batch import Batch, checked_lengths, joined_masks
-from ._inputs import Integers, Ragged, integer
+from ._collective import on_a_served_device
+from ._inputs import Integers, Ragged, integer, is_placeholder
 from ._layout import Layout, scored_responses, scored_spans
 from ._ranges import ranges
 from ._segments import Segments
@@ -112,8 +113,11 @@ def get_sum_of_sample_mean(
                 f"values has shape {list(values.shape)}, "
                 f"but this CP rank scores {len(mask)} response tokens"
             )
-        values = _widened(values)
-        return weighted_sum(values, weights(values.device, values.dtype))
+        values = _widened(values.to(mask.device) if is_placeholder(values) else values)
+        factors = weights(values.device, values.dtype)
+        total = weighted_sum(values, factors)
+        # slime's users also log with this, so it starts no graph of its own.
+        return total if values.requires_grad or factors.requires_grad else total.detach()
 
     return sum_of_sample_mean
 
@@ -146,9 +150,14 @@ def reduce_train_step_metrics(
 
     Sums are divided by the batch size, or per token by `token_count / cp_size` (0.0 if there are
     no tokens). It is one `all_reduce`, so every rank must report the same names in the same order.
+    A rank with no micro-batch passes one entry with those names and zeros.
     """
     if not losses_reduced:
-        raise ValueError("losses_reduced has no micro-batch, so there are no names to reduce")
+        # Without the names this rank cannot size the message, so it cannot tell the others.
+        raise ValueError(
+            "losses_reduced has no micro-batch, so there are no names to reduce; "
+            "pass one entry with the other ranks' keys and zeros as its values"
+        )
     names = list(dict.fromkeys(name for entry in losses_reduced for name in entry["keys"]))
     columns = {name: column for column, name in enumerate(names, start=1)}
     values = losses_reduced[0]["values"].new_zeros(len(names) + 1, dtype=torch.float64)
@@ -261,6 +270,8 @@ def all_gather_with_cp(tensor: Tensor, total_length: int, response_length: int) 
     layout = _layout()
     if layout.cp_size == 1:  # nothing to move, only lengths to check
         return slice_log_prob_with_cp(tensor, total_length, response_length)
-    shard = Shard(Batch([total_length], [response_length]), layout, device=tensor.device)
     group = _mpu().get_context_parallel_group()
-    return shard.gather_trained(tensor, dist.group.WORLD if group is None else group)
+    group = dist.group.WORLD if group is None else group
+    tensor = on_a_served_device(tensor, group)
+    shard = Shard(Batch([total_length], [response_length]), layout, device=tensor.device)
+    return shard.gather_trained(tensor, group)
