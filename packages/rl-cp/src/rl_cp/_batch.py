@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ._inputs import Integers, Ragged, concatenated, integers
-from ._ranges import boundaries
+from ._memory import tiles
+from ._ranges import boundaries, true_places
 
 MAX_TOKENS = 2**31 - 1  # cu_seqlens is int32
 
@@ -37,7 +38,7 @@ class Batch:
             mask, counts = totals.new_ones(int(edges[-1]), dtype=torch.bool), responses
         else:
             mask = _as_boolean(joined_masks(loss_masks, responses).cpu(), edges)
-            counts = boundaries(mask.long())[edges].diff()
+            counts = responses - torch.searchsorted(true_places(~mask), edges).diff()
         object.__setattr__(self, "total_lengths", totals)
         object.__setattr__(self, "response_lengths", responses)
         object.__setattr__(self, "loss_mask", mask)
@@ -92,7 +93,7 @@ def joined_masks(loss_masks: Ragged, response_lengths: Tensor) -> Tensor:
 
 def _as_boolean(mask: Tensor, edges: Tensor) -> Tensor:
     boolean = mask.to(torch.bool, copy=True)
-    if not torch.equal(boolean.to(mask.dtype), mask):
+    if not all(torch.equal(ours.to(mask.dtype), given) for ours, given in tiles(boolean, mask)):
         token = int((boolean != mask).nonzero()[0])
         sample = int((edges <= token).sum()) - 1
         raise ValueError(f"sample {sample}: a loss mask holds 0 or 1, not {mask[token].item()}")

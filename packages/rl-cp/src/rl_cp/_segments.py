@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _exact
 from ._collective import Exchange
 from ._memory import empty
-from ._ranges import boundaries, ranges, round_up
+from ._ranges import boundaries, ranges, round_up, run_index
 
 _BLOCK = 32
 
@@ -38,6 +38,8 @@ class Segments:
     @cached_property
     def index(self) -> Tensor:
         """The run that each row is in."""
+        if self._lengths.is_cpu:
+            return run_index(self._lengths)
         return torch.repeat_interleave(self._lengths, output_size=self._rows)
 
     def sum(self, values: Tensor, exchange: Exchange, exact: bool) -> Tensor:

@@ -12,7 +12,7 @@ from ._collective import Exchange
 from ._exact import MAX_FLOAT32_TERMS
 from ._inputs import Ragged, concatenated, integer, is_placeholder
 from ._layout import Layout, held_spans, scored_responses, scored_spans
-from ._ranges import boundaries, ranges, round_up
+from ._ranges import boundaries, picked, ranges, repeated, round_up, run_index, true_places
 from ._segments import Segments
 
 
@@ -60,25 +60,22 @@ class Shard:
         device: torch.device | str = "cpu",
     ) -> None:
         self.batch, self.layout = batch, layout
-        totals, responses = batch.total_lengths, batch.response_lengths
+        totals = batch.total_lengths
         starts, lengths, whole_lengths = _sequences(layout, totals, pad, multiple_of, min_tokens)
         held = lengths.sum(1)
-        positions = ranges(starts, lengths)
-        sample_index = torch.repeat_interleave(held)
-        # The filler counts as a sample with no tokens.
-        is_real = positions < torch.cat([totals, totals.new_zeros(1)])[sample_index]
-        sources = positions + boundaries(totals)[sample_index]
-
-        first, scored = scored_spans(layout, totals, responses)
         chunk_rows = boundaries(lengths.flatten())[:-1].view_as(starts)
-        rows = ranges(first + (chunk_rows - starts)[: len(batch)], scored)
-        response_index = ranges(*scored_responses(layout, totals, responses))
-        kept = batch.loss_mask[response_index]
-        trained_index = rows[kept]
-        trained_here = torch.bincount(sample_index[trained_index], minlength=len(batch))
+        # The filler counts as a sample with no tokens.
+        ends = torch.cat([totals, totals.new_zeros(1)])[: len(starts), None]
+        real = (ends - starts).clamp(min=0).minimum(lengths)
+        parts = torch.stack([real, lengths - real], -1)
+        is_real = repeated(torch.tensor([True, False], device="cpu").expand_as(parts), parts)
+        real_sources = ranges(starts + boundaries(totals)[: len(starts), None], real)
+        trained_index, trained_sources, trained_here = _trained(
+            batch, layout, (chunk_rows - starts)[: len(batch)]
+        )
 
-        self.positions = positions.to(device)
-        self.sample_index = sample_index.to(device)
+        self.positions = ranges(starts, lengths).to(device)
+        self.sample_index = run_index(held).to(device)
         self.is_real = is_real.to(device)
         self.cu_seqlens = boundaries(held).to(device, torch.int32)
         self.global_cu_seqlens = boundaries(whole_lengths).to(device, torch.int32)
@@ -87,9 +84,9 @@ class Shard:
         self.trained_index = trained_index.to(device)
         self._segments = Segments(trained_here, self.positions.device)
         self.trained_sample_index = self._segments.index
-        self._real_rows = is_real.nonzero().flatten().to(device)
-        self._real_sources = sources[is_real].to(device)
-        self._trained_sources = response_index[kept].to(device)
+        self._real_rows = true_places(is_real).to(device)
+        self._real_sources = real_sources.to(device)
+        self._trained_sources = trained_sources.to(device)
         self._most_trained = max(batch.trained_counts.tolist(), default=0)
         self._divisors = batch.trained_counts.clamp(min=1).to(device)
 
@@ -221,6 +218,22 @@ def _gather(values: Tensor, sources: Tensor, size: int, exchange: Exchange) -> T
     return exchange.linear(
         values, to_whole, lambda whole: exchange.sum(whole).index_select(0, sources)
     )
+
+
+def _trained(batch: Batch, layout: Layout, row_shifts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """This rank's trained rows, their places among the responses, and each sample's count of them.
+
+    `row_shifts` is each chunk's first row minus its first position.
+    """
+    lengths = batch.total_lengths, batch.response_lengths
+    first_position, _ = scored_spans(layout, *lengths)
+    first, scored = scored_responses(layout, *lengths)
+    everywhere = true_places(batch.loss_mask)
+    start, stop = torch.searchsorted(everywhere, torch.stack([first, first + scored]))
+    counts = stop - start
+    sources = picked(everywhere, ranges(start, counts))
+    rows = repeated(first_position + row_shifts - first, counts).add_(sources)
+    return rows, sources, counts.sum(1)
 
 
 def _sequences(
