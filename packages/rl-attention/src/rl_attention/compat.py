@@ -68,7 +68,7 @@ class VisionSdpaAttention(_OwnBackend):
 
 
 class _VisionTritonAttention(_OwnBackend):
-    _name = "triton"
+    _name: str | None = "triton"
 
 
 QKV_BACKEND_IMPL: dict[str, Callable[..., nn.Module]] = {
