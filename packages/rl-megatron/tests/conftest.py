@@ -2,7 +2,7 @@ import functools
 
 import pytest
 import torch
-from megatron_fixtures import make_model
+from megatron_fixtures import command, make_model, make_samples, write_rollouts
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +14,20 @@ def tiny(tmp_path_factory):
         return make_model(tmp_path_factory.mktemp(name), name, **changes)
 
     return folder
+
+
+@pytest.fixture
+def step(tiny, tmp_path):
+    """Runs the command into a folder of `tmp_path`, and returns its output or its error."""
+    rollouts = write_rollouts(tmp_path / "rollouts.jsonl", make_samples())
+
+    def run(out, *flags, model="llama", status=0, **options):
+        inputs = ("--model", tiny(model), "--rollouts", rollouts, "--out", tmp_path / out)
+        found, printed, error = command("step", *inputs, *flags, **options)
+        assert found == status, error
+        return error if status else printed
+
+    return run
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,10 @@
 """The command starting its own ranks, and joining torchrun's."""
 
 import contextlib
+import io
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -10,10 +12,12 @@ import time
 import psutil
 import pytest
 from megatron_fixtures import (
+    PRELOAD,
     command,
     make_config,
     make_samples,
     model_bytes,
+    read_metrics,
     skip_without_devices,
     write_rollouts,
 )
@@ -21,6 +25,7 @@ from megatron_fixtures import (
 import rl_megatron
 from rl_megatron import RunError
 from rl_megatron.cli import main
+from rl_testing import run_ranks
 
 
 @pytest.fixture
@@ -42,6 +47,51 @@ def test_verify_prints_one_digest_for_every_layout(inputs, capsys):
 def test_verify_names_the_first_tensor_that_differs(inputs, capsys):
     assert main(["verify", *inputs, "--no-exact", "--layouts", "dp=1", "tp=2"]) == 1
     assert "differs first at policy." in capsys.readouterr().out
+
+
+def test_verify_varies_a_size_that_the_file_sets(inputs, tmp_path):
+    (tmp_path / "run.toml").write_text("[layout]\ntp = 2\n")
+    flags = ["verify", *inputs, "--no-exact", "--config", str(tmp_path / "run.toml")]
+    assert main([*flags, "--layouts", "dp=1", "tp=2"]) == 1
+    assert main([*flags, "--layouts", "dp=1", "tp=1"]) == 2
+
+
+def test_one_script_may_call_several_layouts_in_turn(tiny, tmp_path):
+    skip_without_devices(2)
+    script = (
+        "import sys\n"
+        "from rl_megatron import *\n"
+        "for dp in (1, 2, 1):\n"
+        "    config = TrainerConfig(model=sys.argv[1], layout=Layout(dp=dp))\n"
+        "    step(config, [Sample([5, 6, 7], 2, 1.0, 0)], sys.argv[2], resume=True)\n"
+    )
+    subprocess.run([sys.executable, "-c", script, tiny("llama"), tmp_path], check=True)
+    assert [row["step"] for row in read_metrics(tmp_path)] == [1, 2, 3]
+
+
+def test_a_file_that_one_launched_rank_lacks_stops_all_with_its_name(inputs, tmp_path):
+    def as_under_torchrun():
+        rank = int(os.environ["RANK"])
+        os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+        os.environ["LOCAL_RANK"] = str(rank)
+        flags = ["--out", str(tmp_path / "out"), "--config", str(tmp_path / f"host{rank}.toml")]
+        with contextlib.redirect_stderr(io.StringIO()) as error:
+            return main(["step", *inputs, "--dp", "2", *flags]), error.getvalue()
+
+    (tmp_path / "host0.toml").touch()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    for status, error in run_ranks(as_under_torchrun, 2, backend=None, preload=PRELOAD):
+        assert status == 2
+        assert "host1.toml: No such file" in error
+
+
+def test_the_time_that_ranks_wait_can_be_set(step):
+    def set_minutes(minutes):
+        return lambda: os.environ.update(RL_MEGATRON_TIMEOUT_MINUTES=minutes)
+
+    assert "step 1:" in step("out", before=set_minutes("600"))
+    assert "whole number of minutes" in step("other", before=set_minutes("2h"), status=2)
 
 
 def die_on_rank_one(inputs):

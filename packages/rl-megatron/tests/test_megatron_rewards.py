@@ -166,6 +166,14 @@ def test_check_refuses_what_could_not_be_scored(spec, pattern, row, message):
         reward.check([good, row])
 
 
+def test_a_regex_without_labels_says_that_any_match_scores(caplog):
+    load("regex", r"\d").check([prompt("2")])
+    assert not caplog.text
+    load("regex", r"\d").check([prompt(None, result="2")])
+    assert "scores any match as 1" in caplog.text
+    assert "'result'" in caplog.text
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())

@@ -1,3 +1,4 @@
+import argparse
 import dataclasses
 import gzip
 import json
@@ -225,6 +226,14 @@ def test_a_reward_that_is_a_dict(read_dump):
         read_dump(both)
     with pytest.raises(InputError, match="no 'total' for --reward-key"):
         read_dump(both, reward_key="total")
+
+
+def test_a_dump_ignores_what_the_process_has_allowed(read_dump):
+    # As Megatron does when it is imported.
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        with pytest.raises(InputError, match=r"a Python object, argparse\.Namespace"):
+            read_dump({"metadata": argparse.Namespace()})
+        assert argparse.Namespace in torch.serialization.get_safe_globals()
 
 
 def test_tensors_and_numpy_values_in_a_dump(read_dump):

@@ -23,6 +23,13 @@ def test_a_preset_keeps_what_the_user_changed():
     assert (dapo.clip_low, dapo.clip_high, dapo.average) == (0.1, 0.28, "token")
 
 
+def test_another_algorithm_replaces_the_preset_in_a_resolved_file(tmp_path):
+    (tmp_path / "run.toml").write_text(CONFIG + "[algorithm]\nname = 'dapo'\nclip_low = 0.1")
+    (tmp_path / "resolved.toml").write_text(dump_config(load_config(tmp_path / "run.toml")))
+    config = load_config(tmp_path / "resolved.toml", {"algorithm.name": "ppo"})
+    assert config.algorithm == Algorithm(name="ppo", clip_low=0.1)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "run.toml").write_text(CONFIG, encoding=encoding, newline="\r\n")

@@ -1,12 +1,10 @@
 """`rl-megatron step`, as a user runs it."""
 
+import dataclasses
 import json
 import os
 import pathlib
-import resource
 import shutil
-import signal
-import subprocess
 import tomllib
 
 import pytest
@@ -25,23 +23,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import rl_megatron
-from rl_testing import RankError
 
 PPO = ("--algorithm", "ppo", "--lr", "2e-3", "--set", "optimizer.eps=1e-3")
 EXACT = ("--exact", "--set", "exact_chunk=32")
-
-
-@pytest.fixture
-def step(tiny, tmp_path):
-    rollouts = write_rollouts(tmp_path / "rollouts.jsonl", make_samples())
-
-    def run(out, *flags, model="llama", status=0, **options):
-        inputs = ("--model", tiny(model), "--rollouts", rollouts, "--out", tmp_path / out)
-        found, printed, error = command("step", *inputs, *flags, **options)
-        assert found == status, error
-        return error if status else printed
-
-    return run
 
 
 @pytest.mark.parametrize(("model", "ranks"), [("llama", None), ("qwen2", 4)])
@@ -144,85 +128,16 @@ def test_a_non_finite_gradient_is_announced_and_logged_as_null(step, tmp_path):
     assert (logged["grad_norm"], logged["skipped"]) == (None, 1)
 
 
-def test_another_run_is_never_overwritten_unasked(step, tmp_path):
-    step("out")
-    (tmp_path / "out/notes.txt").write_text("mine")
-    first = model_bytes(tmp_path / "out")
-    assert "already holds a run" in step("out", "--lr", "0.1", status=2)
-    assert "has no critic" in step("out", *PPO, "--resume", status=2)
-    assert "another model" in step("out", "--resume", model="qwen3", status=2)
-    assert "no checkpoint there" in step("new", "--resume", tmp_path / "nowhere", status=2)
-    assert "its own input" in step("out", "--overwrite", "--model", tmp_path / "out/hf", status=2)
-    assert model_bytes(tmp_path / "out") == first
-    assert not (tmp_path / "new").exists()
-
-    step("out", "--lr", "0.1", "--overwrite")
-    assert model_bytes(tmp_path / "out") != first
-    assert [row["step"] for row in read_metrics(tmp_path / "out")] == [1]
-    assert (tmp_path / "out/notes.txt").read_text() == "mine"
-
-
-def test_a_damaged_or_newer_checkpoint_is_refused(step, tmp_path):
-    step("out")
-    checkpoint = tmp_path / "out/checkpoints/step-000001"
-    (tensors,) = checkpoint.glob("*.safetensors")
-    tensors.write_bytes(b"\xff" * tensors.stat().st_size)
-    assert "damaged" in step("out", "--resume", status=2)
-    os.truncate(tensors, 100)
-    assert "cut short" in step("out", "--resume", status=2)
-    (checkpoint / "manifest.json").write_text('{"version": 2}')
-    assert "checkpoint version 2" in step("out", "--resume", status=2)
-    assert len(read_metrics(tmp_path / "out")) == 1
-
-
-@pytest.mark.parametrize("doomed", ["hf", "hf.partial", "step-000002.partial", "step-000001"])
-def test_kill_9_during_a_save_loses_at_most_that_step(step, tmp_path, doomed):
-    def die_before_renaming():
-        rename = pathlib.Path.rename
-
-        def maybe_die(path, target):
-            if path.name == doomed:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return rename(path, target)
-
-        pathlib.Path.rename = maybe_die
-
-    step("out", *PPO)
-    shutil.copytree(tmp_path / "out", tmp_path / "unbroken")
-    with pytest.raises(RankError, match="SIGKILL"):
-        step("out", *PPO, "--resume", before=die_before_renaming)
-    survivor = 2 if doomed == "step-000001" else 1  # the old one goes only once the new is whole
-    assert f"step-{survivor:06d}" in step("out", *PPO, "--resume")
-    for _ in range(survivor):
-        step("unbroken", *PPO, "--resume")
-    assert model_bytes(tmp_path / "out") == model_bytes(tmp_path / "unbroken")
-    assert read_metrics(tmp_path / "out") == read_metrics(tmp_path / "unbroken")
-    assert len(os.listdir(tmp_path / "out/checkpoints")) == 1
-
-
-def test_a_write_that_fails_on_one_rank_ends_all_with_the_cause(step, tmp_path):
-    def limit_rank_one():
-        if torch.distributed.get_rank() == 1:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
-
-    step("out", "--dp", 2, ranks=2)
-    error = step("out", "--resume", "--dp", 2, ranks=2, before=limit_rank_one, status=1)
-    assert "File too large" in error
-    assert os.listdir(tmp_path / "out/checkpoints") == ["step-000001"]
-    assert "step 2:" in step("out", "--resume")
-
-
-def test_a_full_disk_keeps_the_last_checkpoint(step, tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", disk]
-    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("mounting a small file system is not allowed here")
-    try:
-        step("disk/out")
-        assert "No space left on device" in step("disk/out", "--resume", status=1)
-        shutil.copytree(disk / "out", tmp_path / "moved")
-    finally:
-        subprocess.run(["umount", disk], check=True)
-    assert "step 2:" in step("moved", "--resume")
-    assert [row["step"] for row in read_metrics(tmp_path / "moved")] == [1, 2]
+@pytest.mark.parametrize(
+    ("changes", "flags", "message"),
+    [
+        ({"rollout_log_probs": None}, ["--set", "algorithm.correction=mask"], ":4: there are no"),
+        ({"rollout_top_p_token_ids": [7], "rollout_top_p_token_offsets": [0, 1]}, [], ":4 has"),
+    ],
+    ids=["log-probabilities", "top-p"],
+)
+def test_a_row_unlike_the_others_is_named_by_its_line(step, tmp_path, changes, flags, message):
+    samples = make_samples()
+    samples[3] = dataclasses.replace(samples[3], **changes)
+    write_rollouts(tmp_path / "rollouts.jsonl", samples)
+    assert f"rollouts.jsonl{message}" in step("out", *flags, status=2)

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import shutil
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from megatron_fixtures import (
     on_ranks,
     read_metrics,
 )
+from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -108,6 +110,22 @@ def test_resuming_at_the_end_of_an_epoch_equals_an_unbroken_run(config, tmp_path
     assert model_bytes(broken) == model_bytes(whole)
     second_epoch = collections.Counter(row["label"] for row in read_samples(broken)[24:])
     assert list(second_epoch.values()) == [4] * 6
+
+
+def test_another_number_of_prompts_a_step_goes_on_from_the_same_prompt(config, tmp_path):
+    out = tmp_path / "out"
+    train(config, out, "--steps", 1)
+    train(config, out, "--steps", 4, "--resume", "--set", "sampling.prompts_per_step=1")
+    assert list(collections.Counter(row["label"] for row in read_samples(out)).values()) == [4] * 6
+
+
+def test_held_out_prompts_without_labels_do_not_score_on_any_match(config, tmp_path):
+    (tmp_path / "held.csv").write_text("prompt,gold\nw6,w6\n")
+    regex = ["--set", "data.reward=regex", "--set", "data.pattern=w."]
+    held_out = ["--set", f"data.eval_prompts={tmp_path / 'held.csv'}"]
+    status, _, error = command("train", config, *regex, *held_out)
+    assert status == 2
+    assert "held.csv:2: this prompt has no label but others do" in error
 
 
 def test_an_exact_run_may_change_layout_halfway(config, tmp_path):
@@ -206,6 +224,18 @@ def test_sampled_log_probs_are_those_of_a_plain_forward_pass(model):
                 )
     alone = sampler_for(model, 1).sample(requests)
     assert [[a.tokens for a in group] for group in alone] == [[a.tokens for a in g] for g in groups]
+
+
+def test_new_weights_reach_the_head_of_a_tied_model_that_stores_it_twice(tiny, tmp_path):
+    path = shutil.copytree(tiny("qwen3"), tmp_path / "model") / "model.safetensors"
+    tensors = load_file(tiny("qwen3") / "model.safetensors")
+    table = tensors["model.embed_tokens.weight"]
+    save_file(tensors | {"lm_head.weight": table.clone()}, path, {"format": "pt"})
+    samplers = [sampler_for(folder, 64) for folder in (path.parent, tiny("qwen3"))]
+    for sampler in samplers:
+        sampler.load_weights([("model.embed_tokens.weight", table.flip(0))])
+    twice, once = (sampler.sample([Request([5, 6], [0], 4, 1.0, 1.0)]) for sampler in samplers)
+    assert twice == once
 
 
 def test_answers_follow_the_model_s_distribution(model):

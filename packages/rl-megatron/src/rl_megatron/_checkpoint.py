@@ -4,6 +4,7 @@ Tensors are stored as safetensors, never pickled, under `<network>.<state>.<Hugg
 and in Hugging Face's arrangement, so nothing in the files depends on the layout but their cuts.
 """
 
+import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,13 +19,14 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from rl_megatron._errors import InputError, RunError
-from rl_megatron._files import replace_folder, writing
+from rl_megatron._files import replace_folder, start_folder, writing
 from rl_megatron._manifest import MANIFEST, Manifest, read_manifest
 from rl_megatron._model.hf_files import whole_tensors
 from rl_megatron._model.weights import Piece
 from rl_megatron._network import TrainedNetwork
 from rl_megatron._optimizer import STATE, Shard
 from rl_megatron._ranks import Ranks, from_all, merge_disjoint, on_first_rank, together
+from rl_megatron._shared_folder import check_shared
 
 _FILE_BYTES = 256 << 20  # torch builds each file in memory
 
@@ -66,38 +68,37 @@ class _Loader(dcp.DefaultLoadPlanner):
 
     def create_local_plan(self) -> dcp.LoadPlan:
         stored: Any = self.metadata and self.metadata.state_dict_metadata
-        return dcp.LoadPlan(
-            [
-                item
-                for key, box in self._boxes.items()
-                for item in create_read_items_for_chunk_list(key, stored[key], [box.chunk])
-            ]
-        )
+        items = []
+        for key, box in self._boxes.items():
+            found = create_read_items_for_chunk_list(key, stored[key], [box.chunk])
+            if sum(math.prod(item.lengths) for item in found) != box.values.numel():
+                raise ValueError(f"a part of {key} is missing")  # torch would leave it unset
+            items += found
+        return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         return self._boxes[index.fqn].values
 
 
-def save(folder: Path, networks: Mapping[str, TrainedNetwork], step: int, ranks: Ranks) -> None:
-    staging = folder.with_name(folder.name + ".partial")
-
-    def begin() -> None:
-        with writing(staging):
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir(parents=True)
+def save(
+    folder: Path, networks: Mapping[str, TrainedNetwork], step: int, prompts_drawn: int = 0
+) -> None:
+    ranks = networks["policy"].ranks
+    check_shared(folder.parent)
+    staging = on_first_rank(lambda: start_folder(folder, "checkpoint"))
 
     def finish() -> None:
         manifest = Manifest(
             step=step,
+            prompts_drawn=prompts_drawn,
             optimizer_steps={name: net.optimizer.adam.steps for name, net in networks.items()},
             shapes=networks["policy"].spec.shapes(),
             files={path.name: path.stat().st_size for path in sorted(staging.iterdir())},
         )
-        with writing(staging):
+        with writing(folder):
             (staging / MANIFEST).write_text(manifest.model_dump_json())
-        replace_folder(staging, folder)
+        replace_folder(staging, folder, "checkpoint")
 
-    on_first_rank(begin)
     boxes, files, written = dict(_boxes_to_save(networks, ranks)), {}, 0
     for key, box in boxes.items():
         files[key] = 1 + written // _FILE_BYTES
@@ -116,15 +117,15 @@ def save(folder: Path, networks: Mapping[str, TrainedNetwork], step: int, ranks:
         raise
 
 
-def load(folder: Path, networks: Mapping[str, TrainedNetwork]) -> int:
-    """Fill the networks and their optimizers, and return the checkpoint's step."""
+def load(folder: Path, networks: Mapping[str, TrainedNetwork]) -> Manifest:
+    """Fill the networks and their optimizers."""
     shapes = networks["policy"].spec.shapes()
     manifest = together(lambda: read_manifest(folder, shapes, "critic" in networks))
     for name, network in networks.items():
         for state in STATE:
             _load_state(folder, f"{name}.{state}.", network.optimizer.shards, state)
         network.optimizer.adam.steps = manifest.optimizer_steps[name]
-    return manifest.step
+    return manifest
 
 
 def whole_state(network: TrainedNetwork, state: str) -> Iterator[tuple[str, Tensor]]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import tomli_w
 from pydantic import BaseModel, ValidationError
 
-from rl_megatron._config import RunConfig, TrainerConfig
+from rl_megatron._config import PRESETS, Algorithm, RunConfig, TrainerConfig
 from rl_megatron._errors import InputError
 
 CONFIG_VERSION = 1
@@ -34,6 +34,8 @@ def resolve(
     if kind is TrainerConfig:  # a run's file serves `step` too
         for key in RunConfig.model_fields.keys() - kind.model_fields.keys():
             table.pop(key, None)
+    if "algorithm.name" in overrides:
+        _forget_preset(table.get("algorithm"))
     for key, value in overrides.items():
         *sections, leaf = key.split(".")
         target = table
@@ -57,8 +59,22 @@ def dump_config(config: TrainerConfig) -> str:
     table = config.model_dump(mode="json", exclude_none=True)
     _anchor_paths(table, Path.cwd())
     if "out" in table:
-        table["out"] = str(Path(table["out"]).absolute())
+        table["out"] = str(Path(table["out"]).expanduser().absolute())
     return tomli_w.dumps({"version": CONFIG_VERSION, **table})
+
+
+def changed_settings(earlier: Path, settings: str) -> list[str]:
+    """How the text `settings` differs from an earlier run's file, if that can be read."""
+    try:
+        old = dict(_flattened(tomllib.loads(earlier.read_text(encoding="utf-8"))))
+    except (OSError, ValueError):
+        return []
+    new = dict(_flattened(tomllib.loads(settings)))
+    return [
+        f"{key} was {old.get(key, 'unset')} and is {new.get(key, 'unset')}"
+        for key in old | new
+        if old.get(key) != new.get(key) and key not in ("out", "steps")
+    ]
 
 
 def parse_value(text: str) -> Any:
@@ -67,6 +83,24 @@ def parse_value(text: str) -> Any:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return text
+
+
+def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _forget_preset(section: Any) -> None:
+    """A resolved file spells out its preset, which would outrank the one that a flag names."""
+    keys = {key for preset in PRESETS.values() for key in preset}
+    if isinstance(section, dict) and keys <= section.keys() and section.get("name") in [*PRESETS]:
+        preset = Algorithm(name=section["name"])
+        for key in keys:
+            if section[key] == getattr(preset, key):
+                del section[key]
 
 
 def _read_table(path: Path) -> dict[str, Any]:

@@ -46,6 +46,8 @@ class TransformersSampler:
         self._model = AutoModelForCausalLM.from_pretrained(
             spec.folder, config=copy.deepcopy(spec.hf), dtype=dtype
         )
+        if spec.hf.tie_word_embeddings:  # transformers 5.0 unties a table that is stored twice
+            self._model.lm_head.weight = self._model.get_input_embeddings().weight
         self._model.to(device).eval().requires_grad_(False)
         # transformers renamed this argument within version 5.
         renamed = "cache" in inspect.signature(self._model.forward).parameters

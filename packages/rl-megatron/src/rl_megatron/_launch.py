@@ -7,6 +7,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
@@ -17,14 +18,19 @@ from tqdm import tqdm
 from rl_megatron._config import Layout
 from rl_megatron._errors import InputError, RunError
 from rl_megatron._quiet import quiet_libraries, without_stdout
+from rl_megatron._torchrun import launched_size
 
 T = TypeVar("T")
 
+_TIMEOUT_VARIABLE = "RL_MEGATRON_TIMEOUT_MINUTES"
 
-def launched_size() -> int | None:
-    """The number of ranks, if `torchrun` or a launcher like it started this process."""
-    given = all(name in os.environ for name in ("MASTER_ADDR", "RANK", "WORLD_SIZE"))
-    return int(os.environ["WORLD_SIZE"]) if given else None
+
+def group_timeout() -> timedelta:
+    """How long a rank waits for the others. NCCL's ten minutes are less than sampling can take."""
+    minutes = os.environ.get(_TIMEOUT_VARIABLE, "120")
+    if not minutes.isdecimal() or not 0 < int(minutes) < 10**6:
+        raise InputError(f"{_TIMEOUT_VARIABLE} must be a whole number of minutes, not {minutes!r}")
+    return timedelta(minutes=int(minutes))
 
 
 def check_world_size(layout: Layout, world_size: int) -> None:
@@ -53,22 +59,29 @@ def start_process_group(rendezvous: str | None = None, rank: int = 0, world_size
         backend = "nccl"
         torch.cuda.set_device(local_rank)
     if rendezvous is None and launched_size():
-        dist.init_process_group(backend)
+        dist.init_process_group(backend, timeout=group_timeout())
         return
     store = dist.FileStore(rendezvous, world_size) if rendezvous else dist.HashStore()
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=world_size, timeout=group_timeout()
+    )
 
 
 def launch(layout: Layout, work: Callable[[], T], *, isolated: bool = False) -> T:
     """Run `work` on each rank of the layout, and return this rank's or rank 0's result.
 
-    A single rank is this process, unless `isolated` asks to leave no process group behind.
+    A single rank is this process, unless `isolated` asks for a new one.
     """
     if dist.is_initialized() or launched_size():
         return work()
     gpus = check_gpus(layout)
     if layout.world_size == 1 and not isolated:
-        return work()
+        from rl_megatron._ranks import leave
+
+        try:
+            return work()
+        finally:
+            leave()  # so that the next call can have another layout
     context = multiprocessing.get_context("forkserver")
     # Importing Megatron may start CUDA, which does not survive a fork.
     context.set_forkserver_preload(["torch"] if gpus else ["rl_megatron._preload"])

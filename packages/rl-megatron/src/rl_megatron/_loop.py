@@ -1,6 +1,5 @@
 """The loop of `train`, on every rank."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +18,7 @@ from rl_megatron._hf_sampler import TransformersSampler, end_tokens
 from rl_megatron._ranks import from_all, on_first_rank, together
 from rl_megatron._run import Run, say
 from rl_megatron._sampler import Answer, Request, Sampler
-from rl_megatron._task import Question, Task, find_reward, questions_of_step, seed_of
+from rl_megatron._task import Question, Task, find_reward, next_questions, seed_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Loop:
             say(f"step 0: eval_reward {before['eval_reward_before']:.3f}")
         hidden = True if dist.get_rank() else None  # None: shown on a terminal only
         bar = tqdm(total=config.steps, initial=trainer.step, unit="step", disable=hidden)
-        with bar, contextlib.closing(self._run.folder):
+        with bar:
             while trainer.step < config.steps:
                 history.append(self._step(before))
                 before = {}
@@ -65,7 +64,8 @@ class Loop:
 
     def _step(self, extra: dict[str, float]) -> dict[str, float]:
         config, sampling, step = self._config, self._config.sampling, self._trainer.step
-        questions = questions_of_step(self._task, config, step)
+        questions = next_questions(self._task, config, self._run.prompts_drawn)
+        self._run.prompts_drawn += len(questions)
         requests = [
             Request(
                 question.tokens,

@@ -14,6 +14,7 @@ MANIFEST = "manifest.json"
 class Manifest(BaseModel):
     version: int = CHECKPOINT_VERSION
     step: int
+    prompts_drawn: int = 0  # by `train`, over all epochs
     optimizer_steps: dict[str, int]  # for "policy", and perhaps "critic"
     shapes: dict[str, tuple[int, ...]]  # of the policy's tensors
     files: dict[str, int]  # sizes in bytes

@@ -6,23 +6,28 @@ from pathlib import Path
 from typing import TypeVar
 
 from rl_megatron._config import TrainerConfig
-from rl_megatron._data.rollouts import read_rollouts
+from rl_megatron._data.rollouts import read_named_rollouts
 from rl_megatron._data.sample import Sample, check_samples
 from rl_megatron._errors import InputError
 from rl_megatron._manifest import read_manifest
 from rl_megatron._model.spec import ModelSpec
 from rl_megatron._run_folder import RunFolder
+from rl_megatron._torchrun import launched_size
 
 T = TypeVar("T")
 
 
 def checked(prepare: Callable[[], T]) -> T:
-    """Run the checks. Inside a caller's job, one rank's refusal is raised on all."""
+    """Run the checks. Under `torchrun` or in a caller's job, a rank's refusal is raised on all."""
     dist = sys.modules.get("torch.distributed")
-    if dist is None or not dist.is_initialized():
+    is_joined = dist is not None and dist.is_initialized()
+    if not is_joined and not launched_size():
         return prepare()
+    from rl_megatron._launch import start_process_group
     from rl_megatron._ranks import together
 
+    if not is_joined:
+        start_process_group()
     return together(prepare)
 
 
@@ -36,33 +41,30 @@ def find_samples(
 
     limits = {"vocab_size": spec.hf.vocab_size, "max_length": spec.hf.max_position_embeddings}
     if isinstance(rollouts, str | Path):
-        samples: Sequence[Sample] = read_rollouts(Path(rollouts), reward_key=reward_key, **limits)
-        place = f"{rollouts}: "
+        named = read_named_rollouts(Path(rollouts), reward_key=reward_key, **limits)
+        names, samples = zip(*named, strict=True)
     else:
-        samples, place = rollouts, ""
+        names, samples = None, tuple(rollouts)
         check_samples(samples, **limits)
-    try:
-        check_for_algorithm(Rollouts(samples), config.algorithm)
-    except InputError as error:
-        raise InputError(f"{place}{error}") from None
+    check_for_algorithm(Rollouts(samples, names), config.algorithm)
     return samples
 
 
-def find_checkpoint(
+def check_out(
     out: Path,
     resume: bool | str | Path,
     overwrite: bool,
     config: TrainerConfig,
     models: tuple[ModelSpec, ModelSpec | None],
     files: Iterable[Path | None],
-) -> Path | None:
-    """Where the run starts from, having checked that it may write to `out`."""
+) -> None:
+    """Check that the run may write to `out`, and can load the checkpoint that it starts from."""
     (policy, reference), folder = models, RunFolder(out)
     checkpoint = folder.starting_point(resume, overwrite)
     inputs = [*files, reference.folder if reference else None]
     # A run that goes on here takes only the config from the model, and writes it back.
     if checkpoint is None or not folder.is_own(checkpoint):
-        inputs.append(policy.folder)
+        inputs += [policy.folder, checkpoint]
     for path in inputs:
         if path is not None and folder.would_replace(path):
             raise InputError(
@@ -70,4 +72,3 @@ def find_checkpoint(
             )
     if checkpoint is not None:
         read_manifest(checkpoint, policy.shapes(), config.algorithm.has_critic)
-    return checkpoint

@@ -10,9 +10,10 @@ import torch.distributed as dist
 from rl_megatron import _cpu
 from rl_megatron._config import Layout
 from rl_megatron._errors import InputError, RunError
-from rl_megatron._launch import check_world_size, launched_size, start_process_group
+from rl_megatron._launch import check_world_size, group_timeout, start_process_group
 from rl_megatron._megatron import parallel_state, tensor_parallel
 from rl_megatron._quiet import without_stdout
+from rl_megatron._torchrun import launched_size
 
 T = TypeVar("T")
 
@@ -48,6 +49,7 @@ def join(layout: Layout) -> Ranks:
                 pipeline_model_parallel_size=layout.pp,
                 virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
                 context_parallel_size=layout.cp,
+                distributed_timeout_minutes=int(group_timeout().total_seconds()) // 60,
             )
         tensor_parallel.model_parallel_cuda_manual_seed(0)
     on_gpu = torch.cuda.is_available()
@@ -69,6 +71,12 @@ def join(layout: Layout) -> Ranks:
                 f"job were made with {size}"
             )
     return ranks
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
 
 
 def together(work: Callable[[], T]) -> T:

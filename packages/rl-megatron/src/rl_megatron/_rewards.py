@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import inspect
+import logging
 import re
 import sys
 import threading
@@ -23,6 +24,8 @@ _BUILT_IN = ("exact", "regex", "math")
 _RESPONSE_NAMES = ("response", "solution_str", "completions")
 _LABEL_NAMES = ("label", "ground_truth", "answer", "solution")
 _MATH_SECONDS = 5
+
+_log = logging.getLogger(__name__)
 
 
 class Reward(ABC):
@@ -142,6 +145,12 @@ class _Regex(_Exact):
             raise InputError(
                 f"{unlabelled[0].source}: this prompt has no label but others do; "
                 "the reward 'regex' needs a label on every prompt or on none"
+            )
+        if unlabelled:
+            _log.warning(
+                "No prompt has a label, so the reward 'regex' scores any match as 1. "
+                "If one of the columns (%s) has the answers, name it with label_key under [data].",
+                listed(unlabelled[0].extra),
             )
 
     def _unmet_need(self, prompt: Prompt) -> str | None:

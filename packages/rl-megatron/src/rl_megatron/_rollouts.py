@@ -19,8 +19,8 @@ from rl_megatron._errors import InputError
 class Rollouts:
     """A *column* has one value for each response token, sample after sample."""
 
-    def __init__(self, samples: Sequence[Sample]) -> None:
-        self.samples = samples
+    def __init__(self, samples: Sequence[Sample], names: Sequence[str] | None = None) -> None:
+        self.samples, self._names = samples, names
         self.batch = _batch(samples)
         self._starts = [0, *itertools.accumulate(sample.response_length for sample in samples)]
         members: dict[object, list[int]] = {}
@@ -39,6 +39,9 @@ class Rollouts:
         counts = self.batch.trained_counts.tolist()
         self.trained = [index for index, count in enumerate(counts) if count]
         self.has_top_p = self._all_or_none("rollout_top_p_token_ids")
+
+    def name(self, index: int) -> str:
+        return f"samples[{index}]" if self._names is None else self._names[index]
 
     def fingerprint(self) -> int:
         """Differs, almost surely, between batches with other tokens, masks or rewards."""
@@ -120,9 +123,10 @@ class Rollouts:
     def _all_or_none(self, field: str) -> bool:
         given = [getattr(self.samples[index], field) is not None for index in self.trained]
         if any(given) and not all(given):
+            without, having = (self.name(self.trained[given.index(x)]) for x in (False, True))
             raise InputError(
-                f"samples[{self.trained[given.index(False)]}] has no {field}, but "
-                f"samples[{self.trained[given.index(True)]}] has; give them for all or for none"
+                f"{without}: there are no {field}, but {having} has them; give them for all or "
+                "for none"
             )
         return any(given)
 
@@ -134,7 +138,8 @@ def check_for_algorithm(rollouts: Rollouts, algorithm: Algorithm) -> None:
         for index in rollouts.trained:
             if rollouts.samples[index].rollout_log_probs is None:
                 raise InputError(
-                    f"algorithm.correction needs rollout_log_probs, and samples[{index}] has none"
+                    f"{rollouts.name(index)}: there are no rollout_log_probs, which "
+                    "algorithm.correction needs"
                 )
 
 

@@ -1,17 +1,20 @@
 """What `step` and `train` share on every rank: starting, reporting and saving."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch.distributed as dist
 from tqdm import tqdm
 
 import rl_ppo_fused
-from rl_megatron._config import TrainerConfig
+from rl_megatron import _checkpoint
+from rl_megatron._config import Algorithm, TrainerConfig
 from rl_megatron._loss import CustomLoss
-from rl_megatron._ranks import on_first_rank
+from rl_megatron._ranks import join, on_first_rank
 from rl_megatron._run_folder import RunFolder
+from rl_megatron._shared_folder import check_shared
 from rl_megatron._trainer import Trainer
 
 _SHOWN = {
@@ -31,22 +34,49 @@ def say(text: str) -> None:
         sys.stdout.flush()
 
 
+@contextmanager
+def start_run(
+    config: TrainerConfig,
+    out: Path,
+    resume: bool | str | Path,
+    overwrite: bool,
+    loss: CustomLoss | None,
+) -> Iterator["Run"]:
+    join(config.layout)
+    with closing(RunFolder(out)) as folder:
+        check_shared(folder.path)
+        on_first_rank(folder.lock)
+        # Asked again under the lock, as another run may have written here since the first check.
+        checkpoint = on_first_rank(lambda: folder.starting_point(resume, overwrite))
+        yield Run(config, folder, checkpoint, loss)
+
+
 class Run:
     def __init__(
-        self, config: TrainerConfig, out: Path, checkpoint: Path | None, loss: CustomLoss | None
+        self,
+        config: TrainerConfig,
+        folder: RunFolder,
+        checkpoint: Path | None,
+        loss: CustomLoss | None,
     ) -> None:
-        self.trainer, self.folder = Trainer(config, loss=loss), RunFolder(out)
+        self.trainer, self.folder, self.prompts_drawn = Trainer(config, loss=loss), folder, 0
         self.device, layout = self.trainer._ranks.device, config.layout
+        preset = Algorithm(name=config.algorithm.name)
+        changed = [f"{k} = {v}" for k, v in config.algorithm if v != getattr(preset, k)]
         say(
-            f"{config.algorithm.name} on {config.model}: {self.device.type}, {config.dtype}, "
+            preset.name
+            + (f" ({', '.join(changed)})" if changed else "")
+            + f" on {config.model}: {self.device.type}, {config.dtype}, "
             f"dp {layout.dp} tp {layout.tp} cp {layout.cp} pp {layout.pp}"
             + (", exact" if config.exact else "")
         )
         say(f"log-probability kernel: {rl_ppo_fused.kernel_name(self.device)}")
         if checkpoint is not None:
-            self.trainer.load_checkpoint(checkpoint)
+            manifest = _checkpoint.load(checkpoint, self.trainer._trained)
+            self.trainer.step, self.prompts_drawn = manifest.step, manifest.prompts_drawn
             say(f"resumed from {checkpoint}")
-        on_first_rank(lambda: self.folder.begin(config, checkpoint, self.trainer.step))
+        if changes := on_first_rank(lambda: folder.begin(config, checkpoint, self.trainer.step)):
+            say("settings that differ from before: " + "; ".join(changes))
 
     def report(self, metrics: Mapping[str, float]) -> None:
         on_first_rank(lambda: self.folder.log(metrics))
@@ -57,7 +87,9 @@ class Run:
 
     def save(self) -> None:
         # The checkpoint comes last: a run cut short here repeats the step and writes both again.
-        on_first_rank(self.folder.before_saving)
+        step = self.trainer.step
         self.trainer.save_model(self.folder.model)
-        self.trainer.save_checkpoint(self.folder.checkpoint(self.trainer.step))
-        on_first_rank(self.folder.drop_old_checkpoints)
+        _checkpoint.save(
+            self.folder.checkpoint(step), self.trainer._trained, step, self.prompts_drawn
+        )
+        on_first_rank(self.folder.after_saving)

@@ -1,29 +1,33 @@
 """A run's output folder. One rank writes it."""
 
+import errno
+import fcntl
 import json
 import math
 import re
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from rl_megatron._config import TrainerConfig
-from rl_megatron._config_file import dump_config
+from rl_megatron._config_file import changed_settings, dump_config
 from rl_megatron._errors import InputError
-from rl_megatron._files import remove_folder, replace_text, writing
+from rl_megatron._files import remove_folder, remove_scratch, replace_text, writing
 from rl_megatron._manifest import MANIFEST
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
-_FOLDERS = ("checkpoints", "hf", "tensorboard")
-_RESULTS = (*_LOGS, *_FOLDERS)
+_RESULTS = (*_LOGS, "checkpoints", "hf", "tensorboard")
 _CONFIG = "resolved.toml"
+# Exists until a run's first save is whole, and names the checkpoint that it began from, if any.
+_UNSAVED = ".unsaved"
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.model = path, path / "hf"
+        self.path = path.expanduser()
+        self.model = self.path / "hf"
         self._board: Any = None
+        self._lock: IO[str] | None = None
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06d}"
@@ -41,36 +45,46 @@ class RunFolder:
         if resume and overwrite and self.is_own(resume):
             raise InputError("--resume keeps this run and --overwrite discards it; give only one")
         if resume and self.is_own(resume):
-            found = self.checkpoints()
-            if not found and self.model.exists() and not (self.path / "checkpoints").exists():
-                raise InputError(f"--resume: {self.path} has a trained model but no checkpoint")
-            return found[-1] if found else None
-        if not overwrite and any((self.path / name).exists() for name in _RESULTS):
+            return self._own_starting_point(resume)
+        if not overwrite and self._has_results():
             raise InputError(
                 f"--out {self.path} already holds a run. Go on with --resume, discard it with "
                 "--overwrite, or choose another folder"
             )
-        if isinstance(resume, bool):
-            return None
-        source = Path(resume)
-        found = [source] if (source / MANIFEST).exists() else RunFolder(source).checkpoints()
-        if not found:
-            raise InputError(f"--resume {resume}: no checkpoint there")
-        return found[-1]
+        return None if isinstance(resume, bool) else _find_checkpoint(resume)
 
-    def begin(self, config: TrainerConfig, checkpoint: Path | None, step: int) -> None:
-        """Drop whatever was logged after `step`, or everything unless the run goes on here."""
+    def lock(self) -> None:
+        """Keep other processes out, until `close` or this one's death."""
+        with writing(self.path):
+            self._lock = (self.path / ".lock").open("a")
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # else the file system has no locks
+                raise InputError(f"--out {self.path}: another run is writing there now") from None
+
+    def begin(self, config: TrainerConfig, checkpoint: Path | None, step: int) -> list[str]:
+        """Drop whatever was logged after `step`, or everything unless the run goes on here.
+
+        Returns the settings that differ from those of the checkpoint's run.
+        """
+        settings, changes = dump_config(config), []
+        if checkpoint is not None:
+            changes = changed_settings(checkpoint.parent.parent / _CONFIG, settings)
         with writing(self.path):
             if checkpoint is None or not self.is_own(checkpoint):
-                for name in _FOLDERS:
-                    remove_folder(self.path / name)
+                for path in (*self.checkpoints(), self.model, self.path / "tensorboard"):
+                    remove_folder(path)
                 for name in _LOGS:
                     (self.path / name).unlink(missing_ok=True)
-            self.path.mkdir(parents=True, exist_ok=True)
+                replace_text(self.path / _UNSAVED, str(checkpoint.absolute()) if checkpoint else "")
+            else:
+                (self.path / _UNSAVED).unlink(missing_ok=True)
             for log in (self.path / name for name in _LOGS):
                 if log.exists():
                     _cut_after(log, step)
-        replace_text(self.path / _CONFIG, dump_config(config))
+        replace_text(self.path / _CONFIG, settings)
+        return changes
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """JSON has no NaN or infinity, so those are written as null."""
@@ -91,21 +105,18 @@ class RunFolder:
                 self._board.add_scalar(name, metrics[name], step)
             self._board.flush()
 
-    def before_saving(self) -> None:
-        """With this folder there, a model with no checkpoint is known for a save cut short."""
+    def after_saving(self) -> None:
         with writing(self.path):
-            (self.path / "checkpoints").mkdir(exist_ok=True)
-
-    def drop_old_checkpoints(self) -> None:
+            (self.path / _UNSAVED).unlink(missing_ok=True)
         for path in self.checkpoints()[:-1]:
             remove_folder(path)
-        for pattern in ("step-*.partial", "step-*.old"):
-            for path in (self.path / "checkpoints").glob(pattern):
-                shutil.rmtree(path, ignore_errors=True)
+        for parent in (self.path, self.path / "checkpoints"):
+            remove_scratch(parent)
 
     def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
+        for opened in (self._board, self._lock):
+            if opened is not None:
+                opened.close()
 
     def would_replace(self, path: Path) -> bool:
         return any(path.resolve().is_relative_to((self.path / n).resolve()) for n in _RESULTS)
@@ -113,13 +124,50 @@ class RunFolder:
     def is_own(self, resume: bool | str | Path) -> bool:
         if isinstance(resume, bool):
             return True
-        source, own = Path(resume).resolve(), self.path.resolve()
-        return source == own or source.parent == own / "checkpoints"
+        source = Path(resume).expanduser()
+        parents = (source.parent.resolve(), source.resolve().parent)  # either may be a link
+        return self._is_here(source) or (self.path / "checkpoints").resolve() in parents
+
+    def _is_here(self, source: Path) -> bool:
+        return source.resolve() in (self.path.resolve(), (self.path / "checkpoints").resolve())
+
+    def _has_results(self) -> bool:
+        return any((self.path / name).exists() for name in _RESULTS)
+
+    def _own_starting_point(self, resume: bool | str | Path) -> Path | None:
+        latest = next(reversed(self.checkpoints()), None)
+        if not isinstance(resume, bool) and not self._is_here(Path(resume).expanduser()):
+            named = _find_checkpoint(resume)
+            if latest is not None and named.resolve() != latest.resolve():
+                raise InputError(
+                    f"--resume {resume}: the run's latest checkpoint is {latest}. To go on from "
+                    "another, give another --out"
+                )
+            return named
+        if latest is not None or not (self._has_results() or (self.path / _UNSAVED).exists()):
+            return latest
+        try:
+            origin = (self.path / _UNSAVED).read_text(encoding="utf-8")
+        except OSError:
+            raise InputError(
+                f"--resume: {self.path} holds results but no checkpoint to go on from. Discard "
+                "them with --overwrite, or choose another --out"
+            ) from None
+        return _find_checkpoint(origin) if origin else None
 
     def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         text = "".join(json.dumps(row, default=str) + "\n" for row in rows)
         with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
             file.write(text)
+
+
+def _find_checkpoint(name: str | Path) -> Path:
+    """The checkpoint itself, or a run's latest."""
+    source = Path(name).expanduser()
+    found = [source] if (source / MANIFEST).exists() else RunFolder(source).checkpoints()
+    if not found:
+        raise InputError(f"--resume {name}: no checkpoint there")
+    return found[-1]
 
 
 def _cut_after(log: Path, step: int) -> None:

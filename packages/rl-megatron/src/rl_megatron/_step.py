@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rl_megatron._config import TrainerConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._model.spec import find_models
-from rl_megatron._preflight import checked, find_checkpoint, find_samples
+from rl_megatron._preflight import check_out, checked, find_samples
 
 if TYPE_CHECKING:
     from rl_megatron._loss import CustomLoss
@@ -30,17 +30,18 @@ def step(
     go on from the run in `out`, if there is one, or the folder of another run or checkpoint.
     """
 
-    def prepare() -> tuple[Sequence[Sample], Path | None]:
+    def prepare() -> Sequence[Sample]:
         models = find_models(config)
         samples = find_samples(rollouts, models[0], config, reward_key)
         source = Path(rollouts) if isinstance(rollouts, str | Path) else None
-        return samples, find_checkpoint(Path(out), resume, overwrite, config, models, [source])
+        check_out(Path(out), resume, overwrite, config, models, [source])
+        return samples
 
-    samples, checkpoint = checked(prepare)
+    samples = checked(prepare)
 
     from rl_megatron._launch import launch
 
-    work = functools.partial(_step_on_rank, config, samples, Path(out), checkpoint, loss)
+    work = functools.partial(_step_on_rank, config, samples, Path(out), resume, overwrite, loss)
     return launch(config.layout, work)
 
 
@@ -48,14 +49,15 @@ def _step_on_rank(
     config: TrainerConfig,
     samples: Sequence[Sample],
     out: Path,
-    checkpoint: Path | None,
+    resume: bool | str | Path,
+    overwrite: bool,
     loss: "CustomLoss | None",
 ) -> dict[str, float]:
-    from rl_megatron._run import Run, say
+    from rl_megatron._run import say, start_run
 
-    run = Run(config, out, checkpoint, loss)
-    metrics = run.trainer.update(samples)
-    run.report(metrics)
-    run.save()
+    with start_run(config, out, resume, overwrite, loss) as run:
+        metrics = run.trainer.update(samples)
+        run.report(metrics)
+        run.save()
     say(f"saved the model to {run.folder.model}")
     return metrics

@@ -40,7 +40,7 @@ def read_task_prompts(config: RunConfig, reward: Reward) -> list[list[Prompt]]:
     for path in (data.prompts, data.eval_prompts):
         keys = {"prompt_key": data.prompt_key, "label_key": data.label_key}
         sets.append([] if path is None else read_prompts(path, **keys))
-        reward.check(sets[-1])
+    reward.check([prompt for prompts in sets for prompt in prompts])
     return sets
 
 
@@ -62,13 +62,10 @@ def encode_task(config: RunConfig, spec: ModelSpec, sets: Sequence[Sequence[Prom
     return Task(tokenizer, questions, held_out)
 
 
-def questions_of_step(task: Task, config: RunConfig, step: int) -> list[Question]:
-    """The prompts of an update, counted from 0. They follow from the seed and the step alone.
-
-    So the step in a checkpoint is the whole data position. Epochs follow each other without a gap.
-    """
+def next_questions(task: Task, config: RunConfig, drawn_before: int) -> list[Question]:
+    """The prompts of an update. Epochs follow each other without a gap."""
     count, size, chosen = config.sampling.prompts_per_step, len(task.questions), []
-    for drawn in range(step * count, (step + 1) * count):
+    for drawn in range(drawn_before, drawn_before + count):
         epoch, index = divmod(drawn, size)
         if config.data.shuffle:
             index = _epoch_order(config.seed, epoch, size)[index]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rl_megatron._config import RunConfig
 from rl_megatron._errors import InputError
 from rl_megatron._model.spec import find_models
-from rl_megatron._preflight import checked, find_checkpoint
+from rl_megatron._preflight import check_out, checked
 from rl_megatron._sampler import Sampler
 from rl_megatron._task import Task, encode_task, find_reward, read_task_prompts
 
@@ -47,29 +47,33 @@ def train(
             "Trainer.update, which is exact for the same samples"
         )
 
-    def prepare() -> tuple[Task, Path | None]:
+    def prepare() -> Task:
         prompts = read_task_prompts(config, find_reward(config, reward))
         models, files = find_models(config), [config.data.prompts, config.data.eval_prompts]
-        checkpoint = find_checkpoint(config.out, resume, overwrite, config, models, files)
-        return encode_task(config, models[0], prompts), checkpoint
+        check_out(config.out, resume, overwrite, config, models, files)
+        return encode_task(config, models[0], prompts)
 
-    task, checkpoint = checked(prepare)
+    task = checked(prepare)
 
     from rl_megatron._launch import launch
 
-    work = functools.partial(_train_on_rank, config, task, checkpoint, reward, loss, make_sampler)
+    work = functools.partial(
+        _train_on_rank, config, task, resume, overwrite, reward, loss, make_sampler
+    )
     return launch(config.layout, work)
 
 
 def _train_on_rank(
     config: RunConfig,
     task: Task,
-    checkpoint: Path | None,
+    resume: bool | str | Path,
+    overwrite: bool,
     reward: Callable[..., Any] | None,
     loss: "CustomLoss | None",
     make_sampler: Callable[[], Sampler] | None,
 ) -> list[dict[str, float]]:
     from rl_megatron._loop import Loop
-    from rl_megatron._run import Run
+    from rl_megatron._run import start_run
 
-    return Loop(config, Run(config, config.out, checkpoint, loss), task, reward, make_sampler).run()
+    with start_run(config, config.out, resume, overwrite, loss) as run:
+        return Loop(config, run, task, reward, make_sampler).run()

@@ -110,15 +110,15 @@ class Trainer:
 
     def save_model(self, folder: str | Path) -> None:
         """Write the policy, its config and any tokenizer as a folder that `transformers` loads."""
-        save_model(self._policy.weights, self._policy.spec, self._ranks, Path(folder))
+        save_model(self._policy.weights, self._policy.spec, self._ranks, Path(folder).expanduser())
 
     def save_checkpoint(self, folder: str | Path) -> None:
         """Write the master weights and optimizer state of the policy and the critic."""
-        _checkpoint.save(Path(folder), self._trained, self.step, self._ranks)
+        _checkpoint.save(Path(folder).expanduser(), self._trained, self.step)
 
     def load_checkpoint(self, folder: str | Path) -> None:
         """Go on from a checkpoint that was saved at any layout."""
-        self.step = _checkpoint.load(Path(folder), self._trained)
+        self.step = _checkpoint.load(Path(folder).expanduser(), self._trained).step
 
     @property
     def _trained(self) -> dict[str, TrainedNetwork]:

@@ -11,6 +11,7 @@ from rl_megatron._data.sample import Sample
 from rl_megatron._errors import InputError
 from rl_megatron._model.spec import find_models
 from rl_megatron._preflight import find_samples
+from rl_megatron._torchrun import launched_size
 
 if TYPE_CHECKING:
     from rl_megatron._trainer import Trainer
@@ -23,7 +24,7 @@ def verify(
     configs: dict[str, TrainerConfig], rollouts: Path, reward_key: str | None, steps: int
 ) -> bool:
     """Print a digest for each named layout, and return whether all are the same."""
-    from rl_megatron._launch import check_gpus, launch, launched_size
+    from rl_megatron._launch import check_gpus, launch
 
     if launched_size():
         raise InputError("verify starts each layout's ranks itself; run it without torchrun")

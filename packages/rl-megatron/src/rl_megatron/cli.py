@@ -59,17 +59,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> int:
+    from rl_megatron._preflight import checked
     from rl_megatron._train import train
 
-    train(_settings(RunConfig, arguments), resume=arguments.resume, overwrite=arguments.overwrite)
+    config = checked(lambda: _settings(RunConfig, arguments))
+    train(config, resume=arguments.resume, overwrite=arguments.overwrite)
     return 0
 
 
 def _step(arguments: argparse.Namespace) -> int:
+    from rl_megatron._preflight import checked
     from rl_megatron._step import step
 
     step(
-        _settings(TrainerConfig, arguments),
+        checked(lambda: _settings(TrainerConfig, arguments)),
         arguments.rollouts,
         arguments.folder,
         resume=arguments.resume,
@@ -84,12 +87,14 @@ def _verify(arguments: argparse.Namespace) -> int:
 
     if arguments.updates < 1:
         raise InputError(f"--steps {arguments.updates}: it must be at least 1")
-    layouts = arguments.layouts or default_layouts(_settings(TrainerConfig, arguments))
-    configs = {
-        layout: _settings(TrainerConfig, arguments, [f"layout.{x}" for x in layout.split(",")])
-        for layout in layouts
-    }
-    if len(configs) < 2:
+
+    def at(layout: str) -> TrainerConfig:
+        # From one rank, as the file's own sizes would keep an axis from ever varying.
+        keys = ["dp=1", "tp=1", "cp=1", "pp=1", "vpp=1", *layout.split(",")]
+        return _settings(TrainerConfig, arguments, [f"layout.{key}" for key in keys])
+
+    configs = {layout: at(layout) for layout in arguments.layouts or default_layouts(at("dp=1"))}
+    if len({config.layout for config in configs.values()}) < 2:
         raise InputError("--layouts: give at least two different layouts to compare")
     return 0 if verify(configs, arguments.rollouts, arguments.reward_key, arguments.updates) else 1
 

@@ -38,6 +38,16 @@ def read_rollouts(
     `reward_key` picks the entry of a reward that is a dict. Raises `InputError` with the file,
     line and cause of the first fault.
     """
+    named = read_named_rollouts(
+        path, vocab_size=vocab_size, max_length=max_length, reward_key=reward_key
+    )
+    return [sample for _, sample in named]
+
+
+def read_named_rollouts(
+    path: str | os.PathLike[str], *, vocab_size: int, max_length: int, reward_key: str | None
+) -> list[tuple[str, Sample]]:
+    """Each sample after its file and line."""
     with open_file(path) as file:
         if file.format == "torch":
             rows = dump_rows(file)

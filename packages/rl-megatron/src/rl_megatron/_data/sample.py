@@ -49,7 +49,7 @@ def check_samples(samples: Iterable[Sample], *, vocab_size: int, max_length: int
 
 def checked(
     named: Iterable[tuple[str, Sample]], *, vocab_size: int, max_length: int
-) -> Iterator[Sample]:
+) -> Iterator[tuple[str, Sample]]:
     """Pass on each sample that is valid, alone and beside those before it."""
     spellings: dict[tuple[str, str], tuple[int | str, str]] = {}
     groups: dict[int | str, tuple[int | str, str]] = {}
@@ -75,7 +75,7 @@ def checked(
                     )
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
-        yield sample
+        yield source, sample
 
 
 def plain(value: Any) -> Any:

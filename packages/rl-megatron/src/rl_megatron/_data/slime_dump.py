@@ -4,6 +4,7 @@ import pickle
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any, cast
 
 from rl_megatron._data.columns import Row
@@ -30,7 +31,7 @@ def _load(file: UserFile) -> Any:
     import torch
 
     try:
-        with torch.serialization.safe_globals(_NUMPY_STAND_INS), warnings.catch_warnings():
+        with _only_stand_ins(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             return torch.load(cast(IO[bytes], file.stream), map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged archive or pickle can raise nearly anything.
@@ -45,6 +46,20 @@ def _load(file: UserFile) -> Any:
             f"{file.name}: cannot load it as a slime rollout dump; it is damaged, cut short or "
             f"not from torch.save ({type(error).__name__})"
         ) from error
+
+
+@contextmanager
+def _only_stand_ins() -> Iterator[None]:
+    """Megatron, once imported, has allowed NumPy's own unpicklers for the whole process."""
+    from torch import serialization
+
+    allowed = serialization.get_safe_globals()
+    serialization.clear_safe_globals()
+    try:
+        with serialization.safe_globals(_NUMPY_STAND_INS):
+            yield
+    finally:
+        serialization.add_safe_globals(allowed)
 
 
 # Reward functions and Parquet metadata leave NumPy values in dumps. NumPy's own unpicklers trust

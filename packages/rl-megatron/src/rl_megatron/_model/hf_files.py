@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rl_megatron._files import replace_folder, writing
+from rl_megatron._files import replace_folder, start_folder, writing
 from rl_megatron._model.spec import ModelSpec
 from rl_megatron._model.weights import VALUE_HEAD, Weight
 from rl_megatron._ranks import Ranks, from_all, on_first_rank
@@ -76,16 +76,14 @@ def whole_weights(weights: Sequence[Weight], ranks: Ranks) -> Iterator[tuple[str
 def save_model(weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks, folder: Path) -> None:
     """Write a folder that `transformers` loads. Rank 0 holds one file's tensors at a time."""
     dtype = weights[0].param.dtype
-    staging = folder.with_name(folder.name + ".partial")
+    staging = on_first_rank(lambda: start_folder(folder, "model"))
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in spec.shapes().items()}
     files = _assign_files(sizes)
     last_of_file = {file: name for name, file in files.items()}
     pending: dict[str, Tensor] = {}
 
     def begin() -> None:
-        with writing(staging):
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir(parents=True)
+        with writing(folder):
             config = json.loads((spec.folder / "config.json").read_bytes())
             config["dtype"] = str(dtype).removeprefix("torch.")
             config.pop("torch_dtype", None)
@@ -98,7 +96,7 @@ def save_model(weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks, folder:
                     shutil.copyfile(spec.folder / name, staging / name)
 
     def write_pending() -> None:
-        with writing(staging):
+        with writing(folder):
             save_file(pending, staging / files[next(iter(pending))], {"format": "pt"})
         pending.clear()
 
@@ -108,7 +106,7 @@ def save_model(weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks, folder:
             pending[name] = tensor.cpu()
         if last_of_file[files[name]] == name:
             on_first_rank(write_pending)
-    on_first_rank(lambda: replace_folder(staging, folder))
+    on_first_rank(lambda: replace_folder(staging, folder, "model"))
 
 
 def _assign_files(sizes: dict[str, int]) -> dict[str, str]:
