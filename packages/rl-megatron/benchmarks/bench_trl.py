@@ -74,9 +74,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=2)
     parser.add_argument("--prompt-length", type=int, default=64)
-    parser.add_argument("--max-tokens", type=int, nargs="*", default=[2048])
+    parser.add_argument("--max-tokens", type=int, nargs="*", default=[512, 2048])
     parser.add_argument("--trl-batch-sizes", type=int, nargs="*", default=[1, 2, 4])
-    parser.add_argument("--no-share-prompts", dest="share", action="store_false")
     options = parser.parse_args()
     if importlib.util.find_spec("trl") is None:
         print("TRL is not installed, so only Lockstep runs; `make bench-trl` runs both")
@@ -88,25 +87,27 @@ def main() -> None:
 
     def report(name: str, found: dict) -> dict:
         print(
-            f"{name:28} {found['seconds']:6.2f} s  peak {found['peak']:5.2f} GiB  "
+            f"{name:48} {found['seconds']:6.2f} s  peak {found['peak']:5.2f} GiB  "
             f"gradient norm {found['grad_norm']:.4f}"
         )
         return found
 
+    layouts = [{"max_tokens": tokens} for tokens in options.max_tokens]
+    layouts += [layout | {"share_prompts": False} for layout in layouts[:1]]
     ours, theirs = [], []
-    for tokens, size in itertools.zip_longest(options.max_tokens, options.trl_batch_sizes):
-        if tokens:
-            settings = {"layout": {"max_tokens": tokens, "share_prompts": options.share}}
-            found = in_new_process(time_updates, samples, options.updates, settings)
-            ours.append(report(f"Lockstep, max_tokens {tokens}", found))
+    for layout, size in itertools.zip_longest(layouts, options.trl_batch_sizes):
+        if layout:
+            found = in_new_process(time_updates, samples, options.updates, {"layout": layout})
+            named = ", ".join(f"{key} {value}" for key, value in layout.items())
+            ours.append(report(f"Lockstep, {named}", found))
         if size:
             found = in_new_process(time_trl, samples, options.updates, size)
             theirs.append(report(f"TRL, batch size {size}", found))
     if ours and theirs:
-        best, rival = (min(side, key=lambda found: found["seconds"]) for side in (ours, theirs))
+        seconds, peak = (min(found[key] for found in theirs) for key in ("seconds", "peak"))
         print(
-            f"{rival['seconds'] / best['seconds']:.2f}x as fast as TRL's fastest, "
-            f"in {best['peak'] / rival['peak']:.2f}x its memory"
+            f"The first row is {seconds / ours[0]['seconds']:.2f}x as fast as TRL's fastest, "
+            f"in {ours[0]['peak'] / peak:.2f}x the memory of TRL's leanest"
         )
 
 
