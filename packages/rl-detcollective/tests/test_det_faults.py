@@ -11,7 +11,7 @@ import torch.distributed as dist
 from det_reference import assert_same, backends, device, leaves, transports, tree
 
 import rl_detcollective
-from rl_detcollective import DeterministicCollective, ExactSum
+from rl_detcollective import DeterministicCollective, ExactSum, _shared
 from rl_detcollective._transport import poll
 from rl_testing import run_ranks
 
@@ -177,6 +177,20 @@ def short_of_memory():
 
 def test_too_little_shared_memory_falls_back_to_gloo():
     assert run_ranks(short_of_memory, 3) == [["gloo", "shared memory"]] * 3
+
+
+def test_ranks_that_see_different_caches_agree_on_the_pieces(tmp_path):
+    def reduce():
+        rank = dist.get_rank()
+        _shared._CACHE_SIZE = tmp_path / str(rank)
+        if size := ["8192K\n", "262144K\n", None][rank]:
+            _shared._CACHE_SIZE.write_text(size)
+        values = leaves(3, (700_001,))
+        with DeterministicCollective() as c:
+            assert_same(c.all_reduce(values[rank]), tree(values))
+            return c.transport
+
+    assert run_ranks(reduce, 3) == ["shared memory"] * 3
 
 
 def survive_a_fork():

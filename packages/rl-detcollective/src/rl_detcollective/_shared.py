@@ -15,6 +15,7 @@ import struct
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -22,8 +23,9 @@ from torch import Tensor
 from ._notes import NOTE_BYTES, require_agreement
 from ._transport import Staging, Transport
 
-# Larger pieces only fall out of the cache between the write and the read.
-_LARGEST_CAPACITY = 4 << 20
+_CACHE_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
+# Smaller pieces spend their time in barriers, and larger ones gain nothing.
+_SMALLEST_PIECE, _LARGEST_PIECE = 1 << 20, 4 << 20
 # Waking from sleep costs more than a short wait, during which other ranks still get the core.
 _YIELD_SECONDS = 200e-6
 _TOKEN_BYTES = 16
@@ -135,7 +137,6 @@ class SharedMemory(Transport):
 def share_memory(over: Transport, capacity: int, timeout: float) -> SharedMemory | None:
     """Connect the ranks of `over`. If any of them cannot join, all get None."""
     rank, world_size = over.rank, over.world_size
-    size = 2 * world_size * min(capacity, _LARGEST_CAPACITY)
     # The first half names this rank's socket. Others can list that, so the second is a password.
     token = secrets.token_bytes(2 * _TOKEN_BYTES)
     tokens: list[bytes] = []
@@ -182,17 +183,27 @@ def share_memory(over: Transport, capacity: int, timeout: float) -> SharedMemory
                     raise PermissionError("the process that connected is not of this group")
                 links[peer] = link
         if rank == 0:
+            size = 2 * world_size * min(capacity, _piece_bytes())
             memory.append(_create_memory(size, list(links.values())))
 
     def receive() -> None:
         if rank != 0:
-            memory.append(_receive_memory(size, links[0]))
+            memory.append(_receive_memory(links[0]))
 
     with contextlib.ExitStack() as sockets:
         if not all(everyone(step) for step in (listen, connect, accept, receive)):
             return None
         sockets.pop_all()
     return SharedMemory(rank, links, memory[0], timeout)
+
+
+def _piece_bytes() -> int:
+    """An eighth of the L3 cache, so that a piece is still there when the other ranks read it."""
+    try:
+        cache_mib = int(_CACHE_SIZE.read_text().strip().removesuffix("K")) >> 10
+    except (OSError, ValueError):
+        return _LARGEST_PIECE
+    return min(max(cache_mib // 8 << 20, _SMALLEST_PIECE), _LARGEST_PIECE)
 
 
 def _address(token: bytes) -> str:
@@ -218,11 +229,11 @@ def _create_memory(size: int, links: Sequence[socket.socket]) -> mmap.mmap:
         os.close(descriptor)
 
 
-def _receive_memory(size: int, link: socket.socket) -> mmap.mmap:
+def _receive_memory(link: socket.socket) -> mmap.mmap:
     descriptors = socket.recv_fds(link, 1, 1)[1]
     if not descriptors:
         raise OSError("the shared memory did not arrive")
     try:
-        return mmap.mmap(descriptors[0], size)
+        return mmap.mmap(descriptors[0], 0)  # all of it, as rank 0 chose the size
     finally:
         os.close(descriptors[0])
