@@ -165,7 +165,7 @@ def test_a_fault_is_named_alike_in_files_dumps_and_the_api(read, read_dump, chan
         (jsonl(ROWS[:1]).encode() + b'{"a": "\xe9"}', ":2: the line is not UTF-8"),
         (CLEAN.encode("utf-16")[:-1], "not valid utf-16"),
         (CLEAN + "\0" * 9, ":4: the line holds NUL bytes"),
-        (gzip.compress(CLEAN.encode())[:-20], "cannot read the file"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "cannot read the file"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
     ids=lambda value: str(value)[:30],
