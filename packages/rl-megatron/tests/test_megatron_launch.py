@@ -205,3 +205,32 @@ def test_torchrun_on_two_hosts_gives_the_bits_of_one_rank(inputs, tmp_path, two_
             job.terminate()
     assert command(*step, tmp_path / "one")[0] == 0
     assert model_bytes(tmp_path / "two") == model_bytes(tmp_path / "one")
+
+
+COUNT_GROUPS_AT_EXIT = """
+import atexit, gc, sys
+import torch.distributed as dist
+from rl_megatron.cli import main
+
+@atexit.register
+def count():
+    held = [x for x in gc.get_referents(*gc.get_objects()) if type(x) is dist.ProcessGroup]
+    print(f"groups left: {len(held)}")
+
+sys.exit(main())
+"""
+
+
+def test_no_gloo_group_is_alive_when_python_shuts_down(inputs, tmp_path):
+    """A live group's thread can abort a rank whose work is done."""
+    launched = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "RANK": "0", "WORLD_SIZE": "1"}
+    step = ["step", *inputs, "--algorithm", "ppo", "--out", tmp_path / "run"]
+    done = subprocess.run(
+        [sys.executable, "-c", COUNT_GROUPS_AT_EXIT, *step],
+        env=os.environ | launched | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines()[-1] == "groups left: 0"

@@ -23,11 +23,10 @@ def checked(prepare: Callable[[], T]) -> T:
     is_joined = dist is not None and dist.is_initialized()
     if not is_joined and not launched_size():
         return prepare()
-    from rl_megatron._launch import start_process_group
-    from rl_megatron._ranks import together
+    from rl_megatron._ranks import connect, together
 
     if not is_joined:
-        start_process_group()
+        connect()
     return together(prepare)
 
 

@@ -1,5 +1,7 @@
 """This rank's place in the job. The only module that reads Megatron's global parallel state."""
 
+import atexit
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -34,11 +36,18 @@ class Ranks:
         return self.tp.rank() == 0 and self.pp.rank() == self.pp.size() - 1
 
 
+def connect() -> None:
+    """Start this process's default group, alone or with the ranks that `torchrun` started."""
+    start_process_group()
+    if launched_size() and dist.get_backend() == "gloo":
+        atexit.register(_end_gloo_threads)
+
+
 def join(layout: Layout) -> Ranks:
     """Use the job's process groups, and make those that do not exist yet."""
     if not dist.is_initialized():
         check_world_size(layout, launched_size() or 1)
-        start_process_group()
+        connect()
     check_world_size(layout, dist.get_world_size())
     _cpu.adapt_megatron()
     _cpu.keep_freed_memory()
@@ -76,7 +85,16 @@ def join(layout: Layout) -> Ranks:
 def leave() -> None:
     if dist.is_initialized():
         parallel_state.destroy_model_parallel()
+        for name, value in list(vars(parallel_state).items()):
+            if isinstance(value, dist.ProcessGroup):  # Megatron forgets some
+                setattr(parallel_state, name, None)
         dist.destroy_process_group()
+
+
+def _end_gloo_threads() -> None:
+    """One that frees its last tensor while Python shuts down aborts the process."""
+    leave()
+    gc.collect()  # the threads end with the last reference to their group
 
 
 def together(work: Callable[[], T]) -> T:
