@@ -1,6 +1,7 @@
 """The tree as the README defines it, and inputs that tell one order of addition from another."""
 
 import pytest
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -71,3 +72,36 @@ def transports(group=None, **options):
         forced._pieces, forced.transport = Pieces(carrier, forced.device), carrier.name
         forced._runner = Runner(forced.device, threaded=False)
         yield forced
+
+
+def fused_multiply_add(x, y, z):
+    """Of float32 arrays. Rounding the float64 sum to odd makes the second rounding the right one."""
+    product, z = x.astype(np.float64) * y, z.astype(np.float64)
+    total = product + z
+    part = total - product
+    error = (product - (total - part)) + (z - part)
+    is_even = total.view(np.int64) % 2 == 0
+    beyond = np.nextafter(total, np.copysign(np.inf, error))
+    return np.where((error != 0) & is_even, beyond, total).astype(np.float32)
+
+
+def chained_product(a, b, leaves=1, parts=1):
+    a = a.float().numpy().reshape(len(a), parts, leaves, -1).transpose(1, 3, 2, 0)
+    b = b.float().numpy().reshape(parts, leaves, -1, b.shape[1]).transpose(0, 2, 1, 3)
+    sums = np.zeros((leaves, a.shape[-1], b.shape[-1]), np.float32)
+    for left, right in zip(np.concatenate(a), np.concatenate(b), strict=True):
+        sums = fused_multiply_add(left[:, :, None], right[:, None, :], sums)
+    sums = list(sums)
+    while len(sums) > 1:
+        sums = [sum(sums[i + 1 : i + 2], sums[i]) for i in range(0, len(sums), 2)]
+    return torch.from_numpy(sums[0])
+
+
+def strided(x, draw):
+    """The same matrix, laid out in one of the ways that views are, with NaN in the gaps."""
+    if is_turned := draw.random() < 0.5:
+        x = x.T
+    skip, gap = draw.choice([(1, 0), (1, 0), (1, 5), (1, 5), (2, 1)])
+    frame = x.new_full((len(x), x.shape[1] * skip + gap), torch.nan)
+    view = frame[:, gap::skip].copy_(x)
+    return view.T if is_turned else view

@@ -4,6 +4,7 @@ from . import _backend
 from ._autograd import all_gather, all_reduce, copy_to_region, reduce_from_region, reduce_scatter
 from ._collective import DeterministicCollective
 from ._exact import ExactSum
+from ._product.api import matmul
 from ._tree import tree_sum
 from ._work import Work
 
@@ -14,6 +15,7 @@ __all__ = [
     "all_gather",
     "all_reduce",
     "copy_to_region",
+    "matmul",
     "reduce_from_region",
     "reduce_scatter",
     "tree_sum",

@@ -38,6 +38,23 @@ CAPACITY = (1 << 63) // LARGEST_DIGIT - 1
 _BLOCK = 1 << 22
 
 
+class Format(NamedTuple):
+    bin_bits: int
+    unit_offset: int
+    highest: int
+
+    @property
+    def non_finite(self) -> int:
+        return self.highest + 2
+
+    @property
+    def field_offset(self) -> int:
+        return 1023 + self.unit_offset - 1
+
+
+COMPACT = Format(20, -151, 13)
+
+
 class Bins(NamedTuple):
     """Three flat tensors of one length."""
 

@@ -1,0 +1,1 @@
+"""Matrix products in which every output has one fixed order of additions."""

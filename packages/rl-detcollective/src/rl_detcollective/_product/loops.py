@@ -1,0 +1,228 @@
+"""What each CPU thread does for a product: pack the operands, and walk the tiles.
+
+numba's disk cache watches this file only: edit it too after changing what it imports.
+"""
+
+from typing import Any, NamedTuple
+
+import numba
+from numba.extending import intrinsic
+
+from .._compact_llvm import add_run
+from .._llvm import I64, LANES, claim, compiled, peek, prefetch, read
+from . import tiles
+from .steps import Step
+from .tiles import PANEL, ROWS, SLOT, SLOT_ROW
+
+# Rows of the left operand that are packed, or whose outputs are turned, at a time.
+SLAB = 48
+# Where the results go: to `out`, to `out` transposed, or into an `ExactSum`'s counts.
+STORE, STORE_TURNED, ADD_TERMS, STORE_THIN = range(4)
+_STEP_BYTES = 8 * len(Step._fields)
+_FIRST, _LENGTH, _SLOT, _RESUMES, _MERGES, _FINISHES, _OFFSET = range(len(Step._fields))
+
+
+class Job(NamedTuple):
+    """A product, as int64 words in memory. Strides and sizes are in bytes."""
+
+    claimed: int  # how many shares the threads have taken
+    scratch: int
+    left: int
+    right: int
+    out: int  # or the windows
+    highs: int
+    lows: int
+    # The rest depends on shapes and strides alone.
+    mode: int
+    rows: int
+    columns: int
+    left_row: int
+    left_k: int
+    left_size: int
+    right_k: int
+    right_column: int
+    right_size: int
+    out_row: int
+    steps: int
+    step_count: int
+    share_rows: int
+    share_columns: int
+    block_rows: int
+    block_columns: int
+    group_length: int
+    stack_bytes: int  # between two tiles' stacks; 0 if one is done before the next begins
+    share_bytes: int  # of scratch, which holds the panels first, and then these three
+    slab_at: int
+    turned_at: int
+    stacks_at: int
+
+
+_JOB = numba.types.NamedUniTuple(numba.int64, len(Job._fields), Job)
+_inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
+
+
+@intrinsic
+def _read_job(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        words = [read(builder, arguments[0], I64, 8 * i) for i in range(len(Job._fields))]
+        return context.make_tuple(builder, _JOB, words)
+
+    return _JOB(numba.int64), generate
+
+
+@_inner
+def _copy(source: int, row: int, column: int, size: int, shape: Any, to: int, to_row: int) -> None:
+    """A matrix with any strides, to float32 rows."""
+    rows, columns = shape
+    whole_rows, whole_columns = rows, columns // LANES * LANES
+    if column == size:
+        for i in range(rows):
+            for j in range(0, whole_columns, LANES):
+                tiles.copy_vector(source + i * row + j * size, size, to + i * to_row + 4 * j)
+    elif row == size:
+        whole_rows = rows // LANES * LANES
+        for j in range(0, whole_columns, LANES):
+            for i in range(0, whole_rows, LANES):
+                first = source + i * size + j * column
+                tiles.copy_turned(first, column, size, to + i * to_row + 4 * j, to_row)
+    else:
+        whole_rows = 0
+    for i in range(0 if whole_columns < columns else whole_rows, rows):
+        for j in range(whole_columns if i < whole_rows else 0, columns):
+            tiles.copy_number(source + i * row + j * column, size, to + i * to_row + 4 * j)
+
+
+@_inner
+def _pack_right(job: Job, step: int, left_edge: int, right_edge: int, panels: int) -> None:
+    """Each panel is `[k, columns]`, filled up with zeros to whole vectors."""
+    first, length, offset = peek(step, _FIRST), peek(step, _LENGTH), peek(step, _OFFSET)
+    # Read in the order of memory.
+    stretch = 8 if job.right_column == job.right_size else length
+    for k in range(0, length, stretch):
+        count = min(stretch, length - k)
+        for column in range(left_edge, right_edge, PANEL):
+            width = min(PANEL, right_edge - column)
+            row = 4 * LANES * ((width + LANES - 1) // LANES)
+            to = panels + 4 * (column - left_edge) * job.group_length + (offset + k) * row
+            for i in range(count if width % LANES else 0):
+                tiles.clear_vector(to + (i + 1) * row - 4 * LANES)
+            source = job.right + (first + k) * job.right_k + column * job.right_column
+            _copy(source, job.right_k, job.right_column, job.right_size, (count, width), to, row)
+
+
+@_inner
+def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: int) -> None:
+    """One group of steps, for up to `SLAB` rows against the packed panels."""
+    (top, bottom), (left_edge, right_edge) = rows, columns
+    is_packed = job.left_k != 4 or job.left_size != 4
+    left_row = 4 * (job.group_length + LANES) if is_packed else job.left_row
+    turned, turned_row = scratch + job.turned_at, 4 * (job.block_columns + LANES)
+    for step in range(steps[0], steps[1] if is_packed else 0, _STEP_BYTES):
+        source = job.left + top * job.left_row + peek(step, _FIRST) * job.left_k
+        shape = bottom - top, peek(step, _LENGTH)
+        to = scratch + job.slab_at + 4 * peek(step, _OFFSET)
+        _copy(source, job.left_row, job.left_k, job.left_size, shape, to, left_row)
+    for row in range(top, bottom, ROWS):
+        height = min(ROWS, bottom - row)
+        for column in range(left_edge, right_edge, PANEL):
+            width = min(PANEL, right_edge - column)
+            vectors = (width + LANES - 1) // LANES
+            panel = scratch + 4 * (column - left_edge) * job.group_length
+            place = row * job.out_row + 4 * column
+            for i in range(height if job.mode != STORE_TURNED else 0):
+                for line in range(place + i * job.out_row, place + i * job.out_row + 4 * width, 64):
+                    if job.mode == ADD_TERMS:
+                        prefetch(job.out + line // 4)
+                        prefetch(job.highs + line)
+                        prefetch(job.lows + line)
+                    elif peek(steps[1] - _STEP_BYTES, _FINISHES):
+                        prefetch(job.out + line)
+            for step in range(steps[0], steps[1], _STEP_BYTES):
+                offset, merges = peek(step, _OFFSET), peek(step, _MERGES)
+                left = job.left + row * job.left_row + peek(step, _FIRST) * job.left_k
+                ahead = left + (SLAB if is_packed else ROWS) * job.left_row
+                ahead_row = job.left_row if job.left_k == job.left_size else job.left_k
+                if is_packed:
+                    left = scratch + job.slab_at + (row - top) * left_row + 4 * offset
+                slot = stack + peek(step, _SLOT) * SLOT
+                target, target_row = slot - merges * SLOT, SLOT_ROW
+                finishes = peek(step, _FINISHES) != 0
+                if finishes and job.mode == STORE_TURNED:
+                    target = turned + (row - top) * turned_row + 4 * (column - left_edge)
+                    target_row = turned_row
+                elif finishes and job.mode == STORE and height == ROWS and width % LANES == 0:
+                    target, target_row, finishes = job.out + place, job.out_row, False
+                tiles.tile(
+                    vectors, left, left_row, height, panel + 4 * LANES * vectors * offset,
+                    peek(step, _LENGTH), ahead, ahead_row, job.left_k,
+                    slot, peek(step, _RESUMES), merges, target, target_row,
+                )  # fmt: skip
+                if finishes and job.mode == STORE:
+                    four, shape = numba.int64(4), (height, width)
+                    _copy(target, target_row, four, four, shape, job.out + place, job.out_row)
+                for i in range(height if finishes and job.mode == ADD_TERMS else 0):
+                    at = place + i * job.out_row
+                    terms = target + i * SLOT_ROW
+                    add_run(terms, width, job.out + at // 4, job.highs + at, job.lows + at)
+            stack += job.stack_bytes
+    if job.mode == STORE_TURNED and peek(steps[1] - _STEP_BYTES, _FINISHES):
+        four, shape = numba.int64(4), (right_edge - left_edge, bottom - top)
+        to = job.out + left_edge * job.out_row + 4 * top
+        _copy(turned, four, turned_row, four, shape, to, job.out_row)
+
+
+@_inner
+def _thin(job: Job, left_edge: int, right_edge: int, stack: int) -> None:
+    """A few rows, for which packing the right operand would cost more than the product."""
+    height = 1
+    while height < job.rows:
+        height *= 2
+    for edge in range(left_edge, right_edge, LANES):
+        column = min(edge, job.columns - LANES)  # the last ones overlap, with equal results
+        right = job.right + column * job.right_column
+        ahead = right + LANES * job.right_column
+        for step in range(job.steps, job.steps + job.step_count * _STEP_BYTES, _STEP_BYTES):
+            first, length, merges = peek(step, _FIRST), peek(step, _LENGTH), peek(step, _MERGES)
+            slot = stack + peek(step, _SLOT) * SLOT
+            tiles.thin_tile(
+                height, job.left + 4 * first, job.left_row, job.rows,
+                right + first * job.right_size, job.right_column, job.right_size, length, ahead,
+                slot, peek(step, _RESUMES), merges, slot - merges * SLOT, 4 * LANES,
+            )  # fmt: skip
+            ahead += LANES * length * job.right_size
+        for row in range(job.rows):
+            tiles.copy_vector(stack + 4 * LANES * row, 4, job.out + row * job.out_row + 4 * column)
+
+
+@compiled(numba.cfunc, numba.void(numba.int64), error_model="numpy", _nrt=False)
+def work(address: int) -> None:
+    """Takes shares of the outputs until none is left."""
+    job = _read_job(address)
+    across = (job.columns + job.share_columns - 1) // job.share_columns
+    end = job.steps + job.step_count * _STEP_BYTES
+    while True:
+        share = claim(address)
+        top, left_edge = share // across * job.share_rows, share % across * job.share_columns
+        if top >= job.rows:
+            return
+        bottom = min(top + job.share_rows, job.rows)
+        right_edge = min(left_edge + job.share_columns, job.columns)
+        scratch = job.scratch + share * job.share_bytes
+        if job.mode == STORE_THIN:
+            _thin(job, left_edge, right_edge, scratch + job.stacks_at)
+            continue
+        for column in range(left_edge, right_edge, job.block_columns):
+            columns = column, min(column + job.block_columns, right_edge)
+            stacks_a_row = (columns[1] - column + PANEL - 1) // PANEL * job.stack_bytes
+            for block in range(top, bottom, job.block_rows):
+                block_end, group = min(block + job.block_rows, bottom), job.steps
+                while group < end:
+                    step = group
+                    while step == group or (step < end and peek(step, _OFFSET)):
+                        _pack_right(job, step, column, columns[1], scratch)
+                        step += _STEP_BYTES
+                    for row in range(block, block_end, SLAB):
+                        stack = scratch + job.stacks_at + (row - block) // ROWS * stacks_a_row
+                        rows = row, min(row + SLAB, block_end)
+                        _slab(job, (group, step), rows, columns, scratch, stack)
+                    group = step
