@@ -4,6 +4,8 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from rl_dpsched import CostModel, Layout
 
 QWEN3_8B = CostModel(
@@ -73,3 +75,25 @@ def flops(n):
     """Qwen3-8B's forward FLOPs, written out."""
     q, kv = 32 * 128, 8 * 128
     return 36 * (n * 4096 * (4 * q + 4 * kv + 6 * 12288) + 2 * n * n * q) + 2 * n * 4096 * 151936
+
+
+def episodes(tasks, *, seed=0, system=0, task=224, answers=4, turns=3, sampled=32, observed=30):
+    """An agent's samples, one a turn: each holds the prompt and all the turns so far.
+
+    A count is a number or a range to draw from.
+    """
+    rng = np.random.default_rng(seed)
+
+    def text(count):
+        count = count if isinstance(count, int) else rng.integers(count.start, count.stop)
+        return rng.integers(0, 49152, count).tolist()
+
+    opening, samples = text(system), []
+    for _ in range(tasks):
+        prompt = opening + text(task)
+        for _ in range(answers):
+            history = prompt
+            for _ in range(turns):
+                samples.append(history + text(sampled))
+                history = samples[-1] + text(observed)
+    return samples

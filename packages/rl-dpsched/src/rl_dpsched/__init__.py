@@ -1,9 +1,20 @@
 """Balanced plans from rollouts to steps, data-parallel ranks and micro-batches."""
 
 from rl_dpsched._cost import CostModel
+from rl_dpsched._forest import Forest
 from rl_dpsched._layout import Layout
 from rl_dpsched._plan import Plan, Step
 from rl_dpsched._planner import plan
 from rl_dpsched._rollouts import LeftoverWarning
+from rl_dpsched._trees import PrefixTrees
 
-__all__ = ["CostModel", "Layout", "LeftoverWarning", "Plan", "Step", "plan"]
+__all__ = [
+    "CostModel",
+    "Forest",
+    "Layout",
+    "LeftoverWarning",
+    "Plan",
+    "PrefixTrees",
+    "Step",
+    "plan",
+]

@@ -12,6 +12,7 @@ import numpy as np
 from rl_dpsched._checks import round_up, sample_lengths, whole_number
 from rl_dpsched._cost import checked_cost
 from rl_dpsched._layout import Layout
+from rl_dpsched._rules import check_rules
 
 T = TypeVar("T")
 Placement = Sequence[Sequence[Sequence[int]]]
@@ -25,13 +26,13 @@ class Step:
     """One optimizer step.
 
     Attributes:
-        ranks: `ranks[r][m]` holds the sample indices of DP rank `r`'s micro-batch `m`, ascending.
-            Every rank has as many micro-batches. A rank with fewer samples than that ends with
-            empty ones.
+        ranks: `ranks[r][m]` holds the sample indices of DP rank `r`'s micro-batch `m`, ascending
+            or, for trees, depth first. Every rank has as many micro-batches. A rank with fewer
+            samples or trees than that ends with empty ones.
         num_rollouts: Rollouts in the step.
         rank_costs: Each rank's total cost.
         bound: `max(mean rank cost, heaviest sample)`, which no placement can beat.
-        tokens: Tokens in the step's samples.
+        tokens: Tokens in the step's samples; for trees, each micro-batch's distinct ones.
         padded_tokens: Tokens in its micro-batches, with all padding.
         capacity: Tokens that its micro-batches could hold: the cap for each, or its own size where
             that is more. Without a cap, the largest micro-batch stands for it.
@@ -81,7 +82,10 @@ class Plan:
         leftover: Indices of the samples that are in no step, ascending.
         lengths: Each sample's tokens, without padding.
         rollouts: Each sample's rollout, counted from 0 in order of first appearance.
-        costs: Each sample's cost, at its padded length.
+        costs: Each sample's cost, at its padded length. In a tree, what it adds to the cost of the
+            samples before it.
+        shared: For trees, each sample's tokens that the sample before it in its micro-batch has
+            computed already. Otherwise empty.
     """
 
     layout: Layout
@@ -90,6 +94,7 @@ class Plan:
     lengths: tuple[int, ...] = field(repr=False)
     rollouts: tuple[int, ...] = field(repr=False)
     costs: tuple[float, ...] = field(repr=False)
+    shared: tuple[int, ...] = field(default=(), repr=False)
 
     @property
     def balance(self) -> float:
@@ -105,6 +110,12 @@ class Plan:
     def fill(self) -> float:
         """The share of the micro-batches' capacity in use, padding included."""
         return _fill(self.steps)
+
+    @property
+    def saved(self) -> float:
+        """The share of the steps' tokens that trees spare the model."""
+        spared = sum(self.shared)
+        return spared / (spared + sum(step.tokens for step in self.steps)) if spared else 0.0
 
     def partition(self, rank: int) -> list[int]:
         """A DP rank's sample indices over all steps, in the order it runs them."""
@@ -141,6 +152,7 @@ class Plan:
             "costs": self.costs,
             "steps": [step.ranks for step in self.steps],
             "leftover": self.leftover,
+            **({"shared": self.shared} if self.shared else {}),
         }
         return json.dumps(document, separators=(",", ":"))
 
@@ -166,14 +178,15 @@ class Plan:
             ]
             costs = [checked_cost("a cost", cost) for cost in document["costs"]]
             steps, leftover = document["steps"], document["leftover"]
-            if not len(lengths) == len(rollouts) == len(costs):
-                raise ValueError("lengths, rollouts and costs differ in size")
-            _check_rules(layout, lengths, rollouts, steps, leftover)
+            shared = [whole_number("shared", n, least=0) for n in document.get("shared", ())]
+            if not len(lengths) == len(rollouts) == len(costs) == len(shared or lengths):
+                raise ValueError("lengths, rollouts, costs and shared differ in size")
+            check_rules(layout, lengths, rollouts, shared, steps, leftover)
         except KeyError as error:
             raise ValueError(f"the plan has no {error}") from None
         except (TypeError, ValueError) as error:
             raise ValueError(f"the plan is damaged: {error}") from None
-        return assemble(layout, steps, leftover, lengths, rollouts, costs)
+        return assemble(layout, steps, leftover, lengths, rollouts, costs, shared)
 
 
 def assemble(
@@ -183,9 +196,11 @@ def assemble(
     lengths: Sequence[int],
     rollouts: Sequence[int],
     costs: Sequence[float],
+    shared: Sequence[int] = (),
 ) -> Plan:
     """The plan whose steps have these placements."""
-    columns = np.array(lengths, np.int64), np.array(rollouts, np.int64), np.array(costs, np.float64)
+    columns = [np.array(each, np.int64) for each in (lengths, shared or [0] * len(costs), rollouts)]
+    columns.append(np.array(costs, np.float64))
     return Plan(
         layout=layout,
         steps=tuple(_measure(ranks, layout, *columns) for ranks in placements),
@@ -193,17 +208,27 @@ def assemble(
         lengths=tuple(lengths),
         rollouts=tuple(rollouts),
         costs=tuple(costs),
+        shared=tuple(shared),
     )
 
 
 def _measure(
-    ranks: Placement, layout: Layout, lengths: np.ndarray, rollouts: np.ndarray, costs: np.ndarray
+    ranks: Placement,
+    layout: Layout,
+    lengths: np.ndarray,
+    shared: np.ndarray,
+    rollouts: np.ndarray,
+    costs: np.ndarray,
 ) -> Step:
     batches = list(chain.from_iterable(ranks))
     samples = np.fromiter(chain.from_iterable(batches), np.int64)
     edges = np.cumsum([0, *map(len, batches)])
     unit = layout.sample_multiple
-    running = np.concatenate([[0], np.cumsum(-(-lengths[samples] // unit) * unit)])
+    added = lengths[samples] - shared[samples]
+    # A tree is padded as one sequence, whose tokens are counted at its first sample.
+    roots, held = np.flatnonzero(shared[samples] == 0), np.zeros_like(added)
+    held[roots] = -(-np.add.reduceat(added, roots) // unit) * unit
+    running = np.concatenate([[0], np.cumsum(held)])
     multiple = layout.micro_batch_multiple
     sizes = [round_up(size, multiple) for size in np.diff(running[edges]).tolist()]
     cap = layout.token_cap or max(sizes)
@@ -214,7 +239,7 @@ def _measure(
         num_rollouts=len(set(rollouts[samples].tolist())),
         rank_costs=tuple(math.fsum(step_costs[start:end]) for start, end in pairwise(rank_edges)),
         bound=max(math.fsum(step_costs) / layout.dp, max(step_costs)),
-        tokens=int(lengths[samples].sum()),
+        tokens=int(added.sum()),
         padded_tokens=sum(sizes),
         capacity=sum(max(size, cap) for size in sizes),
     )
@@ -233,29 +258,3 @@ def _padding(steps: Sequence[Step]) -> float:
 def _fill(steps: Sequence[Step]) -> float:
     capacity = sum(step.capacity for step in steps)
     return sum(step.padded_tokens for step in steps) / capacity if capacity else 0.0
-
-
-def _check_rules(
-    layout: Layout, lengths: list[int], rollouts: list[int], steps: Any, leftover: Any
-) -> None:
-    parts = [[i for rank in ranks for batch in rank for i in batch] for ranks in steps]
-    placed = [whole_number("a sample index", i, least=0) for i in chain(*parts, leftover)]
-    if sorted(placed) != list(range(len(lengths))):
-        raise ValueError("a sample is missing, unknown or placed twice")
-    if sum(len({rollouts[i] for i in part}) for part in [*parts, leftover]) != len(set(rollouts)):
-        raise ValueError("a rollout is split between steps")
-    for number, (ranks, part) in enumerate(zip(steps, parts, strict=True)):
-        if not part:
-            raise ValueError(f"step {number} has no samples")
-        if len(ranks) != layout.dp:
-            raise ValueError(f"step {number} has {len(ranks)} ranks where dp is {layout.dp}")
-        if len(set(map(len, ranks))) > 1 or len(ranks[0]) % layout.micro_batch_group:
-            raise ValueError(
-                f"step {number}'s ranks do not share a number of micro-batches "
-                "that is a multiple of micro_batch_group"
-            )
-        for batch in chain.from_iterable(ranks):
-            tokens = layout.micro_batch_tokens(lengths[i] for i in batch)
-            over_cap = len(batch) > 1 and tokens > (layout.token_cap or tokens)
-            if over_cap or len(batch) > (layout.micro_batch_size or len(batch)):
-                raise ValueError(f"step {number} has a micro-batch over the layout's limit")

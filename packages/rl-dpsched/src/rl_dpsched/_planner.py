@@ -1,26 +1,28 @@
 """The entry point: check the arguments, cut rollouts into steps and place each step."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Sized
 from typing import Literal, get_args
 
-from rl_dpsched._checks import round_up, sample_lengths, whole_number
-from rl_dpsched._cost import Cost, sample_costs
+from rl_dpsched._checks import as_list, round_up, sample_lengths, whole_number
+from rl_dpsched._cost import Cost, checked_cost, sample_costs
 from rl_dpsched._layout import Layout
 from rl_dpsched._placement import DEFAULT_TOLERANCE, place
 from rl_dpsched._plan import Plan, assemble
 from rl_dpsched._rollouts import fill_steps, number_rollouts, warn_of_leftover
+from rl_dpsched._tree_placement import TreeSearch
+from rl_dpsched._trees import PrefixTrees, trie_of
 
 Leftover = Literal["report", "carry", "last_step"]
 
 
 def plan(
-    lengths: Sequence[int],
+    lengths: Sequence[int] | PrefixTrees,
     layout: Layout,
     *,
     rollout_ids: Sequence[Hashable] | None = None,
     global_batch_size: int | None = None,
-    cost: Cost | None = None,
+    cost: Cost | Sequence[float] | None = None,
     leftover: Leftover = "report",
     carry_from: Plan | None = None,
     allow_empty: bool = True,
@@ -32,14 +34,15 @@ def plan(
     allows, which are then evened out. The same arguments give the same plan in every process.
 
     Args:
-        lengths: Each sample's tokens, prompt included and without padding.
+        lengths: Each sample's tokens, prompt included and without padding. Or the samples'
+            `PrefixTrees`: a micro-batch then holds, and costs, only its distinct tokens.
         layout: The parallel sizes and the limit on a micro-batch.
         rollout_ids: One id a sample. Samples that share one train in the same step. By default
             each sample is a rollout.
         global_batch_size: Rollouts in a step, taken in order of first appearance. By default all
             of them make one step.
-        cost: A `CostModel`, or any function from a padded length to a cost. By default a sample
-            costs its tokens.
+        cost: A `CostModel`, any function from a padded length to a cost, or each sample's cost.
+            By default a sample costs its tokens.
         leftover: What happens to rollouts that do not fill a step. `"report"` lists their samples
             in `Plan.leftover` and warns, or raises if there is no full step. `"carry"` lists them
             for the next call's `carry_from`. `"last_step"` trains them as a smaller last step.
@@ -50,6 +53,10 @@ def plan(
             planner gives up balance to avoid them, and raises `ValueError` where it cannot.
         tolerance: How much heavier, relatively, the busiest rank may get to save micro-batches.
     """
+    trie = None
+    if isinstance(lengths, PrefixTrees):
+        trie = trie_of(lengths)
+        lengths = trie.lengths[trie.leaves].tolist()
     lengths = sample_lengths("lengths", lengths)
     if not isinstance(layout, Layout):
         raise TypeError(f"layout must be a Layout, got {type(layout).__name__}")
@@ -57,6 +64,8 @@ def plan(
         raise ValueError(f"leftover must be one of {get_args(Leftover)}, got {leftover!r}")
     if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance must be a finite number of 0 or more, got {tolerance!r}")
+    if trie is not None:
+        _check_for_trees(layout, cost, carry_from)
     if rollout_ids is None:
         rollouts = list(range(len(lengths)))
     else:
@@ -67,13 +76,43 @@ def plan(
         raise ValueError("lengths is empty: there is nothing to plan")
 
     steps, rest = _cut_steps(rollouts, global_batch_size, leftover)
-    unit = layout.sample_multiple
-    costs = sample_costs(cost, [round_up(length, unit) for length in lengths])
+    if trie is not None and trie.shares and (cost is None or callable(cost)):
+        search = TreeSearch(trie, layout, cost, allow_empty=allow_empty, tolerance=tolerance)
+        placed = [search.place(samples) for samples in steps]
+        shared, costs = search.shared_and_costs(placed)
+        return assemble(layout, placed, rest, lengths, rollouts, costs, shared)
+    costs = _costs(cost, lengths, layout)
     placements = (
         place(samples, lengths, costs, layout, allow_empty=allow_empty, tolerance=tolerance)
         for samples in steps
     )
     return assemble(layout, placements, rest, lengths, rollouts, costs)
+
+
+def _check_for_trees(layout: Layout, cost: object, carry_from: Plan | None) -> None:
+    if layout.micro_batch_size is not None:
+        raise ValueError("trees are planned by max_tokens_per_gpu, not by micro_batch_size")
+    if cost is not None and not callable(cost):
+        raise TypeError("for trees, cost must be a CostModel or a function of a length")
+    if carry_from is not None:
+        raise ValueError(
+            "carry_from holds no tokens; put its leftover samples first in the PrefixTrees"
+        )
+
+
+def _costs(cost: Cost | Sequence[float] | None, lengths: list[int], layout: Layout) -> list[float]:
+    if cost is None or callable(cost):
+        unit = layout.sample_multiple
+        return sample_costs(cost, [round_up(length, unit) for length in lengths])
+    if not isinstance(cost, Sized) or isinstance(cost, str | Mapping):
+        raise TypeError(
+            "cost must be a CostModel or a function of a length, or each sample's cost, "
+            f"got {type(cost).__name__}"
+        )
+    costs = as_list("cost", cost)
+    if len(costs) != len(lengths):
+        raise ValueError(f"cost has {len(costs)} entries for {len(lengths)} samples")
+    return [checked_cost(f"cost[{index}]", value) for index, value in enumerate(costs)]
 
 
 def _after_carried(

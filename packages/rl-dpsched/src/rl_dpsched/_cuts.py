@@ -1,0 +1,63 @@
+"""Two ways to cut a tree that is too large. Neither always wins, and the best cut is NP-hard.
+
+Both take the tree's leaves in depth-first order: each one's length, and the tokens that it shares
+with the one before. They return the leaves of each part, rising.
+"""
+
+from collections import deque
+from itertools import chain, pairwise
+
+import numpy as np
+
+from rl_dpsched._greedy import first_fit_decreasing, total
+
+Part = tuple[int, list[int]]  # Its distinct tokens, and its leaves.
+
+
+def cheapest_runs(lengths: np.ndarray, shared: np.ndarray, limit: int) -> list[list[int]]:
+    """The runs of neighbouring leaves that fit and repeat the fewest tokens."""
+    ends = np.cumsum(lengths - shared)
+    # The run from leaf i to leaf j has ends[j] - (ends[i] - lengths[i]) tokens.
+    fitting = np.searchsorted(ends - lengths, ends - limit)
+    # A chain of leaves that each contain the last is no larger than its longest, so it always fits.
+    branches = np.concatenate([[True], shared[1:] < lengths[:-1]])
+    chains = np.maximum.accumulate(np.arange(len(lengths)) * branches)
+    repeated, starts = 0, []
+    options: deque[tuple[int, int]] = deque()  # Tokens repeated if a run starts here, rising.
+    earliest = np.minimum(fitting, chains).tolist()
+    for leaf, (common, first) in enumerate(zip(shared.tolist(), earliest, strict=True)):
+        while options and options[-1][0] >= repeated + common:
+            options.pop()
+        options.append((repeated + common, leaf))
+        while options[0][1] < first:
+            options.popleft()
+        repeated, start = options[0]
+        starts.append(start)
+    cuts = [len(starts)]
+    while cuts[-1]:
+        cuts.append(starts[cuts[-1] - 1])
+    return [list(range(*run)) for run in pairwise(cuts[::-1])]
+
+
+def packed_branches(lengths: np.ndarray, shared: np.ndarray, limit: int) -> list[list[int]]:
+    """From the leaves up, pack each fork's branches into as few parts as fit."""
+    forks: list[tuple[int, list[Part]]] = [(0, [])]  # The open ones' depths and branches.
+    following = [*shared[1:].tolist(), 0]
+    for leaf, (length, common) in enumerate(zip(lengths.tolist(), following, strict=True)):
+        parts = [(length, [leaf])]
+        while forks[-1][0] > common:
+            depth, branches = forks.pop()
+            parts = _pack(branches + parts, depth, limit)
+        if forks[-1][0] < common:
+            forks.append((common, parts))
+        else:
+            forks[-1][1].extend(parts)
+    return sorted(sorted(leaves) for _, leaves in forks[0][1])
+
+
+def _pack(parts: list[Part], depth: int, limit: int) -> list[Part]:
+    own, room = [size - depth for size, _ in parts], max(1, limit - depth)
+    bins = [list(range(len(parts)))]
+    if depth + sum(own) > limit:
+        bins = first_fit_decreasing(bins[0], [min(size, room) for size in own], room)
+    return [(depth + total(some, own), [*chain(*(parts[i][1] for i in some))]) for some in bins]
