@@ -11,7 +11,7 @@ from workspace import ROOT
 
 from rl_testing import run_ranks
 
-TRAINER_IMPORTS = ("rl_megatron._preload", "transformers.models.llama.modeling_llama")
+TRAINER_IMPORTS = ("rl_megatron._commands.preload", "transformers.models.llama.modeling_llama")
 
 
 def uses_the_trainer(block):

@@ -11,7 +11,7 @@ from public_api import command_parser
 from workspace import PACKAGES, ROOT, module_of, name_of, siblings
 
 from rl_megatron import load_config
-from rl_megatron._config_file import parse_value
+from rl_megatron._config.files import parse_value
 
 COMMANDS = {
     spelling: command

@@ -41,7 +41,7 @@ def _with_peak(work: Callable[..., dict], *arguments: object) -> dict:
 
 def time_updates(samples: list[Sample], updates: int, settings: dict) -> dict:
     """The best time of `updates` updates, and the first one's gradient norm."""
-    from rl_megatron._quiet import quiet_libraries
+    from rl_megatron._dist.quiet import quiet_libraries
 
     quiet_libraries()
     from rl_megatron import Trainer, TrainerConfig

@@ -17,7 +17,7 @@ from rl_testing import run_ranks
 
 BACKEND = "nccl" if torch.cuda.is_available() else "gloo"
 PRELOAD = (
-    "rl_megatron._preload",
+    "rl_megatron._commands.preload",
     "transformers.models.llama.modeling_llama",
     "torch.utils.tensorboard",
 )

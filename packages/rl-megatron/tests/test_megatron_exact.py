@@ -8,7 +8,7 @@ from megatron_fixtures import layout_id, make_config, make_model, make_samples, 
 from megatron_reference import Reference
 
 import rl_megatron
-from rl_megatron._verify import train_and_digest
+from rl_megatron._commands.verify import train_and_digest
 
 # The longest sample has 9 chunks of 16, so every rank of CP 4 holds two or more.
 CHUNK = 16

@@ -126,12 +126,13 @@ def test_ranks_end_when_the_command_is_killed(tiny, tmp_path):
     script = tmp_path / "job.py"
     script.write_text(
         "import os, pathlib, sys, time\n"
-        "from rl_megatron import Layout, _launch\n"
+        "from rl_megatron import Layout\n"
+        "from rl_megatron._dist.launch import launch\n"
         "def linger():\n"
         "    (pathlib.Path(sys.argv[1]) / f'{os.getpid()}.pid').touch()\n"
         "    time.sleep(200)\n"
         "if __name__ == '__main__':\n"
-        "    _launch.launch(Layout(dp=2), linger)\n"
+        "    launch(Layout(dp=2), linger)\n"
     )
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen([sys.executable, script, tmp_path], env=environment) as job:

@@ -6,8 +6,8 @@ import matplotlib.image
 import numpy as np
 import pytest
 
+from rl_megatron._commands.plot import draw_runs, plot_runs, read_curves
 from rl_megatron._errors import InputError
-from rl_megatron._plot import draw_runs, plot_runs, read_curves
 
 STEPS = [
     {"step": 1, "reward": 0.1, "loss": 2.0, "kl": None, "balance": 1, "eval_reward_before": 0.2},

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from rl_megatron._data.prompts import Prompt, read_prompts
+from rl_megatron._data.rewards import load_reward
 from rl_megatron._errors import InputError
-from rl_megatron._rewards import load_reward
 
 
 def load(spec, pattern=None, base=Path()):

@@ -29,9 +29,9 @@ def logged_steps(out):
 
 
 def die_before_the_checkpoint():
-    from rl_megatron import _checkpoint
+    from rl_megatron._run import checkpoint
 
-    _checkpoint.save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    checkpoint.save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_resume_never_starts_afresh_over_results(step, tmp_path):
@@ -110,7 +110,7 @@ def test_a_save_replaces_only_an_earlier_one_of_its_kind(tiny, tmp_path):
 def test_a_folder_that_another_run_is_writing_is_refused(step, tmp_path):
     (tmp_path / "out").mkdir()
     hold = (
-        "import pathlib, sys; from rl_megatron._run_folder import RunFolder; "
+        "import pathlib, sys; from rl_megatron._run.folder import RunFolder; "
         "(folder := RunFolder(pathlib.Path(sys.argv[1]))).lock(); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -123,9 +123,9 @@ def test_a_folder_that_another_run_is_writing_is_refused(step, tmp_path):
 
 def test_hosts_that_do_not_share_the_folder_are_refused_before_training(step, tmp_path):
     def own_disk():
-        from rl_megatron import _shared_folder
+        from rl_megatron._dist import shared_folder
 
-        _shared_folder._PATIENCE_SECONDS = 0.2
+        shared_folder._PATIENCE_SECONDS = 0.2
         (disk := tmp_path / f"host{torch.distributed.get_rank()}").mkdir()
         os.chdir(disk)
 

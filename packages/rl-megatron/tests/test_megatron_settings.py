@@ -11,8 +11,8 @@ from megatron_fixtures import make_config, make_model
 from safetensors.torch import load_file, save_file
 
 from rl_megatron import Algorithm, InputError, load_config
-from rl_megatron._config_file import dump_config
-from rl_megatron._model.spec import find_models
+from rl_megatron._config.files import dump_config
+from rl_megatron._families.find import find_models
 from rl_megatron.cli import main
 
 CONFIG = 'model = "m"\nout = "o"\nsteps = 3\n[data]\nprompts = "p.csv"\n'

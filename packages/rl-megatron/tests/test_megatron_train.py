@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rl_megatron
 from rl_megatron import Answer, Request
-from rl_megatron._hf_sampler import TransformersSampler
-from rl_megatron._model.spec import find_model
+from rl_megatron._families.find import find_models
+from rl_megatron._generate.transformers_sampler import TransformersSampler
 
 WORDS = 12
 CONFIG = """
@@ -195,7 +195,7 @@ def test_mistakes_get_one_line_before_any_training(config, tmp_path, row, flags,
 
 
 def sampler_for(model, batch_size):
-    spec, cpu = find_model(str(model), "--model"), torch.device("cpu")
+    spec, cpu = find_models(rl_megatron.TrainerConfig(model=str(model)))[0], torch.device("cpu")
     return TransformersSampler(spec, {2}, cpu, torch.float32, batch_size=batch_size, exact=False)
 
 

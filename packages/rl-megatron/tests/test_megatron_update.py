@@ -12,17 +12,19 @@ from megatron_reference import Reference, mask_of
 
 import rl_megatron
 from rl_megatron import InputError, Sample
-from rl_megatron._rollouts import Rollouts
+from rl_megatron._algorithm.rollouts import Rollouts
+from rl_megatron._batch.token_batch import TokenBatch
 
 
 def train(config, batches, loss=None):
-    from rl_megatron._checkpoint import whole_state
+    from rl_megatron._run.checkpoint import whole_state
+    from rl_megatron._run.trainer import trained_networks
 
     trainer = rl_megatron.Trainer(config, loss=loss)
     metrics = [trainer.update(samples) for samples in batches]
     state = {
         (name, kind): {key: tensor.cpu() for key, tensor in whole_state(network, kind)}
-        for name, network in trainer._trained.items()
+        for name, network in trained_networks(trainer).items()
         for kind in ("master", "exp_avg")
     }
     return metrics, state, {key: tensor.cpu() for key, tensor in trainer.weights()}
@@ -40,7 +42,9 @@ def check_against_reference(config, batches, results, bound=1e-4):
     }
     metrics, state, weights = results[0]
     for step, (samples, found) in enumerate(zip(batches, metrics, strict=True)):
-        parts = Rollouts(samples).mini_batches(config.algorithm, f"{config.seed}/{step}")
+        parts = Rollouts(TokenBatch(samples)).mini_batches(
+            config.algorithm, f"{config.seed}/{step}"
+        )
         for key, value in reference.update(samples, parts).items():
             assert found[key] == pytest.approx(value, rel=bound, abs=bound / 50), (step, key)
     for name in {name for name, _ in state}:
@@ -232,8 +236,8 @@ def test_a_non_finite_gradient_changes_nothing(tiny):
 def test_known_results_are_not_computed_again(tiny, share):
     def count_tokens(config):
         trainer, seen = rl_megatron.Trainer(config), []
-        for network in (trainer._policy, trainer._reference):
-            embedding = network._stages[0].embedding
+        for learner in (trainer.policy, trainer.reference):
+            embedding = learner._network.stages[0].embedding
             embedding.register_forward_hook(lambda _, __, out: seen.append(len(out)))
         totals = []
         for _ in range(2):

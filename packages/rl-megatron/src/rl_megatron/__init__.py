@@ -12,26 +12,35 @@ from rl_megatron._config import (
     Sampling,
     TrainerConfig,
 )
-from rl_megatron._config_file import load_config
+from rl_megatron._config.files import load_config
 from rl_megatron._data.rollouts import read_rollouts
 from rl_megatron._data.sample import Sample
 from rl_megatron._errors import InputError, RunError
-from rl_megatron._sampler import Answer, Request, Sampler
+from rl_megatron._families.family import Family
+from rl_megatron._generate.interface import Answer, Request, Sampler
 
 if TYPE_CHECKING:
-    from rl_megatron._loss import LossInputs
-    from rl_megatron._step import step
-    from rl_megatron._train import train
-    from rl_megatron._trainer import Trainer
+    from rl_megatron._algorithm.losses import LossInputs
+    from rl_megatron._commands.step import step
+    from rl_megatron._commands.train import train
+    from rl_megatron._learner.learner import Learner, PassResult
+    from rl_megatron._learner.token_loss import Outputs
+    from rl_megatron._run.loggers import Logger
+    from rl_megatron._run.trainer import Trainer
 
 __all__ = [
     "Algorithm",
     "Answer",
     "Data",
+    "Family",
     "InputError",
     "Layout",
+    "Learner",
+    "Logger",
     "LossInputs",
     "Optimizer",
+    "Outputs",
+    "PassResult",
     "Request",
     "RunConfig",
     "RunError",
@@ -47,7 +56,16 @@ __all__ = [
 ]
 
 # These need torch, which takes seconds to import; a misspelt flag should not wait for it.
-_SLOW = {"LossInputs": "_loss", "Trainer": "_trainer", "step": "_step", "train": "_train"}
+_SLOW = {
+    "Learner": "_learner.learner",
+    "Logger": "_run.loggers",
+    "LossInputs": "_algorithm.losses",
+    "Outputs": "_learner.token_loss",
+    "PassResult": "_learner.learner",
+    "Trainer": "_run.trainer",
+    "step": "_commands.step",
+    "train": "_commands.train",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rl_megatron._config import PRESETS, RunConfig, TrainerConfig
-from rl_megatron._config_file import ConfigT, parse_value, resolve
+from rl_megatron._config.files import ConfigT, parse_value, resolve
+from rl_megatron._dist.quiet import quiet_libraries
 from rl_megatron._errors import InputError, RunError
-from rl_megatron._quiet import quiet_libraries
 
 __all__ = ["main"]
 
@@ -59,8 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> int:
-    from rl_megatron._preflight import checked
-    from rl_megatron._train import train
+    from rl_megatron._commands.preflight import checked
+    from rl_megatron._commands.train import train
 
     config = checked(lambda: _settings(RunConfig, arguments))
     train(config, resume=arguments.resume, overwrite=arguments.overwrite)
@@ -68,8 +68,8 @@ def _train(arguments: argparse.Namespace) -> int:
 
 
 def _step(arguments: argparse.Namespace) -> int:
-    from rl_megatron._preflight import checked
-    from rl_megatron._step import step
+    from rl_megatron._commands.preflight import checked
+    from rl_megatron._commands.step import step
 
     step(
         checked(lambda: _settings(TrainerConfig, arguments)),
@@ -83,7 +83,7 @@ def _step(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    from rl_megatron._verify import default_layouts, verify
+    from rl_megatron._commands.verify import default_layouts, verify
 
     if arguments.updates < 1:
         raise InputError(f"--steps {arguments.updates}: it must be at least 1")
@@ -100,7 +100,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 
 def _plot(arguments: argparse.Namespace) -> int:
-    from rl_megatron._plot import plot_runs
+    from rl_megatron._commands.plot import plot_runs
 
     plot_runs(arguments.runs, arguments.out, arguments.metrics)
     print(f"wrote {arguments.out}")

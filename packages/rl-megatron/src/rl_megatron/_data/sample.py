@@ -39,6 +39,13 @@ class Sample:
     rollout_top_p_token_ids: Sequence[int] | None = None
     rollout_top_p_token_offsets: Sequence[int] | None = None
 
+    @classmethod
+    def unscored(
+        cls, tokens: Sequence[int], response_length: int, loss_mask: Sequence[int] | None = None
+    ) -> "Sample":
+        """A sample for a `Learner`, which reads no reward or group."""
+        return cls(tokens, response_length, 0.0, 0, loss_mask)
+
 
 def check_samples(samples: Iterable[Sample], *, vocab_size: int, max_length: int) -> None:
     """Raise `InputError`, naming the sample, unless the samples can make one update."""

@@ -13,9 +13,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_megatron._megatron import finalize_model_grads
+from rl_megatron._dist.megatron import finalize_model_grads
+from rl_megatron._dist.ranks import Ranks
 from rl_megatron._model.weights import Weight
-from rl_megatron._ranks import Ranks
 
 Chunks = Sequence[slice]
 

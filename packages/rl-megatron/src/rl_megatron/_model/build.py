@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from rl_megatron import _cpu
 from rl_megatron._config import TrainerConfig
-from rl_megatron._megatron import (
+from rl_megatron._dist import cpu
+from rl_megatron._dist.megatron import (
     AttnMaskType,
     GPTModel,
     ModuleSpec,
@@ -18,9 +18,9 @@ from rl_megatron._megatron import (
     TransformerLayerSubmodules,
     get_bias_dropout_add,
 )
+from rl_megatron._dist.ranks import Ranks
+from rl_megatron._families.spec import ModelSpec
 from rl_megatron._model import layers
-from rl_megatron._model.spec import ModelSpec
-from rl_megatron._ranks import Ranks
 
 
 def build_stages(
@@ -29,19 +29,19 @@ def build_stages(
     """This rank's stages, with their weights still to be loaded."""
     layout, megatron = config.layout, _megatron_config(spec, config, ranks)
     megatron.context = context
-    depth = spec.hf.num_hidden_layers // (layout.pp * layout.vpp)
+    depth = spec.layers // (layout.pp * layout.vpp)
     stages = []
     for virtual in range(layout.vpp):
         position = virtual * layout.pp + ranks.pp.rank()
-        with _cpu.cuda_tensor_methods():
+        with cpu.cuda_tensor_methods():
             stage = GPTModel(
                 megatron,
                 TransformerBlockSubmodules([_layer_spec(spec)] * depth, layers.RMSNorm),
                 vocab_size=spec.padded_vocab,
-                max_sequence_length=spec.hf.max_position_embeddings,
+                max_sequence_length=spec.context_length,
                 pre_process=position == 0,
                 post_process=position == layout.pp * layout.vpp - 1,
-                share_embeddings_and_output_weights=spec.hf.tie_word_embeddings and not critic,
+                share_embeddings_and_output_weights=spec.tied and not critic,
                 position_embedding_type="none",  # Megatron's own assumes padded zigzag chunks
                 vp_stage=virtual if layout.vpp > 1 else None,
             )
@@ -62,24 +62,24 @@ def _select_row(layer: TransformerLayer, _args: Any, kwargs: dict[str, Any]) -> 
 
 
 def _megatron_config(spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> TransformerConfig:
-    hf, layout, dtype = spec.hf, config.layout, getattr(torch, config.dtype)
+    layout, dtype = config.layout, getattr(torch, config.dtype)
     recompute = {
         "recompute_granularity": "full",
         "recompute_method": "uniform",
         "recompute_num_layers": 1,
     }
     return TransformerConfig(
-        num_layers=hf.num_hidden_layers,
-        hidden_size=hf.hidden_size,
-        ffn_hidden_size=hf.intermediate_size,
-        num_attention_heads=hf.num_attention_heads,
-        num_query_groups=hf.num_key_value_heads,
+        num_layers=spec.layers,
+        hidden_size=spec.width,
+        ffn_hidden_size=spec.mlp_width,
+        num_attention_heads=spec.heads,
+        num_query_groups=spec.kv_heads,
         kv_channels=spec.head_dim,
         normalization="RMSNorm",
-        layernorm_epsilon=hf.rms_norm_eps,
-        qk_layernorm=spec.qk_norm,
+        layernorm_epsilon=spec.norm_eps,
+        qk_layernorm=spec.has("query_norm"),
         add_bias_linear=False,
-        add_qkv_bias=spec.qkv_bias,
+        add_qkv_bias=spec.has("query_bias"),
         hidden_dropout=0.0,
         attention_dropout=0.0,
         params_dtype=dtype,
@@ -104,7 +104,7 @@ def _megatron_config(spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> Tr
 
 
 def _layer_spec(spec: ModelSpec) -> ModuleSpec:
-    head_norm = layers.RMSNorm if spec.qk_norm else None
+    head_norm = layers.RMSNorm if spec.has("query_norm") else None
     attention = SelfAttentionSubmodules(
         linear_qkv=layers.QueryKeyValue,
         core_attention=layers.PackedAttention,

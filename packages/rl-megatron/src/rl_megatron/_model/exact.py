@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_detcollective import DeterministicCollective, ExactSum, tree_sum
+from rl_megatron._dist.ranks import Ranks
+from rl_megatron._dist.threads import each_on_one_thread
 from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix, main_grad, product32
 from rl_megatron._model.weights import Weight
-from rl_megatron._ranks import Ranks
-from rl_megatron._threads import each_on_one_thread
 
 
 def _operand(x: Tensor) -> Tensor:

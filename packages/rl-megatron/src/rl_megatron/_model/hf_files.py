@@ -13,10 +13,11 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rl_megatron._dist.agree import from_all, on_first_rank
+from rl_megatron._dist.ranks import Ranks
+from rl_megatron._families.spec import ModelSpec
 from rl_megatron._files import replace_folder, start_folder, writing
-from rl_megatron._model.spec import ModelSpec
 from rl_megatron._model.weights import VALUE_HEAD, Weight
-from rl_megatron._ranks import Ranks, from_all, on_first_rank
 
 _SHARD_BYTES = 4 << 30
 _COPIED_FILES = (
@@ -84,8 +85,7 @@ def save_model(weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks, folder:
 
     def begin() -> None:
         with writing(folder):
-            config = json.loads((spec.folder / "config.json").read_bytes())
-            config["dtype"] = str(dtype).removeprefix("torch.")
+            config = {**spec.config, "dtype": str(dtype).removeprefix("torch.")}
             config.pop("torch_dtype", None)
             (staging / "config.json").write_text(json.dumps(config, indent=2))
             if len(last_of_file) > 1:

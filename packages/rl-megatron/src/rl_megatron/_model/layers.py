@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_attention import Packing, attention
-from rl_megatron._megatron import TransformerConfig
+from rl_megatron._batch.shared_prompts import Sharing
+from rl_megatron._dist.megatron import TransformerConfig
 from rl_megatron._model import functions
 from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix
-from rl_megatron._shared_prompts import Sharing
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from rl_megatron._model.spec import ModelSpec
+from rl_megatron._families.spec import ModelSpec
 
 
 class Rotary:

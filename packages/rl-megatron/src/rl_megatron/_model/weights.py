@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rl_megatron._model.spec import EMBEDDING, OUTPUT, ModelSpec
-from rl_megatron._ranks import Ranks
+from rl_megatron._dist.ranks import Ranks
+from rl_megatron._families.spec import ModelSpec
 
 VALUE_HEAD = "value_head."
 
@@ -66,10 +66,11 @@ class Weight:
 def map_weights(stages: Sequence[Any], spec: ModelSpec, ranks: Ranks) -> list[Weight]:
     """Every parameter of this rank's stages, in the same order on all its TP and DP peers."""
     shapes = spec.shapes() | {
-        VALUE_HEAD + "weight": (spec.hf.hidden_size,),
+        VALUE_HEAD + "weight": (spec.width,),
         VALUE_HEAD + "bias": (1,),
     }
-    groups = spec.hf.num_key_value_heads // ranks.tp.size()
+    groups = spec.kv_heads // ranks.tp.size()
+    embedding, output = spec.name("embedding"), spec.name("output")
 
     def weight(param: nn.Parameter, dim: int | None, *names: str) -> Weight:
         # Attention keeps the query, key and value rows of each key-value group together.
@@ -79,7 +80,7 @@ def map_weights(stages: Sequence[Any], spec: ModelSpec, ranks: Ranks) -> list[We
             if dim is not None:
                 size = shapes[name][dim]
                 share = (
-                    spec.padded_vocab if name in (EMBEDDING, OUTPUT) else size
+                    spec.padded_vocab if name in (embedding, output) else size
                 ) // ranks.tp.size()
                 first = share * ranks.tp.rank()
                 box[dim] = slice(min(first, size), min(first + share, size))
@@ -91,21 +92,20 @@ def map_weights(stages: Sequence[Any], spec: ModelSpec, ranks: Ranks) -> list[We
     def stage_weights(stage: Any) -> Iterator[Weight]:
         tied = stage.share_embeddings_and_output_weights
         if stage.pre_process:
-            table = weight(stage.embedding.word_embeddings.weight, 0, EMBEDDING)
+            table = weight(stage.embedding.word_embeddings.weight, 0, embedding)
             table.is_tied_across_stages = tied and not stage.post_process
             yield table
         for layer in stage.decoder.layers:
-            for param, dim, names in _layer_parameters(layer):
-                prefix = f"model.layers.{layer.layer_number - 1}."
-                yield weight(param, dim, *(prefix + name for name in names))
+            for param, dim, parts in _layer_parameters(layer):
+                yield weight(param, dim, *(spec.name(x, layer.layer_number - 1) for x in parts))
         if not stage.post_process:
             return
-        yield weight(stage.decoder.final_layernorm.weight, None, "model.norm.weight")
+        yield weight(stage.decoder.final_layernorm.weight, None, spec.name("final_norm"))
         head = dict(stage.output_layer.named_parameters())
         if "bias" in head:
             yield from (weight(param, None, VALUE_HEAD + name) for name, param in head.items())
         elif head:
-            table = weight(head["weight"], 0, EMBEDDING if tied else OUTPUT)
+            table = weight(head["weight"], 0, embedding if tied else output)
             table.is_tied_across_stages = table.is_tied_copy = tied
             yield table
 
@@ -114,13 +114,14 @@ def map_weights(stages: Sequence[Any], spec: ModelSpec, ranks: Ranks) -> list[We
 
 def _layer_parameters(layer: Any) -> Iterator[tuple[nn.Parameter, int | None, list[str]]]:
     attention = layer.self_attention
-    yield layer.input_layernorm.weight, None, ["input_layernorm.weight"]
-    for kind, param in attention.linear_qkv.named_parameters():
-        yield param, 0, [f"self_attn.{name}_proj.{kind}" for name in "qkv"]
+    yield layer.input_layernorm.weight, None, ["attention_norm"]
+    yield attention.linear_qkv.weight, 0, ["query", "key", "value"]
+    if attention.linear_qkv.bias is not None:
+        yield attention.linear_qkv.bias, 0, ["query_bias", "key_bias", "value_bias"]
     if attention.q_layernorm is not None:
-        yield attention.q_layernorm.weight, None, ["self_attn.q_norm.weight"]
-        yield attention.k_layernorm.weight, None, ["self_attn.k_norm.weight"]
-    yield attention.linear_proj.weight, 1, ["self_attn.o_proj.weight"]
-    yield layer.pre_mlp_layernorm.weight, None, ["post_attention_layernorm.weight"]
-    yield layer.mlp.gate_up, 0, ["mlp.gate_proj.weight", "mlp.up_proj.weight"]
-    yield layer.mlp.down, 1, ["mlp.down_proj.weight"]
+        yield attention.q_layernorm.weight, None, ["query_norm"]
+        yield attention.k_layernorm.weight, None, ["key_norm"]
+    yield attention.linear_proj.weight, 1, ["attention_output"]
+    yield layer.pre_mlp_layernorm.weight, None, ["mlp_norm"]
+    yield layer.mlp.gate_up, 0, ["gate", "up"]
+    yield layer.mlp.down, 1, ["down"]

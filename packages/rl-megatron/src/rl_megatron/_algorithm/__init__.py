@@ -1,0 +1,1 @@
+"""From rewards to losses: what is particular to reinforcement learning."""

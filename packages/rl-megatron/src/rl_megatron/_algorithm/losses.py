@@ -1,0 +1,141 @@
+"""The token losses of the policy and the critic, and what they log."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+import rl_ppo_fused as ppo
+from rl_megatron._config import Algorithm
+from rl_megatron._learner.token_loss import Outputs, SampleTerms, check_per_token
+
+T = TypeVar("T")
+
+TOKEN_MEANS = ("entropy", "kl", "clip_fraction", "reference_kl")
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """What a custom policy loss gets: some trained tokens, from any samples.
+
+    Each field has one float32 value per token. Only `log_probs` and `entropy` have gradients.
+    `reference_log_probs` is `None` without a KL term, and `rollout_log_probs` unless every sample
+    has them.
+    """
+
+    log_probs: Tensor
+    entropy: Tensor
+    old_log_probs: Tensor
+    advantages: Tensor
+    reference_log_probs: Tensor | None
+    rollout_log_probs: Tensor | None
+
+
+CustomLoss = Callable[[LossInputs], Tensor]
+
+
+@dataclass(frozen=True)
+class PolicyLoss:
+    """The loss of one optimizer step, and `TOKEN_MEANS`, from the columns of a whole batch.
+
+    Where `old` or `reference` is `None`, that model is the policy as it stands.
+    """
+
+    algorithm: Algorithm
+    custom: CustomLoss | None
+    weights: Tensor
+    advantages: Tensor
+    old: Tensor | None
+    reference: Tensor | None
+    sampled: Tensor | None
+
+    @property
+    def sample_terms(self) -> SampleTerms | None:
+        """Asked for only if needed, as sums over samples cost the head a fourth product."""
+        drifted = self.algorithm.loss == "gspo" and self.old is not None
+        return self._drift_gap_and_count if drifted or self._corrects_sequences else None
+
+    def __call__(self, outputs: Outputs) -> dict[str, Tensor]:
+        algorithm, places, new = self.algorithm, outputs.places, outputs.scores.detach()
+        inputs = LossInputs(
+            outputs.scores,
+            outputs.entropy,
+            _at(self.old, places, new),
+            self.advantages[places],
+            _at(self.reference, places, new) if algorithm.kl_coef else None,
+            _at(self.sampled, places, None),
+        )
+        sums = outputs.sample_sums
+        drift = torch.zeros_like(new) if sums is None else sums[:, 0] / sums[:, 2]
+        losses, clipped = self._objective(inputs, drift)
+        if algorithm.correction != "none" and inputs.rollout_log_probs is not None:
+            gap = inputs.old_log_probs - inputs.rollout_log_probs
+            losses = losses * ppo.importance_weights(
+                sums[:, 1] if sums is not None and self._corrects_sequences else gap,
+                mode=algorithm.correction,
+                low=algorithm.correction_low,
+                high=algorithm.correction_high,
+            )
+        reference_kl = torch.zeros_like(new)
+        if (reference := inputs.reference_log_probs) is not None:
+            reference_kl = ppo.kl_estimate(inputs.log_probs, reference, algorithm.kl_estimator)
+            losses = losses + algorithm.kl_coef * reference_kl
+        if algorithm.entropy_coef:
+            losses = losses - algorithm.entropy_coef * inputs.entropy
+        return {
+            "loss": losses * self.weights[places],
+            "entropy": inputs.entropy,
+            "kl": ppo.kl_estimate(inputs.old_log_probs, new),
+            "clip_fraction": clipped,
+            "reference_kl": reference_kl,
+        }
+
+    @property
+    def _corrects_sequences(self) -> bool:
+        return self.algorithm.correction != "none" and self.algorithm.correction_level == "sequence"
+
+    def _drift_gap_and_count(self, outputs: Outputs) -> Tensor:
+        new = outputs.scores
+        old = _at(self.old, outputs.places, new)
+        sampled = _at(self.sampled, outputs.places, old)
+        return torch.stack([new - old, old - sampled, torch.ones_like(new)], 1)
+
+    def _objective(self, inputs: LossInputs, drift: Tensor) -> ppo.TokenLoss:
+        """`drift` is a sample's mean of new minus old log-probabilities."""
+        algorithm, log_probs = self.algorithm, inputs.log_probs
+        if self.custom is not None:
+            losses = self.custom(inputs)
+            check_per_token(losses, log_probs, "the custom loss")
+            return ppo.TokenLoss(losses, torch.zeros_like(losses, dtype=torch.bool))
+        clip = {"clip_low": algorithm.clip_low, "clip_high": algorithm.clip_high}
+        if algorithm.loss == "gspo":
+            return ppo.gspo_loss(log_probs, drift, inputs.advantages, **clip)
+        if algorithm.loss == "cispo":
+            return ppo.cispo_loss(log_probs, inputs.old_log_probs, inputs.advantages, **clip)
+        return ppo.ppo_loss(
+            log_probs,
+            inputs.old_log_probs,
+            inputs.advantages,
+            dual_clip=algorithm.dual_clip,
+            **clip,
+        )
+
+
+@dataclass(frozen=True)
+class ValueLoss:
+    """The critic's clipped squared error, from the columns of a whole batch."""
+
+    clip: float
+    weights: Tensor
+    old: Tensor
+    returns: Tensor
+
+    def __call__(self, outputs: Outputs) -> Tensor:
+        weights, old, returns = (x[outputs.places] for x in (self.weights, self.old, self.returns))
+        return ppo.value_loss(outputs.scores, old, returns, clip=self.clip).loss * weights
+
+
+def _at(column: Tensor | None, places: Tensor, default: T) -> Tensor | T:
+    return default if column is None else column[places]

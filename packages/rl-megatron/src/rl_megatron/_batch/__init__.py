@@ -1,0 +1,1 @@
+"""From samples to this rank's packed micro-batches."""

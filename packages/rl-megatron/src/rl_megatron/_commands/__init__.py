@@ -1,0 +1,1 @@
+"""The commands: checks before any rank starts, and the work that each gives its ranks."""

@@ -1,0 +1,91 @@
+"""`train`: sample, score, update; repeat."""
+
+import functools
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rl_megatron._commands.preflight import check_code, check_out, checked
+from rl_megatron._config import RunConfig
+from rl_megatron._errors import InputError
+from rl_megatron._families.find import find_models
+from rl_megatron._generate.interface import Sampler
+from rl_megatron._run.task import Task, encode_task, find_reward, read_task_prompts
+
+if TYPE_CHECKING:
+    from rl_megatron._algorithm.losses import CustomLoss
+
+
+def train(
+    config: RunConfig,
+    *,
+    resume: bool | str | Path = False,
+    overwrite: bool = False,
+    reward: Callable[..., Any] | None = None,
+    loss: "CustomLoss | None" = None,
+    make_sampler: Callable[[], Sampler] | None = None,
+) -> list[dict[str, float]]:
+    """Train until `config.steps` updates are made, and return the metrics of the new ones.
+
+    Ranks and `resume` are as for `step`. `reward` replaces the configured one, and `make_sampler`
+    is called on each rank for a sampler to replace the built-in one.
+    """
+    answers = config.sampling.prompts_per_step * config.sampling.group_size
+    if config.algorithm.mini_batches > answers:
+        raise InputError(
+            f"algorithm.mini_batches is {config.algorithm.mini_batches}, but a step samples only "
+            f"{answers} answers"
+        )
+    if config.sampling.group_size == 1 and config.algorithm.advantage not in ("gae", "return"):
+        raise InputError(
+            f"sampling.group_size is 1, but {config.algorithm.name} compares the answers to a "
+            "prompt with each other, so every advantage would be 0"
+        )
+    if config.exact and make_sampler is not None:
+        raise InputError(
+            "exact cannot vouch for another sampler's answers; sample them yourself and call "
+            "Trainer.update, which is exact for the same samples"
+        )
+
+    def prepare() -> Task:
+        check_code(config)
+        prompts = read_task_prompts(config, find_reward(config, reward))
+        models, files = find_models(config), [config.data.prompts, config.data.eval_prompts]
+        check_out(config.out, resume, overwrite, config, models, files)
+        return encode_task(config, models[0], prompts)
+
+    task = checked(prepare)
+
+    from rl_megatron._dist.launch import launch
+
+    work = functools.partial(
+        _train_on_rank, config, task, resume, overwrite, reward, loss, make_sampler
+    )
+    return launch(config.layout, work)
+
+
+def _train_on_rank(
+    config: RunConfig,
+    task: Task,
+    resume: bool | str | Path,
+    overwrite: bool,
+    reward: Callable[..., Any] | None,
+    loss: "CustomLoss | None",
+    make_sampler: Callable[[], Sampler] | None,
+) -> list[dict[str, float]]:
+    from rl_megatron._dist.agree import together
+    from rl_megatron._run.episodes import EpisodeSource
+    from rl_megatron._run.generators import choose_generator
+    from rl_megatron._run.loggers import TensorBoard, UsersLogger
+    from rl_megatron._run.loop import run_loop
+    from rl_megatron._run.run import start_run
+
+    with start_run(config, config.out, resume, overwrite, loss) as run:
+        run.add_logger(lambda: TensorBoard(run.folder.path))
+        for name in config.loggers:
+            run.add_logger(functools.partial(UsersLogger, name, config))
+        policy, score = run.trainer.policy, together(lambda: find_reward(config, reward))
+        generator = together(lambda: choose_generator(config, policy, task.tokenizer, make_sampler))
+        with closing(EpisodeSource(config, task, score, generator)) as episodes:
+            return run_loop(config, run, episodes)

@@ -1,0 +1,19 @@
+"""Typed settings. Nothing here imports torch, so a mistake is reported at once."""
+
+from rl_megatron._config.algorithm import PRESETS, Algorithm
+from rl_megatron._config.data import Data
+from rl_megatron._config.layout import Layout
+from rl_megatron._config.run import RunConfig
+from rl_megatron._config.sampling import Sampling
+from rl_megatron._config.trainer import Optimizer, TrainerConfig
+
+__all__ = [
+    "PRESETS",
+    "Algorithm",
+    "Data",
+    "Layout",
+    "Optimizer",
+    "RunConfig",
+    "Sampling",
+    "TrainerConfig",
+]

@@ -1,0 +1,79 @@
+"""The `[algorithm]` table and its presets."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from rl_megatron._config.section import Count, Fraction, NonNegative, Positive, Section, names_code
+
+_LOSSES = ("clip", "gspo", "cispo")
+
+# Each preset lists what it changes in Algorithm's defaults, which are GRPO's.
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "ppo": {"advantage": "gae", "average": "token", "whiten": True},
+    "dr_grpo": {"advantage": "centered", "average": "constant"},
+    "dapo": {"average": "token", "clip_high": 0.28},
+    "gspo": {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4},
+    "cispo": {"loss": "cispo", "average": "token", "clip_low": 1.0, "clip_high": 4.0},
+    "rloo": {"advantage": "leave_one_out"},
+    "reinforce_pp": {"advantage": "return", "average": "token", "whiten": True},
+    "reinforce_pp_baseline": {"advantage": "centered", "average": "token", "whiten": True},
+}
+
+
+class Algorithm(Section):
+    """How rewards become a loss: a preset, chosen by `name`, and any settings to change in it."""
+
+    name: str = "grpo"
+    advantage: Literal["normalized", "centered", "leave_one_out", "return", "gae"] = "normalized"
+    whiten: bool = False
+    gamma: Fraction = 1.0
+    gae_lambda: Fraction = 0.95
+    loss: str = "clip"
+    clip_low: Fraction = 0.2
+    clip_high: NonNegative = 0.2
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    value_clip: Positive = 0.2
+    average: Literal["token", "sample", "rollout", "prompt", "constant"] = "rollout"
+    constant_length: Count = 1024
+    kl_coef: NonNegative = 0.0
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    entropy_coef: NonNegative = 0.0
+    epochs: Count = 1
+    mini_batches: Count = 1
+    correction: Literal["none", "truncate", "mask"] = "none"
+    correction_level: Literal["token", "sequence"] = "token"
+    correction_low: NonNegative = 0.0
+    correction_high: Positive = 2.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_preset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        name = given.get("name", "grpo")
+        if not isinstance(name, str) or name not in PRESETS:
+            raise ValueError(f"there is no algorithm {name!r}; choose from {', '.join(PRESETS)}")
+        return PRESETS[name] | given
+
+    @field_validator("loss")
+    @classmethod
+    def _loss_exists(cls, loss: str) -> str:
+        if loss not in _LOSSES and not names_code(loss):
+            raise ValueError(
+                f"there is no loss {loss!r}; choose from {', '.join(_LOSSES)} or file.py:function"
+            )
+        return loss
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> "Algorithm":
+        if self.correction_low > self.correction_high:
+            raise ValueError("correction_low is above correction_high")
+        if self.dual_clip is not None and self.loss != "clip":
+            raise ValueError(f'dual_clip belongs to loss = "clip", not to {self.loss!r}')
+        return self
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage == "gae"

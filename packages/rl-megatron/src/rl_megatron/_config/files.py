@@ -1,0 +1,171 @@
+"""Settings from TOML and flags, and back to TOML."""
+
+import difflib
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+from pydantic import BaseModel, ValidationError
+
+from rl_megatron._config import PRESETS, Algorithm, RunConfig, TrainerConfig
+from rl_megatron._config.section import names_code
+from rl_megatron._errors import InputError
+
+CONFIG_VERSION = 1
+_MAX_BYTES = 1 << 20
+_FILE_KEYS = ("data.prompts", "data.eval_prompts")
+_CODE_KEYS = ("algorithm.loss", "data.reward", "family", "loggers")  # may be `file.py:name`
+
+ConfigT = TypeVar("ConfigT", bound=TrainerConfig)
+
+
+def load_config(path: str | Path, overrides: Mapping[str, Any] | None = None) -> RunConfig:
+    """Read a run's TOML file. `overrides` has dotted keys, such as `{"layout.tp": 2}`."""
+    return resolve(RunConfig, Path(path), overrides or {})
+
+
+def resolve(
+    kind: type[ConfigT],
+    path: Path | None,
+    overrides: Mapping[str, Any],
+    flags: Mapping[str, str] | None = None,
+) -> ConfigT:
+    """Lay `overrides` over the file. An error names the key's flag if `flags` has one."""
+    table = _read_table(path) if path else {}
+    if kind is TrainerConfig:  # a run's file serves `step` too
+        for key in RunConfig.model_fields.keys() - kind.model_fields.keys():
+            table.pop(key, None)
+    if "algorithm.name" in overrides:
+        _forget_preset(table.get("algorithm"))
+    for key, value in overrides.items():
+        *sections, leaf = key.split(".")
+        target = table
+        for section in sections:
+            target = target.setdefault(section, {})
+            if not isinstance(target, dict):
+                raise InputError(f"cannot set {key}: {section} is not a table")
+        target[leaf] = value
+    try:
+        return kind.model_validate(table)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing; the misspelling is the cause.
+        problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        key = ".".join(map(str, problem["loc"]))
+        place = (flags or {}).get(key) or (f"{path}: {key}" if path else key)
+        raise InputError(f"{place}: {_explain(kind, key, problem)}") from None
+
+
+def dump_config(config: TrainerConfig) -> str:
+    """The settings with every default filled in, as a file that works from any folder."""
+    table = config.model_dump(mode="json", exclude_none=True)
+    _anchor_paths(table, Path.cwd())
+    if "out" in table:
+        table["out"] = str(Path(table["out"]).expanduser().absolute())
+    return tomli_w.dumps({"version": CONFIG_VERSION, **table})
+
+
+def changed_settings(earlier: Path, config: TrainerConfig) -> list[str]:
+    """How `config` differs from an earlier run's file, if that can be read."""
+    try:
+        old = dict(_flattened(tomllib.loads(earlier.read_text(encoding="utf-8"))))
+    except (OSError, ValueError):
+        return []
+    new = dict(_flattened(tomllib.loads(dump_config(config))))
+    # A key that the earlier release lacked has not changed while it is at its default.
+    chosen = dict(_flattened(config.model_dump(exclude_defaults=True)))
+    return [
+        f"{key} was {old.get(key, 'unset')} and is {new.get(key, 'unset')}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+        and (key in old or key in chosen)
+        and key not in ("out", "steps")
+    ]
+
+
+def parse_value(text: str) -> Any:
+    """A flag's value as TOML would read it, or the text itself."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _forget_preset(section: Any) -> None:
+    """A resolved file spells out its preset, which would outrank the one that a flag names."""
+    keys = {key for preset in PRESETS.values() for key in preset}
+    if isinstance(section, dict) and keys <= section.keys() and section.get("name") in [*PRESETS]:
+        preset = Algorithm(name=section["name"])
+        for key in keys:
+            if section[key] == getattr(preset, key):
+                del section[key]
+
+
+def _read_table(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+        if len(raw) > _MAX_BYTES:
+            raise InputError(f"{path}: over 1 MiB, which is too large for a configuration")
+        utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
+        table = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+    version = table.pop("version", CONFIG_VERSION)
+    if version != CONFIG_VERSION:
+        raise InputError(f"{path}: version {version!r}; this release reads {CONFIG_VERSION}")
+    _anchor_paths(table, path.absolute().parent)
+    return table
+
+
+def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
+    """Make the paths of input files absolute, counting from `folder`."""
+    for key in ("model", "reference_model"):
+        name = table.get(key)
+        if isinstance(name, str) and name and (folder / name).is_dir():
+            table[key] = str(folder / name)
+    for key in _FILE_KEYS + _CODE_KEYS:
+        section, _, leaf = key.rpartition(".")
+        holder = table.get(section) if section else table
+        if isinstance(holder, dict) and leaf in holder:
+            holder[leaf] = _anchored(holder[leaf], folder, always=key in _FILE_KEYS)
+
+
+def _anchored(value: Any, folder: Path, *, always: bool) -> Any:
+    if isinstance(value, list):
+        return [_anchored(each, folder, always=always) for each in value]
+    if isinstance(value, str) and (always or names_code(value)):
+        return str(folder / Path(value).expanduser())
+    return value
+
+
+def _explain(kind: type[BaseModel], key: str, problem: Mapping[str, Any]) -> str:
+    if problem["type"] == "extra_forbidden":
+        known = list(_dotted_keys(kind))
+        leaf = key.rpartition(".")[2]
+        misplaced = [name for name in known if name.rpartition(".")[2] == leaf]
+        close = misplaced or difflib.get_close_matches(key, known, n=1)
+        return "unknown key" + (f"; did you mean {close[0]}?" if close else "")
+    if problem["type"] == "missing":
+        return "this setting is required"
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    return f"{problem['msg'].replace('Input', 'the value', 1)}, not {problem['input']!r}"
+
+
+def _dotted_keys(kind: type[BaseModel]) -> Iterator[str]:
+    for name, field in kind.model_fields.items():
+        yield name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from (f"{name}.{inner}" for inner in _dotted_keys(field.annotation))

@@ -1,0 +1,30 @@
+"""What every table of settings shares."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1, strict=True)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+def names_code(name: str) -> bool:
+    """Whether this has the form `file.py:name`."""
+    file, _, attribute = name.rpartition(":")
+    return file.endswith(".py") and bool(attribute)
+
+
+def _check_code_name(name: str) -> str:
+    if not names_code(name):
+        raise ValueError(f"{name!r} does not have the form 'file.py:name'")
+    return name
+
+
+CodeName = Annotated[str, AfterValidator(_check_code_name)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)

@@ -1,0 +1,1 @@
+"""Starting ranks, their groups, and the one edge to Megatron."""

@@ -1,0 +1,93 @@
+"""This rank's place in the job. The only module that reads Megatron's global parallel state."""
+
+import atexit
+import gc
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from rl_megatron._config import Layout
+from rl_megatron._dist import cpu
+from rl_megatron._dist.megatron import parallel_state, tensor_parallel
+from rl_megatron._dist.quiet import without_notices, without_stdout
+from rl_megatron._dist.torchrun import launched_size
+from rl_megatron._dist.world import check_world_size, group_timeout, start_process_group
+from rl_megatron._errors import InputError
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    dp: dist.ProcessGroup
+    tp: dist.ProcessGroup
+    cp: dist.ProcessGroup
+    pp: dist.ProcessGroup
+    replicas: dist.ProcessGroup  # DP × CP: the ranks that hold the same weights
+    embedding: dist.ProcessGroup | None  # the first and last stage, on those two
+
+    @property
+    def holds_results(self) -> bool:
+        """Whether this rank speaks for its tokens: TP ranks repeat them, and only one counts."""
+        return self.tp.rank() == 0 and self.pp.rank() == self.pp.size() - 1
+
+
+def connect() -> None:
+    """Start this process's default group, alone or with the ranks that `torchrun` started."""
+    start_process_group()
+    if launched_size() and dist.get_backend() == "gloo":
+        atexit.register(_end_gloo_threads)
+
+
+def join(layout: Layout) -> Ranks:
+    """Use the job's process groups, and make those that do not exist yet."""
+    if not dist.is_initialized():
+        check_world_size(layout, launched_size() or 1)
+        connect()
+    check_world_size(layout, dist.get_world_size())
+    cpu.adapt_megatron()
+    cpu.keep_freed_memory()
+    if not parallel_state.model_parallel_is_initialized():
+        with without_stdout(), without_notices():
+            parallel_state.initialize_model_parallel(
+                tensor_model_parallel_size=layout.tp,
+                pipeline_model_parallel_size=layout.pp,
+                virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+                context_parallel_size=layout.cp,
+                distributed_timeout_minutes=group_timeout().total_seconds() / 60,
+            )
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+    on_gpu = torch.cuda.is_available()
+    ranks = Ranks(
+        device=torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"),
+        dp=parallel_state.get_data_parallel_group(),
+        tp=parallel_state.get_tensor_model_parallel_group(),
+        cp=parallel_state.get_context_parallel_group(),
+        pp=parallel_state.get_pipeline_model_parallel_group(),
+        replicas=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        embedding=parallel_state.get_embedding_group(check_initialized=False),
+    )
+    found = {name: getattr(ranks, name).size() for name in ("tp", "cp", "pp")}
+    found["vpp"] = parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1
+    for name, size in found.items():
+        if size != getattr(layout, name):
+            raise InputError(
+                f"layout.{name} is {getattr(layout, name)}, but Megatron's process groups in this "
+                f"job were made with {size}"
+            )
+    return ranks
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        parallel_state.destroy_model_parallel()
+        for name, value in list(vars(parallel_state).items()):
+            if isinstance(value, dist.ProcessGroup):  # Megatron forgets some
+                setattr(parallel_state, name, None)
+        dist.destroy_process_group()
+
+
+def _end_gloo_threads() -> None:
+    """One that frees its last tensor while Python shuts down aborts the process."""
+    leave()
+    gc.collect()  # the threads end with the last reference to their group

@@ -1,0 +1,66 @@
+"""The job's default process group, and whether a layout fits it."""
+
+import math
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from rl_megatron._config import Layout
+from rl_megatron._dist.quiet import without_stdout
+from rl_megatron._dist.torchrun import launched_size
+from rl_megatron._errors import InputError
+
+_TIMEOUT_VARIABLE = "RL_MEGATRON_TIMEOUT_MINUTES"
+
+
+def group_timeout() -> timedelta:
+    """How long a rank waits for the others. NCCL's ten minutes are less than sampling can take."""
+    text = os.environ.get(_TIMEOUT_VARIABLE, "120")
+    try:
+        minutes = float(text)
+    except ValueError:
+        minutes = math.nan
+    if not 0 < minutes < 10**6:
+        raise InputError(f"{_TIMEOUT_VARIABLE} must be a positive number of minutes, not {text!r}")
+    return timedelta(minutes=minutes)
+
+
+def check_world_size(layout: Layout, world_size: int) -> None:
+    if layout.world_size != world_size:
+        raise InputError(
+            f"{_describe(layout)} needs {layout.world_size} ranks, but the job has {world_size}"
+        )
+
+
+def check_gpus(layout: Layout) -> int:
+    """The number of GPUs, which is none or enough."""
+    gpus = torch.cuda.device_count()
+    if 0 < gpus < layout.world_size:
+        raise InputError(
+            f"{_describe(layout)} needs {layout.world_size} GPUs and this host has {gpus}. Choose "
+            f"sizes whose product is at most {gpus}, or span hosts with torchrun"
+        )
+    return gpus
+
+
+@without_stdout()
+def start_process_group(rendezvous: str | None = None, rank: int = 0, world_size: int = 1) -> None:
+    """NCCL where there is a GPU, else gloo; from a rendezvous file, `torchrun`, or alone."""
+    backend, local_rank = "gloo", rank if rendezvous else int(os.environ.get("LOCAL_RANK", 0))
+    if torch.cuda.is_available():
+        backend = "nccl"
+        torch.cuda.set_device(local_rank)
+    if rendezvous is None and launched_size():
+        dist.init_process_group(backend, timeout=group_timeout())
+        return
+    store = dist.FileStore(rendezvous, world_size) if rendezvous else dist.HashStore()
+    store.set_timeout(group_timeout())  # a file store would give up after its own five minutes
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=world_size, timeout=group_timeout()
+    )
+
+
+def _describe(layout: Layout) -> str:
+    return f"--dp {layout.dp} --tp {layout.tp} --cp {layout.cp} --pp {layout.pp}"

@@ -1,0 +1,1 @@
+"""The families that need no setting: each file here defines one, as `FAMILY`."""

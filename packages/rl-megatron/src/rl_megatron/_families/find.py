@@ -1,0 +1,118 @@
+"""Find a Hugging Face model, and check that its files are what its config says."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from rl_megatron._config import TrainerConfig
+from rl_megatron._data.user_code import load_named
+from rl_megatron._errors import InputError
+from rl_megatron._families.family import Family
+from rl_megatron._families.hf_config import read_config, read_json
+from rl_megatron._families.layouts import check_layout
+from rl_megatron._families.spec import ModelSpec
+
+_HUB_FILES = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "tokenizer.model"]
+
+
+def find_models(config: TrainerConfig) -> tuple[ModelSpec, ModelSpec | None]:
+    """The policy and, if the loss has a KL term, its reference."""
+    policy = find_model(config.model, "--model", config)
+    if not config.algorithm.kl_coef:
+        return policy, None
+    if config.reference_model is None:
+        return policy, policy
+    reference = find_model(config.reference_model, "reference_model", config)
+    if reference.vocab_size != policy.vocab_size:
+        raise InputError(
+            f"reference_model has {reference.vocab_size} token ids and the policy has "
+            f"{policy.vocab_size}; they must share a vocabulary"
+        )
+    return policy, reference
+
+
+def find_model(name: str, flag: str, config: TrainerConfig) -> ModelSpec:
+    """Open a folder, or fetch a hub name into the Hugging Face cache. It must fit the layout."""
+    family = None if config.family is None else load_named(config.family, "family", Family)
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        # The config comes first, so that an unsupported model is refused before its download.
+        read_config(_download(name, flag, ["config.json"]), flag, family)
+        folder = _download(name, flag, _HUB_FILES)
+    spec = read_config(folder, flag, family)
+    files, shapes = _read_headers(folder)
+    spec = dataclasses.replace(spec, files=files)
+    _check_tensors(spec, shapes)
+    check_layout(spec, config)
+    return spec
+
+
+def _check_tensors(spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> None:
+    folder, files, expected = spec.folder, spec.files, spec.shapes()
+    output, embedding = spec.name("output"), spec.name("embedding")
+    for tensor, shape in expected.items():
+        if shapes.get(tensor) != shape:
+            found = f"has shape {list(shapes[tensor])}" if tensor in shapes else "is missing"
+            raise InputError(f"{folder}: {tensor} {found}; config.json implies {list(shape)}")
+    for tensor in sorted(shapes.keys() - expected.keys() - {output}):
+        if not tensor.endswith("rotary_emb.inv_freq"):  # older files store this constant
+            raise InputError(f"{files[tensor]}: config.json has no place for the tensor {tensor}")
+    if spec.tied and output in files and not _are_equal(spec, output, embedding):
+        raise InputError(
+            f"{folder}: config.json sets tie_word_embeddings, but {output} differs from "
+            f"{embedding}; set it to false"
+        )
+
+
+def _are_equal(spec: ModelSpec, *names: str) -> bool:
+    """Some tied models store the table twice. It is compared in pieces, to spare memory."""
+    with safe_open(spec.files[names[0]], "pt") as one, safe_open(spec.files[names[1]], "pt") as two:
+        first, second = one.get_slice(names[0]), two.get_slice(names[1])
+        pieces = (slice(row, row + 4096) for row in range(0, spec.vocab_size, 4096))
+        return all(first[rows].equal(second[rows]) for rows in pieces)
+
+
+def _download(name: str, flag: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class SlowOnly(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 1})  # no bar for a cached model
+
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists():
+        raise InputError(f"{flag} {name}: there is no such folder")
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=SlowOnly))
+    except Exception as error:  # the hub client raises many unrelated types
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{flag} {name}: there is no such folder, and Hugging Face did not serve a model of "
+            f"that name ({cause})"
+        ) from None
+
+
+def _read_headers(folder: Path) -> tuple[dict[str, Path], dict[str, tuple[int, ...]]]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.is_file():
+        paths = [single]
+    elif index.is_file():
+        names = set(read_json(index).get("weight_map", {}).values())
+        paths = [folder / name for name in sorted(names)]
+    else:
+        raise InputError(
+            f"{folder}: no model.safetensors or its index. Pickled weights (.bin, .pt) are not "
+            "read; save the model again with save_pretrained"
+        )
+    files, shapes = {}, {}
+    for path in paths:
+        try:
+            with safe_open(path, framework="numpy") as tensors:
+                for name in tensors.keys():  # noqa: SIM118 (not a dict)
+                    files[name] = path
+                    shapes[name] = tuple(tensors.get_slice(name).get_shape())
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{path}: cannot be read as safetensors: {error}") from None
+    return files, shapes

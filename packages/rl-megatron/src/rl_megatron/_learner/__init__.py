@@ -1,0 +1,1 @@
+"""One sharded network and its optimizer, which know nothing of rewards."""

@@ -1,0 +1,138 @@
+"""What stands behind a `Learner`: this rank's stages of a model, on Megatron's schedule."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_megatron._batch.micro_batch import MicroBatch
+from rl_megatron._config import TrainerConfig
+from rl_megatron._dist.agree import together
+from rl_megatron._dist.megatron import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    PackedSeqParams,
+    get_forward_backward_func,
+    tensor_parallel,
+)
+from rl_megatron._dist.ranks import Ranks
+from rl_megatron._families.spec import ModelSpec
+from rl_megatron._learner.optimizer import ShardedAdam
+from rl_megatron._model.arithmetic import Arithmetic, Matrix
+from rl_megatron._model.build import build_stages
+from rl_megatron._model.exact import ExactArithmetic
+from rl_megatron._model.hf_files import load_weights
+from rl_megatron._model.layers import Context, Row
+from rl_megatron._model.rotary import Rotary
+from rl_megatron._model.weights import map_weights
+from rl_ppo_fused import FixedOrder
+
+# From a micro-batch and its trained tokens' outputs, on the last stage, to their summed loss.
+Finish = Callable[[MicroBatch, Tensor], Tensor | None]
+
+
+class Network:
+    """A frozen model. A policy's outputs are hidden states, and a critic's are values."""
+
+    def __init__(
+        self, spec: ModelSpec, config: TrainerConfig, ranks: Ranks, *, critic: bool = False
+    ) -> None:
+        self.spec, self.config, self.ranks, self.is_critic = spec, config, ranks, critic
+        self.math = (
+            ExactArithmetic(ranks, spec.leaves, config.exact_chunk)
+            if config.exact
+            else Arithmetic(ranks)
+        )
+        self._context = Context(self.math, ranks.device)
+        self._rotary = Rotary(spec, ranks.device, getattr(torch, config.dtype))
+        self.stages = build_stages(spec, config, ranks, self._context, critic=critic)
+        self._scheduled: list[Any] = self.stages
+        self.weights = map_weights(self.stages, spec, ranks)
+        together(lambda: load_weights(self.weights, spec))
+
+    def score(self, micro_batches: Sequence[MicroBatch], finish: Finish) -> None:
+        with torch.no_grad():
+            self._run_schedule(micro_batches, finish, forward_only=True)
+
+    def head_arguments(self, batch: MicroBatch) -> dict[str, Any]:
+        """What rl-ppo-fused needs, beside the hidden states, to score a micro-batch."""
+        weight, order = self.stages[-1].shared_embedding_or_output_weight(), None
+        if not self.spec.tied:
+            weight = self.stages[-1].output_layer.weight
+        if isinstance(math := self.math, ExactArithmetic):
+            total = math.total(Matrix(weight)) if torch.is_grad_enabled() else None
+            add = None if total is None else lambda row, term: total.add(term, start=row)
+            order = FixedOrder(batch.trained_bounds, self.spec.leaves, add)
+        return {
+            "weight": weight,
+            "targets": batch.targets,
+            "group": self.ranks.tp,
+            "temperature": self.config.temperature,
+            "keep_mask": batch.kept,
+            "vocab_size": self.spec.vocab_size,
+            "order": order,
+        }
+
+    def _run_schedule(
+        self, micro_batches: Sequence[MicroBatch], finish: Finish, *, forward_only: bool
+    ) -> None:
+        def forward_step(batches: Iterator[MicroBatch], stage: Any) -> tuple[Tensor, Callable]:
+            batch, params = next(batches), PackedSeqParams()
+            row = Row(batch.packing, *self._rotary(batch.positions), batch.chunks, batch.sharing)
+            self._context.row = params.row = row
+            output = stage(batch.tokens[None], None, None, packed_seq_params=params)
+            return output, lambda output: last_stage(batch, output)
+
+        def last_stage(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict]:
+            # Every TP rank goes on to the same loss, so the backward only keeps its own share.
+            gather = tensor_parallel.gather_from_sequence_parallel_region
+            tokens = gather(output.squeeze(0), False, self.ranks.tp)
+            loss = finish(batch, tokens.index_select(0, batch.trained_rows))
+            unused_count = output.new_zeros((), dtype=torch.int32)
+            return output.new_zeros(()) if loss is None else loss, unused_count, {}
+
+        get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iter(micro_batches) for _ in self._scheduled],
+            model=self._scheduled,
+            num_microbatches=len(micro_batches),
+            # Stages tell each other their shapes, so any length that divides will do.
+            seq_length=self.ranks.cp.size() * self.ranks.tp.size(),
+            micro_batch_size=1,
+            forward_only=forward_only,
+        )
+
+
+class TrainedNetwork(Network):
+    """A model with Megatron's gradient buffers and optimizer."""
+
+    def __init__(
+        self, spec: ModelSpec, config: TrainerConfig, ranks: Ranks, *, critic: bool = False
+    ) -> None:
+        super().__init__(spec, config, ranks, critic=critic)
+        buffers = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=config.layout.distributed_optimizer,
+        )
+        self._scheduled = [
+            DistributedDataParallel(stage.config, buffers, stage) for stage in self.stages
+        ]
+        lr = config.optimizer.critic_lr if critic else config.optimizer.lr
+        self.optimizer = ShardedAdam(self._scheduled, self.weights, self.math, config, lr)
+        self.has_gradients = False
+
+    def accumulate(self, micro_batches: Sequence[MicroBatch], finish: Finish) -> None:
+        """Add the gradient of this rank's summed losses to those since the last `step`."""
+        if not self.has_gradients:
+            for stage in self._scheduled:
+                stage.zero_grad_buffer()
+            self.has_gradients = True
+        with torch.enable_grad():
+            self._run_schedule(micro_batches, finish, forward_only=False)
+
+    def step(self) -> float:
+        """One optimizer step on the sum of all ranks' gradients. Returns that sum's norm."""
+        self.has_gradients = False
+        self.math.finish_gradients(self._scheduled, self.weights)
+        return self.optimizer.step()

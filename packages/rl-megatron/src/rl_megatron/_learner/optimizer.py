@@ -1,0 +1,158 @@
+"""Megatron's optimizer around an Adam whose state we can shard, save and keep exact."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from rl_megatron._config import TrainerConfig
+from rl_megatron._dist import cpu
+from rl_megatron._dist.megatron import OptimizerConfig, get_megatron_optimizer
+from rl_megatron._model.arithmetic import Arithmetic, main_grad
+from rl_megatron._model.weights import Weight
+
+STATE = ("master", "exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's flat float32 state for the elements `span` of a parameter; perhaps none."""
+
+    weight: Weight
+    span: slice
+    master: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
+    @property
+    def grad(self) -> Tensor:
+        return main_grad(self.weight.param).view(-1)[self.span]
+
+
+class ShardedAdam:
+    """Megatron keeps the master weights and shards them; `_Adam` stands where Apex's would."""
+
+    def __init__(
+        self,
+        stages: Sequence[Any],
+        weights: Sequence[Weight],
+        arithmetic: Arithmetic,
+        config: TrainerConfig,
+        lr: float,
+    ) -> None:
+        self._weights, self._arithmetic, self._lr = weights, arithmetic, lr
+        self._settings, self.is_sharded = config.optimizer, config.layout.distributed_optimizer
+        with cpu.cuda_tensor_methods():
+            self._megatron = get_megatron_optimizer(
+                OptimizerConfig(
+                    lr=lr,
+                    bf16=config.dtype == "bfloat16",
+                    params_dtype=getattr(torch, config.dtype),
+                    use_distributed_optimizer=self.is_sharded,
+                ),
+                list(stages),
+            )
+        self.steps, self._adams = 0, []
+        # Megatron makes one optimizer for each kind of replica: a second for experts.
+        shards = {weight.param: _shard(weight, slice(0, 0)) for weight in weights}
+        for inner in self._megatron.chained_optimizers:
+            if inner.optimizer is None:  # a rank may own nothing of a small model
+                continue
+            spans = self._spans(inner)
+            own = [
+                _shard(weight, spans[weight.param]) for weight in weights if weight.param in spans
+            ]
+            shards |= {shard.weight.param: shard for shard in own}
+            inner.optimizer = _Adam(own, inner.optimizer.param_groups, config)
+            self._adams.append(inner.optimizer)
+        self.shards = list(shards.values())
+        for shard in self.shards:
+            if self.is_sharded or arithmetic.ranks.replicas.rank() == 0:
+                shard.weight.owned = shard.span
+
+    def step(self) -> float:
+        """Clip and update. Returns the norm before clipping; if not finite, nothing changed."""
+        norm, settings = self._arithmetic.gradient_norm(self._weights), self._settings
+        if not math.isfinite(norm):
+            return norm
+        if 0 < settings.max_grad_norm < norm + 1e-6:
+            for shard in self.shards:
+                shard.grad.mul_(settings.max_grad_norm / (norm + 1e-6))
+        self.steps += 1
+        for adam in self._adams:
+            adam.steps = self.steps
+            adam.lr = self._lr * min(1, self.steps / max(1, settings.warmup_steps))
+        self._megatron.step_with_ready_grads()
+        return norm
+
+    def _spans(self, inner: Any) -> dict[Tensor, slice]:
+        """The parameters that one of Megatron's optimizers updates here, and which elements."""
+        if self.is_sharded:
+            ranges = {
+                param: inner._get_model_param_range_map(param)["param"]  # noqa: SLF001 (Megatron's)
+                for param in inner.model_param_gbuf_map
+            }
+            return {param: slice(owned.start, owned.end) for param, owned in ranges.items()}
+        masters = set(inner.get_parameters())
+        params = (weight.param for weight in self._weights)
+        return {p: slice(0, p.numel()) for p in params if getattr(p, "main_param", p) in masters}
+
+
+def _shard(weight: Weight, span: slice) -> Shard:
+    param = weight.param
+    if param.dtype == torch.float32 or span.start == span.stop:
+        master = param.detach().view(-1)[span].float()
+    else:
+        master = vars(param)["main_param"].detach().view(-1)
+    return Shard(weight, span, master, torch.zeros_like(master), torch.zeros_like(master))
+
+
+class _Adam:
+    def __init__(self, shards: Sequence[Shard], param_groups: Any, config: TrainerConfig) -> None:
+        self._shards = [shard for shard in shards if len(shard.master)]
+        self._settings, self._exact = config.optimizer, config.exact
+        self.param_groups = param_groups
+        self.steps, self.lr = 0, 0.0
+
+    def step(self) -> None:
+        update = self._update_exactly if self._exact else self._update_fused
+        for is_matrix, decay in ((True, self._settings.weight_decay), (False, 0.0)):
+            update([s for s in self._shards if (s.weight.param.dim() == 2) == is_matrix], decay)
+
+    def _update_fused(self, shards: list[Shard], decay: float) -> None:
+        masters = [shard.master for shard in shards]
+        adamw(
+            masters,
+            [shard.grad for shard in shards],
+            [shard.exp_avg for shard in shards],
+            [shard.exp_avg_sq for shard in shards],
+            [],
+            [master.new_full((), self.steps - 1) for master in masters],
+            fused=True,
+            amsgrad=False,
+            beta1=self._settings.betas[0],
+            beta2=self._settings.betas[1],
+            lr=self.lr,
+            weight_decay=decay,
+            eps=self._settings.eps,
+            maximize=False,
+        )
+
+    def _update_exactly(self, shards: list[Shard], decay: float) -> None:
+        """One rounding an operation. Fused kernels round a shard's tail unlike its body."""
+        beta1, beta2 = self._settings.betas
+        rate, unbias = self.lr / (1 - beta1**self.steps), (1 - beta2**self.steps) ** -0.5
+        for shard in shards:
+            size = 1 << (26 if shard.master.is_cuda else 18)  # pieces that stay in a CPU's cache
+            tensors = (shard.master, shard.grad, shard.exp_avg, shard.exp_avg_sq)
+            for master, grad, mean, square in zip(*(t.split(size) for t in tensors), strict=True):
+                mean.mul_(beta1).add_(grad * (1 - beta1))
+                square.mul_(beta2).add_((grad * grad).mul_(1 - beta2))
+                change = square.sqrt().mul_(unbias).add_(self._settings.eps)
+                if decay:
+                    master.mul_(1 - self.lr * decay)
+                master.sub_(torch.div(mean, change, out=change).mul_(rate))

@@ -1,0 +1,1 @@
+"""A run: the trainer, the loop, its folder, checkpoints and loggers."""

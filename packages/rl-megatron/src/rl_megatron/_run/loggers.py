@@ -1,0 +1,132 @@
+"""Where a step's metrics and episodes go. Only rank 0 has loggers."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from tqdm import tqdm
+
+from rl_megatron._config import RunConfig
+from rl_megatron._data.user_code import described, load_named
+from rl_megatron._errors import InputError
+from rl_megatron._files import writing
+
+Episodes = Sequence[Mapping[str, Any]]
+
+_SHOWN = {
+    "reward": "{:.3f}",
+    "eval_reward": "{:.3f}",
+    "loss": "{:.4f}",
+    "value_loss": "{:.4f}",
+    "grad_norm": "{:.3f}",
+    "entropy": "{:.3f}",
+    "tokens_per_second": "{:.0f}",
+}
+
+
+class Logger(Protocol):
+    """Sends a run's progress somewhere, such as a dashboard.
+
+    Name your class in the setting `loggers`. Rank 0 builds it with the `RunConfig`.
+    """
+
+    def log(self, metrics: Mapping[str, float], episodes: Episodes) -> None:
+        """Take one step's row of `metrics.jsonl`, and its rows of `samples.jsonl`."""
+
+    def close(self) -> None:
+        """Called once, however the run ends. A logger with nothing to close may leave it out."""
+
+
+class JsonLines(Logger):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def log(self, metrics: Mapping[str, float], episodes: Episodes) -> None:
+        if episodes:
+            self._append("samples.jsonl", episodes)
+        # JSON has no NaN or infinity.
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._append("metrics.jsonl", [finite])
+
+    def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        text = "".join(json.dumps(row, default=str) + "\n" for row in rows)
+        with (
+            writing(self._folder / name),
+            (self._folder / name).open("a", encoding="utf-8") as file,
+        ):
+            file.write(text)
+
+
+class TensorBoard(Logger):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / "tensorboard"
+        self._writer: Any = None
+
+    def log(self, metrics: Mapping[str, float], episodes: Episodes) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        step = int(metrics["step"])
+        with writing(self._folder):
+            if self._writer is None:
+                self._writer = SummaryWriter(self._folder, purge_step=step)
+            for name in metrics.keys() - {"step"}:
+                self._writer.add_scalar(name, metrics[name], step)
+            self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
+class Console(Logger):
+    def log(self, metrics: Mapping[str, float], episodes: Episodes) -> None:
+        shown = [f"{k} {form.format(metrics[k])}" for k, form in _SHOWN.items() if k in metrics]
+        write(f"step {metrics['step']}: " + ", ".join(shown))
+        if metrics["skipped"]:
+            write(f"step {metrics['step']}: the gradient was not finite, so its update was skipped")
+        firsts: dict[object, Mapping[str, Any]] = {}
+        for episode in episodes:
+            firsts.setdefault(episode["group_index"], episode)
+        for episode in list(firsts.values())[:2]:
+            prompt = episode["prompt"]
+            asked = _short(prompt if isinstance(prompt, str) else prompt[-1]["content"])
+            write(f"    {asked} -> {_short(episode['response'])} (reward {episode['reward']:g})")
+
+
+class UsersLogger(Logger):
+    """A logger from the settings. Once it is built, its failures do not end the run."""
+
+    def __init__(self, name: str, config: RunConfig) -> None:
+        self._name, make = name, load_named(name, "logger", Callable)
+        try:
+            self._logger = make(config)
+        except Exception as error:
+            raise InputError(f"the logger {name} raised {described(error)}") from error
+        if not callable(getattr(self._logger, "log", None)):
+            raise InputError(f"the logger {name} has no method log(metrics, episodes)")
+
+    def log(self, metrics: Mapping[str, float], episodes: Episodes) -> None:
+        self._try(lambda: self._logger.log(dict(metrics), episodes))
+
+    def close(self) -> None:
+        self._try(getattr(self._logger, "close", lambda: None))
+
+    def _try(self, call: Callable[[], object]) -> None:
+        try:
+            call()
+        except Exception as error:
+            write(f"the logger {self._name} raised {described(error)}; the run goes on")
+
+
+def write(text: str) -> None:
+    """Print a line above the progress bar."""
+    tqdm.write(text)
+    sys.stdout.flush()
+
+
+def _short(text: str) -> str:
+    line = " ".join(text.split())
+    return repr(line if len(line) <= 70 else line[:67] + "...")
