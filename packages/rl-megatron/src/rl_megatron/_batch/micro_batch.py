@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import rl_cp
-from rl_attention import Packing
+from rl_attention import Packing, attention
 from rl_megatron._batch.shared_prompts import find_sharing
 from rl_megatron._batch.token_batch import TokenBatch
 from rl_megatron._config import TrainerConfig
@@ -30,6 +30,7 @@ class MicroBatch:
         self, batch: TokenBatch, indices: Sequence[int], config: TrainerConfig, ranks: Ranks
     ) -> None:
         samples, device = [batch[index] for index in indices], ranks.device
+        self._cp, self._exact_chunk = ranks.cp, config.exact_chunk if config.exact else None
         chunk = config.exact_chunk if config.exact else 1
         self.packed = packed = rl_cp.Packed(
             [sample.tokens for sample in samples],
@@ -70,6 +71,26 @@ class MicroBatch:
             here = torch.isin(places.to(device), self.places)
             offsets = torch.cat([counts.new_zeros(1), counts[here].cumsum(0)])
             self.kept = KeptIds(ids[here.repeat_interleave(counts)], offsets)
+
+        self.vocab_sizes: Tensor | int | None = None
+        if len(sizes := {sample.rollout_vocab_size for sample in samples}) == 1:
+            (self.vocab_sizes,) = sizes
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attention within each sample, across CP ranks."""
+        if self.sharing is not None:
+            q, k, v = (x.index_select(0, self.sharing.repeat) for x in (q, k, v))
+        out = attention(q, k, v, self.packing, exact_chunk=self._exact_chunk)
+        return out if self.sharing is None else out.index_select(0, self.sharing.distinct)
+
+    def take_trained(self, outputs: Tensor) -> Tensor:
+        """From one output for each of `tokens` to the one that scores each trained token."""
+        return outputs.index_select(0, self.trained_rows)
+
+    def sample_sums(self, terms: Tensor) -> Tensor:
+        """For each trained token, the sum of the terms of its whole sample, across CP ranks."""
+        exact = self._exact_chunk is not None
+        return self.packed.sample_sums(terms, self._cp, per_token=True, exact=exact)
 
 
 def shares_prompts(config: TrainerConfig) -> bool:

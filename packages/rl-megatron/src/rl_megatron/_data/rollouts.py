@@ -24,6 +24,7 @@ _CHANGES_THE_LOSS = {
     "loss_mask": ("response_mask",),
     "rollout_id": (),
     "rollout_log_probs": (),
+    "rollout_vocab_size": (),
     "remove_sample": (),
 }
 

@@ -1,5 +1,6 @@
 """One training sample, and what makes a batch of them valid."""
 
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,6 +28,8 @@ class Sample:
         rollout_top_p_token_ids: The ids that top-p kept, for all response tokens end to end.
         rollout_top_p_token_offsets: `response_length + 1` positions in those ids: response token
             `i` was drawn from `ids[offsets[i]:offsets[i + 1]]`.
+        rollout_vocab_size: The sampler drew only ids below this, so training normalises over
+            them. `None` is the model's whole vocabulary.
     """
 
     tokens: Sequence[int]
@@ -38,6 +41,7 @@ class Sample:
     rollout_log_probs: Sequence[float] | None = None
     rollout_top_p_token_ids: Sequence[int] | None = None
     rollout_top_p_token_offsets: Sequence[int] | None = None
+    rollout_vocab_size: int | None = None
 
     @classmethod
     def unscored(
@@ -140,6 +144,10 @@ def _check_alone(sample: Sample, vocab_size: int, max_length: int) -> None:
     if sample.rollout_log_probs is not None:
         _check_log_probs(sample.rollout_log_probs, mask)
     _check_top_p(sample, vocab_size)
+    if sample.rollout_vocab_size is not None:
+        _check_vocab_size(
+            sample.rollout_vocab_size, vocab_size, tokens[len(tokens) - length :], mask
+        )
 
 
 def _number(value: object) -> str:
@@ -195,6 +203,17 @@ def _check_log_probs(value: object, mask: Sequence[int]) -> None:
             raise InputError(
                 f"rollout_log_probs[{at}] must be a finite number, not {_number(log_prob)}"
             )
+
+
+def _check_vocab_size(size: int, most: int, response: Sequence[int], mask: Sequence[int]) -> None:
+    if not _is_integer(size) or not 0 < size <= most:
+        raise InputError(
+            f"rollout_vocab_size must be an integer from 1 to the model's {most}, not {shown(size)}"
+        )
+    if (largest := max(itertools.compress(response, mask), default=0)) >= size:
+        raise InputError(
+            f"the trained token {largest} cannot have been drawn with rollout_vocab_size {size}"
+        )
 
 
 def _check_top_p(sample: Sample, vocab_size: int) -> None:

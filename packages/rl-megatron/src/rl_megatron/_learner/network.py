@@ -1,7 +1,7 @@
 """What stands behind a `Learner`: this rank's stages of a model, on Megatron's schedule."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from rl_megatron._dist.megatron import (
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._learner.optimizer import ShardedAdam
-from rl_megatron._model.arithmetic import Arithmetic, Matrix
+from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix
 from rl_megatron._model.build import build_stages
 from rl_megatron._model.exact import ExactArithmetic
 from rl_megatron._model.hf_files import load_weights
@@ -30,6 +30,18 @@ from rl_ppo_fused import FixedOrder
 
 # From a micro-batch and its trained tokens' outputs, on the last stage, to their summed loss.
 Finish = Callable[[MicroBatch, Tensor], Tensor | None]
+
+
+class RowSource(Protocol):
+    """Tokens for the layers: a micro-batch, or one step of the sampler."""
+
+    @property
+    def positions(self) -> Tensor: ...
+
+    @property
+    def chunks(self) -> Chunks: ...
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
 
 
 class Network:
@@ -55,40 +67,46 @@ class Network:
         with torch.no_grad():
             self._run_schedule(micro_batches, finish, forward_only=True)
 
-    def head_arguments(self, batch: MicroBatch) -> dict[str, Any]:
-        """What rl-ppo-fused needs, beside the hidden states, to score a micro-batch."""
+    def start_row(self, batch: RowSource) -> PackedSeqParams:
+        """Point the layers at these tokens. A stage takes the result as `packed_seq_params`."""
+        params = PackedSeqParams()
+        row = Row(batch.attend, *self._rotary(batch.positions), batch.chunks)
+        self._context.row = params.row = row
+        return params
+
+    def head(self, trained_bounds: Sequence[int]) -> dict[str, Any]:
+        """The output layer, as rl-ppo-fused's `weight`, `group` and `order`."""
         weight, order = self.stages[-1].shared_embedding_or_output_weight(), None
         if not self.spec.tied:
             weight = self.stages[-1].output_layer.weight
         if isinstance(math := self.math, ExactArithmetic):
             total = math.total(Matrix(weight)) if torch.is_grad_enabled() else None
             add = None if total is None else lambda row, term: total.add(term, start=row)
-            order = FixedOrder(batch.trained_bounds, self.spec.leaves, add)
-        return {
-            "weight": weight,
+            order = FixedOrder(trained_bounds, self.spec.leaves, add)
+        return {"weight": weight, "group": self.ranks.tp, "order": order}
+
+    def head_arguments(self, batch: MicroBatch) -> dict[str, Any]:
+        """What rl-ppo-fused needs, beside the hidden states, to score a micro-batch."""
+        return self.head(batch.trained_bounds) | {
             "targets": batch.targets,
-            "group": self.ranks.tp,
             "temperature": self.config.temperature,
             "keep_mask": batch.kept,
-            "vocab_size": self.spec.vocab_size,
-            "order": order,
+            "vocab_size": self.spec.vocab_size if batch.vocab_sizes is None else batch.vocab_sizes,
         }
 
     def _run_schedule(
         self, micro_batches: Sequence[MicroBatch], finish: Finish, *, forward_only: bool
     ) -> None:
         def forward_step(batches: Iterator[MicroBatch], stage: Any) -> tuple[Tensor, Callable]:
-            batch, params = next(batches), PackedSeqParams()
-            row = Row(batch.packing, *self._rotary(batch.positions), batch.chunks, batch.sharing)
-            self._context.row = params.row = row
-            output = stage(batch.tokens[None], None, None, packed_seq_params=params)
+            batch = next(batches)
+            output = stage(batch.tokens[None], None, None, packed_seq_params=self.start_row(batch))
             return output, lambda output: last_stage(batch, output)
 
         def last_stage(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict]:
             # Every TP rank goes on to the same loss, so the backward only keeps its own share.
             gather = tensor_parallel.gather_from_sequence_parallel_region
             tokens = gather(output.squeeze(0), False, self.ranks.tp)
-            loss = finish(batch, tokens.index_select(0, batch.trained_rows))
+            loss = finish(batch, batch.take_trained(tokens))
             unused_count = output.new_zeros((), dtype=torch.int32)
             return output.new_zeros(()) if loss is None else loss, unused_count, {}
 

@@ -74,8 +74,7 @@ class TokenLoss:
         sums = None
         if self._sample_terms is not None:
             terms = self._sample_terms(Outputs(scores.detach(), entropy.detach(), batch.places))
-            cp, exact = self._network.ranks.cp, self._network.config.exact
-            sums = batch.packed.sample_sums(terms, cp, per_token=True, exact=exact)
+            sums = batch.sample_sums(terms)
         total = scores[:0].sum()  # keeps a rank with no tokens in the backward pass
         # A chunk at a time: an element-wise kernel may round by a value's place in its tensor.
         for rows in itertools.starmap(slice, itertools.pairwise(batch.trained_bounds)):

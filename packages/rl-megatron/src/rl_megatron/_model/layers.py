@@ -3,6 +3,7 @@
 Megatron passes hidden states as `[tokens, 1, width]`: a packed row is a batch of one.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_attention import Packing, attention
-from rl_megatron._batch.shared_prompts import Sharing
 from rl_megatron._dist.megatron import TransformerConfig
 from rl_megatron._model import functions
 from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix
@@ -22,14 +21,14 @@ class Row:
     """What the layers need to know about one micro-batch's packed tokens.
 
     The real tokens come first; filler brings the row to a multiple of TP. `cos` and `sin` are
-    `[real tokens, 1, head_dim]`, and the first half of `sin` is negated.
+    `[real tokens, 1, head_dim]`, and the first half of `sin` is negated. `attend` takes a layer's
+    number and the real tokens' queries, keys and values: it knows which keys each token sees.
     """
 
-    packing: Packing
+    attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]
     cos: Tensor
     sin: Tensor
     chunks: Chunks
-    sharing: Sharing | None
 
 
 class Context:
@@ -82,20 +81,17 @@ class QueryKeyValue(_Layer):
 
 
 class PackedAttention(_Layer):
-    """Rotary embedding, then attention within each sample, across CP ranks."""
+    """Rotary embedding, then the row's own attention."""
 
-    def __init__(self, config: TransformerConfig, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, layer_number: int, **_: Any) -> None:
         super().__init__(config)
+        self._layer = layer_number - 1
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
         row, filler = self.context.row, len(q) - len(self.context.row.cos)
         q, k, v = (x.squeeze(1)[:-filler] if filler else x.squeeze(1) for x in (q, k, v))
         q, k = (functions.Rotate.apply(x, row.cos, row.sin) for x in (q, k))
-        if row.sharing is not None:
-            q, k, v = (x.index_select(0, row.sharing.repeat) for x in (q, k, v))
-        out = attention(q, k, v, row.packing, exact_chunk=self.context.math.exact_chunk).flatten(1)
-        if row.sharing is not None:
-            out = out.index_select(0, row.sharing.distinct)
+        out = row.attend(self._layer, q, k, v).flatten(1)
         return (F.pad(out, (0, 0, 0, filler)) if filler else out).unsqueeze(1)
 
 
