@@ -1,8 +1,10 @@
-"""A dense float64 oracle and token layouts, written apart from the package."""
+"""A dense float64 oracle, token layouts and trees, written apart from the package."""
 
 from itertools import accumulate
 
 import torch
+
+from rl_attention import CacheStep, KVCache, cached_attention
 
 # The largest error, as a share of the largest value (or of 1, if that is larger).
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -54,7 +56,7 @@ def oracle(tensors, lengths, **options):
 
 
 def assert_close(got, expected, label=""):
-    for name, a, b in zip(("out", "dq", "dk", "dv"), got, expected, strict=True):
+    for name, (a, b) in enumerate(zip(got, expected, strict=True)):
         assert a.shape == b.shape, (name, label)
         if b.numel():
             error = (a.double() - b).abs().max() / b.abs().max().clamp(min=1)
@@ -89,3 +91,78 @@ def shard(lengths, kind, size, rank, unit=1):
         counts.append(len(own))
     as_tensor = lambda values: torch.tensor(values, dtype=torch.long)  # noqa: E731
     return as_tensor(rows), bounds(counts), as_tensor(positions)
+
+
+def subtree_ends_of(parents):
+    """For tokens in depth-first order, each with its parent's index or -1."""
+    ends = list(range(1, len(parents) + 1))
+    for token in reversed(range(len(parents))):
+        if parents[token] >= 0:
+            ends[parents[token]] = max(ends[parents[token]], ends[token])
+    return ends
+
+
+def merge(samples):
+    """The forest of these lists of ids: its `subtree_ends`, and each sample's tokens in it."""
+    prefixes = sorted({tuple(ids[: stop + 1]) for ids in samples for stop in range(len(ids))})
+    index = {prefix: token for token, prefix in enumerate(prefixes)}
+    ends = subtree_ends_of([index.get(prefix[:-1], -1) for prefix in prefixes])
+    return ends, [[index[tuple(ids[: stop + 1])] for stop in range(len(ids))] for ids in samples]
+
+
+def random_samples(random, count, longest):
+    """Each continues some prefix of an earlier one, perhaps an empty one."""
+    samples = [[]]
+    for mark in random.sample(range(count), count):
+        earlier = random.choice(samples)
+        prefix = earlier[: random.randint(0, len(earlier))]
+        samples.append(prefix + [mark] * random.randint(1, longest))
+    return samples[1:]
+
+
+class Trees:
+    """A batch of forests, and the plain samples that they stand for."""
+
+    def __init__(self, *forests):
+        self.ends, self.lengths, self.paths = [], [], []
+        for ends, paths in map(merge, forests):
+            self.paths += [[len(self.ends) + token for token in path] for path in paths]
+            self.ends += ends
+            self.lengths.append(len(ends))
+        self.rows = torch.tensor([token for path in self.paths for token in path])
+        self.sample_lengths = [len(path) for path in self.paths]
+
+    def oracle(self, tensors, **options):
+        """Each sample by itself in float64. A shared token's output is taken from one of them."""
+
+        def sample_by_sample(q, k, v):
+            out = torch.zeros_like(q)
+            for path in self.paths:
+                out[path] = dense(q[path], k[path], v[path], [len(path)], **options)
+            return out
+
+        return differentiate(sample_by_sample, [x.double() for x in tensors])
+
+
+def generate(q, k, v, lengths, random, page_size=16, backend=None, **options):
+    """The samples' outputs through a cache of NaN, in random pieces and single tokens."""
+    needs = [-(-length // page_size) for length in lengths]
+    free = random.sample(range(sum(needs) + 3), sum(needs))
+    tables = [free[stop - need : stop] for need, stop in zip(needs, accumulate(needs), strict=True)]
+    shape = 2, sum(needs) + 3, page_size, *k.shape[1:]
+    cache = KVCache(*shape, dtype=q.dtype, device=q.device, backend=backend)
+    cache._memory.fill_(torch.nan)
+    out, done, firsts = torch.full_like(q, torch.nan), [0] * len(lengths), bounds(lengths).tolist()
+    while done != lengths:
+        live = random.sample(range(len(lengths)), len(lengths))
+        counts = [min(lengths[i] - done[i], random.choice([0, 1, 1, 7, 40, 90])) for i in live]
+        rows = [
+            firsts[i] + done[i] + j for i, n in zip(live, counts, strict=True) for j in range(n)
+        ]
+        starts = [done[i] for i in live]
+        step = CacheStep([tables[i] for i in live], starts, counts, page_size, q.device)
+        views = torch.cat([q, k, v], 1)[rows].split([x.shape[1] for x in (q, k, v)], 1)
+        out[rows] = cached_attention(*views, cache, 1, step, **options)
+        for i, count in zip(live, counts, strict=True):
+            done[i] += count
+    return out

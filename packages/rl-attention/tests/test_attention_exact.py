@@ -7,7 +7,7 @@ from attention_reference import MASKS, assert_same_bits, bounds, differentiate, 
 from rl_attention import attention
 from rl_testing import run_ranks
 
-# Odd tails are where BLAS changes its kernel and scratch space loses its alignment.
+# Odd tails are where a product changes its block and scratch space loses its alignment.
 LENGTHS = [5, 257, 1, 100, 263, 5, 3]
 DTYPES = [torch.float32, torch.bfloat16]
 HEADS = [(9, 3, 64), (3, 3, 16), (4, 2, 6)]

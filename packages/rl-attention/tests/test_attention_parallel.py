@@ -1,8 +1,7 @@
 """Context parallelism on real process groups."""
 
-import tomllib
 from itertools import product
-from pathlib import Path
+from random import Random
 from unittest import mock
 
 import pytest
@@ -10,18 +9,22 @@ import torch
 import torch.distributed as dist
 from attention_reference import (
     MASKS,
+    Trees,
     assert_close,
     assert_same_bits,
     bounds,
     differentiate,
     inputs,
+    merge,
     oracle,
+    random_samples,
     shard,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl_attention import PackedAttention, Packing, attention
 from rl_testing import run_ranks
+
+pytestmark = pytest.mark.usefixtures("compiled")
 
 LENGTHS = [5, 0, 1, 150, 2, 67]
 KINDS = ["zigzag", "contiguous", "backwards", "last rank only"]
@@ -110,34 +113,42 @@ def test_only_visible_keys_and_values_travel():
     assert run_ranks(count_received_rows, 2, timeout=60) == [[32, 0, 0], [32, 32, 4]]
 
 
-class CountScores(TorchDispatchMode):
-    """The query-key pairs handed to the kernel, for one head, forward and backward."""
+def compare_trees_with_one_rank():
+    random, groups = Random(0), list(groups_of_every_size())
+    # The first has one long node, which spans all ranks.
+    forests = [[0] * 100 + [mark] * 9 for mark in (1, 2)], random_samples(random, 9, 40), [[5]]
+    trees = Trees(*forests)
+    for dtype, window in ((torch.float32, None), (torch.float32, 21), (torch.bfloat16, None)):
+        tensors = inputs(trees.lengths, dtype=dtype)
+        expected = trees.oracle(tensors, window=window)
+        packing = Packing(bounds(trees.lengths), subtree_ends=trees.ends)
+        whole = differentiate(attention, tensors, packing, window=window)
+        for group, kind in product(groups, KINDS):
+            rows, edges, positions = shard(trees.lengths, kind, group.size(), group.rank(), 7)
+            packing = Packing(edges, positions=positions, group=group, subtree_ends=trees.ends)
+            own, label = [x[rows] for x in tensors], (dtype, window, group.size(), kind)
+            default = differentiate(attention, own, packing, window=window)
+            assert_close(default, [x[rows] for x in expected], label)
+            assert_same_bits(default[:2], [x[rows] for x in whole[:2]], label)
+            exact = differentiate(attention, own, packing, window=window, exact_chunk=7)
+            assert_same_bits(exact, [x[rows] for x in whole], label)
 
-    pairs = 0
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if "scaled_dot_product" in str(func):
-            q, k = args[1:3] if "backward" in str(func) else args[:2]
-            self.pairs += q.shape[:3].numel() * k.shape[2]
-        return func(*args, **(kwargs or {}))
+def test_trees_at_cp_1_to_4():
+    run_ranks(compare_trees_with_one_rank, 4, timeout=100)
 
 
-def count_work(lengths):
-    counts = []
-    for kind in ("zigzag", "contiguous"):
-        with CountScores() as counter:
-            run_sharded(inputs(lengths, 1, 1, 4), lengths, kind, dist.group.WORLD)
-        counts.append(counter.pairs)
-    return counts
+def count_rows_of_a_tree():
+    ends, _ = merge([[0] * 4 + [1] * 28, [0] * 4 + [2] * 32])
+    rows, edges, positions = shard([64], "contiguous", 2, dist.get_rank())
+    packing = Packing(edges, positions=positions, group=dist.group.WORLD, subtree_ends=ends)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+        attention(*[x[rows] for x in inputs([64])[:3]], packing)
+    return exchange.call_args.args[2]
 
 
-def test_zigzag_balances_the_work_and_hidden_keys_are_skipped():
-    lengths = [1300, 95, 402, 251, 640, 188]
-    zigzag, contiguous = torch.tensor(run_ranks(count_work, 4, args=[lengths])).double().T
-    assert zigzag.max() <= 1.1 * zigzag.mean()
-    assert contiguous.max() > 1.5 * contiguous.mean()
-    visible = sum(length * (length + 1) // 2 for length in lengths)
-    assert 2 * visible <= zigzag.sum() <= 1.2 * 2 * visible
+def test_only_ancestors_travel():
+    assert run_ranks(count_rows_of_a_tree, 2, timeout=60) == [[32, 0], [4, 32]]
 
 
 def fail_on_one_rank():
@@ -157,6 +168,15 @@ def fail_on_one_rank():
     ]:
         with pytest.raises(ValueError, match=message):
             attention(**{**good, **(change if rank else {})}, group=group)
+    split = {"positions": good["positions"], "group": group}
+    for ends, message in [
+        (None, "the same subtree_ends"),
+        ([8] * 7 + [7], "the same subtree_ends"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Packing([0, 4], **split, subtree_ends=ends if rank else [8] * 8)
+    with pytest.raises(ValueError, match="whole batch's 8 tokens, but it has 4"):
+        Packing([0, 4], **split, subtree_ends=[4] * 4)
     with pytest.raises(ValueError, match=r"multiple of 3, but rank 1 .* from position 4"):
         attention(**good, group=group, exact_chunk=3)
     return tuple(attention(**good, group=group).shape)
@@ -191,11 +211,3 @@ def fail_in_one_ranks_layer():
 
 def test_a_fault_before_attention_in_one_ranks_layer_raises_on_all():
     run_ranks(fail_in_one_ranks_layer, 2, timeout=20)
-
-
-def test_numpy_is_a_dependency_since_torch_reads_gathered_objects_through_it():
-    project = Path(__file__).parents[1] / "pyproject.toml"
-    if not project.exists():
-        pytest.skip("needs the package's source tree")
-    needs = tomllib.loads(project.read_text())["project"]["dependencies"]
-    assert any(need.startswith("numpy") for need in needs)

@@ -19,8 +19,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rl_attention import Backend, Packing, _sdpa, attention, select_backend
-from rl_attention._sdpa_kernels import Portable
+from rl_attention import Backend, Packing, attention, select_backend
+from rl_attention._sdpa import SdpaBackend
 
 LENGTHS = [5, 0, 1, 150, 5, 33, 1, 5, 0]
 MODES = pytest.mark.parametrize("exact_chunk", [None, 32])
@@ -54,20 +54,15 @@ def test_any_shape(lengths, heads, head_dim, causal, window, scale, exact_chunk)
     assert_close(got, oracle(tensors, lengths, **options))
 
 
-@pytest.mark.parametrize("exact_chunk", [None, 1024])
 @pytest.mark.parametrize("mask", [{}, {"window": 700}, {"causal": False, "window": 1100}], ids=str)
-def test_a_sample_longer_than_every_tile(mask, exact_chunk):
+def test_a_sample_longer_than_every_tile(mask):
     tensors = inputs([2200], 1, 1, 8)
-    got = differentiate(attention, tensors, [0, 2200], exact_chunk=exact_chunk, **mask)
+    got = differentiate(attention, tensors, [0, 2200], **mask)
     assert_close(got, oracle(tensors, [2200], **mask))
 
 
-@pytest.mark.parametrize("threads", [1, 8])
-def test_backward_with_few_and_many_threads(threads, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    lengths = [130, 70, 5, 5, 5]
-    tensors = inputs(lengths, 9, 3)
-    assert_close(differentiate(attention, tensors, bounds(lengths)), oracle(tensors, lengths))
+class SdpaOnCpu(SdpaBackend):
+    """`SdpaBackend` itself gives way to numba on a CPU."""
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -80,12 +75,16 @@ def test_the_sdpa_path_of_other_devices(mask, fused, monkeypatch):
         return sdpa(q, k, v, *args, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", without_grouped_heads)
-    monkeypatch.setattr(_sdpa, "_choose_kernel", lambda q: (Portable, q.dtype))
     if fused:
-        monkeypatch.setattr(Portable, "is_fused", lambda q: True)
+        monkeypatch.setattr(SdpaOnCpu, "is_fused", lambda self, q: True)
+    assert type(select_backend(torch.zeros(1, 1, 8), SdpaOnCpu())) is SdpaOnCpu
     tensors = inputs(LENGTHS)
-    got = differentiate(attention, tensors, bounds(LENGTHS), **mask)
-    assert_close(got, oracle(tensors, LENGTHS, **mask))
+    expected = oracle(tensors, LENGTHS, **mask)
+    for kind in ("contiguous", "backwards"):
+        rows, edges, positions = shard(LENGTHS, kind, 1, 0, unit=16)
+        moved, options = [x[rows] for x in tensors], {"positions": positions, **mask}
+        got = differentiate(attention, moved, edges, backend=SdpaOnCpu(), **options)
+        assert_close(got, [x[rows] for x in expected], kind)
 
 
 @MODES
@@ -158,11 +157,10 @@ def test_no_tensor_grows_with_the_square_of_the_tokens(options):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-def test_a_device_without_a_fused_kernel_holds_no_square_of_scores(causal, monkeypatch):
-    monkeypatch.setattr(_sdpa, "_choose_kernel", lambda q: (Portable, q.dtype))
-    tokens = 3200
+def test_a_device_without_a_fused_kernel_holds_no_square_of_scores(causal):
+    tokens, options = 3200, {"causal": causal, "backend": SdpaOnCpu()}
     with sdpa_kernel(SDPBackend.MATH), LargestStorage() as mode:
-        differentiate(attention, inputs([tokens], 2, 1, 4), [0, tokens], causal=causal)
+        differentiate(attention, inputs([tokens], 2, 1, 4), [0, tokens], **options)
     assert mode.largest <= 2 * 2 * 256 * tokens * 4  # two bands of two heads
 
 
@@ -187,26 +185,34 @@ def test_sdpa_on_a_gpu_is_right_and_holds_no_square_of_scores(dtype, head_dim, c
     assert torch.cuda.max_memory_allocated() - before < 4 * tokens**2 * dtype.itemsize / 2
 
 
-def test_exact_mode_holds_a_bounded_number_of_partial_gradients():
-    tensors = inputs([512], 1, 1, 64)
-    with LargestStorage() as mode:
-        differentiate(attention, tensors, [0, 512], exact_chunk=16)
-    # All 32 chunks' partials at once would be 16.5 times the keys and values.
-    assert mode.largest <= 8 * (tensors[1].nbytes + tensors[2].nbytes)
-
-
-def test_the_sdpa_kernel_reads_the_callers_storage():
-    buffer, read = torch.randn(100, 8, 16), set()
-
+def test_views_are_read_in_place():
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if "scaled_dot_product" in str(func):
-                read.update(x.untyped_storage().data_ptr() for x in args[:3])
+            called.add(func.__name__)
             return func(*args, **(kwargs or {}))
 
+    views, packing, called = torch.randn(100, 8, 16).split([4, 2, 2], 1), Packing([0, 100]), set()
+    attention(*views, packing)
     with Watch():
-        attention(*buffer.split([4, 2, 2], 1), [0, 30, 100])
-    assert read == {buffer.data_ptr()}
+        attention(*views, packing)
+    assert called == {"new_empty.default"}
+
+
+@pytest.mark.parametrize("wanted", range(3))
+def test_one_gradient_alone(wanted):
+    *qkv, d_out = tensors = inputs(LENGTHS)
+    expected = differentiate(attention, tensors, bounds(LENGTHS))[1 + wanted]
+    qkv[wanted].requires_grad_()
+    attention(*qkv, bounds(LENGTHS)).backward(d_out)
+    assert_same_bits([qkv[wanted].grad], [expected])
+
+
+def test_scores_far_apart():
+    tensors = inputs(LENGTHS)
+    tensors[:2] = [(10 * x).round() for x in tensors[:2]]  # so that float32 scores are exact
+    assert_close(
+        differentiate(attention, tensors, bounds(LENGTHS))[::3], oracle(tensors, LENGTHS)[::3]
+    )
 
 
 @pytest.mark.parametrize("strided", [False, True])
@@ -226,8 +232,9 @@ def test_a_back_end_of_ones_own(strided):
         attention(*tensors[:3], bounds(LENGTHS), backend=Dense(), exact_chunk=8)
 
 
-def test_the_cpu_uses_sdpa():
-    assert select_backend(torch.zeros(1, 1, 8)).name == "sdpa"
+@pytest.mark.parametrize("asked", [None, "numba", "sdpa"])
+def test_the_cpu_uses_numba(asked):
+    assert select_backend(torch.zeros(1, 1, 8), asked, exact=True).name == "numba"
 
 
 @pytest.mark.parametrize(

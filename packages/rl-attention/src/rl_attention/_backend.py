@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._layout import Layout
 from ._plan import Plan
 
 
 class Backend(ABC):
-    """Attention on one rank, over keys that are already there."""
+    """Subclass this to run `attention` on a kernel of your own.
+
+    It computes one rank's queries. Keys from other ranks have been fetched before it is called.
+    """
 
     name: str
     #: Whether it reads `[tokens, heads, head_dim]` views of last stride 1. If not, it gets copies.
@@ -32,36 +34,4 @@ class Queries(NamedTuple):
     q: Tensor
     out: Tensor
     d_out: Tensor
-    lse: Tensor  # [tokens, heads], float32 or wider
-
-
-class Side(NamedTuple):
-    """Queries and keys for the backward pass, and the plan that pairs them."""
-
-    queries: Queries
-    k: Tensor
-    v: Tensor
-    plan: Plan
-
-
-class ExactBackend(Backend):
-    """A back end that can also fix the order of every sum by position."""
-
-    def exact_refusal(self, device: torch.device) -> str | None:
-        """Why exact mode is not available on `device`, or None if it is."""
-        return None
-
-    @abstractmethod
-    def exact_forward(
-        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, chunk: int
-    ) -> tuple[Tensor, Tensor]:
-        """The output and its log-sum-exp."""
-
-    @abstractmethod
-    def exact_backward(
-        self, side: Side, k: Tensor, v: Tensor, layout: Layout, scale: float, chunk: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of this rank's queries and of its own `k` and `v`.
-
-        `side` pairs those queries with the keys they fetched. Every rank of `layout` takes part.
-        """
+    stats: Tensor  # what the forward kernel noted of each row's softmax

@@ -4,20 +4,24 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ._blocks import ranges, upload
 from ._plan import Run
+
+
+def _rows(runs: Iterable[Run]) -> np.ndarray:
+    table = np.array([(run.row, run.length) for run in runs], np.int64)
+    return ranges(*table.reshape(-1, 2).T)
 
 
 def row_index(runs: Iterable[Run], device: torch.device) -> Tensor:
     """The rows of `runs`, one after another."""
-    table = torch.tensor([(run.row, run.length) for run in runs], dtype=torch.int64, device="cpu")
-    rows, lengths = table.view(-1, 2).unbind(1)
-    shifts = (rows - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
-    return (shifts + torch.arange(len(shifts), device="cpu")).to(device)
+    return upload(_rows(runs), device, np.int64)
 
 
 def all_to_all(
@@ -58,7 +62,7 @@ def _overlaps(held: Sequence[Run], buffer: dict[int, list[Run]]) -> list[tuple[R
 class Exchange:
     """One all-to-all, after which this rank has every position that it reaches.
 
-    `held[r]` is what rank `r` holds and `reached[r]` is what each of those runs needs.
+    `held[r]` is what rank `r` holds and `reached[r]` is what it needs.
     """
 
     def __init__(
@@ -77,9 +81,10 @@ class Exchange:
         self._send_sizes = [sum(own.length for own, _ in pairs) for pairs in sent]
         self._receive_sizes = [sum(own.length for own, _ in pairs) for pairs in received]
         self._send_rows = row_index((own for pairs in sent for own, _ in pairs), device)
-        self._buffer_rows = row_index((put for pairs in received for _, put in pairs), device)
-        self._arrival_order = self._buffer_rows.argsort()
-        #: Where each of this rank's runs finds what it reaches, in the fetched buffer.
+        buffer_rows = _rows(put for pairs in received for _, put in pairs)
+        self._buffer_rows = upload(buffer_rows, device, np.int64)
+        self._arrival_order = upload(buffer_rows.argsort(), device, np.int64)
+        #: This rank's `reached`, with their rows in the fetched buffer.
         self.reached = [
             next(run for run in buffers[rank][sample] if stop <= run.stop).clip(start, stop)
             for sample, start, stop, _ in reached[rank]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ._backend import Backend
+from ._blocks import upload
 from ._exchange import row_index
 from ._plan import UNBOUNDED, Plan, Run, Span
 from ._triton import is_ampere_or_later
@@ -87,7 +88,7 @@ def _pack(runs: Sequence[Run], device: torch.device) -> _Packed:
     in_place = [run.row for run in runs] == bounds[:-1]
     return _Packed(
         None if in_place else row_index(runs, device),
-        torch.tensor(bounds, dtype=torch.int32, device=device),
+        upload(bounds, device),
         bounds[-1],
         max(run.length for run in runs),
     )

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ._attention import attention, check_count, check_heads, check_options, report_fault
+from ._attention import attention, report_fault
 from ._backend import Backend
+from ._checks import check_count, check_heads, check_options
 from ._packing import Integers, Packing
 from ._registry import find_backend
 

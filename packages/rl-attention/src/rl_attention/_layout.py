@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from ._exchange import Exchange
-from ._plan import Plan, Run, Span
+from ._forest import Forest
+from ._pairing import Pairing
+from ._plan import UNBOUNDED, Run
 
 
 class Route(NamedTuple):
-    """A plan, and the exchange that fills the buffer it reads, if one is needed."""
+    """What a rank computes, and the exchange that brings it other ranks' rows, if it needs one."""
 
-    plan: Plan
+    pairing: Pairing
     exchange: Exchange | None
 
 
@@ -21,33 +24,53 @@ class Layout:
     """`held[r]` lists the runs of rank `r` of `group`, in row order."""
 
     def __init__(
-        self, held: Sequence[Sequence[Run]], samples: int, group: dist.ProcessGroup | None
+        self,
+        held: Sequence[Sequence[Run]],
+        samples: int,
+        subtree_ends: np.ndarray | None,
+        group: dist.ProcessGroup | None,
     ) -> None:
         self.held, self.group = held, group
         self.rank = 0 if group is None else dist.get_rank(group)
         self.lengths = _sample_lengths(held, samples)
+        if sum(self.lengths) >= UNBOUNDED:
+            raise ValueError(
+                f"the ranks hold {sum(self.lengths)} tokens; the limit is {UNBOUNDED - 1}"
+            )
+        self.forest = Forest(self.lengths, subtree_ends)
         self.tokens = sum(run.length for run in held[self.rank])
-        self._routes: dict[tuple[int, int, torch.device], Route] = {}
+        self._routes: dict[tuple[int, int, torch.device, bool], Route] = {}
 
-    def route(self, before: int, after: int, device: torch.device) -> Route:
-        """How each of this rank's tokens meets those up to `before` and `after` it."""
-        key = (before, after, device)
+    def route(self, before: int, after: int, device: torch.device, mirrored: bool = False) -> Route:
+        """How this rank's queries meet the keys up to `before` and `after` them.
+
+        If `mirrored`, how its keys meet the queries that see them.
+        """
+        key = (before, after, device, mirrored)
         if key not in self._routes:
             own = self.held[self.rank]
             if self.group is None and all(run.length == self.lengths[run.sample] for run in own):
-                exchange, keys = None, own
+                exchange, fetched = None, own
             else:
-                reached = [[self.reach(run, before, after) for run in runs] for runs in self.held]
-                with torch.inference_mode(False):
-                    exchange = Exchange(self.held, reached, self.rank, self.group, device)
-                keys = exchange.reached
-            self._routes[key] = Route(Plan(tuple(map(Span, own, keys)), before, after), exchange)
+                reached = [
+                    [part for run in runs for part in self._reach(run, before, after, mirrored)]
+                    for runs in self.held
+                ]
+                exchange = Exchange(self.held, reached, self.rank, self.group, device)
+                fetched = exchange.reached
+            queries, keys = (fetched, own) if mirrored else (own, fetched)
+            pairing = Pairing(self.forest, queries, keys, before, after, device)
+            self._routes[key] = Route(pairing, exchange)
         return self._routes[key]
 
-    def reach(self, run: Run, before: int, after: int) -> Run:
-        """The positions within reach of `run`, with no row yet."""
+    def _reach(self, run: Run, before: int, after: int, mirrored: bool) -> list[Run]:
+        """The positions that `run` sees, or that see it, with no rows yet."""
+        if not self.forest.is_plain:
+            relatives = self.forest.with_descendants if mirrored else self.forest.with_ancestors
+            return relatives(run, before)
+        back, ahead = (after, before) if mirrored else (before, after)
         whole = Run(run.sample, 0, self.lengths[run.sample], 0)
-        return whole.clip(run.start - before, run.stop + after)
+        return [whole.clip(run.start - back, run.stop + ahead)]
 
     def check_cuts(self, chunk: int) -> None:
         for rank, runs in enumerate(self.held):

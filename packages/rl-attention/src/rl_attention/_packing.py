@@ -1,10 +1,12 @@
 """Which tokens of which samples every rank holds: checked and exchanged once a micro-batch."""
 
+import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -21,8 +23,12 @@ class Packing:
     """The boundaries of one micro-batch, prepared once and passed to every layer's `attention`.
 
     `cu_seqlens` bounds this rank's own tokens of each sample. Under context parallelism
-    `positions` gives each token's place in its sample, and every rank of `group` builds its
+    `positions` gives each token's index in its sample, and every rank of `group` builds its
     `Packing` together, over the same samples in the same order. A fault on one rank raises on all.
+
+    With `subtree_ends`, each sample is one or more prefix trees, laid out depth first. It has an
+    integer for every token of the whole batch, the same on all ranks: the index in its sample just
+    past the token's last descendant. Token `j` then sees token `i` if `i <= j < subtree_ends[i]`.
     """
 
     def __init__(
@@ -31,25 +37,34 @@ class Packing:
         *,
         positions: Integers | None = None,
         group: dist.ProcessGroup | None = None,
+        subtree_ends: Integers | None = None,
     ) -> None:
         if group is not None and dist.get_rank(group) < 0:
             raise ValueError("this process is not a member of `group`")
         if group is not None and dist.get_world_size(group) == 1:
             group = None
 
-        def describe() -> tuple[int, list[Run]]:
+        ends = None
+
+        def describe() -> tuple[int, list[Run], int | None]:
+            nonlocal ends
             if positions is None and group is not None:
                 raise ValueError("context parallelism needs `positions`, one for each token")
             bounds = _read_bounds(cu_seqlens)
-            return len(bounds) - 1, _find_runs(bounds, positions)
+            if subtree_ends is not None:
+                ends = read_integers("subtree_ends", subtree_ends)
+            digest = None if ends is None else zlib.crc32(ends.tobytes())
+            return len(bounds) - 1, _find_runs(bounds, positions), digest
 
-        counts, held = zip(*from_every_rank(describe, group), strict=True)
+        counts, held, digests = zip(*from_every_rank(describe, group), strict=True)
+        if len(set(digests)) > 1:
+            raise ValueError("every rank must pass the same subtree_ends, those of the whole batch")
         if len(set(counts)) > 1:
             raise ValueError(
                 "every rank must list the same samples, with a length of 0 where it holds none, "
                 f"but the ranks list {list(counts)} samples"
             )
-        self._layout = Layout(held, counts[0], group)
+        self._layout = Layout(held, counts[0], ends, group)
         self._ranks_agree = False
 
     @property
@@ -81,7 +96,7 @@ def from_every_rank(compute: Callable[[], T], group: dist.ProcessGroup | None) -
     return [result for result, _ in reports]
 
 
-def _read_integers(name: str, values: Integers) -> Tensor:
+def read_integers(name: str, values: Integers) -> np.ndarray:
     try:
         tensor = torch.as_tensor(values, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -91,11 +106,11 @@ def _read_integers(name: str, values: Integers) -> Tensor:
         raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
     if tensor.dim() != 1:
         raise ValueError(f"{name} must have one dimension, not shape {list(tensor.shape)}")
-    return tensor.long()
+    return tensor.long().numpy()
 
 
 def _read_bounds(cu_seqlens: Integers) -> list[int]:
-    bounds = _read_integers("cu_seqlens", cu_seqlens).tolist()
+    bounds = read_integers("cu_seqlens", cu_seqlens).tolist()
     if not bounds or bounds[0] != 0:
         raise ValueError(f"cu_seqlens must start at 0, but it starts with {bounds[:1]}")
     for index, (start, stop) in enumerate(pairwise(bounds), 1):
@@ -111,12 +126,12 @@ def _find_runs(bounds: list[int], positions: Integers | None) -> list[Run]:
     if positions is None:
         pieces = enumerate(pairwise(bounds))
         return [Run(sample, 0, stop - row, row) for sample, (row, stop) in pieces if stop > row]
-    places = _read_integers("positions", positions)
+    places = read_integers("positions", positions)
     if len(places) != bounds[-1]:
         raise ValueError(f"cu_seqlens ends at {bounds[-1]}, but there are {len(places)} positions")
     if len(places) and places.min() < 0:
         raise ValueError(f"positions must not be negative, but one is {int(places.min())}")
-    jumps = (places.diff() != 1).nonzero().flatten() + 1
+    jumps = np.flatnonzero(np.diff(places) != 1) + 1
     cuts = sorted({*bounds, *jumps.tolist()})
     starts = places[cuts[:-1]].tolist()
     return [

@@ -1,14 +1,25 @@
-"""Choosing a back end."""
+"""The built-in back ends, and choosing one."""
 
 import torch
 
-from ._backend import Backend, ExactBackend
+from ._backend import Backend
 from ._flash import FlashBackend
+from ._invariant import InvariantBackend
 from ._sdpa import SdpaBackend
 from ._triton import TritonBackend
 
+
+class NumbaBackend(InvariantBackend):
+    name, module = "numba", "._cpu.launch"
+
+    def refusal(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+        return None if device.type == "cpu" else "it needs tensors on the CPU"
+
+
+_FLASH, _TRITON, _NUMBA, _SDPA = FlashBackend(), TritonBackend(), NumbaBackend(), SdpaBackend()
+BACKENDS: dict[str, Backend] = {b.name: b for b in (_FLASH, _TRITON, _NUMBA, _SDPA)}
 # Best first.
-BACKENDS: dict[str, Backend] = {b.name: b for b in (FlashBackend(), TritonBackend(), SdpaBackend())}
+_BY_DEVICE: dict[str, list[Backend]] = {"cuda": [_FLASH, _TRITON, _SDPA], "cpu": [_NUMBA]}
 
 
 def find_backend(backend: str | Backend) -> Backend:
@@ -24,21 +35,22 @@ def find_backend(backend: str | Backend) -> Backend:
 def select_backend(
     q: torch.Tensor, backend: str | Backend | None = None, *, exact: bool = False
 ) -> Backend:
-    """The back end that `attention` uses for `q`: the one asked for, or else the best present."""
-    if backend is not None:
-        candidates = [find_backend(backend)]
-    elif q.is_cuda:
-        candidates = list(BACKENDS.values())
+    """The back end that `attention` uses for `q`: the one asked for, or else the best present.
+
+    `exact` asks for one that has exact mode, as trees and the KV cache need too.
+    """
+    device = q.device
+    asked = None if backend is None else find_backend(backend)
+    # On a CPU our kernels are faster than SDPA, so they answer to its name.
+    if asked is None or (type(asked) is SdpaBackend and device.type == "cpu"):
+        candidates = _BY_DEVICE.get(device.type, [_SDPA])
     else:
-        candidates = [BACKENDS["sdpa"]]
+        candidates = [asked]
     reasons = []
     for candidate in candidates:
-        reason = candidate.refusal(q.device, q.dtype, q.shape[-1])
-        if reason is None and exact:
-            if isinstance(candidate, ExactBackend):
-                reason = candidate.exact_refusal(q.device)
-            else:
-                reason = "it has no exact mode"
+        reason = candidate.refusal(device, q.dtype, q.shape[-1])
+        if reason is None and exact and not isinstance(candidate, InvariantBackend):
+            reason = "it has no exact mode, trees or KV cache"
         if reason is None:
             return candidate
         reasons.append(f"back end {candidate.name!r} cannot run this call: {reason}")

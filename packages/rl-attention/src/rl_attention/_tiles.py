@@ -46,8 +46,8 @@ def trim(queries: Run, keys: Run, plan: Plan) -> Span:
 def cut(span: Span, plan: Plan, *, even_if_open: bool = False) -> Iterator[Span]:
     """Split a span into bands of queries, each with only the keys that it sees.
 
-    SDPA's CPU kernel skips hidden keys 512 at a time, so it computes the whole square of a short
-    causal sample. Narrow bands skip most of that, at the price of more calls.
+    Given a mask, SDPA computes the hidden scores too. Narrow bands skip most of them, at the price
+    of more calls.
     """
     queries, keys = span = trim(*span, plan)
     if not queries.length or not keys.length:
@@ -77,11 +77,11 @@ class Masks:
         visible.triu_(max(-plan.before - self._first, -MAX_MASKED_ROWS))
         self._band = torch.full_like(visible, -torch.inf, dtype=dtype).masked_fill_(visible, 0)
 
-    def of(self, shape: Shape, rows: int) -> tuple[bool, Tensor | None]:
-        """SDPA's `is_causal` and `attn_mask` for a tile whose queries are padded to `rows`."""
+    def of(self, shape: Shape) -> tuple[bool, Tensor | None]:
+        """SDPA's `is_causal` and `attn_mask` for a tile."""
         if shape.is_open(self._plan):
             return False, None
         if shape.is_triangle(self._plan):
             return True, None
         column = shape.shift - self._first
-        return False, self._band[:rows, column : column + shape.keys]
+        return False, self._band[: shape.queries, column : column + shape.keys]

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._attention import attention, check_count
+from ._attention import attention
+from ._checks import check_count
 from ._layer import PackedAttention, PositionApplier
 
 __all__ = ["QKV_BACKEND_IMPL", "VisionAttention", "VisionSdpaAttention"]

@@ -1,0 +1,182 @@
+"""Attention over a paged KV cache, with the bits that training gives each token."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._backend import Backend
+from ._blocks import Blocks, cut_evenly, make_blocks, ranges, upload
+from ._checks import DTYPES, check_count, check_options, check_tensors, positive_scale, reach_of
+from ._packing import read_integers
+from ._plan import UNBOUNDED
+from ._registry import select_backend
+
+
+class KVCache:
+    """The keys and values of every layer, in `pages` pages of `page_size` tokens.
+
+    Which sequence has which page is the caller's to decide. The memory is not initialised, and a
+    slot is read only as a position of a sequence, so a page needs no clearing between two uses.
+    """
+
+    def __init__(
+        self,
+        layers: int,
+        pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+        backend: str | Backend | None = None,
+    ) -> None:
+        sizes = {"layers": layers, "pages": pages, "page_size": page_size, "kv_heads": kv_heads}
+        for name, size in {**sizes, "head_dim": head_dim}.items():
+            check_count(name, size)
+        if dtype not in DTYPES:
+            raise TypeError(f"dtype must be float32, bfloat16, float16 or float64, not {dtype}")
+        if pages * page_size >= UNBOUNDED:
+            raise ValueError(
+                f"{pages} pages of {page_size} pass the limit of {UNBOUNDED - 1} tokens"
+            )
+        self.pages, self.page_size = int(pages), int(page_size)
+        # Outside inference mode, so that it can be written to in either mode.
+        with torch.inference_mode(False):
+            shape = layers, 2, kv_heads, pages, page_size, head_dim
+            self._memory = torch.empty(shape, dtype=dtype, device=device)
+            # A head's page is one stretch of memory; kernels see [slots, heads, head_dim].
+            self._layers = [x.unbind() for x in self._memory.flatten(3, 4).transpose(2, 3)]
+        self._backend = select_backend(self._memory, backend, exact=True)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the cache takes once all its pages are in use."""
+        return self._memory.nbytes
+
+    def copy_pages(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copies page `sources[i]` to `targets[i]` in every layer, all as they were before."""
+        old, new = read_integers("sources", sources), read_integers("targets", targets)
+        if len(old) != len(new) or len(np.unique(new)) != len(new):
+            raise ValueError("copy_pages needs one target for each source, and no target twice")
+        both = np.stack([old, new])
+        if both.size and not 0 <= both.min() <= both.max() < self.pages:
+            raise ValueError(f"copy_pages got a page outside the cache's 0 to {self.pages - 1}")
+        source, target = upload(both, self._memory.device, np.int64)
+        self._memory.index_copy_(3, target, self._memory.index_select(3, source))
+
+
+class CacheStep:
+    """Where one forward pass's new tokens belong. Build it once and pass it to every layer.
+
+    Sequence `i` brings `counts[i]` tokens, for the positions from `starts[i]` on: a piece of its
+    prompt, or one token to decode. Its position `p` is in page `page_tables[i][p // page_size]`.
+    Sequences may share pages that are full by the end of this step, but only one writes to a slot.
+    """
+
+    def __init__(
+        self,
+        page_tables: Sequence[Sequence[int]],
+        starts: Sequence[int],
+        counts: Sequence[int],
+        page_size: int,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        check_count("page_size", page_size)
+        first, count = read_integers("starts", starts), read_integers("counts", counts)
+        if not len(page_tables) == len(first) == len(count):
+            raise ValueError(
+                "each sequence needs a page table, a start and a count, but there are "
+                f"{len(page_tables)}, {len(first)} and {len(count)}"
+            )
+        table = read_integers("page_tables", np.array([*chain.from_iterable(page_tables)]))
+        if min(x.min(initial=0) for x in (first, count, table)) < 0:
+            raise ValueError("starts, counts and page numbers must not be negative")
+        self._page_size, self._last_page = int(page_size), int(table.max(initial=0))
+        if self._last_page * self._page_size >= UNBOUNDED:
+            raise ValueError(f"page {self._last_page} is past the limit of {UNBOUNDED - 1} tokens")
+        sizes = np.array([len(pages) for pages in page_tables], np.int64)
+        for index in np.flatnonzero(count > sizes * page_size - first)[:1]:
+            raise ValueError(
+                f"sequence {index} reaches position {first[index] + count[index] - 1}, but its "
+                f"page table has only {sizes[index]} pages of {page_size}"
+            )
+        paths, positions = sizes.cumsum() - sizes, ranges(first, count)
+        pages = table[np.repeat(paths, count) + positions // page_size]
+        slots = pages * page_size + positions % page_size
+        if len(np.unique(slots)) != len(slots):
+            raise ValueError("two new tokens have the same slot; copy a shared page before writing")
+        self.tokens = len(slots)
+        self._slots = upload(slots, torch.device(device), np.int64)
+        self._table = upload(table, torch.device(device))
+        self._sequences = first, count, paths
+        self._windows: dict[int, _Window] = {}
+
+
+class _Window:
+    """A step's work in the layers that look at most `before` back."""
+
+    def __init__(self, step: CacheStep, before: int) -> None:
+        self._sequences, self._table = step._sequences, step._table
+        self._page_size, self._before = step._page_size, before
+        self._blocks: dict[int, Blocks] = {}
+
+    def blocks(self, size: int) -> Blocks:
+        if size not in self._blocks:
+            starts, counts, paths = self._sequences
+            owners, depth, count = cut_evenly(starts, counts, size)
+            row, follows = count.cumsum() - count, np.zeros_like(count)
+            columns = [row, count, depth, paths[owners], depth + count, follows]
+            self._blocks[size] = make_blocks(
+                columns, self._table, self._page_size, None, self._before, 0
+            )
+        return self._blocks[size]
+
+
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: KVCache,
+    layer: int,
+    step: CacheStep,
+    scale: float | None = None,
+    window: int | None = None,
+) -> Tensor:
+    """Stores the new `k` and `v` of all sequences in `layer` of the cache, then attends causally.
+
+    `q` is `[tokens, heads, head_dim]`, and `k` and `v` are `[tokens, kv_heads, head_dim]`, one
+    sequence of `step` after another. The result is shaped like `q` and has no gradient. Its bits
+    are those of `attention` in exact mode, however the sequence was cut into steps.
+    """
+    check_tensors(q, k, v, step.tokens, "the step's counts add up to")
+    check_options(window, scale, None)
+    if not 0 <= layer < len(cache._layers):
+        raise ValueError(f"layer {layer} is not one of the cache's {len(cache._layers)}")
+    keys, values = cache._layers[layer]
+    if k.shape[1:] != keys.shape[1:] or k.dtype != keys.dtype:
+        raise ValueError(
+            f"the cache holds {list(keys.shape[1:])} of {keys.dtype} for each token, but k has "
+            f"{list(k.shape[1:])} of {k.dtype}"
+        )
+    if not k.device == keys.device == step._slots.device:
+        raise ValueError(
+            f"k is on {k.device}, the cache on {keys.device} and the step on {step._slots.device}"
+        )
+    if step._page_size != cache.page_size or step._last_page >= cache.pages:
+        raise ValueError(
+            f"the step uses pages of {step._page_size} up to number {step._last_page}, but the "
+            f"cache has {cache.pages} pages of {cache.page_size}"
+        )
+    before = reach_of(window)
+    if before not in step._windows:
+        step._windows[before] = _Window(step, before)
+    q, factor = positive_scale(q, scale)
+    q, k, v = [x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v)]
+    kernels = cache._backend.kernels  # type: ignore[attr-defined]
+    kernels.store(keys, step._slots, k)
+    kernels.store(values, step._slots, v)
+    return kernels.forward(q, keys, values, step._windows[before], factor, False)[0]

@@ -1,0 +1,68 @@
+"""Checking and reading the arguments that `attention` and `cached_attention` share."""
+
+import math
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from ._plan import UNBOUNDED
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if int(value) < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+
+
+def check_heads(heads: int, groups: int) -> None:
+    if not heads or not groups or heads % groups:
+        raise ValueError(f"{heads} query heads do not divide into {groups} key-value heads")
+
+
+def check_tensors(q: Tensor, k: Tensor, v: Tensor, tokens: int, expected: str) -> None:
+    """`expected` begins the message for a wrong number of tokens."""
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+        if x.dim() != 3 or not x.shape[2]:
+            raise ValueError(f"{name} must be [tokens, heads, head_dim], not {list(x.shape)}")
+        if x.shape[0] != tokens:
+            raise ValueError(f"{expected} {tokens} and {name} has {len(x)} tokens")
+    if k.shape != v.shape or k.shape[2] != q.shape[2]:
+        raise ValueError(
+            "k and v must have one shape, and the head_dim of q, but the shapes are "
+            f"q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}"
+        )
+    check_heads(q.shape[1], k.shape[1])
+    if q.dtype not in DTYPES or not q.dtype == k.dtype == v.dtype:
+        raise TypeError(
+            "q, k and v must share one of float32, bfloat16, float16 and float64, but they are "
+            f"{q.dtype}, {k.dtype} and {v.dtype}"
+        )
+    if not q.device == k.device == v.device:
+        raise ValueError(f"q, k and v are on different devices: {q.device}, {k.device}, {v.device}")
+
+
+def check_options(window: int | None, scale: float | None, exact_chunk: int | None) -> None:
+    for name, count in (("window", window), ("exact_chunk", exact_chunk)):
+        if count is not None:
+            check_count(name, count)
+    if scale is not None and not isinstance(scale, Real):
+        raise TypeError(f"scale must be a number, not {type(scale).__name__}")
+    if scale is not None and not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, not {scale}")
+
+
+def reach_of(window: int | None) -> int:
+    """How many positions away a token sees."""
+    return UNBOUNDED if window is None else min(int(window) - 1, UNBOUNDED)
+
+
+def positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
+    """Kernels scale after masking, so any other factor would turn -inf into NaN or +inf."""
+    factor = q.shape[2] ** -0.5 if scale is None else float(scale)
+    return (q, factor) if factor > 0 else (q * factor, 1.0)

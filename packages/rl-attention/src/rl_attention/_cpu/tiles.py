@@ -1,0 +1,116 @@
+"""Moving a task's queries and keys between their tensors and its dense scratch matrices.
+
+A task is one block of queries with one key-value head. Its rows are its tokens' query heads, token
+by token. It meets its keys a tile at a time, and each tile a strip of rows at a time.
+"""
+
+from typing import Any
+
+from .matrices import emit_product, read_row, transpose_square, write_row
+from .simd import LANES, at, helper, int32s, store, vector
+
+TILE = 64
+STRIP = 48
+
+
+@helper
+def product(
+    out: Any, out_row: int, left: Any, left_row: int, left_step: int,
+    right: Any, right_row: int, rows: int, columns: int, steps: int, resume: bool,
+) -> None:  # fmt: skip
+    """`left @ right` as one chain for each element, which starts from `out` if it is to `resume`.
+
+    The other integers before `rows` are strides. `columns` is a multiple of 16.
+    """
+    emit_product(
+        out, out_row, left, left_row, left_step, right, right_row, rows, columns, steps, resume
+    )
+
+
+@helper
+def fill(out: Any, count: int, value: float) -> None:
+    for index in range(0, count, LANES):
+        store(out, index, vector(out, value))
+
+
+@helper
+def transpose(out: Any, tile: Any, keys: int, width: int) -> None:
+    for key in range(0, keys, LANES):
+        for column in range(0, width, LANES):
+            square = at(tile, key * width + column)
+            transpose_square(at(out, column * TILE + key), TILE, square, width)
+
+
+@helper
+def gather(job: Any, x: Any, tokens: Any, count: int, group: int, heads: int, out: Any) -> None:
+    """Copies a group's `heads` heads of the rows `tokens` of `x`, with zeros for a row of -1."""
+    width, head_dim, storage = job.width, job.head_dim, x.storage
+    token_stride, head_stride = x.token, x.head
+    start = x.address + group * heads * head_stride
+    for head in range(heads):
+        for index in range(count):
+            row = at(out, (index * heads + head) * width)
+            if tokens[index] < 0:
+                fill(row, width, 0.0)
+                continue
+            if head_dim < width:
+                store(row, width - LANES, vector(row, 0.0))
+            address = start + tokens[index] * token_stride + head * head_stride
+            read_row(row, address, storage, head_dim)
+
+
+@helper
+def scatter(job: Any, x: Any, tokens: Any, count: int, group: int, heads: int, rows: Any) -> None:
+    """The reverse of `gather`."""
+    for index in range(count):
+        if tokens[index] >= 0:
+            for head in range(heads):
+                address = x.address + tokens[index] * x.token + (group * heads + head) * x.head
+                row = at(rows, (index * heads + head) * job.width)
+                write_row(row, address, x.storage, job.head_dim)
+
+
+@helper
+def strip_columns(firsts: Any, stops: Any, top: int, bottom: int, start: int) -> Any:
+    """The columns of the tile at `start` that rows `[top, bottom)` see, from a multiple of 16."""
+    return max(firsts[top] - start, 0) & -LANES, min(stops[bottom - 1] - start, TILE)
+
+
+@helper
+def whole_vectors(count: int) -> int:
+    return (count + LANES - 1) & -LANES
+
+
+@helper
+def list_queries(job: Any, block: Any, tokens: Any, firsts: Any, stops: Any) -> None:
+    """Notes each token's row in `q`, and the depths of the keys that each of the rows sees."""
+    for index in range(block.count):
+        tokens[index] = block.row + index
+        for row in range(index * job.members, (index + 1) * job.members):
+            firsts[row] = max(0, block.depth + index - job.before)
+            stops[row] = min(block.length, block.depth + index + job.after + 1)
+
+
+@helper
+def list_keys(job: Any, block: Any, start: int, first: int, stop: int, keys: Any) -> Any:
+    """Notes the row in `k` of each depth of the tile at `start`, or -1.
+
+    That is for depths outside `[first, stop)` and keys that are not on this rank. Returns the
+    range of the tile's columns that have a key.
+    """
+    table, key_rows, page_size = int32s(job.table), int32s(job.key_rows), job.page_size
+    page, slot = block.path + start // page_size, start % page_size
+    left, right = TILE, 0
+    for column in range(TILE):
+        row = -1
+        if first <= start + column < stop:
+            row = table[page] * page_size + slot
+            if job.key_rows:
+                row = key_rows[row]
+        keys[column] = row
+        if row >= 0:
+            left, right = min(left, column), column + 1
+        slot += 1
+        if slot == page_size:
+            page, slot = page + 1, 0
+    return left, right

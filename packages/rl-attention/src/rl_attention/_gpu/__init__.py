@@ -1,0 +1,8 @@
+"""The Triton kernels, over strided `[tokens, heads, head_dim]` views.
+
+A program owns a block of rows and steps through the other side. A query's steps sit at fixed depths
+of its path, and a key's at fixed distances from its tree's root. There are no atomics, and a step
+that a row cannot see adds exact zeros, so no sum depends on the layout.
+
+Suffixes give shapes: m queries, n keys, d the head dimension. Scores are in base 2 throughout.
+"""

@@ -1,0 +1,148 @@
+"""The forward kernel, for training, prefill and decoding alike, and the two backward ones."""
+# Triton reads annotations as types of its own, so only constants have them.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import triton
+import triton.language as tl
+
+from .tiles import LOG2_E, key_range, key_rows_at, load, own_queries, store, visible_scores
+
+# A new binary for each of these would bring no speed, and could order a sum differently.
+_UNSPECIALIZED = ["heads", "members", "together", "before", "after"]
+
+
+@triton.jit(do_not_specialize=_UNSPECIALIZED)
+def forward(
+    blocks, table, key_rows, q, k, v, out, lse,
+    q_token, q_head, k_token, k_head, v_token, v_head,
+    heads, members, together, before, after, scale,
+    PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    block, group, rows_m, heads_m, depths_m, held_m = own_queries(
+        blocks, heads, members, together, OWN
+    )
+    path, first, stop = key_range(block, table, before, after)
+    q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
+
+    peak_m = tl.full([OWN], -float("inf"), tl.float32)
+    total_m = tl.zeros([OWN], tl.float32)
+    out_md = tl.zeros([OWN, WIDTH], tl.float32)
+    for step in range(first // STEP * STEP, stop, STEP):
+        depths_n = step + tl.arange(0, STEP)
+        rows_n, held_n = key_rows_at(depths_n, path, first, stop, key_rows, PAGE)
+        k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
+        v_nd = load(v + group * v_head, rows_n * v_token, held_n, DIM, WIDTH)
+        s_mn = visible_scores(q_md, k_nd, depths_m, depths_n, held_n, before, after, scale)
+        new_peak_m = tl.maximum(peak_m, tl.max(s_mn, 1))
+        # A row may have seen nothing yet, and -inf minus -inf is NaN.
+        shift_m = tl.where(new_peak_m == -float("inf"), 0.0, new_peak_m)
+        p_mn = tl.exp2(s_mn - shift_m[:, None])
+        decay_m = tl.exp2(peak_m - shift_m)
+        total_m = total_m * decay_m + tl.sum(p_mn, 1)
+        out_md = tl.dot(p_mn.to(v_nd.dtype), v_nd, out_md * decay_m[:, None], "ieee")
+        peak_m = new_peak_m
+
+    total_m = tl.where(held_m, total_m, 1.0)
+    places_m = rows_m * heads + heads_m
+    store(out, places_m * DIM, held_m, out_md / total_m[:, None], DIM)
+    if lse is not None:
+        tl.store(lse + places_m, peak_m + tl.log2(total_m), held_m)
+
+
+@triton.jit(do_not_specialize=["heads", "tokens"])
+def row_dots(
+    out, d_out, delta,
+    out_token, out_head, d_out_token, d_out_head,
+    heads, tokens,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, OWN: tl.constexpr,
+):  # fmt: skip
+    """The term that softmax's gradient subtracts from each query's row."""
+    program = tl.program_id(0).to(tl.int64)
+    head, rows_m = program % heads, program // heads * OWN + tl.arange(0, OWN)
+    held_m = rows_m < tokens
+    out_md = load(out + head * out_head, rows_m * out_token, held_m, DIM, WIDTH)
+    do_md = load(d_out + head * d_out_head, rows_m * d_out_token, held_m, DIM, WIDTH)
+    delta_m = tl.sum(out_md.to(tl.float32) * do_md.to(tl.float32), 1)
+    tl.store(delta + rows_m * heads + head, delta_m, held_m)
+
+
+@triton.jit(do_not_specialize=_UNSPECIALIZED)
+def query_grads(
+    blocks, table, key_rows, q, k, v, d_out, lse, delta, dq,
+    q_token, q_head, k_token, k_head, v_token, v_head, d_out_token, d_out_head,
+    heads, members, together, before, after, scale,
+    PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    block, group, rows_m, heads_m, depths_m, held_m = own_queries(
+        blocks, heads, members, together, OWN
+    )
+    path, first, stop = key_range(block, table, before, after)
+    q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
+    do_md = load(d_out, rows_m * d_out_token + heads_m * d_out_head, held_m, DIM, WIDTH)
+    places_m = rows_m * heads + heads_m
+    lse_m = tl.load(lse + places_m, held_m, float("inf"))
+    delta_m = tl.load(delta + places_m, held_m, 0.0)
+
+    dq_md = tl.zeros([OWN, WIDTH], tl.float32)
+    for step in range(first // STEP * STEP, stop, STEP):
+        depths_n = step + tl.arange(0, STEP)
+        rows_n, held_n = key_rows_at(depths_n, path, first, stop, key_rows, PAGE)
+        k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
+        v_nd = load(v + group * v_head, rows_n * v_token, held_n, DIM, WIDTH)
+        s_mn = visible_scores(q_md, k_nd, depths_m, depths_n, held_n, before, after, scale)
+        dp_mn = tl.dot(do_md, tl.trans(v_nd), input_precision="ieee")
+        ds_mn = tl.exp2(s_mn - lse_m[:, None]) * (dp_mn - delta_m[:, None])
+        dq_md = tl.dot(ds_mn.to(k_nd.dtype), k_nd, dq_md, "ieee")
+
+    store(dq, places_m * DIM, held_m, dq_md * scale, DIM)
+
+
+@triton.jit(do_not_specialize=["heads", "members", "before", "after", "tokens"])
+def key_grads(
+    blocks, steps, facts, q, k, v, d_out, lse, delta, dk, dv,
+    q_token, q_head, k_token, k_head, v_token, v_head, d_out_token, d_out_head,
+    heads, members, before, after, scale, tokens,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """`blocks`, `steps` and `facts` are the three tables of a `KeyBlocks`."""
+    groups = heads // members
+    block, group = blocks + tl.program_id(0) // groups * 6, (tl.program_id(0) % groups).to(tl.int64)
+    query_rows, depths, ends = facts, facts + tokens, facts + 2 * tokens
+    indices_n, held_n = tl.load(block) + tl.arange(0, OWN), tl.arange(0, OWN) < tl.load(block + 1)
+    rows_n = (tl.load(block + 2) + tl.arange(0, OWN)).to(tl.int64)
+    tree_end = tl.load(block + 5)
+    deepest_n = tl.load(depths + indices_n, held_n, 0) + before
+    ends_n = tl.load(ends + indices_n, held_n, 0)
+    k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
+    v_nd = load(v + group * v_head, rows_n * v_token, held_n, DIM, WIDTH)
+
+    dk_nd = tl.zeros([OWN, WIDTH], tl.float32)
+    dv_nd = tl.zeros([OWN, WIDTH], tl.float32)
+    for step in range(tl.load(block + 3), tl.load(block + 4)):
+        indices_m = tl.load(steps + step) + tl.arange(0, STEP)
+        rows_m = tl.load(query_rows + indices_m, indices_m < tree_end, -1).to(tl.int64)
+        held_m = rows_m >= 0
+        depths_m = tl.load(depths + indices_m, held_m, 0)
+        seen_nm = (indices_m[None, :] >= indices_n[:, None] - after) & held_m[None, :]
+        seen_nm &= (indices_m[None, :] < ends_n[:, None]) & (
+            depths_m[None, :] <= deepest_n[:, None]
+        )
+        # Under a window, a tree's deep stretches lie between queries that see these keys.
+        nearest = tl.min(tl.where(held_m, depths_m, 2**31 - 1), 0)
+        for member in range(tl.where(nearest <= tl.max(deepest_n, 0), members, 0)):
+            head = group * members + member
+            q_md = load(q + head * q_head, rows_m * q_token, held_m, DIM, WIDTH)
+            do_md = load(d_out + head * d_out_head, rows_m * d_out_token, held_m, DIM, WIDTH)
+            lse_m = tl.load(lse + rows_m * heads + head, held_m, 0.0)
+            delta_m = tl.load(delta + rows_m * heads + head, held_m, 0.0)
+            s_nm = tl.dot(k_nd, tl.trans(q_md), input_precision="ieee") * (scale * LOG2_E)
+            p_nm = tl.exp2(tl.where(seen_nm, s_nm, -float("inf")) - lse_m[None, :])
+            dv_nd = tl.dot(p_nm.to(do_md.dtype), do_md, dv_nd, "ieee")
+            dp_nm = tl.dot(v_nd, tl.trans(do_md), input_precision="ieee")
+            ds_nm = p_nm * (dp_nm - delta_m[None, :])
+            dk_nd = tl.dot(ds_nm.to(q_md.dtype), q_md, dk_nd, "ieee")
+
+    store(dk, (rows_n * groups + group) * DIM, held_n, dk_nd * scale, DIM)
+    store(dv, (rows_n * groups + group) * DIM, held_n, dv_nd, DIM)

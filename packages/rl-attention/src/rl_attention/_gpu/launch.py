@@ -1,0 +1,102 @@
+"""From tensors to the kernels' launches."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backend import Queries
+from .._blocks import Work
+from .._pairing import Pairing
+from . import kernels
+from .tiles import INTERPRETED
+
+__all__ = ["INTERPRETED", "backward", "forward", "store"]
+
+
+@cache
+def launch_options(kernel: str, dtype: torch.dtype, head_dim: int) -> dict[str, int]:
+    """Block sizes that fit in registers, and in the 99 KiB of shared memory of a small sm8x GPU.
+
+    They depend on nothing else, since a row's bits depend on them.
+    """
+    width = max(16, 1 << (head_dim - 1).bit_length())
+    # Left to itself, the compiler may fuse a product and a sum in one variant and not in another.
+    common = {"DIM": head_dim, "WIDTH": width, "enable_fp_fusion": False}
+    if kernel == "row_dots":
+        return {**common, "OWN": 32, "num_warps": 4}
+    if dtype == torch.float32:
+        own, step, warps = (32, 32, 8) if width <= 64 else (16, 16, 4)
+    elif width > 128:
+        own, step, warps = (64, 32, 8) if kernel == "forward" else (32, 16, 8)
+    elif kernel == "forward":
+        own, step, warps = 64, 64, 4
+    else:
+        own, step, warps = 64, 32, 4 if width <= 64 else 8
+    return {**common, "OWN": own, "STEP": step, "num_warps": warps, "num_stages": 2}
+
+
+def _launch(kernel: str, programs: int, *args: Any, **options: int) -> None:
+    if programs:
+        with torch.cuda.device_of(args[0]):
+            getattr(kernels, kernel)[(programs,)](*args, **options)
+
+
+def _strides(*tensors: Tensor) -> list[int]:
+    return [stride for tensor in tensors for stride in tensor.stride()[:2]]
+
+
+def _by_queries(
+    kernel: str, work: Work, scale: float, strided: list[Tensor], *dense: Tensor | None
+) -> None:
+    """Launches a program for each block of queries and each few heads of a group."""
+    q, k = strided[:2]
+    options = launch_options(kernel, q.dtype, q.shape[2])
+    heads, members = q.shape[1], q.shape[1] // k.shape[1]
+    together = next(n for n in range(min(members, options["OWN"]), 0, -1) if members % n == 0)
+    blocks = work.blocks(options["OWN"] // together)
+    _launch(
+        kernel, blocks.count * (heads // together), blocks.queries, blocks.table, blocks.key_rows,
+        *strided, *dense, *_strides(*strided), heads, members, together,
+        blocks.before, blocks.after, scale, PAGE=blocks.page_size, **options,
+    )  # fmt: skip
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, work: Work, scale: float, for_backward: bool
+) -> tuple[Tensor, Tensor | None]:
+    out = q.new_empty(q.shape)
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if for_backward else None
+    _by_queries("forward", work, scale, [q, k, v], out, lse)
+    return out, lse
+
+
+def backward(
+    queries: Queries, k: Tensor, v: Tensor, work: Pairing, scale: float, of_q: bool, of_kv: bool
+) -> tuple[Tensor | None, ...]:
+    q, out, d_out, lse = queries
+    (tokens, heads, head_dim), groups = q.shape, k.shape[1]
+    lse, delta = lse.contiguous(), lse.new_empty(lse.shape)
+    options = launch_options("row_dots", q.dtype, head_dim)
+    args = out, d_out, delta, *_strides(out, d_out), heads, tokens
+    _launch("row_dots", -(-tokens // options["OWN"]) * heads, *args, **options)
+
+    dq = dk = dv = None
+    if of_q:
+        dq = q.new_empty(q.shape)
+        _by_queries("query_grads", work, scale, [q, k, v, d_out], lse, delta, dq)
+    if of_kv:
+        dk, dv = k.new_empty(k.shape), k.new_empty(k.shape)
+        options = launch_options("key_grads", q.dtype, head_dim)
+        tables = work.key_blocks(options["OWN"], options["STEP"])
+        _launch(
+            "key_grads", len(tables.keys) * groups, *tables, q, k, v, d_out, lse, delta, dk, dv,
+            *_strides(q, k, v, d_out), heads, heads // groups, work.before, work.after, scale,
+            work.forest.tokens, **options,
+        )  # fmt: skip
+    return dq, dk, dv
+
+
+def store(target: Tensor, slots: Tensor, source: Tensor) -> None:
+    target.index_copy_(0, slots, source.detach())

@@ -1,0 +1,84 @@
+"""Finding, loading and storing a program's tiles."""
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import triton
+import triton.language as tl
+
+from .._blocks import BLOCK_FIELDS
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+LOG2_E = tl.constexpr(1.4426950408889634)
+# The interpreter multiplies bfloat16 wrongly.
+_WIDEN = tl.constexpr(INTERPRETED)
+_FIELDS = tl.constexpr(len(BLOCK_FIELDS))
+_ROW, _COUNT, _DEPTH, _PATH, _LENGTH = (tl.constexpr(index) for index in range(5))
+
+
+@triton.jit
+def own_queries(blocks, heads, members, together, OWN: tl.constexpr):
+    """This program's rows: `together` heads of one group for each token of its block.
+
+    They share each load of the keys, which is what limits decoding.
+    """
+    # Late queries see the most keys, and long programs should start first.
+    program, parts = tl.num_programs(0) - 1 - tl.program_id(0), heads // together
+    block, head = blocks + program // parts * _FIELDS, (program % parts * together).to(tl.int64)
+    tokens_m = tl.arange(0, OWN) // together
+    return (
+        block,
+        head // members,
+        (tl.load(block + _ROW) + tokens_m).to(tl.int64),
+        head + tl.arange(0, OWN) % together,
+        tl.load(block + _DEPTH) + tokens_m,
+        tokens_m < tl.load(block + _COUNT),
+    )
+
+
+@triton.jit
+def key_range(block, table, before, after):
+    """The pages of a block's path, and the range of depths that its queries see."""
+    depth = tl.load(block + _DEPTH)
+    stop = tl.minimum(tl.load(block + _LENGTH), depth + tl.load(block + _COUNT) + after)
+    return table + tl.load(block + _PATH), tl.maximum(depth - before, 0), stop
+
+
+@triton.jit
+def key_rows_at(depths, path, first, stop, key_rows, PAGE: tl.constexpr):
+    held = (depths >= first) & (depths < stop)
+    rows = tl.load(path + depths // PAGE, held, 0).to(tl.int64) * PAGE + depths % PAGE
+    if key_rows is not None:
+        rows = tl.load(key_rows + rows, held, 0).to(tl.int64)
+    return rows, held
+
+
+@triton.jit
+def visible_scores(q_md, k_nd, depths_m, depths_n, held_n, before, after, scale):
+    s_mn = tl.dot(q_md, tl.trans(k_nd), input_precision="ieee") * (scale * LOG2_E)
+    ahead_mn = depths_n[None, :] - depths_m[:, None]
+    seen_mn = (ahead_mn >= -before) & (ahead_mn <= after) & held_n[None, :]
+    return tl.where(seen_mn, s_mn, -float("inf"))
+
+
+@triton.jit
+def _locate(x, offsets, held, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    columns = tl.arange(0, WIDTH)[None, :]
+    inside = held[:, None]
+    if DIM < WIDTH:
+        inside = inside & (columns < DIM)
+    return x + offsets[:, None] + columns, inside
+
+
+@triton.jit
+def load(x, offsets, held, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    pointers, inside = _locate(x, offsets, held, DIM, WIDTH)
+    tile = tl.load(pointers, inside, 0.0)
+    if _WIDEN:
+        tile = tile.to(tl.float32)
+    return tile
+
+
+@triton.jit
+def store(x, offsets, held, tile, DIM: tl.constexpr):
+    pointers, inside = _locate(x, offsets, held, DIM, tile.shape[1])
+    # A hidden step can turn -0 into 0, so every zero becomes 0.
+    tl.store(pointers, (tile + 0.0).to(x.dtype.element_ty), inside)
