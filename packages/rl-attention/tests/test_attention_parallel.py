@@ -169,11 +169,8 @@ def fail_on_one_rank():
         with pytest.raises(ValueError, match=message):
             attention(**{**good, **(change if rank else {})}, group=group)
     split = {"positions": good["positions"], "group": group}
-    for ends, message in [
-        (None, "the same subtree_ends"),
-        ([8] * 7 + [7], "the same subtree_ends"),
-    ]:
-        with pytest.raises(ValueError, match=message):
+    for ends in (None, [8] * 6 + [7, 8]):
+        with pytest.raises(ValueError, match="the same subtree_ends"):
             Packing([0, 4], **split, subtree_ends=ends if rank else [8] * 8)
     with pytest.raises(ValueError, match="whole batch's 8 tokens, but it has 4"):
         Packing([0, 4], **split, subtree_ends=[4] * 4)

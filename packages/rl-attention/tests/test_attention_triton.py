@@ -5,27 +5,32 @@ Triton settles at import whether it interprets, so those tests get processes of 
 
 import importlib.util
 import os
+from random import Random
 
 import pytest
 import torch
 import torch.distributed as dist
 from attention_reference import (
     MASKS,
+    Trees,
     assert_close,
     assert_same_bits,
     bounds,
     differentiate,
+    generate,
     inputs,
     oracle,
     shard,
 )
 
-from rl_attention import _triton, attention
+from rl_attention import Packing, attention
 from rl_testing import run_ranks
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 LENGTHS = [1, 0, 70, 5]
+# A trunk that ends inside a step, a deep branch before a shallow one, and a second root.
+TREES = [[1] * 35 + [0] * 40, [1] * 35 + [2] * 3, [1, 3], [4] * 2]
 
 
 def on_triton(tensors, *args, **options):
@@ -62,6 +67,23 @@ def check_values(device):
     assert_same_bits([x[1:71] for x in poisoned], [x[1:71] for x in clean])
 
 
+def check_trees_and_the_cache(device):
+    choose_device(device)
+    trees = Trees([[0]], TREES)
+    packing = Packing(bounds(trees.lengths), subtree_ends=trees.ends)
+    for dtype, heads, window in ((torch.float32, (3, 1), 6), (torch.bfloat16, (2, 1), None)):
+        tensors = inputs(trees.lengths, *heads, dtype=dtype, device=device)
+        got = on_triton(tensors, packing, window=window)
+        assert_close(got, trees.oracle(tensors, window=window), dtype)
+        samples, options = (
+            [x[trees.rows] for x in tensors[:3]],
+            {"backend": "triton", "window": window},
+        )
+        plain = attention(*samples, bounds(trees.sample_lengths), **options)
+        decoded = generate(*samples, trees.sample_lengths, Random(0), **options)
+        assert_same_bits([got[0][trees.rows], decoded], [plain, plain], dtype)
+
+
 def check_context_parallelism(device):
     choose_device(device)
     group, lengths = dist.group.WORLD, [1, 0, 90]
@@ -76,10 +98,23 @@ def check_context_parallelism(device):
         assert_close(exact, expected, (kind, mask))
         assert_same_bits(exact, [x[rows] for x in whole], (kind, mask))
 
+    trees = Trees(TREES)
+    tensors = inputs(trees.lengths, 2, 1, device=device)
+    rows, edges, positions = shard(trees.lengths, "zigzag", 2, group.rank())
+    packing = Packing(edges, positions=positions, group=group, subtree_ends=trees.ends)
+    for window in (None, 6):
+        whole = on_triton(
+            tensors, Packing(bounds(trees.lengths), subtree_ends=trees.ends), window=window
+        )
+        own, expected = [x[rows] for x in tensors], [x[rows] for x in whole]
+        assert_close(on_triton(own, packing, window=window), expected, window)
+        assert_same_bits(on_triton(own, packing, window=window, exact_chunk=1), expected, window)
+
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_values_views_and_isolation(device):
-    run_ranks(check_values, 1, args=[device], timeout=300)
+@pytest.mark.parametrize("check", [check_values, check_trees_and_the_cache])
+def test_one_rank(check, device):
+    run_ranks(check, 1, args=[device], timeout=300)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda(2))])
@@ -94,15 +129,19 @@ def compile_kernels(capability, dtype, head_dim):
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from rl_attention._gpu import kernels, launch
+
     element = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16"}[dtype]
-    types = dict.fromkeys(["q", "k", "v", "out", "d_out", "dq"], element)
-    types |= dict.fromkeys(["lse", "delta", "dk", "dv"], "*fp32")
-    types |= {"jobs": "*i32", "scale": "fp32"}
+    types = dict.fromkeys(["q", "k", "v", "out", "d_out", "dq", "dk", "dv"], element)
+    types |= dict.fromkeys(["blocks", "table", "key_rows", "steps", "facts"], "*i32")
+    types |= {"lse": "*fp32", "delta": "*fp32", "scale": "fp32"}
     sizes = {}
-    for name in ("forward", "row_dots", "query_grads", "key_grads"):
-        kernel = getattr(_triton._kernels(), name)
-        options = _triton.launch_options(name, dtype, head_dim) | {"ADD": True}
-        constants = {arg: options[arg] for arg in kernel.arg_names if arg in options}
+    for variant in ("forward", "forward cached", "row_dots", "query_grads", "key_grads"):
+        name, *cached = variant.split()
+        kernel = getattr(kernels, name)
+        options = launch.launch_options(name, dtype, head_dim)
+        given = {"PAGE": 16, "key_rows": None, "lse": None} if cached else {"PAGE": 64}
+        constants = {arg: x for arg, x in (options | given).items() if arg in kernel.arg_names}
         signature = {
             arg: "constexpr" if arg in constants else types.get(arg, "i32")
             for arg in kernel.arg_names
@@ -116,9 +155,9 @@ def compile_kernels(capability, dtype, head_dim):
         compiled = triton.compile(
             triton.compiler.ASTSource(kernel, signature, constants, aligned),
             target=GPUTarget("cuda", capability, 32),
-            options={key: value for key, value in options.items() if key.startswith("num_")},
+            options={key: value for key, value in options.items() if key.islower()},
         )
-        sizes[name] = len(compiled.asm["cubin"]), compiled.metadata.shared
+        sizes[variant] = len(compiled.asm["cubin"]), compiled.metadata.shared
     return sizes
 
 
@@ -129,7 +168,7 @@ def compile_kernels(capability, dtype, head_dim):
 def test_kernels_compile(capability, dtype, head_dim, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     [sizes] = run_ranks(compile_kernels, 1, args=[capability, dtype, head_dim], timeout=200)
-    assert len(sizes) == 4
+    assert len(sizes) == 5
     assert all(code > 0 and shared <= 99 * 1024 for code, shared in sizes.values()), sizes
 
 

@@ -50,11 +50,12 @@ def _launch(
     size = 8 * (TILE + 3 * rows) + wide.itemsize * floats
     scratch = q.new_empty(workers * size, dtype=torch.uint8)
     addresses = [0 if x is None else x.data_ptr() for x in (blocks.key_rows, stats, progress)]
+    fields = [field for x in tensors for field in (ABSENT if x is None else describe(x))]
     run(
         compiled(module.kernel, wide), workers, scratch.data_ptr(), size, scale,
         blocks.queries.data_ptr(), blocks.count, blocks.table.data_ptr(), blocks.page_size,
         addresses[0], blocks.before, blocks.after, groups, members, head_dim, width, rows,
-        *addresses[1:], *[field for x in tensors for field in (ABSENT if x is None else describe(x))],
+        *addresses[1:], *fields,
     )  # fmt: skip
 
 
