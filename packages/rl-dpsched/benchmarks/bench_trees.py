@@ -35,10 +35,13 @@ WORKLOADS = {
 
 
 def timed(samples, layout):
-    start = time.perf_counter()
-    trees = PrefixTrees(samples)
-    result = plan(trees, layout, cost=QWEN3_8B)
-    return time.perf_counter() - start, trees, result
+    times = []
+    for _ in range(2):
+        start = time.perf_counter()
+        trees = PrefixTrees(samples)
+        result = plan(trees, layout, cost=QWEN3_8B)
+        times.append(time.perf_counter() - start)
+    return min(times), trees, result
 
 
 def main():

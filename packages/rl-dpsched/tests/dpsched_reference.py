@@ -7,6 +7,8 @@ from itertools import chain
 
 def tokens(lengths, layout):
     """A micro-batch's tokens, padding included."""
+    if layout.pad_to:
+        lengths = [max(lengths) for _ in lengths]
     pieces = 2 * layout.cp if layout.cp > 1 else 1
     piece = sum(math.ceil(n / (pieces * layout.chunk)) * layout.chunk for n in lengths)
     on_device = piece * pieces // layout.cp

@@ -40,7 +40,13 @@ def saved(tmp_path):
         "3\n1200\n5\n",
         "\ufeff# lengths\r\n3\r\n\r\n1200 \r\n5",
         "3\n1200\n5\n".encode("utf-16"),
+        "3\n1200\n5\n".encode("utf-32"),
         "3, 1200, 5",
+        "3,1200,5",
+        '3\n"1,200"\n5\n',
+        "3\n1\xa0200\n5\n",
+        "note,length\n\u3001,3\nb,1200\nc,5\n".encode("shift_jis"),
+        "note,length\na,3\nb,1\u2019200\nc,5\n".encode("cp1252"),
         "3.000000000000000000e+00\n1.200000000000000000e+03\n5.000000000000000000e+00\n",
         "[3, 1200.0, 5]",
         '```json\n// run 4\n{"total_lengths": [3, 1200, 5]}\n```\n',
@@ -79,6 +85,9 @@ def test_rollout_ids_and_a_named_field(run, tmp_path, contents):
         ("length\n1.200\n", "", "line 2: '1.200' is not a length"),
         ("length\n1,200\n", "", "line 2 has more cells"),
         ("1,200\n3,400\n", "", "line 1 is not one length"),
+        ("1,200\n", "", "the comma in 1,200"),
+        ("512, 1,200, 64", "", "the comma in 1,200"),
+        ("1,048,576", "", "the comma in 1,048,576"),
         ("id,length\na,3\nTotal,3\n", "", "line 3 looks like a row of totals"),
         ('length,tokens\n9,"[1, ..., 9]"\n', "", "is not a length"),
         ('{"length": 3}\n{"length": ', "", "line 2 is not valid JSON"),
@@ -96,6 +105,18 @@ def test_rollout_ids_and_a_named_field(run, tmp_path, contents):
 )
 def test_errors_name_the_cause(run, contents, flags, message):
     assert message in run(contents, flags, status=2)
+
+
+def test_a_file_over_the_limit_is_refused_unread(tmp_path, capsys):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(4 * 2**30 + 1)
+    assert main(["plan", str(tmp_path / "huge")]) == 2
+    assert "over the limit of 4 GiB" in capsys.readouterr().err
+
+
+def test_the_waste_of_padding(run):
+    report = json.loads(run("9 7 2 2", "--dp 1 --max-tokens 18 --pad-to longest --json"))
+    assert report["layouts"][0]["padding"] == pytest.approx(2 / 22)
 
 
 def test_the_waste_of_a_known_layout(run):

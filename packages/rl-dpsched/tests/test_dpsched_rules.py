@@ -26,7 +26,8 @@ def layouts(draw):
         st.fixed_dictionaries({}, optional={"micro_batch_size": st.integers(1, 5)}),
     )
     names = ["cp", "tp", "micro_batch_group", "chunk", "pad_multiple"]
-    return Layout(dp=draw(st.integers(1, 6)), **{n: draw(small) for n in names}, **draw(limits))
+    sizes = {"dp": draw(st.integers(1, 6)), **{name: draw(small) for name in names}}
+    return Layout(**sizes, **draw(limits), pad_to=draw(st.sampled_from([None, None, "longest"])))
 
 
 @seeded

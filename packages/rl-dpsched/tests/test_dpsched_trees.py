@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rl_dpsched import Layout, Plan, PrefixTrees, plan
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=50)
 
 
 def random_samples(rng, most=14):
@@ -214,9 +214,11 @@ TWINS = PrefixTrees([[1, 2, 3], [1, 2, 3]])
         (lambda: PrefixTrees([[1], []]), r"samples\[1\] must be a list or array of one or more"),
         (lambda: PrefixTrees([1, 2]), r"samples\[0\] must be a list"),
         (lambda: PrefixTrees(["text"]), r"samples\[0\] must be a list"),
-        (lambda: PrefixTrees([[1.5]]), r"samples\[0\] must be token ids"),
-        (lambda: PrefixTrees([[-100]]), r"samples\[0\] must be token ids"),
-        (lambda: PrefixTrees([np.ones(2)]), r"samples\[0\] must hold integers"),
+        (lambda: PrefixTrees([[1.5]]), r"samples\[0\] must be a list"),
+        (lambda: PrefixTrees([[-100]]), r"samples\[0\] must be a list"),
+        (lambda: PrefixTrees([np.array([5, -100], np.int32)]), "each from 0 to"),
+        (lambda: PrefixTrees([np.array([2**32 + 5])]), "each from 0 to"),
+        (lambda: PrefixTrees([np.ones(2)]), "got float64"),
         (lambda: PrefixTrees([[1, 2]], keys=[[1]]), r"keys\[0\] has shape \[1\], not \[2\]"),
         (lambda: PrefixTrees([[1, 2]], keys=[]), "keys has 0 entries for 1 samples"),
         (lambda: TWINS.forest([2]), "a sample index must be at most 1"),

@@ -239,16 +239,27 @@ def _log_entry(entry: Any) -> tuple[float, ...] | None:
         return None
 
 
-def slice_with_cp(tokens: Tensor, pad_value: float) -> Tensor:
-    """This rank's two chunks of a whole sample, padded along dimension 0. Unchanged at CP 1."""
+def slice_with_cp(tokens: Tensor, pad_value: float | Callable[[Tensor, int], Tensor]) -> Tensor:
+    """This rank's two chunks of a whole sample, padded along dimension 0. Unchanged at CP 1.
+
+    `pad_value` is a number, or a function from the whole sample and a count, perhaps 0, to the
+    sample with that many more rows.
+    """
     layout = _layout()
     if layout.cp_size == 1:
         return tokens
     size = layout.chunk_size(len(tokens))
+    if callable(pad_value):
+        whole = 2 * layout.cp_size * size
+        tokens = pad_value(tokens, whole - len(tokens))
+        if len(tokens) != whole:
+            raise ValueError(f"pad_value returned {len(tokens)} rows, not {whole}")
     held = [tokens[i * size : (i + 1) * size] for i in layout.chunks]
-    # Padding is at the sample's end, so a short first chunk means an empty second one.
-    missing = 2 * size - sum(map(len, held))
-    return torch.cat([*held, tokens.new_full((missing, *tokens.shape[1:]), pad_value)])
+    if not callable(pad_value):
+        # Padding is at the sample's end, so a short first chunk means an empty second one.
+        missing = 2 * size - sum(map(len, held))
+        held.append(tokens.new_full((missing, *tokens.shape[1:]), pad_value))
+    return torch.cat(held)
 
 
 def slice_log_prob_with_cp(values: _Values, total_length: int, response_length: int) -> _Values:

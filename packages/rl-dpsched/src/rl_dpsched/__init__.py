@@ -6,9 +6,11 @@ from rl_dpsched._layout import Layout
 from rl_dpsched._plan import Plan, Step
 from rl_dpsched._planner import plan
 from rl_dpsched._rollouts import LeftoverWarning
+from rl_dpsched._sampler import BatchSampler
 from rl_dpsched._trees import PrefixTrees
 
 __all__ = [
+    "BatchSampler",
     "CostModel",
     "Forest",
     "Layout",

@@ -101,6 +101,7 @@ def _parser() -> argparse.ArgumentParser:
         ("--global-batch-size", None, "rollouts in a step (default: all)"),
     ]:
         add(flag, type=_positive, metavar="N", default=number, help=text)
+    add("--pad-to", choices=["longest"], help="for a trainer that pads and does not pack")
     add("--json", action="store_true", help="print the table as JSON")
     add("--plot", type=Path, metavar="IMAGE", help="draw ranks against time: .png, .svg or .pdf")
     add("--out", type=Path, metavar="JSON", help="save the plan, when there is one layout")
@@ -166,6 +167,7 @@ def _layouts(args: argparse.Namespace, longest: int) -> list[Layout]:
             continue
         for dp in args.dp or [gpus // replica]:
             layout = Layout(dp=dp, cp=cp, tp=tp, micro_batch_group=group, chunk=args.chunk)
+            layout = replace(layout, pad_to=args.pad_to)
             caps = args.max_tokens or _default_caps(layout, longest)
             layouts += [replace(layout, max_tokens_per_gpu=cap) for cap in caps]
     return list(dict.fromkeys(layouts))

@@ -5,13 +5,14 @@ with the one before. They return the leaves of each part, rising.
 """
 
 from collections import deque
+from collections.abc import Sequence
 from itertools import chain, pairwise
 
 import numpy as np
 
 from rl_dpsched._greedy import first_fit_decreasing, total
 
-Part = tuple[int, list[int]]  # Its distinct tokens, and its leaves.
+Part = tuple[int, Sequence[int]]  # Its distinct tokens, and its leaves.
 
 
 def cheapest_runs(lengths: np.ndarray, shared: np.ndarray, limit: int) -> list[list[int]]:
@@ -41,23 +42,26 @@ def cheapest_runs(lengths: np.ndarray, shared: np.ndarray, limit: int) -> list[l
 
 def packed_branches(lengths: np.ndarray, shared: np.ndarray, limit: int) -> list[list[int]]:
     """From the leaves up, pack each fork's branches into as few parts as fit."""
-    forks: list[tuple[int, list[Part]]] = [(0, [])]  # The open ones' depths and branches.
-    following = [*shared[1:].tolist(), 0]
-    for leaf, (length, common) in enumerate(zip(lengths.tolist(), following, strict=True)):
-        parts = [(length, [leaf])]
+    totals = np.cumsum(lengths - shared)
+    ends, begins = totals.tolist(), (totals - lengths).tolist()
+    # Each open fork's depth and first leaf, and where its branches start in `parts`.
+    forks = [(0, 0, 0)]
+    parts: list[Part] = []
+    for leaf, common in enumerate([*shared[1:].tolist(), 0]):
+        first, start = leaf, len(parts)
+        parts.append((ends[leaf] - begins[leaf], (leaf,)))
         while forks[-1][0] > common:
-            depth, branches = forks.pop()
-            parts = _pack(branches + parts, depth, limit)
+            depth, first, start = forks.pop()
+            if (size := ends[leaf] - begins[first]) <= limit:
+                parts[start:] = [(size, range(first, leaf + 1))]
+            else:
+                parts[start:] = _pack(parts[start:], depth, limit)
         if forks[-1][0] < common:
-            forks.append((common, parts))
-        else:
-            forks[-1][1].extend(parts)
-    return sorted(sorted(leaves) for _, leaves in forks[0][1])
+            forks.append((common, first, start))
+    return sorted(sorted(leaves) for _, leaves in parts)
 
 
 def _pack(parts: list[Part], depth: int, limit: int) -> list[Part]:
     own, room = [size - depth for size, _ in parts], max(1, limit - depth)
-    bins = [list(range(len(parts)))]
-    if depth + sum(own) > limit:
-        bins = first_fit_decreasing(bins[0], [min(size, room) for size in own], room)
+    bins = first_fit_decreasing(range(len(own)), [min(size, room) for size in own], room)
     return [(depth + total(some, own), [*chain(*(parts[i][1] for i in some))]) for some in bins]

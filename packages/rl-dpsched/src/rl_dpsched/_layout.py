@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from typing import Literal
 
 from rl_dpsched._checks import MAX_LENGTH, MAX_MICRO_BATCHES, round_up, whole_number
 
@@ -28,6 +29,8 @@ class Layout:
             chunks: to a multiple of `chunk`, or of `2 * cp * chunk` when `cp > 1`.
         pad_multiple: Each device's share of a micro-batch is also padded to a multiple of this.
             Pass `tp * chunk` if sequence-parallel shards must hold whole chunks.
+        pad_to: `"longest"` for a trainer that pads and does not pack: a micro-batch then holds, and
+            costs, its number of samples times its longest.
     """
 
     dp: int = 1
@@ -38,11 +41,15 @@ class Layout:
     micro_batch_size: int | None = None
     chunk: int = 1
     pad_multiple: int = 1
+    pad_to: Literal["longest"] | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if value is not None or field.default is not None:
+            if field.name == "pad_to":
+                if value not in (None, "longest"):
+                    raise ValueError(f'pad_to must be "longest" or None, got {value!r}')
+            elif value is not None or field.default is not None:
                 number = whole_number(field.name, value, most=MAX_LENGTH)
                 object.__setattr__(self, field.name, number)
         if self.max_tokens_per_gpu is not None and self.micro_batch_size is not None:
@@ -77,4 +84,6 @@ class Layout:
 
     def micro_batch_tokens(self, lengths: Iterable[int]) -> int:
         """The tokens, with all padding, of a micro-batch of samples with these lengths."""
-        return round_up(sum(map(self.padded_length, lengths)), self.micro_batch_multiple)
+        padded = list(map(self.padded_length, lengths))
+        tokens = len(padded) * max(padded, default=0) if self.pad_to else sum(padded)
+        return round_up(tokens, self.micro_batch_multiple)

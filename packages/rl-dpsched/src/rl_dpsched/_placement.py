@@ -34,6 +34,14 @@ class TooFewSamplesError(ValueError):
     """A step cannot give every micro-batch a sample."""
 
 
+def require_samples(samples: int, count: int, dp: int) -> None:
+    if samples < dp * count:
+        raise TooFewSamplesError(
+            f"a step of {samples} samples cannot fill {count} micro-batches on each of {dp} "
+            "ranks, and empty ones are not allowed"
+        )
+
+
 def place(
     samples: Sequence[int],
     lengths: Sequence[int],
@@ -194,8 +202,4 @@ class _RankSearch:
         return 0 if self.allow_empty else count
 
     def _require_samples(self, count: int) -> None:
-        if len(self.items) < self.dp * self._least_items(count):
-            raise TooFewSamplesError(
-                f"a step of {len(self.items)} samples cannot fill {count} micro-batches on each "
-                f"of {self.dp} ranks, and empty ones are not allowed"
-            )
+        require_samples(len(self.items), self._least_items(count), self.dp)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rl_dpsched._checks import round_up, sample_lengths, whole_number
+from rl_dpsched._checks import sample_lengths, whole_number
 from rl_dpsched._cost import checked_cost
 from rl_dpsched._layout import Layout
 from rl_dpsched._rules import check_rules
@@ -81,7 +81,7 @@ class Plan:
         steps: The steps, in order.
         leftover: Indices of the samples that are in no step, ascending.
         lengths: Each sample's tokens, without padding.
-        rollouts: Each sample's rollout, counted from 0 in order of first appearance.
+        rollouts: Each sample's rollout, counted from 0 in the order that they fill steps.
         costs: Each sample's cost, at its padded length. In a tree, what it adds to the cost of the
             samples before it.
         shared: For trees, each sample's tokens that the sample before it in its micro-batch has
@@ -143,10 +143,14 @@ class Plan:
 
     def to_json(self) -> str:
         """The plan as versioned JSON. Equal plans give equal text."""
+        # What is not in use is left out, so that a release without it reads the plan.
+        layout = asdict(self.layout)
+        if not self.layout.pad_to:
+            del layout["pad_to"]
         document = {
             "format": FORMAT,
             "version": VERSION,
-            "layout": asdict(self.layout),
+            "layout": layout,
             "lengths": self.lengths,
             "rollouts": self.rollouts,
             "costs": self.costs,
@@ -223,14 +227,12 @@ def _measure(
     batches = list(chain.from_iterable(ranks))
     samples = np.fromiter(chain.from_iterable(batches), np.int64)
     edges = np.cumsum([0, *map(len, batches)])
-    unit = layout.sample_multiple
     added = lengths[samples] - shared[samples]
-    # A tree is padded as one sequence, whose tokens are counted at its first sample.
-    roots, held = np.flatnonzero(shared[samples] == 0), np.zeros_like(added)
-    held[roots] = -(-np.add.reduceat(added, roots) // unit) * unit
-    running = np.concatenate([[0], np.cumsum(held)])
-    multiple = layout.micro_batch_multiple
-    sizes = [round_up(size, multiple) for size in np.diff(running[edges]).tolist()]
+    # A tree is padded as one sequence. A sample that shares nothing starts one.
+    roots = np.flatnonzero(shared[samples] == 0)
+    trees = np.add.reduceat(added, roots).tolist()
+    spans = pairwise(np.searchsorted(roots, edges).tolist())
+    sizes = [layout.micro_batch_tokens(trees[start:end]) for start, end in spans]
     cap = layout.token_cap or max(sizes)
     step_costs = costs[samples].tolist()
     rank_edges = edges[:: len(ranks[0])].tolist()

@@ -7,9 +7,10 @@ from typing import Literal, get_args
 from rl_dpsched._checks import as_list, round_up, sample_lengths, whole_number
 from rl_dpsched._cost import Cost, checked_cost, sample_costs
 from rl_dpsched._layout import Layout
+from rl_dpsched._padded import costs_at_longest, place_padded
 from rl_dpsched._placement import DEFAULT_TOLERANCE, place
 from rl_dpsched._plan import Plan, assemble
-from rl_dpsched._rollouts import fill_steps, number_rollouts, warn_of_leftover
+from rl_dpsched._rollouts import fill_steps, number_rollouts, shuffled, warn_of_leftover
 from rl_dpsched._tree_placement import TreeSearch
 from rl_dpsched._trees import PrefixTrees, trie_of
 
@@ -27,6 +28,7 @@ def plan(
     carry_from: Plan | None = None,
     allow_empty: bool = True,
     tolerance: float = DEFAULT_TOLERANCE,
+    seed: int | None = None,
 ) -> Plan:
     """Decide which step, DP rank and micro-batch each sample trains in.
 
@@ -52,6 +54,7 @@ def plan(
         allow_empty: Whether a rank with too few samples may run empty micro-batches. If not, the
             planner gives up balance to avoid them, and raises `ValueError` where it cannot.
         tolerance: How much heavier, relatively, the busiest rank may get to save micro-batches.
+        seed: Shuffles the rollouts before they fill steps. Carried ones still go first.
     """
     trie = None
     if isinstance(lengths, PrefixTrees):
@@ -70,6 +73,8 @@ def plan(
         rollouts = list(range(len(lengths)))
     else:
         rollouts = number_rollouts("rollout_ids", rollout_ids, len(lengths))
+    if seed is not None:
+        rollouts = shuffled(rollouts, whole_number("seed", seed, least=0))
     if carry_from is not None:
         lengths, rollouts = _after_carried(carry_from, lengths, rollouts)
     if not lengths and leftover != "carry":
@@ -82,6 +87,10 @@ def plan(
         shared, costs = search.shared_and_costs(placed)
         return assemble(layout, placed, rest, lengths, rollouts, costs, shared)
     costs = _costs(cost, lengths, layout)
+    if layout.pad_to:
+        placed = [place_padded(s, lengths, costs, layout, allow_empty=allow_empty) for s in steps]
+        costs = costs_at_longest(placed, lengths, costs)
+        return assemble(layout, placed, rest, lengths, rollouts, costs)
     placements = (
         place(samples, lengths, costs, layout, allow_empty=allow_empty, tolerance=tolerance)
         for samples in steps
@@ -90,8 +99,10 @@ def plan(
 
 
 def _check_for_trees(layout: Layout, cost: object, carry_from: Plan | None) -> None:
-    if layout.micro_batch_size is not None:
-        raise ValueError("trees are planned by max_tokens_per_gpu, not by micro_batch_size")
+    if layout.micro_batch_size is not None or layout.pad_to:
+        raise ValueError(
+            "trees are packed by max_tokens_per_gpu, not by micro_batch_size or pad_to"
+        )
     if cost is not None and not callable(cost):
         raise TypeError("for trees, cost must be a CostModel or a function of a length")
     if carry_from is not None:

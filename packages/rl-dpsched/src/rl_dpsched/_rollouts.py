@@ -1,5 +1,6 @@
 """Rollouts into steps."""
 
+import random
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -29,6 +30,14 @@ def number_rollouts(name: str, ids: Any, num_samples: int) -> list[int]:
         except TypeError:
             raise TypeError(f"{name}[{index}] must be hashable, got {key!r}") from None
     return rollouts
+
+
+def shuffled(rollouts: list[int], seed: int) -> list[int]:
+    """The rollouts under new numbers, in an order that depends on the seed alone."""
+    # Only random() is used: Python keeps its sequence the same from release to release.
+    draw = random.Random(seed).random
+    numbers = sorted(range(max(rollouts, default=-1) + 1), key=lambda _: draw())
+    return [numbers[rollout] for rollout in rollouts]
 
 
 def fill_steps(rollouts: Sequence[int], per_step: int) -> tuple[list[list[int]], list[int]]:

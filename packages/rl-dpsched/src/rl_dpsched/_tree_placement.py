@@ -56,8 +56,8 @@ class TreeSearch:
         consider(self._deal(trees, self.layout))
         if promising(trees):
             consider(self._in_runs(trees))
-        limit = int(min(trie.costs(trees, None).max(), trie.costs([leaves], None)[0] // dp))
-        limit = min(limit, self.cap or limit)
+        limit = int(trie.costs(trees, None).max())
+        limit = min(min(limit, self.cap or limit) // 2, int(trie.costs([leaves], None)[0]) // dp)
         for halvings in range(4):
             if not promising(trees):
                 break

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from rl_dpsched._checks import as_list, whole_number
 from rl_dpsched._cost import Cost
 from rl_dpsched._forest import Forest, lay_out
-from rl_dpsched._token_rows import depth_first, joined_keys, joined_tokens
+from rl_dpsched._token_rows import TOKEN, depth_first, token_bytes, with_keys
 from rl_dpsched._trie import Trie
 
 
@@ -34,22 +34,22 @@ class PrefixTrees:
         min_shared: int = 3,
     ) -> None:
         min_shared = whole_number("min_shared", min_shared)
-        self._tokens, lengths = joined_tokens(samples)
-        self._edges = [0, *lengths.cumsum().tolist()]
-        columns = [self._tokens] if keys is None else [self._tokens, joined_keys(keys, lengths)]
-        order, shared = depth_first(columns, lengths, min_shared)
+        self._samples = [token_bytes(index, sample) for index, sample in enumerate(samples)]
+        lengths = np.fromiter(map(len, self._samples), np.int64) // TOKEN.itemsize
+        words = self._samples if keys is None else with_keys(self._samples, keys)
+        width = len(words[0]) // int(lengths[0]) if words else 1
+        order, shared = depth_first(words, width, min_shared)
         self._trie = Trie(order, lengths[order], shared)
 
     def __len__(self) -> int:
-        return len(self._edges) - 1
+        return len(self._samples)
 
     def forest(self, samples: Sequence[int] | None = None) -> Forest:
         """Lay out the samples with these indices, or all, with each shared token once."""
         asked = self._leaves(samples)
         places = np.argsort(asked)
         leaves, shared = self._trie.shared([asked[places].tolist()])
-        edges, members = self._edges, self._trie.samples[leaves].tolist()
-        rows = [self._tokens[edges[index] : edges[index + 1]] for index in members]
+        rows = [np.frombuffer(self._samples[index], TOKEN) for index in self._trie.samples[leaves]]
         return lay_out(rows, shared.tolist(), places.tolist())
 
     def cut(self, max_tokens: int | None, samples: Sequence[int] | None = None) -> list[list[int]]:

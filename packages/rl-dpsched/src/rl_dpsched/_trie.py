@@ -74,9 +74,9 @@ def added_costs(lengths: np.ndarray, shared: np.ndarray, cost: Cost | None) -> n
     """What each sample costs once its first `shared` tokens are computed."""
     if cost is None:
         return (lengths - shared).astype(np.float64)
-    added = np.array(sample_costs(cost, lengths.tolist()))
-    added[shared > 0] -= sample_costs(cost, shared[shared > 0].tolist())
-    return added.clip(min=0)
+    distinct, index = np.unique(np.concatenate([[0], lengths, shared]), return_inverse=True)
+    costs = np.array([0.0, *sample_costs(cost, distinct[1:].tolist())])[index[1:]]
+    return (costs[: len(lengths)] - costs[len(lengths) :]).clip(min=0)
 
 
 def _edges(forests: Sequence[Leaves]) -> np.ndarray:
