@@ -13,13 +13,22 @@ StopReason = Literal["end", "stop", "length"]
 
 @dataclass(frozen=True)
 class Request:
-    """Asks for answers to a prompt's token ids, one for each seed. Temperature 0 is greedy."""
+    """Asks for answers to a prompt's token ids, one for each seed.
+
+    Attributes:
+        temperature: 0 is greedy.
+        top_p, top_k: Draw only from the likeliest ids: first the `top_k`, then as many of those as
+            reach the share `top_p` of their probability.
+        stop: Strings that end an answer, which keeps the token that completes one.
+    """
 
     prompt: Sequence[int]
     seeds: Sequence[int]
     max_new_tokens: int
     temperature: float
     top_p: float
+    top_k: int | None = None
+    stop: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -29,10 +38,11 @@ class Answer:
     Attributes:
         tokens: Its token ids, with the end-of-text token if it reached one.
         log_probs: Each token's log-probability under the distribution it was drawn from.
-        kept_ids: With top-p, the ids that each token was drawn from.
+        kept_ids: With top-p or top-k, the ids that each token was drawn from.
         stop_reason: `"end"` for an end-of-text token, `"length"` for `max_new_tokens`, and
             `"stop"` for anything else, such as a stop string.
         version: The number of updates behind the weights that drew it.
+        vocab_size: Only ids below this could be drawn: a `Sample`'s `rollout_vocab_size`.
     """
 
     tokens: Sequence[int]
@@ -40,6 +50,7 @@ class Answer:
     kept_ids: Sequence[Sequence[int]] | None = None
     stop_reason: StopReason | None = None
     version: int | None = None
+    vocab_size: int | None = None
 
 
 class Generator(Protocol):
