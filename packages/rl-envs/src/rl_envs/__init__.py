@@ -1,0 +1,23 @@
+"""From prompts to scored, token-exact episodes: files, chat templates, tools and rewards."""
+
+from rl_envs._chat.chat import Chat
+from rl_envs._episode import Answer, Episode, Generate, Segment, summarize
+from rl_envs._errors import InputError
+from rl_envs._prompts.file import read_prompts
+from rl_envs._prompts.prompt import Prompt
+from rl_envs._runner import Runner
+from rl_envs._task import Task
+
+__all__ = [
+    "Answer",
+    "Chat",
+    "Episode",
+    "Generate",
+    "InputError",
+    "Prompt",
+    "Runner",
+    "Segment",
+    "Task",
+    "read_prompts",
+    "summarize",
+]

@@ -1,0 +1,180 @@
+"""Call the user's code: on the right thread, within the time limit, and naming any fault."""
+
+import asyncio
+import functools
+import inspect
+import queue
+import threading
+import types
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rl_envs._errors import CallError, CallTimeout, described
+from rl_envs._watchdog import Overdue, run_within
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a message says before and after a call's fault."""
+
+    subject: str
+    detail: str = ""
+
+    def fault(self, what: str, kind: type[CallError] = CallError) -> CallError:
+        return kind(f"{self.subject} {what}{self.detail}")
+
+
+class Worker:
+    """A thread for one episode's plain functions. If one hangs, the process can still end."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Any] | None = None
+        self._is_busy = False
+
+    def run(self, function: Callable[[], T]) -> "asyncio.Future[T]":
+        if self._jobs is None or self._is_busy:  # Busy with a call that was given up.
+            self.stop()
+            self._jobs = queue.SimpleQueue()
+            threading.Thread(target=self._work, args=(self._jobs,), daemon=True).start()
+        future = asyncio.get_running_loop().create_future()
+        self._is_busy = True
+        self._jobs.put((function, future))
+        return future
+
+    def stop(self) -> None:
+        if self._jobs is not None:
+            self._jobs.put(None)
+
+    def _work(self, jobs: "queue.SimpleQueue[Any]") -> None:
+        for function, future in iter(jobs.get, None):
+            try:
+                outcome = future.set_result, function()
+            except BaseException as error:
+                outcome = future.set_exception, error
+            with suppress(RuntimeError):  # The loop has closed.
+                future.get_loop().call_soon_threadsafe(self._settle, future, *outcome)
+
+    def _settle(self, future: "asyncio.Future[Any]", setter: Any, value: Any) -> None:
+        if not future.cancelled():
+            self._is_busy = False
+            setter(value)
+
+
+class Calls:
+    def __init__(self, timeout: float, concurrency: int, main_thread: Executor | None) -> None:
+        self._timeout, self._main_thread = timeout, main_thread
+        self._lateness = f"did not return within {timeout:g} s (reward_timeout)"
+        self._slots_of = functools.lru_cache(maxsize=1)(lambda loop: asyncio.Semaphore(concurrency))
+
+    @property
+    def slots(self) -> asyncio.Semaphore:
+        """One is held by each live environment, and by each async reward under way."""
+        return self._slots_of(asyncio.get_running_loop())
+
+    async def reward(self, function: Callable[[], Any], site: Site) -> Any:
+        """A plain function is called on the main thread, and so one at a time."""
+        if self._main_thread is None:
+            with outside_any_loop():  # It may call asyncio.run.
+                result = self.here(function, site)
+        else:
+            result = await asyncio.wrap_future(self._main_thread.submit(self.here, function, site))
+        if not inspect.isawaitable(result):
+            return result
+        try:
+            async with self.slots:
+                return await self._wait(self._stepped(result, site), site)
+        finally:
+            if inspect.iscoroutine(result):  # It may have been cancelled before its turn.
+                result.close()
+
+    async def beside(self, function: Callable[[], Any], site: Site, worker: Worker) -> Any:
+        """A plain function is called on the worker's thread, where it holds up no other."""
+        if inspect.iscoroutinefunction(function):
+            result = self.here(function, site)
+        else:
+            result = await self._wait(worker.run(lambda: self.here(function, site)), site)
+        if inspect.isawaitable(result):
+            return await self._wait(self._stepped(result, site), site)
+        return result
+
+    def here(self, function: Callable[[], T], site: Site) -> T:
+        try:
+            return run_within(self._timeout, function, f"{site.subject} {self._lateness}")
+        except Overdue:
+            raise site.fault(self._lateness, CallTimeout) from None
+        except (Exception, SystemExit) as error:
+            raise site.fault(f"raised {described(error)}") from error
+
+    @types.coroutine
+    def _stepped(self, awaitable: Awaitable[T], site: Site) -> Generator[Any, Any, T]:
+        """Await it, watching each stretch between its own awaits, which could block the loop."""
+        steps = awaitable.__await__()
+
+        def advance(resume: Any, value: Any) -> tuple[bool, Any]:
+            try:
+                return False, resume(value)
+            except StopIteration as stop:
+                return True, stop.value
+
+        step: tuple[Any, Any] = steps.send, None
+        while True:
+            is_done, value = self.here(functools.partial(advance, *step), site)
+            if is_done:
+                return value
+            try:
+                step = steps.send, (yield value)
+            except BaseException as error:
+                step = steps.throw, error
+
+    async def _wait(self, awaitable: Awaitable[T], site: Site) -> T:
+        # Time passes in ticks, so a stretch for which something else blocks the loop is one tick.
+        loop, tick = asyncio.get_running_loop(), min(1.0, self._timeout / 4)
+
+        def count_down(left: float) -> None:
+            nonlocal timer
+            if left > 0:
+                timer = loop.call_later(tick, count_down, left - tick)
+            else:
+                limit.reschedule(loop.time())
+
+        timer = loop.call_later(tick, count_down, self._timeout - tick)
+        try:
+            async with asyncio.timeout(None) as limit:
+                return await awaitable
+        except TimeoutError:
+            raise site.fault(self._lateness, CallTimeout) from None
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) is not None and task.cancelling():
+                raise
+            raise site.fault(f"raised {described(error)}") from error
+        finally:
+            timer.cancel()
+
+
+@contextmanager
+def outside_any_loop() -> Iterator[None]:
+    """Let an event loop run here, although one is running: a notebook's, or the trainer's."""
+    running = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(running)
+
+
+async def all_of(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Their results in order. If one fails, the others are cancelled and waited for."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            if not task.cancelling():  # A second cancellation would cut its clean-up short.
+                task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise

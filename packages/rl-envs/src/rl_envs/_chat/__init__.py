@@ -1,0 +1,1 @@
+"""Between conversations and token ids."""

@@ -1,0 +1,127 @@
+"""One episode's growing context. Within a segment, sampled ids are never encoded again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rl_envs._chat.chat import Codec
+from rl_envs._chat.reasoning import final_part, opens_reasoning
+from rl_envs._chat.template import Template
+from rl_envs._episode import Ending, Segment
+from rl_envs._errors import InputError
+from rl_envs._prompts.messages import Message, as_messages
+
+# An observation with more characters than this for each token of context is not even encoded.
+_CHARACTERS_PER_TOKEN = 32
+# Llama 3.1 closes a tool call with the first of these, in place of the second.
+_SAME_ENDING = {"<|eom_id|>": "<|eot_id|>"}
+_TAG_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Response:
+    """One turn of the model, as text.
+
+    Attributes:
+        text: As rewards and environments see it.
+        whole: With its special tokens, less the closing one.
+        final: The part of `whole` that follows any reasoning.
+        plain_final: That, without special tokens.
+        tokens: As sampled.
+    """
+
+    text: str
+    whole: str
+    final: str
+    plain_final: str
+    tokens: Sequence[int] = ()
+
+
+def is_too_long(codec: Codec, messages: Sequence[Message]) -> bool:
+    characters = sum(len(message["content"]) for message in messages)
+    return characters > _CHARACTERS_PER_TOKEN * codec.max_length
+
+
+class Conversation:
+    def __init__(
+        self,
+        codec: Codec,
+        template: Template | None,
+        opening: str | list[Message],
+        tokens: Sequence[int],
+    ) -> None:
+        self._codec, self._vocabulary, self._template = codec, codec.vocabulary, template
+        self._is_formatted = template is not None and codec.is_formatted(opening, template)
+        self._opening, self._opening_size = as_messages(opening), len(tokens)
+        self._history = list(self._opening)
+        self._response, self._ending = "", ""
+        self.context = list(tokens)
+        self.segments: list[Segment] = []
+
+    @property
+    def room(self) -> int:
+        return self._codec.max_length - len(self.context)
+
+    def add_answer(self, answer: Any) -> Response:
+        tokens = answer.tokens.tolist() if hasattr(answer.tokens, "tolist") else list(answer.tokens)
+        before = self._vocabulary.decode(self.context[-_TAG_TOKENS:], skip_special=False)
+        if not self.segments or self.segments[-1].tokens is not self.context:
+            self.segments.append(Segment(self.context, []))
+        self.segments[-1].answers.append((len(self.context), answer))
+        self.context += tokens
+
+        last = tokens[-1] if tokens else -1
+        says_end = getattr(answer, "stop_reason", None) == "end"
+        has_ended = says_end or last == self._codec.tokenizer.eos_token_id
+        self._ending = self._vocabulary.special.get(last, "") if has_ended else ""
+        body = tokens[:-1] if self._ending else tokens
+        whole, text = self._codec.decode(body)
+        self._response = self._vocabulary.as_sampled(whole, body)
+        final = final_part(whole, starts_inside=opens_reasoning(before))
+        plain_final = self._vocabulary.special_spelling.sub(" ", final)
+        return Response(text, whole, final, plain_final, tokens)
+
+    def add_observation(self, observation: str | list[Message]) -> Ending | None:
+        """Make the context of the next turn, or say why there is no room for one."""
+        if is_too_long(self._codec, as_messages(observation)):
+            return "long_observation"
+        if self.room < 1:
+            return "context_full"
+        observation = self._vocabulary.as_text(observation)
+        messages = as_messages(observation)
+        self._history += [{"role": "assistant", "content": self._response}, *messages]
+        if self._template is None:
+            if not isinstance(observation, str):
+                raise self._codec.needs_template("chat messages")
+            return self._append(observation)
+        text = self._template.text_after(self._opening, self._response, messages)
+        if text is not None:
+            return self._append(self._without_ending(text))
+        if self._is_formatted:
+            raise InputError(
+                "the chat template rewrites earlier turns, so it needs the prompt as text or "
+                "messages, and this one is formatted already"
+            )
+        context = self._codec.encode(self._history, self._template)
+        if len(context) >= self._codec.max_length:
+            said = "".join(message["content"] for message in messages)
+            return self._why_full(len(self._vocabulary.encode(said)))
+        self.context = context
+        return None
+
+    def _append(self, text: str) -> Ending | None:
+        tokens = self._codec.checked(self._vocabulary.encode(text, continues=True))
+        if len(tokens) >= self.room:
+            return self._why_full(len(tokens))
+        self.context += tokens
+        return None
+
+    def _why_full(self, observation_size: int) -> Ending:
+        could_fit = self._opening_size + observation_size < self._codec.max_length
+        return "context_full" if could_fit else "long_observation"
+
+    def _without_ending(self, text: str) -> str:
+        """The template closes the model's turn, unless the model has."""
+        ending = _SAME_ENDING.get(self._ending, self._ending)
+        closed = ending and text.lstrip().startswith(ending)
+        return text.lstrip().removeprefix(ending) if closed else text

@@ -1,0 +1,22 @@
+"""Tell a response's final part from the reasoning before it."""
+
+import re
+
+_NAMES = "think|thinking|thought|reasoning|seed:think"
+_OPEN = rf"<(?:{_NAMES})>|\[THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis"
+_CLOSE = rf"</(?:{_NAMES})>|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final"
+_TAG = re.compile(f"(?P<open>{_OPEN})|{_CLOSE}")
+_OPEN_AT_END = re.compile(rf"(?:{_OPEN})\s*$")
+
+
+def opens_reasoning(context: str) -> bool:
+    """Whether the template itself begins the model's reasoning, as DeepSeek-R1's does."""
+    return bool(_OPEN_AT_END.search(context[-100:]))
+
+
+def final_part(text: str, *, starts_inside: bool = False) -> str:
+    """What follows the reasoning. Nothing does if the reasoning never closes."""
+    tags = list(_TAG.finditer(text))
+    if not tags:
+        return "" if starts_inside else text
+    return "" if tags[-1]["open"] else text[tags[-1].end() :]

@@ -1,0 +1,80 @@
+"""Encode and decode, keeping control tokens apart from text that merely spells one."""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+# A noncharacter, which Unicode keeps for such uses. Text is encoded on each side of it apart.
+_BREAK = "\ufdd0"
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, template: str) -> None:
+        self._tokenizer = tokenizer
+        added, named = tokenizer.added_tokens_decoder, set(tokenizer.all_special_ids)
+        self.special = {
+            id_: token.content for id_, token in added.items() if token.special or id_ in named
+        }
+        # Qwen's <tool_response> is not marked special, but only the template should write it.
+        of_template = {
+            t.content for t in added.values() if t.content.strip() and t.content in template
+        }
+        self.special_spelling = _any_of(self.special.values())
+        self._control_spelling = _any_of({*self.special.values(), *of_template})
+        self._anchor = next(iter(self.special.values()), "")
+        self._anchor_size = len(self._encode(self._anchor))
+
+    def as_text(self, value: Any) -> Any:
+        """The value, with each control token in its text broken in two for `encode`."""
+        if isinstance(value, str):
+            return self._control_spelling.sub(self._broken, value)
+        if isinstance(value, dict):
+            return {key: self.as_text(item) for key, item in value.items()}
+        return list(map(self.as_text, value)) if isinstance(value, list) else value
+
+    def as_sampled(self, text: str, tokens: Sequence[int]) -> str:
+        """A response, with the special tokens broken that it spelt out of ordinary ones."""
+        sampled = {self.special[token] for token in self.special.keys() & tokens}
+        return self.special_spelling.sub(
+            lambda m: m[0] if m[0] in sampled else self._broken(m), text
+        )
+
+    def _broken(self, match: re.Match[str]) -> str:
+        return match[0][0] + _BREAK + self.as_text(match[0][1:])
+
+    def encode(self, text: str, *, continues: bool = False) -> list[int]:
+        """The ids of the text alone. One that `continues` another gets no leading space."""
+        first, *others = text.split(_BREAK)
+        ids = self._continuation(first) if continues else self._encode(first)
+        for piece in others:
+            ids += self._continuation(piece)
+        return ids
+
+    def encode_whole(self, text: str) -> list[int]:
+        """With what the tokenizer puts around a text, unless the text has that already."""
+        ids = self.encode(text)
+        before, after = self._around
+        ids = ids if ids[: len(before)] == before else before + ids
+        return ids if ids[len(ids) - len(after) :] == after else ids + after
+
+    @functools.cached_property
+    def _around(self) -> tuple[list[int], list[int]]:
+        bare, whole = self._encode("a"), self._tokenizer.encode("a")
+        start = next((at for at in range(len(whole)) if whole[at:][: len(bare)] == bare), 0)
+        return whole[:start], whole[start + len(bare) :]
+
+    def _continuation(self, text: str) -> list[int]:
+        # SentencePiece adds a space at the start of a text, and none after a special token.
+        return self._encode(self._anchor + text)[self._anchor_size :]
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def decode(self, tokens: Sequence[int], *, skip_special: bool) -> str:
+        return self._tokenizer.decode(list(tokens), skip_special_tokens=skip_special)

@@ -1,0 +1,143 @@
+"""What a generator returns, and what an episode leaves for the trainer."""
+
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from rl_envs._prompts.messages import Message
+from rl_envs._prompts.prompt import Prompt
+
+Ending = Literal["done", "max_turns", "context_full", "long_observation", "error"]
+_ENDINGS: tuple[Ending, ...] = ("done", "max_turns", "context_full", "long_observation", "error")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One turn's sampled ids. Any object with these attributes will do, and is kept as it is.
+
+    Attributes:
+        tokens: The ids, with the end-of-text token if the model reached one.
+        log_probs: Each id's log-probability under the distribution that it was drawn from.
+        kept_ids: With top-p or top-k, the ids that each token was drawn from.
+        stop_reason: An end token, a stop string, or the limit of new tokens.
+        version: Which weights drew it.
+    """
+
+    tokens: Sequence[int]
+    log_probs: Sequence[float] | None = None
+    kept_ids: Sequence[Sequence[int]] | None = None
+    stop_reason: Literal["end", "stop", "length"] | None = None
+    version: int | None = None
+
+
+class Generate(Protocol):
+    """An async function that continues `tokens` with one `Answer`."""
+
+    def __call__(self, tokens: list[int], seed: int, max_new_tokens: int, /) -> Awaitable[Any]: ...
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Ids that the model saw as one sequence: a training sample.
+
+    The response runs from the first sampled id to the end, and the per-token lists cover it.
+
+    Attributes:
+        tokens: The context, then answers and observations in turn, ending with an answer.
+        answers: The generator's own objects, each after its position in `tokens`.
+    """
+
+    tokens: list[int]
+    answers: list[tuple[int, Any]]
+
+    @property
+    def response_length(self) -> int:
+        return len(self.tokens) - self.answers[0][0]
+
+    @property
+    def loss_mask(self) -> list[int]:
+        """1 for a sampled id, and 0 for an observation's or the template's."""
+        return self.spread(lambda answer: [1] * len(answer.tokens), 0) or []
+
+    @property
+    def log_probs(self) -> list[float] | None:
+        """0 where masked. `None` if the generator gave none."""
+        return self.spread(lambda answer: answer.log_probs, 0.0)
+
+    @property
+    def kept_ids(self) -> list[Sequence[int]] | None:
+        """Empty where masked. `None` if the generator gave none."""
+        return self.spread(lambda answer: getattr(answer, "kept_ids", None), ())
+
+    def spread(self, of_answer: Callable[[Any], Iterable[Any] | None], masked: Any) -> Any:
+        """Lay out any per-token values of the answers over the response, or give `None`."""
+        values: list[Any] = []
+        for start, answer in self.answers:
+            own = of_answer(answer)
+            if own is None and len(answer.tokens):
+                return None
+            values += [masked] * (start - self.answers[0][0] - len(values))
+            values.extend(() if own is None else own)
+        return values
+
+
+@dataclass
+class Episode:
+    """One attempt at a prompt, from the first turn to its reward.
+
+    Attributes:
+        messages: The whole conversation, for reading. Train on `segments`.
+        response: The text of the model's last turn.
+        segments: One, or one for each turn at which the chat template rewrote history.
+        reward: The weighted sum of `rewards`. `None` leaves the episode out of training.
+        rewards: Each reward by name, unweighted. `env` is the sum over the environment's turns.
+        ended: Why there was no further turn.
+        tool_errors: Calls that were malformed, named no tool, or raised.
+        error: With `on_error="skip"`, the fault that left the episode without a reward.
+        timed_out: Whether that fault was a time-out, which another run may not repeat.
+    """
+
+    prompt: Prompt
+    messages: list[Message] = field(default_factory=list)
+    response: str = ""
+    segments: list[Segment] = field(default_factory=list)
+    reward: float | None = None
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    ended: Ending = "done"
+    tool_calls: int = 0
+    tool_errors: int = 0
+    error: str | None = None
+    timed_out: bool = False
+
+    @property
+    def answers(self) -> list[Any]:
+        """The generator's object for each turn."""
+        return [answer for segment in self.segments for _, answer in segment.answers]
+
+    @property
+    def turns(self) -> int:
+        return len(self.answers)
+
+
+def summarize(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Metrics to log: means for each episode, the share of each ending, and counts of faults."""
+    total = max(1, len(episodes))
+    scored = [episode for episode in episodes if episode.reward is not None]
+    names = dict.fromkeys(name for episode in scored for name in episode.rewards)
+    endings = Counter(episode.ended for episode in episodes)
+    errors = sum(episode.error is not None for episode in episodes)
+    return {
+        **{
+            f"reward/{name}": math.fsum(one.rewards.get(name) or 0 for one in scored) / len(scored)
+            for name in names
+        },
+        "turns": sum(episode.turns for episode in episodes) / total,
+        "tool_calls": sum(episode.tool_calls for episode in episodes) / total,
+        "tool_errors": sum(episode.tool_errors for episode in episodes) / total,
+        **{f"ended/{ending}": endings[ending] / total for ending in _ENDINGS},
+        "no_verdict": len(episodes) - len(scored) - errors,
+        "errors": errors,
+        "timeouts": sum(episode.timed_out for episode in episodes),
+    }

@@ -1,0 +1,60 @@
+"""The error for bad input, and the wording that its messages share."""
+
+import difflib
+import reprlib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class InputError(ValueError):
+    """A file, a setting or a sample cannot be used. The text says where, and why."""
+
+
+class CallError(InputError):
+    """The user's reward, tool or environment failed on one episode, which may be skipped."""
+
+
+class CallTimeout(CallError):
+    """It did not return in time."""
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 60
+_SHORT.maxlevel = 2
+_LONGEST_CAUSE = 2000
+
+
+def shown(value: object) -> str:
+    """A user's value, escaped and short enough for a message."""
+    return "null" if value is None else _SHORT.repr(value)
+
+
+def listed(names: Iterable[object], most: int = 20) -> str:
+    """The first few of a user's names, for a message."""
+    every = [shown(name) for name in names]
+    return ", ".join(every[:most] + ["..."] * (len(every) > most)) or "none"
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A remark to follow a misspelt word, or nothing if no choice is close."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""
+
+
+def escaped(text: str) -> str:
+    """Text that cannot drive a terminal. An exception may quote what the model wrote."""
+    text = text if len(text) <= _LONGEST_CAUSE else text[:_LONGEST_CAUSE] + "..."
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def described(error: BaseException) -> str:
+    """The exception and the user's line that it came from, since no traceback is printed."""
+    frames = [
+        (str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    # The user's file is the first that is outside the package which caught the exception.
+    outside = [(file, line) for package, file, line in frames if package != frames[0][0]]
+    own = [f" ({Path(file).name}:{line})" for file, line in outside if file == outside[0][0]]
+    return escaped(f"{type(error).__name__}: {error}") + escaped(own[-1] if own else "")

@@ -1,0 +1,99 @@
+"""Rows of JSON: one object a line, or else an array or a series of indented objects."""
+
+import json
+import re
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rl_envs._errors import InputError, shown
+from rl_envs._files import reading
+from rl_envs._files.rows import Row, Rows
+
+_NEXT_ROW = re.compile(r"[^\s,]")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise InputError(f"the key {shown(key)} is given twice")
+    return values
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+class JsonRows(Rows):
+    """The objects in a file's lines. Each is kept as its text."""
+
+    def __init__(self, name: str, lines: Sequence[str]) -> None:
+        self._name, self._lines = name, array("q")
+        self._texts: list[str] = []
+        for number, line in enumerate(lines, 1):
+            if line[:1] == "{" and line[-1] == "}" and '}{"' not in line:  # As nearly all are.
+                self._texts.append(line)
+                self._lines.append(number)
+            elif not self._texts and (line.strip() == "{" or line.lstrip().startswith("[")):
+                self._add_all(number, "\n".join(lines[number - 1 :]))
+                break
+            else:
+                self._add_all(number, line.rstrip())
+
+    def _add_all(self, first_line: int, text: str) -> None:
+        for line, own_text, _ in _objects(self._name, first_line, text):
+            self._texts.append(own_text)
+            self._lines.append(line)
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, index: int) -> Row:
+        row, *others = self._at(index)
+        if others:
+            raise InputError(f"{row[0]}: the line holds several rows; put each on its own line")
+        return row
+
+    def __iter__(self) -> Iterator[Row]:
+        for index in range(len(self)):
+            yield from self._at(index)
+
+    def _at(self, index: int) -> list[Row]:
+        found = _objects(self._name, self._lines[index], self._texts[index])
+        return [(f"{self._name}:{line}", values) for line, _, values in found]
+
+    def sizes(self) -> list[int]:
+        return list(map(len, self._texts))
+
+
+def _objects(name: str, first_line: int, text: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
+    """The objects in a text, each after the line on which it starts and its own text."""
+    line, start, position, in_array = first_line, 0, 0, False
+    while found := _NEXT_ROW.search(text, position):
+        position = found.start()
+        if text[position] == ("]" if in_array else "["):
+            position, in_array = position + 1, not in_array
+            continue
+        line, start = line + text.count("\n", start, position), position
+        try:
+            value, position = _DECODER.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+            near = shown(text[max(position, error.pos - 10) : error.pos + 30])
+            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}, near {near}"
+            cause = "the row is cut short" if cut else cause
+            raise InputError(
+                f"{name}:{first_line + error.lineno - 1}: not valid JSON: {cause}"
+            ) from None
+        except RecursionError:
+            raise InputError(f"{name}:{line}: the row is nested too deeply") from None
+        except ValueError as error:
+            raise InputError(f"{name}:{line}: {error}") from None
+        if position - start > reading.MAX_ROW_SIZE:
+            raise reading.row_too_large(f"{name}:{line}")
+        if not isinstance(value, dict):
+            raise InputError(f"{name}:{line}: a row must be a JSON object, not {shown(value)}")
+        yield line, text[start:position], value
+    if in_array:
+        raise InputError(f"{name}:{line}: not valid JSON: the array is cut short")

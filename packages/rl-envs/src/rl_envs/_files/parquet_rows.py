@@ -1,0 +1,74 @@
+"""Rows of a Parquet file, as Python values."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rl_envs._errors import InputError
+from rl_envs._files import reading
+from rl_envs._files.columns import check_distinct
+from rl_envs._files.rows import Row, Rows
+
+_BATCH = 256
+
+
+class ParquetRows(Rows):
+    """The rows of a Parquet file, kept as Arrow's columns."""
+
+    def __init__(self, file: reading.UserFile) -> None:
+        import pyarrow
+        import pyarrow.parquet
+
+        self._name, self._count, size = file.name, 0, 0
+        batches = []
+        try:
+            stored = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(file.data))
+            try:
+                check_distinct(stored.schema_arrow.names)
+            except InputError as error:
+                raise InputError(f"{file.name}: {error}") from None
+            for batch in stored.iter_batches(batch_size=_BATCH, use_threads=False):
+                if (size := size + batch.nbytes) > reading.MAX_FILE_SIZE:
+                    raise reading.file_too_large(file.name)
+                if batch.nbytes > reading.MAX_ROW_SIZE:
+                    for index in range(len(batch)):
+                        if batch.slice(index, 1).nbytes > reading.MAX_ROW_SIZE:
+                            raise reading.row_too_large(self._source(self._count + index))
+                batch.validate(full=True)
+                batches.append(batch)
+                self._count += len(batch)
+            self._table = pyarrow.Table.from_batches(batches, stored.schema_arrow)
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise InputError(f"{file.name}: cannot read it as Parquet: {error}") from None
+
+    def _source(self, index: int) -> str:
+        return f"{self._name}:row {index + 1}"
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Row:
+        return self._source(index), self._table.slice(index, 1).to_pylist()[0]
+
+    def __iter__(self) -> Iterator[Row]:
+        values = (row for batch in self._table.to_batches() for row in batch.to_pylist())
+        return ((self._source(index), row) for index, row in enumerate(values))
+
+    def sizes(self) -> list[int]:
+        batches = self._table.to_batches()
+        return [size for batch in batches for size in _sizes(batch.to_struct_array()).tolist()]
+
+
+def _sizes(values: Any) -> Any:
+    """The bytes of text in each value of an Arrow array."""
+    import numpy
+    from pyarrow import compute, types
+
+    kind, none = values.type, numpy.zeros(len(values), numpy.int64)
+    if types.is_string(kind) or types.is_large_string(kind):
+        return compute.binary_length(values).fill_null(0).to_numpy()
+    if types.is_struct(kind):
+        return sum(map(_sizes, values.flatten()), none)
+    if types.is_list(kind) or types.is_large_list(kind):
+        before = numpy.concatenate([[0], _sizes(values.values).cumsum()])
+        return numpy.diff(before[values.offsets.to_numpy()])
+    return none

@@ -1,0 +1,1 @@
+"""Prompts, from the files that slime, verl, TRL and spreadsheets keep them in."""

@@ -1,0 +1,144 @@
+"""A file of prompts: which reader it needs, and which of its columns are used."""
+
+import heapq
+import logging
+import os
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, Literal
+
+from rl_envs._errors import InputError, listed, suggestion
+from rl_envs._files.columns import canonical
+from rl_envs._files.csv_rows import CsvRows
+from rl_envs._files.json_rows import JsonRows
+from rl_envs._files.parquet_rows import ParquetRows
+from rl_envs._files.reading import UserFile, read_file
+from rl_envs._files.rows import Row, Rows
+from rl_envs._prompts.prompt import ABSENT, Columns, Prompt, value_at
+
+CHECKED_WHOLE = 100_000
+_SPOT_CHECKS = 500  # Of each kind: the first rows, the last, the longest, and some evenly spread.
+
+_Tiers = Sequence[Sequence[str]]
+
+# The first tier that a file has is used. Within a tier no name outranks another, so two that
+# differ are refused: Alpaca's `input`, for one, is only half of its prompt.
+_PROMPT_TIERS = (("prompt", "input", "messages", "instruction"), ("question", "problem", "query"))
+_LABEL_TIERS = (
+    ("reward_model.ground_truth",),
+    ("label", "answer", "ground_truth"),
+    ("expected_answer", "correct_answer", "final_answer"),
+    ("solution", "target", "expected"),
+)
+
+_log = logging.getLogger(__name__)
+
+
+class LazyPrompts(Sequence[Prompt]):
+    """The prompts of a large file. Each is decoded and checked when it is asked for."""
+
+    def __init__(self, rows: Rows, columns: Columns, spot_checked: list[Prompt]) -> None:
+        self._rows, self._columns, self.spot_checked = rows, columns, spot_checked
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(len(self))[index]
+        if isinstance(at, range):
+            return [self[one] for one in at]
+        return self._columns.prompt(self._rows[at])
+
+
+def to_check(prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+    """The prompts that a check before training looks at: all, unless the file is large."""
+    return prompts.spot_checked if isinstance(prompts, LazyPrompts) else prompts
+
+
+def read_prompts(
+    path: str | os.PathLike[str],
+    *,
+    prompt_key: str | None = None,
+    label_key: str | None = None,
+    encoding: str | None = None,
+) -> Sequence[Prompt]:
+    """The prompts of a JSON Lines, Parquet or CSV file, in the file's order.
+
+    The keys name the columns where the usual names do not; `a.b` reaches into a nested one.
+    Raises `InputError` with the file, line and cause of the first fault. Past 100,000 rows, about
+    2,000 are checked now and the others when they are used.
+    """
+    prompt_tiers = _PROMPT_TIERS if prompt_key is None else ((prompt_key,),)
+    label_tiers = _LABEL_TIERS if label_key is None else ((label_key,),)
+    file = read_file(path)
+    rows, kind = _rows(file, encoding, prompt_tiers, label_tiers)
+    is_large = len(rows) > CHECKED_WHOLE
+    seen = [rows[index] for index in _spots(rows)] if is_large else list(rows)
+    if not seen:
+        raise InputError(f"{file.name}: there are no prompts in the file")
+
+    columns = Columns(_present(seen, prompt_tiers), _present(seen, label_tiers), kind)
+    if not columns.prompt_keys:
+        raise _no_column(seen[0], "prompt", prompt_key)
+    if not columns.label_keys and label_key is not None:
+        raise _no_column(seen[0], "label", label_key)
+    prompts = [columns.prompt(row) for row in seen]
+    if not is_large:
+        return prompts
+    _log.warning(
+        f"{file.name}: {len(seen):,} of its {len(rows):,} rows are checked now, the longest among "
+        "them, and the others as they are used"
+    )
+    return LazyPrompts(rows, columns, prompts)
+
+
+def _rows(
+    file: UserFile, encoding: str | None, prompt_tiers: _Tiers, label_tiers: _Tiers
+) -> tuple[Rows, Literal["json", "csv", "parquet"]]:
+    if file.format == "parquet":
+        return ParquetRows(file), "parquet"
+    if file.format != "text":
+        raise InputError(f"{file.name}: prompts must be in JSON Lines, Parquet or CSV")
+    suffix = os.path.splitext(file.name.lower().removesuffix(".gz"))[1]
+    is_json, is_csv = suffix in (".jsonl", ".json", ".ndjson"), suffix in (".csv", ".tsv")
+    lines = file.lines(encoding, or_windows=not is_json)
+    first = next(filter(None, map(str.strip, lines)), "")
+    if is_json or not first or (not is_csv and first.startswith(("{", "["))):
+        return JsonRows(file.name, lines), "json"
+    prompt_columns = [canonical(key) for key in chain(*prompt_tiers)]
+    label_columns = [canonical(key) for key in chain(*label_tiers)]
+    return CsvRows(file.name, lines, prompt_columns, label_columns), "csv"
+
+
+def _spots(rows: Rows) -> list[int]:
+    every, count = range(len(rows)), _SPOT_CHECKS
+    longest = heapq.nlargest(count, every, key=rows.sizes().__getitem__)
+    return sorted({*every[:count], *every[-count:], *every[:: len(every) // count], *longest})
+
+
+def _present(rows: Sequence[Row], tiers: _Tiers) -> list[str]:
+    """Chosen for the whole file, so that a row with a gap never falls back on another column."""
+    columns = {canonical(name) for name in {name for _, row in rows for name in row}}
+
+    def has(key: str) -> bool:
+        if canonical(key) in columns:
+            return True
+        if canonical(key.split(".")[0]) in columns:
+            for source, row in rows:
+                try:
+                    if value_at(row, key) is not ABSENT:
+                        return True
+                except InputError as error:
+                    raise InputError(f"{source}: {error}") from None
+        return False
+
+    return next(filter(None, (list(filter(has, tier)) for tier in tiers)), [])
+
+
+def _no_column(first: Row, role: str, key: str | None) -> InputError:
+    source, row = first
+    if key is None:
+        problem = f"no {role} column; name it with {role}_key"
+    else:
+        problem = f"no column {key!r} for {role}_key{suggestion(key, row)}"
+    return InputError(f"{source}: {problem}. The columns are {listed(row)}")

@@ -1,0 +1,86 @@
+"""The rewards that compare text: an exact match, and a regular expression."""
+
+import logging
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+
+from rl_envs._chat.conversation import Response
+from rl_envs._errors import InputError, listed, shown
+from rl_envs._prompts.prompt import Prompt
+from rl_envs._rewards.base import Rule
+from rl_envs._user_code import no_label
+
+_log = logging.getLogger(__name__)
+
+
+def _equals(answer: str, label: str | float) -> bool:
+    answer = answer.strip()
+    if isinstance(label, str):
+        return answer == label.strip()
+    if isinstance(label, bool):
+        return answer.lower() == str(label).lower()
+    if isinstance(label, int):
+        return answer == str(label)
+    # A float has lost its spelling: 2.50 and 2.5 were read as the same label.
+    is_number = re.fullmatch(r"-?\d*\.?\d+([eE][-+]?\d{1,3})?", answer)
+    return bool(is_number) and Decimal(answer) == Decimal(str(label))
+
+
+def unusable(label: object, prompt: Prompt) -> str | None:
+    """What the label lacks for a built-in reward, if anything."""
+    if label is None:
+        return no_label(prompt)
+    if not isinstance(label, str | int | float | Decimal):
+        return (
+            f"a label that is text or a number, not {shown(label)}; "
+            "a function of your own can take any label"
+        )
+    return None
+
+
+class ExactReward(Rule):
+    def _unmet_need(self, prompt: Prompt) -> str | None:
+        return unusable(prompt.label, prompt)
+
+    def _score(self, prompt: Prompt, response: Response) -> bool:
+        return _equals(response.text, prompt.label)
+
+
+class RegexReward(ExactReward):
+    def __init__(self, pattern: str | None) -> None:
+        super().__init__("regex")
+        if not pattern:
+            raise InputError("the reward 'regex' needs a pattern")
+        try:
+            self._pattern = re.compile(pattern)
+        except re.error as error:
+            raise InputError(f"the reward's pattern {pattern!r} is not valid: {error}") from None
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        super().check(prompts)
+        # Among labelled prompts, one whose label was forgotten would reward any answer.
+        unlabelled = [prompt for prompt in prompts if prompt.label is None]
+        if 0 < len(unlabelled) < len(prompts):
+            raise InputError(
+                f"{unlabelled[0].source}: this prompt has no label but others do; "
+                "the reward 'regex' needs a label on every prompt or on none"
+            )
+        if unlabelled:
+            _log.warning(
+                "No prompt has a label, so the reward 'regex' scores any match as 1. "
+                "If one of the columns (%s) has the answers, name it with label_key.",
+                listed(unlabelled[0].extra),
+            )
+
+    def _unmet_need(self, prompt: Prompt) -> str | None:
+        return None if prompt.label is None else super()._unmet_need(prompt)
+
+    def _score(self, prompt: Prompt, response: Response) -> bool:
+        matches = list(self._pattern.finditer(response.text))
+        if prompt.label is None or not matches:
+            return bool(matches)
+        # A pattern such as `\d*` also matches nothing at the very end.
+        last = next((match for match in reversed(matches) if match[0]), matches[-1])
+        groups = [group for group in last.groups() if group is not None]
+        return _equals(groups[-1] if groups else last[0], prompt.label)

@@ -1,0 +1,212 @@
+"""Play a prompt's episodes side by side, and score them."""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rl_envs._calls import Calls, all_of
+from rl_envs._chat.chat import Chat, Codec
+from rl_envs._chat.conversation import Conversation, Response, is_too_long
+from rl_envs._chat.template import Template
+from rl_envs._episode import Episode, Generate
+from rl_envs._errors import CallError, InputError
+from rl_envs._prompts.file import to_check
+from rl_envs._prompts.messages import Message, as_messages
+from rl_envs._prompts.prompt import Prompt
+from rl_envs._rewards.base import Attempt
+from rl_envs._rules import record_fault
+from rl_envs._sessions import EnvSession, Session, ToolSession, is_async_env
+from rl_envs._task import CONCURRENCY, TIMEOUT, Task, rules_of
+from rl_envs._tools.formats import ToolFormat
+
+
+@dataclass(frozen=True)
+class _Opening:
+    """What a prompt's episodes start from. It has no tokens if the environment may replace it."""
+
+    template: Template | None
+    content: str | list[Message]
+    tokens: list[int] | None
+
+
+class Runner:
+    """Turns prompts into scored episodes, given an async function that continues token ids.
+
+    Args:
+        seed: With a prompt's count, an episode's index and the turn, it decides each answer's seed.
+        max_new_tokens: For each turn.
+        timeout: Seconds for one call of a reward, a tool or an environment.
+        on_error: `stop` raises `InputError` if such a call fails or times out. `skip` leaves that
+            episode without a reward. A tool's exception is neither: it goes back to the model.
+        concurrency: The most environments, episodes with tools and async rewards under way at once.
+        main_thread: If the event loop is on another thread, an executor whose work the main
+            thread does. Plain rewards are submitted to it.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        chat: Chat,
+        *,
+        seed: int = 0,
+        max_new_tokens: int = 256,
+        max_turns: int = 8,
+        timeout: float = TIMEOUT,
+        on_error: Literal["stop", "skip"] = "stop",
+        concurrency: int = CONCURRENCY,
+        main_thread: Executor | None = None,
+    ) -> None:
+        if on_error not in ("stop", "skip"):
+            raise InputError(f"on_error must be 'stop' or 'skip', not {on_error!r}")
+        if not (min(max_new_tokens, max_turns, concurrency) >= 1 and timeout > 0):
+            raise InputError("max_new_tokens, max_turns, timeout and concurrency must be positive")
+        self._rules, self._codec, self._seed = rules_of(task), Codec(chat), seed
+        tools = self._rules.tools
+        self._max_new_tokens, self._max_turns = max_new_tokens, max_turns
+        self._skips, self._calls = on_error == "skip", Calls(timeout, concurrency, main_thread)
+        self._format = None if tools is None else ToolFormat(self._codec, tools.schemas)
+
+    def check(self, *files: Sequence[Prompt]) -> None:
+        """Raise `InputError` for the first prompt that the template refuses, or that cannot fit."""
+        for file in files:
+            for prompt in to_check(file):
+                self._opening(prompt)
+
+    async def play(
+        self, prompt: Prompt, generate: Generate, *, count: int, group_size: int = 1
+    ) -> list[Episode]:
+        """A group of scored episodes. Await many prompts' at once, on one event loop.
+
+        `count` is how many prompts the run drew before this one. Nothing else sets one call
+        apart from another, so calls may be made in any order, on any rank, or again.
+        """
+        self._rules.check_one(prompt)
+        opening = self._opening(prompt)
+        episodes = [Episode(prompt) for _ in range(group_size)]
+        responses = await all_of(
+            self._play(episode, opening, generate, (self._seed, count, index))
+            for index, episode in enumerate(episodes)
+        )
+        group = [
+            (episode, Attempt(response, episode.messages, episode.turns))
+            for episode, response in zip(episodes, responses, strict=True)
+            if response is not None
+        ]
+        await self._rules.score(group, self._calls, skips=self._skips)
+        return episodes
+
+    def _opening(self, prompt: Prompt) -> _Opening:
+        content, options = prompt.content, prompt.chat_template_kwargs
+        if self._format is not None and self._rules.tools is not None:
+            content = self._format.introduced(content)
+            options = {**options, "tools": self._rules.tools.schemas}
+        try:
+            template = self._codec.template(options)
+            if hasattr(self._rules.env, "reset"):
+                return _Opening(template, content, None)
+            tokens = self._codec.encode(content, template)
+        except InputError as error:
+            raise InputError(f"{prompt.source}: {error}") from None
+        if not 0 < len(tokens) <= self._codec.max_length - self._max_new_tokens:
+            raise InputError(
+                f"{prompt.source}: the prompt has {len(tokens):,} tokens. It needs at least one, "
+                f"and with max_new_tokens ({self._max_new_tokens:,}) must fit the model's context "
+                f"of {self._codec.max_length:,}"
+            )
+        return _Opening(template, content, tokens)
+
+    def _session(self, episode: Episode, place: tuple[int, ...]) -> Session:
+        rules = self._rules
+        if rules.env is not None and rules.make_env is not None:
+            # NumPy and others take seeds of 32 bits at most.
+            seeds = _seed_of(*place) % 2**31, _seed_of(*place[:-1]) % 2**31
+            make = rules.make_env.bound(episode.prompt, rules.env_keywords(episode.prompt, *seeds))
+            return EnvSession(episode, make, is_async_env(rules.env), self._calls)
+        if rules.tools is not None and self._format is not None:
+            return ToolSession(episode, rules.tools, self._format, self._calls)
+        return Session()
+
+    async def _play(
+        self, episode: Episode, opening: _Opening, generate: Generate, place: tuple[int, ...]
+    ) -> Response | None:
+        """Fill in the episode, and give its last response unless there is none to score."""
+        session = self._session(episode, place)
+        try:
+            async with nullcontext() if type(session) is Session else self._calls.slots, session:
+                conversation = self._begin(episode, opening, await session.open())
+                if conversation is None:
+                    episode.ended = "long_observation"
+                    return None
+                episode.segments = conversation.segments
+                return await self._take_turns(episode, conversation, session, generate, place)
+        except CallError as error:
+            if not self._skips:
+                raise
+            episode.ended = "error"
+            record_fault(episode, error)
+            return None
+
+    def _begin(
+        self, episode: Episode, opening: _Opening, own: str | list[Message] | None
+    ) -> Conversation | None:
+        codec, content, tokens = self._codec, opening.content, opening.tokens
+        episode.messages = list(as_messages(content if own is None else own))
+        if is_too_long(codec, episode.messages) and (own is not None or tokens is None):
+            return None
+        if own is not None:
+            content, tokens = codec.vocabulary.as_text(own), None
+        try:
+            tokens = tokens or codec.encode(content, opening.template)
+            if not tokens:
+                raise InputError("it is empty")
+        except InputError as error:
+            raise CallError(f"{episode.prompt.source}: the opening: {error}") from None
+        conversation = Conversation(codec, opening.template, content, tokens)
+        return conversation if conversation.room > 0 else None
+
+    async def _take_turns(
+        self,
+        episode: Episode,
+        conversation: Conversation,
+        session: Session,
+        generate: Generate,
+        place: tuple[int, ...],
+    ) -> Response:
+        turn = 0
+        while True:
+            limit = min(self._max_new_tokens, conversation.room)
+            answer = await generate(conversation.context.copy(), _seed_of(*place, turn), limit)
+            turn += 1
+            where = f"{episode.prompt.source}: turn {turn}"
+            _check_answer(answer, where)
+            response = conversation.add_answer(answer)
+            episode.response = response.text
+            episode.messages.append({"role": "assistant", "content": response.text})
+            step = await session.step(response, turn, turn == self._max_turns)
+            episode.messages += as_messages(step.observation)
+            if step.done or turn == self._max_turns:
+                episode.ended = "done" if step.done else "max_turns"
+                return response
+            try:
+                ending = conversation.add_observation(step.observation)
+            except InputError as error:
+                raise CallError(f"{where}: the observation: {error}") from None
+            if ending is not None:
+                episode.ended = ending
+                return response
+
+
+def _seed_of(*path: int) -> int:
+    return int.from_bytes(hashlib.sha256(repr(tuple(map(int, path))).encode()).digest()[:7])
+
+
+def _check_answer(answer: Any, where: str) -> None:
+    for name in ("log_probs", "kept_ids"):
+        values = getattr(answer, name, None)
+        if values is not None and len(values) != len(answer.tokens):
+            raise InputError(
+                f"{where}: the sampler gave {len(answer.tokens)} tokens, but {len(values)} {name}"
+            )

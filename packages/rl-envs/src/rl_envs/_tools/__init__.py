@@ -1,0 +1,1 @@
+"""Python functions that the model may call."""

@@ -1,0 +1,122 @@
+"""Tools' schemas, and calls of them by name."""
+
+import functools
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from rl_envs._errors import InputError, listed, suggestion
+from rl_envs._user_code import Loader, defined_in, is_module
+
+Reply = tuple[str, bool]
+"""What the model is told, and whether that is an error."""
+
+
+class Toolbox:
+    def __init__(self, tools: str | Sequence[Callable[..., Any]], loader: Loader) -> None:
+        from pydantic import ConfigDict, validate_call
+
+        functions = _functions(tools, loader)
+        # Models write "3" for 3. Unchecked, a tool that adds would join the two as text.
+        checked = validate_call(
+            config=ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+        )
+        self.schemas, self._functions = [], {}
+        for name, function in functions.items():
+            try:
+                self.schemas.append(_schema(name, function))
+                self._functions[name] = checked(_as_function(function))
+            except Exception as error:  # Of transformers, pydantic or the annotations.
+                raise InputError(f"the tool {name!r} cannot be described: {error}") from None
+
+    def bound(
+        self, name: str, arguments: Mapping[str, Any]
+    ) -> Callable[[], Reply | Awaitable[Reply]]:
+        """The call, which turns any fault of the model's or the tool's into a reply."""
+        if (function := self._functions.get(name)) is None:
+            known = f"{suggestion(name, self._functions)}; the tools are {listed(self._functions)}"
+            return lambda: (f"Error: there is no tool {name!r}{known}", True)
+
+        async def awaited(result: Awaitable[Any] | None = None) -> Reply:
+            try:
+                return _reply(await (result or function(**arguments)))
+            except (Exception, SystemExit) as error:
+                return _complaint(error)
+
+        def plain() -> Reply | Awaitable[Reply]:
+            try:
+                result = function(**arguments)
+                return awaited(result) if inspect.isawaitable(result) else _reply(result)
+            except (Exception, SystemExit) as error:
+                return _complaint(error)
+
+        return awaited if inspect.iscoroutinefunction(function) else plain
+
+
+def _functions(tools: str | Sequence[Callable[..., Any]], loader: Loader) -> dict[str, Any]:
+    if not isinstance(tools, str):
+        functions = {getattr(tool, "__name__", type(tool).__name__): tool for tool in tools}
+        if len(functions) < len(tools):
+            raise InputError("two of the tools have the same name")
+    elif not is_module(tools):
+        raise InputError(f"tools must name a Python file, such as 'tools.py', not {tools!r}")
+    else:
+        module = loader.module(tools, "tools")
+        if hasattr(module, "__all__"):
+            functions = {name: getattr(module, name, None) for name in module.__all__}
+        else:
+            functions = defined_in(module)
+    functions = {n: f for n, f in functions.items() if callable(f) and not inspect.isclass(f)}
+    if not functions:
+        raise InputError(f"tools {tools!r} has no public function")
+    return functions
+
+
+def _as_function(tool: Callable[..., Any]) -> Callable[..., Any]:
+    """pydantic takes only functions and methods, and `functools.cache` makes neither."""
+    if inspect.isfunction(tool) or inspect.ismethod(tool):
+        return tool
+    return functools.wraps(tool)(lambda *values, **keywords: tool(*values, **keywords))
+
+
+def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    """transformers' schema. It wants a hint and a line for each parameter, so gaps are filled."""
+    from transformers.utils.chat_template_utils import (
+        get_json_schema,
+        parse_google_format_docstring,
+    )
+
+    summary, lines, returns = parse_google_format_docstring(inspect.getdoc(function) or name)
+    signature = inspect.signature(function, eval_str=True)
+    parameters = [
+        p.replace(annotation=Any) if p.annotation is p.empty else p
+        for p in signature.parameters.values()
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    arguments = "".join(f"    {p.name}: {(lines or {}).get(p.name, p.name)}\n" for p in parameters)
+
+    stand_in: Any = lambda: None  # noqa: E731
+    stand_in.__name__, stand_in.__signature__ = name, inspect.Signature(parameters)
+    stand_in.__annotations__ = {p.name: p.annotation for p in parameters}
+    stand_in.__doc__ = f"{summary}\n\nArgs:\n{arguments}" if parameters else summary
+    schema = get_json_schema(stand_in)
+    if returns:
+        schema["function"]["return"] = {"description": returns}
+    return schema
+
+
+def _reply(result: Any) -> Reply:
+    text = (
+        result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    )
+    return text, False
+
+
+def _complaint(error: BaseException) -> Reply:
+    from pydantic import ValidationError
+
+    if isinstance(error, ValidationError):
+        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        return f"Error: {'; '.join(faults)}", True
+    return f"Error: {type(error).__name__}: {error}", True

@@ -1,0 +1,121 @@
+"""An environment on an OpenEnv server. It needs the `openenv` extra, and not OpenEnv itself."""
+
+import asyncio
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from rl_envs._chat.reasoning import final_part
+from rl_envs._errors import InputError
+from rl_envs._prompts.messages import Message, as_messages
+
+__all__ = ["OpenEnv"]
+
+_LARGEST_MESSAGE = 2**26
+_LONGEST_PAUSE = 1.0
+
+
+class _Refused(RuntimeError):
+    def __init__(self, data: dict[str, Any]) -> None:
+        self.code = data.get("code")
+        details = [f"{error.get('loc')}: {error.get('msg')}" for error in data.get("errors", ())]
+        super().__init__("; ".join([f"{data.get('message')} ({self.code})", *details]))
+
+
+class OpenEnv:
+    """One session over the server's WebSocket, since its HTTP routes keep no state.
+
+    Subclass it, set `url`, and override `action` and `text` where the defaults do not suit.
+    The row's prompt opens the conversation, followed by the first observation.
+
+    Args:
+        reset: A column of keywords for the server's `reset`. Its `seed` is by default the same
+            for all of a prompt's episodes, so that they face the same problem.
+    """
+
+    url = ""
+
+    def __init__(
+        self, prompt: str | list[Message], group_seed: int, reset: dict[str, Any] | None = None
+    ) -> None:
+        if not self.url:
+            raise InputError("subclass OpenEnv, and set url to the server's address")
+        self._prompt, self._options = prompt, {"seed": group_seed, **(reset or {})}
+        self._socket: Any = None
+
+    def action(self, response: str) -> dict[str, Any]:
+        """The server's action: by default, the JSON object in the response.
+
+        A `ValueError` goes back to the model, as does an action that the server finds invalid.
+        """
+        text = final_part(response)
+        action = json.loads(text[text.find("{") : text.rfind("}") + 1] or "null")
+        if not isinstance(action, dict):
+            raise ValueError("write the action as a JSON object")
+        return action
+
+    def text(self, observation: dict[str, Any]) -> str:
+        """What the model reads: by default, the observation's JSON without its metadata."""
+        fields = {key: value for key, value in observation.items() if key != "metadata"}
+        return json.dumps(fields, ensure_ascii=False)
+
+    async def reset(self) -> str | list[Message]:
+        first = self.text((await self._start())["observation"])
+        if isinstance(self._prompt, str):
+            return f"{self._prompt}\n\n{first}"
+        *earlier, last = self._prompt
+        if last["role"] != "user":
+            return [*self._prompt, *as_messages(first)]
+        return [*earlier, {**last, "content": f"{last['content']}\n\n{first}"}]
+
+    async def step(self, response: str) -> tuple[str, float, bool]:
+        try:
+            action = self.action(response)
+        except (ValueError, RecursionError) as error:
+            return f"Error: {error}", 0.0, False
+        try:
+            result = await self._ask("step", action)
+        except _Refused as error:
+            if error.code != "VALIDATION_ERROR":
+                raise
+            return f"Error: {error}", 0.0, False
+        return self.text(result["observation"]), result.get("reward") or 0.0, result["done"]
+
+    async def close(self) -> None:
+        from websockets.exceptions import ConnectionClosed
+
+        if self._socket is not None:
+            with suppress(ConnectionClosed):
+                await self._socket.send('{"type": "close"}')
+            await self._socket.close()
+
+    async def _start(self) -> dict[str, Any]:
+        """Open a session, waiting for one if the server has as many as it allows."""
+        from websockets.asyncio.client import connect
+
+        address = re.sub("^http", "ws", self.url.rstrip("/").removesuffix("/ws")) + "/ws"
+        pause = 0.02
+        while True:
+            # No pings or time limits of its own: the loop may stand still while a model runs.
+            self._socket = await connect(
+                address, max_size=_LARGEST_MESSAGE, ping_interval=None, open_timeout=None
+            )
+            try:
+                return await self._ask("reset", self._options)
+            except _Refused as error:
+                if error.code != "CAPACITY_REACHED":
+                    raise
+            await self._socket.close()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
+        from websockets.exceptions import ConnectionClosed
+
+        with suppress(ConnectionClosed):  # The server's reason may be waiting to be read.
+            await self._socket.send(json.dumps({"type": kind, "data": data}))
+        reply = json.loads(await self._socket.recv())
+        if reply["type"] == "error":
+            raise _Refused(reply["data"])
+        return reply["data"]

@@ -1,0 +1,29 @@
+"""For a trainer's other inputs, such as rollouts or a loss: the readers and loader used here."""
+
+from rl_envs._calls import all_of, outside_any_loop
+from rl_envs._errors import described, escaped, listed, shown, suggestion
+from rl_envs._files.columns import canonical, check_distinct, lookup
+from rl_envs._files.json_rows import JsonRows
+from rl_envs._files.parquet_rows import ParquetRows
+from rl_envs._files.reading import UserFile, read_file
+from rl_envs._files.rows import Row
+from rl_envs._user_code import load_named
+
+__all__ = [
+    "JsonRows",
+    "ParquetRows",
+    "Row",
+    "UserFile",
+    "all_of",
+    "canonical",
+    "check_distinct",
+    "described",
+    "escaped",
+    "listed",
+    "load_named",
+    "lookup",
+    "outside_any_loop",
+    "read_file",
+    "shown",
+    "suggestion",
+]

@@ -1,0 +1,225 @@
+import datetime
+import random
+
+import pytest
+from envs_models import (
+    CHATML,
+    LLAMA,
+    QWEN2,
+    QWEN3,
+    SPECIAL,
+    Script,
+    ids,
+    make_tokenizer,
+    play,
+    row,
+    spelt,
+)
+
+from rl_envs import Chat, InputError, Prompt, Runner, Task
+
+NUMBERED = CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index if m.role == 'user' }}")
+FORGETFUL = CHATML.replace("in messages", "in messages[-9:]")
+CENSORING = CHATML.replace("m.content", "m.content | replace('secret', '')")
+
+
+def saying(*observations):
+    class Env:
+        def __init__(self):
+            self.left = list(observations)
+
+        def step(self, response):
+            return (self.left.pop(0), 0, False) if self.left else ("", 1, True)
+
+    return Task(env=Env)
+
+
+def rendered(tokenizer, messages, **options):
+    return tokenizer.apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True, **options
+    )
+
+
+@pytest.mark.parametrize("template", [CHATML, QWEN2, LLAMA], ids=["chatml", "qwen2", "llama"])
+def test_sampled_ids_stay_as_they_are_in_the_templates_text(template):
+    tokenizer = make_tokenizer(template)
+    replies = [
+        [*spelt(tokenizer, text), tokenizer.eos_token_id] for text in ("hello", "guess", "é")
+    ]
+    assert len(replies[0]) > len(ids(tokenizer, "hello")) + 1
+    script = Script(tokenizer, *replies)
+    two = [{"role": "tool", "content": "a"}, {"role": "tool", "content": "b"}]
+    [episode] = play(saying("Wrong", two), script)
+
+    turns = [1, 3, 6]
+    assert script.contexts == [rendered(tokenizer, episode.messages[:end]) for end in turns]
+    [segment] = episode.segments
+    start = len(segment.tokens) - segment.response_length
+    mask, log_probs, kept = [0] * segment.response_length, [], [()] * segment.response_length
+    for turn, ((context, _, _), reply) in enumerate(zip(script.asked, replies, strict=True), 1):
+        assert segment.tokens[: len(context) + len(reply)] == context + reply
+        span = slice(len(context) - start, len(context) - start + len(reply))
+        mask[span], kept[span] = [1] * len(reply), [[token] for token in reply]
+        log_probs += [0] * (span.start - len(log_probs))
+        log_probs += [-turn - index / 100 for index in range(len(reply))]
+    assert (segment.loss_mask, segment.log_probs, segment.kept_ids) == (mask, log_probs, kept)
+    assert [(a.version, a.routing) for a in episode.answers] == [
+        (7, f"turn {n}") for n in (1, 2, 3)
+    ]
+
+
+def test_a_turn_that_is_cut_short_is_closed_by_masked_ids():
+    tokenizer = make_tokenizer()
+    [episode] = play(saying("No"), Script(tokenizer, "xyz", "x"), max_new_tokens=2)
+    [segment] = episode.segments
+    pairs = zip(segment.tokens[-segment.response_length :], segment.loss_mask, strict=True)
+    masked = tokenizer.decode([token for token, trained in pairs if not trained])
+    assert masked == "<|im_end|>\n<|im_start|>user\nNo<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_white_space_that_the_template_would_trim_is_kept():
+    script = Script(make_tokenizer(LLAMA), " a \n")
+    [episode] = play(saying("No"), script)
+    assert len(episode.segments) == 1
+    assert "\n a \n<|eot_id|><|start_header_id|>user" in script.contexts[1]
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "segments"),
+    [
+        (QWEN3, "<think>\nhm\n</think>\n\nhello", 7),
+        (NUMBERED, "hello", 7),
+        (FORGETFUL, "hello", 7),
+        (CENSORING, "a secret", 7),
+        (CENSORING, "hello", 1),
+    ],
+    ids=["qwen3", "numbered", "forgetful", "censoring", "nothing to censor"],
+)
+def test_each_turn_is_a_segment_where_the_template_rewrites_history(template, reply, segments):
+    tokenizer = make_tokenizer(template)
+    script = Script(tokenizer, reply)
+    [episode] = play(saying(*["Wrong"] * 6), script)
+    assert script.contexts == [rendered(tokenizer, episode.messages[:n]) for n in range(1, 14, 2)]
+    assert (len(episode.segments), episode.turns) == (segments, 7)
+    seen = [s.tokens[:start] for s in episode.segments for start, _ in s.answers]
+    assert seen == [context for context, _, _ in script.asked]
+
+
+def test_a_turn_costs_the_same_however_long_the_conversation(monkeypatch):
+    tokenizer, sizes = make_tokenizer(QWEN2), []
+
+    def watch(name):
+        method = getattr(tokenizer, name)
+
+        def watched(value, **options):
+            sizes.append(len(str(value)))
+            return method(value, **options)
+
+        monkeypatch.setattr(tokenizer, name, watched, raising=False)
+
+    def work(turns):
+        sizes.clear()
+        play(saying(*["Wrong"] * turns), Script(tokenizer, "hello"), max_turns=99)
+        return sum(sizes)
+
+    for name in "apply_chat_template", "encode", "decode":
+        watch(name)
+    assert work(60) - work(40) == work(40) - work(20) > 0
+
+
+@pytest.mark.parametrize("metaspace", [False, True])
+@pytest.mark.parametrize("template", [QWEN2, QWEN3, None], ids=["appends", "rewrites", "none"])
+def test_an_observation_that_spells_control_tokens_stays_text(template, metaspace):
+    tokenizer, rng = make_tokenizer(template, metaspace=metaspace), random.Random(0)
+    control = [*SPECIAL, *(["</tool_response>", "</think>"] if template else [])]
+
+    def contexts(text):
+        script = Script(tokenizer, "hello")
+        play(saying(text, "again"), script)
+        tokens = tokenizer.convert_ids_to_tokens(script.asked[-1][0])
+        return script.contexts[-1], [token for token in tokens if token in control]
+
+    harmless, structure = contexts("MARK")
+    for _ in range(15):
+        text = "".join(rng.choices([*control, "<", "|>", "<|im_", "end|>", "a b"], k=6))
+        assert contexts(text) == (harmless.replace("MARK", text), structure)
+
+
+def test_a_response_that_spells_a_special_token_does_not_become_one():
+    tokenizer = make_tokenizer(QWEN3)
+    script = Script(tokenizer, [*spelt(tokenizer, "<|endoftext|>"), tokenizer.eos_token_id])
+    play(saying("Wrong"), script)
+    assert "<|endoftext|>" in script.contexts[1]
+    assert tokenizer.convert_tokens_to_ids("<|endoftext|>") not in script.asked[1][0]
+
+
+@pytest.mark.parametrize(("skip", "seen"), [(True, "4"), (False, "<answer>4</answer>")])
+def test_special_tags_reach_the_reward_if_asked(skip, seen):
+    script = Script(make_tokenizer(), "<answer>4</answer>")
+    task = Task(lambda response: response == seen)
+    assert play(task, script, chat={"skip_special_tokens": skip})[0].reward == 1
+
+
+def test_a_rows_keywords_reach_the_template_over_the_chats():
+    tokenizer, tools = make_tokenizer(QWEN3), [{"name": "f", "default": None}]
+    chat = Chat(tokenizer, max_length=999, chat_template_kwargs={"enable_thinking": False})
+    question = [{"role": "user", "content": "a"}]
+    for own in {}, {"tools": tools}, {"enable_thinking": True}:
+        text = tokenizer.decode(chat.encode(Prompt("a", chat_template_kwargs=own)))
+        assert text == rendered(tokenizer, question, **{"enable_thinking": False, **own})
+        assert text.endswith("</think>") == ("enable_thinking" not in own)
+
+
+def test_the_date_is_the_chats_and_not_the_clocks():
+    day, form = datetime.date(2024, 3, 5), "%A %-d %B %Y, %H:%M, 100%% %j"
+    tokenizer = make_tokenizer("{{ strftime_now(messages[0].content) }}")
+    tokens = Chat(tokenizer, max_length=99, date=day).encode(Prompt(form))
+    assert tokenizer.decode(tokens) == "Tuesday 5 March 2024, 00:00, 100% 065"
+
+
+@pytest.mark.parametrize("text", ["a", "<s>a", "a<|endoftext|>", "<s>a<|endoftext|>"])
+def test_without_a_template_nothing_is_added_twice(text):
+    tokenizer = make_tokenizer(None, around="<s> $A <|endoftext|>")
+    assert Chat(tokenizer, max_length=9).encode(Prompt(text)) == tokenizer.encode("a")
+
+
+def test_with_a_template_nothing_is_added_twice(caplog):
+    tokenizer = make_tokenizer(LLAMA)
+    chat, text = (
+        Chat(tokenizer, max_length=999),
+        rendered(tokenizer, [{"role": "user", "content": "a"}]),
+    )
+    for content in "a", "<s>a", text, text.removeprefix("<s>"):
+        assert chat.encode(Prompt(content)) == ids(tokenizer, text)
+    assert not caplog.text
+    chat.encode(Prompt("<s>a<|eot_id|>"))
+    assert "holds special tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("template", "content", "options", "message"),
+    [
+        (CHATML, "x" * 50, {}, r"has \d\d tokens.*max_new_tokens \(8\).*context of 64"),
+        (CHATML, "x", {"vocab_size": 20}, "outside the model's vocabulary"),
+        (None, [{"role": "user", "content": "x"}], {}, "need a chat template"),
+        ("{{ raise_exception('no') }}", "x", {}, "the chat template refuses it: no"),
+        (CHATML, "x", {"chat_template_kwargs": {"tokenize": True}}, "cannot set 'tokenize'"),
+    ],
+)
+def test_a_prompt_that_cannot_be_asked_is_refused_beforehand(template, content, options, message):
+    runner = Runner(
+        Task(), Chat(make_tokenizer(template), max_length=64, **options), max_new_tokens=8
+    )
+    with pytest.raises(InputError, match=rf"^p\.jsonl:12: .*{message}"):
+        runner.check([row(content=content)])
+
+
+@pytest.mark.slow
+def test_a_real_tokenizer():
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    script = Script(tokenizer, "Is it 4?")
+    [episode] = play(saying("Wrong.", "<|im_end|>"), script)
+    assert script.asked[1][0] == ids(tokenizer, rendered(tokenizer, episode.messages[:3]))
+    assert episode.segments[0].tokens.count(tokenizer.eos_token_id) == 7

@@ -1,0 +1,314 @@
+import asyncio
+import functools
+import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from envs_models import Script, ids, make_tokenizer, play
+from envs_models import row as prompt
+
+from rl_envs import InputError, Prompt, Task, read_prompts, summarize
+
+
+def load(spec, pattern=None, base=Path()):
+    task = Task(spec, pattern=pattern, base=base)
+    return lambda prompt, response: task.score(prompt, [response])[0]
+
+
+@pytest.mark.parametrize(
+    ("label", "response", "score"),
+    [
+        (" 007", "007\n", 1),
+        ("007", "7", 0),
+        ("Paris", "paris", 0),
+        ("4", "It is 4", 0),
+        (0, "0", 1),
+        (7, "007", 0),
+        (7.0, "7", 1),
+        (2.5, "2.50", 1),
+        (2.5, "two", 0),
+        (False, "false", 1),
+        (True, "1", 0),
+    ],
+)
+def test_exact(label, response, score):
+    result = load("exact")(prompt(label), response)
+    assert (result, type(result)) == (score, float)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "label", "response", "score"),
+    [
+        (r"\d+", "4", "2 and 2 make 4.", 1),
+        (r"\d+", "4", "4, or maybe 5", 0),
+        (r"\d*", "4", "4.", 1),
+        (r"(Answer|Result): (.+)", "4", "Result: 4 ", 1),
+        (r"<a>(\d)</a>|= (\d)", "4", "<a>4</a>", 1),
+        (r"\d+", "4", "four", 0),
+        (r"^<think>", None, "<think>", 1),
+        (r"^<think>", None, "4", 0),
+    ],
+)
+def test_regex(pattern, label, response, score):
+    assert load("regex", pattern)(prompt(label), response) == score
+
+
+@pytest.mark.parametrize(
+    ("label", "response", "score"),
+    [
+        (r"\frac{1}{2}", "So it is 0.5", 1),
+        ("1/2", r"First 3, then \boxed{\frac{2}{4}}", 1),
+        (r"2\sqrt{3}", r"$\sqrt{12}$", 1),
+        (r"2\sqrt{3}", "2", 0),
+        (r"It follows that $x = \boxed{9}$.", "9", 1),
+        ("$x + 1$", "$1 + x$", 1),
+        ("Half of 48 is 24.\n#### 1,072", "She sold 1072", 1),
+        (18, "The answer is 18.", 1),
+        (1e-05, "0.00001", 1),
+        ("4", "5", 0),
+        ("4", "", 0),
+        # Only the final answer is judged.
+        (42, r"<think>It is \boxed{42}.</think> I cannot tell.", 0),
+        (42, r"<think>It is \boxed{42}. Or", 0),
+        (42, r"It is \boxed{42}.</think> No: 41", 0),
+        (42, r"<think>\boxed{41}</think> It is 42.", 1),
+        (42, r"Is it \boxed{42}? No. Answer: 41", 0),
+        (42, "Is it \\boxed{41}? No.\n**Answer:** 42", 1),
+        (42, "Is it \\boxed{41}? No.\n#### 42", 1),
+        (42, r"The final answer is $41$. I hope. No, \boxed{42}", 1),
+        (42, r"\boxed{42} <answer>41</answer>", 0),
+        (42, r"<answer>It is 42</answer> after 3 tries", 1),
+        (r"2\sqrt{3}", r"\boxed{2} <answer>\sqrt{12}</answer>", 1),
+        (42, "\\boxed{42}. This answer is right in 3 ways.\n#### 1. Check", 1),
+        # Numbers compare relatively.
+        *((label, "4 × 10⁻⁷", 0) for label in ("0.0000001", 1e-7, "1e-7", "4", "0")),
+        *((label, r"\boxed{4 \times 10^{-7}}", 0) for label in ("0.0000001", 1e-7, "10^{-7}")),
+        *((1e-7, answer, 1) for answer in ("1e-7", "1 x 10^-7", "$10^{-7}$", "0.0000001")),
+        ("10^{-20}", r"$\frac{2}{3} \cdot 10^{-20}$", 0),
+        ("(0.0000001, 2)", "$(0.0000004, 2)$", 0),
+        ("4.5e33", r"$4.5 \times 10^{33}$", 1),
+        (r"\frac{1}{3}", "0.33333333", 1),
+        (r"\frac{1}{3}", "0.333333", 1),
+        (r"\frac{1}{3}", "0.333", 0),
+        (r"\frac{1000000}{3}", "333333.33", 1),
+        (1000000.0, "1000001", 0),
+        (1234567.5, "1234568", 0),
+        ("2^{100}", "$2^{100} + 1$", 0),
+        # As AIME, AMC, MATH, OlympiadBench and Skywork-OR1 spell their labels.
+        ("025", "25", 1),
+        (27.0, r"\boxed{27}", 1),
+        (r"10,\!080", "10080", 1),
+        (r"\$18.90", "18.9", 1),
+        (r"90^\circ", "90", 1),
+        (r"12.5\%", "0.125", 1),
+        (r"\text{Evelyn}", r"\boxed{Evelyn}", 1),
+        (r"\left( 3, \frac{\pi}{2} \right)", r"\boxed{(3, \pi/2)}", 1),
+        (r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", r"$\begin{pmatrix}1\\2\end{pmatrix}$", 1),
+        (["$2^{n}$"], r"\boxed{2^n}", 1),
+        ('["15625"]', "$5^6$", 1),
+    ],
+)
+def test_math(label, response, score):
+    assert load("math")(prompt(label), response) == score
+
+
+def test_math_off_the_main_thread():
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(load("math"), prompt(), "$2^2$").result() == 1
+
+
+def test_math_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    with pytest.raises(InputError, match="`math` extra"):
+        load("math")
+
+
+def test_a_function_gets_the_keywords_that_it_takes():
+    calls = []
+
+    def some(response, /, level, *, scale=2):
+        return len(response) * level * scale
+
+    row = prompt(Level=3, response="a column of that name")
+    assert load(some)(row, "ab") == 12
+    assert load(functools.partial(some, scale=1))(row, "ab") == 6
+    load(lambda **keywords: calls.append(keywords) or 0)(row, "ab")
+    assert calls == [{"prompt": "2+2?", "response": "ab", "label": "4", "level": 3, "Level": 3}]
+
+
+def test_verls_form():
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+        right = data_source == "sums" and solution_str == ground_truth
+        return {"score": right + extra_info.get("bonus", 0), "pred": solution_str}
+
+    reward = load(compute_score)
+    assert reward(prompt(data_source="sums", extra_info={"bonus": 2}), "4") == 3
+    assert reward(prompt(data_source="sums", extra_info=None), "4") == 1
+    assert reward(prompt(data_source="sums"), "5") == 0
+
+
+def test_trls_form(tmp_path):
+    calls = []
+
+    def accuracy(prompts, completions, solution, **_):
+        calls.append((prompts, completions, solution))
+        return [0.25 for _ in completions]
+
+    (tmp_path / "p.csv").write_text("Prompt,Solution\n2+2?,004\n")
+    chat = [{"role": "user", "content": "2+2?"}]
+    for row in (*read_prompts(tmp_path / "p.csv"), prompt(content=chat, solution="4")):
+        assert load(accuracy)(row, "four") == 0.25
+    assert calls == [
+        (["2+2?"], ["four"], ["004"]),
+        ([chat], [[{"role": "assistant", "content": "four"}]], ["4"]),
+    ]
+
+
+def test_a_coroutine_and_a_numpy_result():
+    async def judge(response):
+        return np.float32(0.5)
+
+    assert load(judge)(prompt(), "") == 0.5
+    assert load(lambda response: asyncio.run(judge(response)))(prompt(), "") == 0.5
+
+
+def test_a_function_cannot_change_the_prompt():
+    reward, row = load(lambda response, cases: cases.pop()), prompt(cases=[1, 2])
+    assert [reward(row, ""), reward(row, "")] == [2, 2]
+
+
+@pytest.mark.parametrize("result", [math.nan, math.inf, 1e39, "1", [1.0], {"acc": 1}, 1j])
+def test_a_result_that_is_no_finite_number(result):
+    with pytest.raises(InputError, match=r"^p\.jsonl:12: .* not a finite number, .* 'four'"):
+        load(lambda response: result)(prompt(), "four")
+
+
+@pytest.mark.parametrize(
+    ("spec", "pattern", "row", "message"),
+    [
+        ("exact", None, prompt(None, gold="4"), "needs a label.*'gold'.*label_key"),
+        ("math", None, prompt(None), "needs a label"),
+        ("exact", None, prompt(["4", "four"]), "text or a number"),
+        ("regex", r"\d", prompt(None), "no label but others do"),
+        (lambda response, label: 1 / 0, None, prompt(None), "needs a label"),
+        (lambda response, level: 1 / 0, None, prompt(levels=1), "'level' .did you mean 'levels'"),
+    ],
+)
+def test_check_refuses_what_could_not_be_scored(spec, pattern, row, message):
+    reward, good = Task(spec, pattern=pattern), Prompt("1+1?", "2", {"level": 1}, "p.jsonl:1")
+    reward.check([good])
+    with pytest.raises(InputError, match=rf"^p\.jsonl:12: .*{message}"):
+        reward.check([good, row])
+
+
+def test_a_regex_without_labels_says_that_any_match_scores(caplog):
+    Task("regex", pattern=r"\d").check([prompt("2")])
+    assert not caplog.text
+    Task("regex", pattern=r"\d").check([prompt(None, result="2")])
+    assert "scores any match as 1" in caplog.text
+    assert "'result'" in caplog.text
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "envs_reward_neighbour.py").write_text("SCALE = 3\n")
+    (tmp_path / "math.py").write_text(
+        "\ufeffimport math\r\n"
+        "from envs_reward_neighbour import SCALE\r\n"
+        "def score(response):\r\n"
+        "    return SCALE * math.sqrt(int(response))\r\n",
+        encoding="utf-8",
+    )
+    (tmp_path / "broken.py").write_text("x = 1\ndef score(:\n")
+    (tmp_path / "script.py").write_text("import sys\nsys.exit(2)\n")
+    return tmp_path
+
+
+def test_a_function_in_a_file(folder):
+    reward = load("math.py:score", base=folder)
+    assert reward(prompt(), "4") == 6
+    with pytest.raises(InputError, match=r"^p\.jsonl:12: .*ValueError.*\(math\.py:4\).*'four'"):
+        reward(prompt(), "four")
+
+
+@pytest.mark.parametrize(
+    ("spec", "pattern", "message"),
+    [
+        ("exakt", None, "did you mean 'exact'"),
+        ("math.py", None, "file.py:function"),
+        ("regex", None, "needs a pattern"),
+        ("regex", "(", "is not valid"),
+        ("exact", r"\d", "only for the reward 'regex'"),
+        ("none.py:score", None, "No such file"),
+        ("math.py:scor", None, "did you mean 'score'"),
+        ("broken.py:score", None, "SyntaxError.*line 2"),
+        ("script.py:score", None, "SystemExit"),
+        (lambda text, label: 1, None, "must be named 'response'"),
+    ],
+)
+def test_a_bad_reward_is_refused_on_loading(folder, spec, pattern, message):
+    with pytest.raises(InputError, match=message):
+        load(spec, pattern, folder)
+
+
+def test_trls_form_sees_the_whole_group():
+    def majority(completions, **_):
+        return np.array([completions.count(one) / len(completions) for one in completions])
+
+    assert Task(majority).score(prompt(), list("aaba")) == [0.75, 0.75, 0.25, 0.75]
+    with pytest.raises(InputError, match=r"returned \[1\], not a list of 2 scores"):
+        Task(lambda completions: [1]).score(prompt(), list("ab"))
+
+
+def test_trls_form_gets_the_sampled_ids_and_the_files_columns():
+    seen, tokenizer = {}, make_tokenizer()
+
+    def reward(completion_ids, response, **others):
+        seen.update(others, completion_ids=completion_ids, response=response)
+        return [1, None]
+
+    episodes = play(Task(reward), Script(tokenizer, "a", "b"), prompt(response="own"), group_size=2)
+    assert seen["completion_ids"] == [ids(tokenizer, f"{text}<|im_end|>") for text in "ab"]
+    assert (seen["response"], seen["completions"]) == (["own", "own"], ["a", "b"])
+    assert [episode.reward for episode in episodes] == [1, None]
+
+
+def test_several_rewards_are_weighed_and_named():
+    async def brevity(response):
+        return None if response == "?" else 1 / len(response)
+
+    task = Task(["exact", brevity, brevity], reward_weights=[2, 0.5, 0])
+    episodes = play(task, Script(make_tokenizer(), "4", "five", "?"), group_size=3)
+    assert [episode.reward for episode in episodes] == [2.5, 0.125, None]
+    assert episodes[1].rewards == {"exact": 0, "brevity": 0.25, "brevity_3": 0.25}
+    wanted = {"reward/exact": 0.5, "reward/brevity": 0.625, "no_verdict": 1, "errors": 0}
+    assert wanted.items() <= summarize(episodes).items()
+    with pytest.raises(InputError, match="2 rewards, but 1 reward_weights"):
+        Task(["exact", brevity], reward_weights=[1])
+
+
+def test_math_sees_reasoning_that_the_template_opens():
+    opened = make_tokenizer("{{ messages[0].content }}<think>\n")
+    episodes = play(Task("math"), Script(opened, "4", "5</think>4"), group_size=2)
+    assert [episode.reward for episode in episodes] == [0, 1]
+
+
+def test_a_reward_in_a_module(folder):
+    (folder / "envs_package").mkdir()
+    (folder / "envs_package/rewards.py").write_text("def two(response):\n    return 2\n")
+    sys.path.append(str(folder))
+    assert load("envs_package.rewards:two")(prompt(), "") == 2
+
+
+def test_escape_codes_in_an_error_are_shown_escaped():
+    async def reward(response):
+        await asyncio.sleep(0)
+        raise ValueError(response)
+
+    with pytest.raises(InputError, match=r"ValueError: \\x1b\[2J") as caught:
+        load(reward)(prompt(), "\x1b[2J\x9b\r")
+    assert str(caught.value).isprintable()

@@ -1,0 +1,187 @@
+import json
+import random
+import threading
+import time
+
+import pytest
+from envs_models import CHATML, LLAMA, QWEN2, QWEN3, Script, ids, make_tokenizer, play
+from transformers.utils import get_json_schema
+
+from rl_envs import InputError, Task, summarize
+
+TOOLS = '''
+from __future__ import annotations
+import functools
+from os.path import join
+from typing import Literal
+
+def add(a: int, b: int = 1):
+    """Add two numbers.
+
+    Args:
+        a: One of them.
+        b: The other.
+    """
+    return a + b
+
+async def look(word, where: Literal["here", "there"] = "here"):
+    return {"found": {"x": "é"}[word]}
+
+@functools.cache
+def _hidden(): ...
+'''
+
+
+def add(a: int, b: int = 1):
+    """Add two numbers.
+
+    Args:
+        a: One of them.
+        b: The other.
+    """
+    return a + b
+
+
+def tagged(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def replies(episode):
+    return [message["content"] for message in episode.messages if message["role"] == "tool"]
+
+
+@pytest.fixture
+def task(code):
+    return Task(tools="tools.py", base=code(tools=TOOLS))
+
+
+@pytest.mark.parametrize(
+    ("template", "call"),
+    [
+        (QWEN2, "Let me see.\n" + tagged("add", a=1, b=3)),
+        (QWEN3, f"<think>\n{tagged('look')}\n</think>\n\n{tagged('add', a='3')}"),
+        (
+            QWEN2,
+            "<tool_call>\n<function=add>\n<parameter=a>\n3\n</parameter>\n</function>\n</tool_call>",
+        ),
+        (LLAMA, '{"name": "add", "parameters": {"a": "3"}}'),
+        (LLAMA, '<|python_tag|>{"type": "function", "name": "add", "parameters": {"a": 3}}'),
+    ],
+    ids=["qwen2", "qwen3", "qwen3-coder", "llama", "llama with a tag"],
+)
+def test_a_call_in_the_models_own_format(template, call):
+    tokenizer = make_tokenizer(template)
+    script = Script(tokenizer, call, "4")
+    [episode] = play(Task(tools=[add]), script, chat={"skip_special_tokens": False})
+    assert (replies(episode), episode.reward, episode.ended) == (["4"], 1, "done")
+    assert len(episode.segments) == 1
+    assert script.contexts[1] == tokenizer.apply_chat_template(
+        episode.messages[:3],
+        tools=[get_json_schema(add)],
+        tokenize=False,
+        add_generation_prompt=True,
+    )
+
+
+def test_llamas_end_of_message_closes_the_turn_and_json_may_be_an_answer():
+    tokenizer = make_tokenizer(LLAMA)
+    call = ids(tokenizer, '<|python_tag|>{"name": "add", "parameters": {"a": 3}}<|eom_id|>')
+    [episode] = play(Task(tools=[add]), script := Script(tokenizer, call, '{"name": "Ada"}'))
+    assert "}}<|eom_id|><|start_header_id|>ipython" in script.contexts[1]
+    assert (episode.turns, episode.tool_calls) == (2, 1)
+
+
+def test_a_format_that_the_tokenizer_describes(monkeypatch):
+    tokenizer = make_tokenizer(QWEN2.replace("<tool_call>", "[CALL]"))
+    with pytest.raises(InputError, match="format for tool calls is unknown"):
+        play(Task(tools=[add]), Script(tokenizer, "4"))
+    if not hasattr(tokenizer, "get_response_parser"):
+        pytest.skip("this transformers has no response templates")
+    calls = {"open": "[CALL]", "close": "[END]", "repeats": True, "content": "json"}
+    form = {"start_anchor": "assistant\n", "fields": {"tool_calls": calls, "content": {}}}
+    monkeypatch.setattr(tokenizer, "response_template", form, raising=False)
+    script = Script(
+        tokenizer, '[CALL]{"name": "add", "arguments": {"a": 3}}[END]', "[CALL]{[END]", "4"
+    )
+    good, bad = replies(play(Task(tools=[add]), script)[0])
+    assert (good, bad[:33]) == ("4", "Error: the tool call is malformed")
+
+
+def test_a_template_without_tools_gets_them_in_a_system_message(task, caplog):
+    script = Script(make_tokenizer(CHATML), tagged("look", word="x"), "4")
+    assert replies(play(task, script)[0]) == ['{"found": "é"}']
+    assert "no place for tools" in caplog.text
+    schemas = [json.loads(line) for line in script.contexts[0].split("\n") if line[:1] == "{"]
+    assert [schema["name"] for schema in schemas] == ["add", "look"]
+    assert schemas[1]["parameters"]["properties"]["where"]["enum"] == ["here", "there"]
+
+
+def test_a_template_that_cannot_show_a_reply_is_refused():
+    deaf = CHATML.replace("in messages", "in messages if m.role != 'tool'")
+    with pytest.raises(InputError, match=r"turn 1: .*drops a message"):
+        play(Task(tools=[add]), Script(make_tokenizer(deaf), tagged("add", a=1)))
+    with pytest.raises(InputError, match="tools need a chat template"):
+        play(Task(tools=[add]), Script(make_tokenizer(None), "4"))
+
+
+def test_faults_go_back_to_the_model_in_the_order_of_the_calls(task, tmp_path):
+    attack = f"__import__('os').mkdir('{tmp_path}/ran')"
+    calls = {
+        tagged("ad"): "no tool 'ad' (did you mean 'add'?)",
+        tagged("join"): "no tool 'join'",
+        tagged("_hidden"): "no tool '_hidden'",
+        tagged("add"): "a: Missing required argument",
+        tagged("add", a=attack): "a: Input should be a valid integer",
+        tagged("look", word="y"): "KeyError: 'y'",
+        tagged("look", word="x", how=1): "how: Unexpected keyword argument",
+        f"<tool_call>{attack}</tool_call>": "malformed: it is not valid JSON",
+        "<tool_call>[1]</tool_call>": 'with a "name"',
+        '<tool_call>{"name": "add", "arguments": [1]}</tool_call>': "must be a JSON object",
+        '<tool_call>{"name": "add", "argu': "malformed",
+    }
+    script = Script(make_tokenizer(QWEN2), tagged("add", a=1) + "".join(calls), "4")
+    [episode] = play(task, script, max_new_tokens=2000)
+    good, *bad = replies(episode)
+    for reply, cause in zip(bad, calls.values(), strict=True):
+        assert reply.startswith("Error: ")
+        assert cause in reply
+    assert (good, episode.reward) == ("2", 1)
+    assert {"tool_calls": 12, "tool_errors": 11}.items() <= summarize([episode]).items()
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("template", [QWEN2, LLAMA], ids=["qwen", "llama"])
+def test_nothing_that_a_model_writes_breaks_an_episode(task, template):
+    rng = random.Random(0)
+    pieces = [
+        *("<tool_call>", "</tool_call>", "<|python_tag|>", "<function=add>", "</function>"),
+        *("[" * 2000, "9" * 4400, "null"),
+        *('{"name": ', '"add"', '"\\ud83d"', ', "parameters": ', '{"a": ', "}", "}}"),
+        '{"name": "look", "parameters": {"word": "\\ud83d"}}',
+    ]  # fmt: skip
+    texts = [rng.choice(pieces[0:3:2]) + "".join(rng.choices(pieces, k=4)) for _ in range(80)]
+    options = {"group_size": 40, "max_turns": 2, "max_new_tokens": 9999}
+    episodes = play(
+        task, Script(make_tokenizer(template), *texts), chat={"max_length": 10**5}, **options
+    )
+    assert {episode.reward for episode in episodes} == {0}
+    assert sum(episode.tool_errors for episode in episodes) > 10
+
+
+def test_tools_run_side_by_side_and_not_after_the_last_turn():
+    barrier = threading.Barrier(8, timeout=20)
+
+    def meet():
+        return barrier.wait() >= 0
+
+    script = Script(make_tokenizer(QWEN2), tagged("meet"))
+    episodes = play(Task(tools=[meet]), script, group_size=8, max_turns=3)
+    assert [(replies(e), e.ended) for e in episodes] == [(["true"] * 2, "max_turns")] * 8
+
+
+def test_a_tool_that_hangs_is_named():
+    def wait():
+        time.sleep(3)
+
+    with pytest.raises(InputError, match=r"^p\.jsonl:12: turn 1: the tool 'wait' did not return"):
+        play(Task(tools=[wait]), Script(make_tokenizer(QWEN2), tagged("wait")), timeout=0.1)
