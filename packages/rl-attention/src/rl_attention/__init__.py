@@ -7,6 +7,7 @@ from ._layer import PackedAttention
 from ._packing import Packing
 from ._plan import Plan
 from ._registry import select_backend
+from ._transformers import use_in_transformers
 
 __all__ = [
     "Backend",
@@ -18,4 +19,5 @@ __all__ = [
     "attention",
     "cached_attention",
     "select_backend",
+    "use_in_transformers",
 ]

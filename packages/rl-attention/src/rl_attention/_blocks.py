@@ -1,10 +1,13 @@
 """The tables that tell a kernel which keys each query sees, wherever those keys are stored."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ._plan import Run
 
 #: A block is `count` queries in consecutive rows from `row`, at consecutive depths from `depth`.
 #: Their path has `length` keys, whose pages are listed from `table[path]` on. `follows` says that
@@ -56,6 +59,11 @@ def make_blocks(
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`range(start, start + count)` for each pair, one after another."""
     return np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
+
+
+def rows_in(runs: Iterable[Run]) -> np.ndarray:
+    table = np.array([(run.row, run.length) for run in runs], np.int64)
+    return ranges(*table.reshape(-1, 2).T)
 
 
 def cut_evenly(starts: np.ndarray, counts: np.ndarray, size: int) -> tuple[np.ndarray, ...]:

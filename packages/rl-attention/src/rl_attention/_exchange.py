@@ -10,18 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ._blocks import ranges, upload
+from ._blocks import rows_in, upload
 from ._plan import Run
-
-
-def _rows(runs: Iterable[Run]) -> np.ndarray:
-    table = np.array([(run.row, run.length) for run in runs], np.int64)
-    return ranges(*table.reshape(-1, 2).T)
 
 
 def row_index(runs: Iterable[Run], device: torch.device) -> Tensor:
     """The rows of `runs`, one after another."""
-    return upload(_rows(runs), device, np.int64)
+    return upload(rows_in(runs), device, np.int64)
 
 
 def all_to_all(
@@ -81,7 +76,7 @@ class Exchange:
         self._send_sizes = [sum(own.length for own, _ in pairs) for pairs in sent]
         self._receive_sizes = [sum(own.length for own, _ in pairs) for pairs in received]
         self._send_rows = row_index((own for pairs in sent for own, _ in pairs), device)
-        buffer_rows = _rows(put for pairs in received for _, put in pairs)
+        buffer_rows = rows_in(put for pairs in received for _, put in pairs)
         self._buffer_rows = upload(buffer_rows, device, np.int64)
         self._arrival_order = upload(buffer_rows.argsort(), device, np.int64)
         #: This rank's `reached`, with their rows in the fetched buffer.

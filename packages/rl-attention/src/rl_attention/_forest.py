@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ._blocks import ranges
+from ._blocks import ranges, rows_in
 from ._plan import Run
 
 PAGE = 64
@@ -78,11 +78,14 @@ class Forest:
                 f"{self.ends[index] - offset}, which {reason}"
             )
 
+    def indices_of(self, runs: Sequence[Run]) -> np.ndarray:
+        samples, starts, stops, _ = np.array(runs, np.int64).reshape(-1, 4).T
+        return ranges(self.offsets[samples] + starts, stops - starts)
+
     def rows_of(self, runs: Sequence[Run]) -> np.ndarray:
         """Each token's row, or -1 if it is in none of `runs`."""
-        samples, starts, stops, rows = np.array(runs, np.int64).reshape(-1, 4).T
         found = np.full(self.tokens, -1)
-        found[ranges(self.offsets[samples] + starts, stops - starts)] = ranges(rows, stops - starts)
+        found[self.indices_of(runs)] = rows_in(runs)
         return found
 
     def root_of(self, indices: np.ndarray) -> np.ndarray:

@@ -72,6 +72,10 @@ class Layout:
         whole = Run(run.sample, 0, self.lengths[run.sample], 0)
         return [whole.clip(run.start - back, run.stop + ahead)]
 
+    def depths(self) -> np.ndarray:
+        """How many ancestors each of this rank's tokens has, in row order."""
+        return self.forest.depths[self.forest.indices_of(self.held[self.rank])]
+
     def check_cuts(self, chunk: int) -> None:
         for rank, runs in enumerate(self.held):
             for run in runs:
