@@ -13,6 +13,9 @@ FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 def oracle(logits, targets, temperature=1.0, keep_mask=None, vocab_size=None):
     """Log-probabilities and entropy of unsharded logits."""
+    if torch.is_tensor(vocab_size):
+        padding = torch.arange(logits.shape[1], device=logits.device) >= vocab_size[:, None]
+        logits, vocab_size = logits.masked_fill(padding, -torch.inf), None
     temperature = torch.as_tensor(temperature, dtype=torch.float64, device=logits.device)
     scaled = logits.double()[:, :vocab_size] / temperature.reshape(-1, 1)
     log_softmax = scaled.log_softmax(1)
@@ -23,9 +26,22 @@ def oracle(logits, targets, temperature=1.0, keep_mask=None, vocab_size=None):
     return log_softmax.gather(1, targets[:, None])[:, 0], entropy
 
 
-def sparse(mask):
-    counts = torch.nn.functional.pad(mask.sum(1), (1, 0))
-    return KeptIds(mask.nonzero()[:, 1], counts.cumsum(0))
+def sparse(mask, unmasked=None):
+    """The rows that `unmasked` marks also list `KeptIds.ALL`."""
+    unmasked = mask.new_zeros(len(mask)) if unmasked is None else unmasked
+    listed = torch.cat([unmasked[:, None], mask], dim=1)
+    counts = torch.nn.functional.pad(listed.sum(1), (1, 0))
+    return KeptIds(listed.nonzero()[:, 1] + KeptIds.ALL, counts.cumsum(0))
+
+
+def row_product(a, b, *, leaves=1, out=None):
+    """A slow product whose every output is a chain over each leaf, and then their pairwise sum."""
+    assert a.dtype == b.dtype
+    terms = a.double()[:, :, None] * b.double()
+    sums = list(terms.view(len(a), leaves, -1, b.shape[1]).cumsum(2)[:, :, -1].float().unbind(1))
+    while len(sums) > 1:
+        sums = [sum(sums[i + 1 : i + 2], sums[i]) for i in range(0, len(sums), 2)]
+    return sums[0] if out is None else out.copy_(sums[0])
 
 
 def assert_within(actual, expected, bound):
@@ -46,18 +62,24 @@ class Case:
 
     tokens: int
     columns: int
-    vocab_size: int | None = None
+    vocab_size: int | torch.Tensor | None = None
     keep: str | None = None  # "dense" or "sparse"
     heat: str | None = None  # "number" or "each"
     entropy: bool = True
     device: str = "cpu"
     seed: int = 0
+    scale: float = 1.0
+    cap: float | None = None
 
     def __post_init__(self):
         self.random = torch.Generator().manual_seed(self.seed)
-        vocab = self.vocab_size or self.columns
+        each = torch.is_tensor(self.vocab_size)
+        vocab = self.columns if each else self.vocab_size or self.columns
         self.targets = torch.randint(vocab, (self.tokens,), generator=self.random).to(self.device)
         self.targets[:1], self.targets[1:2] = vocab - 1, 0
+        limits = torch.as_tensor(self.vocab_size if each else vocab, device=self.device)
+        self.targets %= limits
+        self.real = torch.arange(self.columns, device=self.device) < limits.view(-1, 1)
         self.temperature = {None: 1.0, "number": 0.7, "each": 0.7 + self.rand(self.tokens)}[
             self.heat
         ]
@@ -74,21 +96,26 @@ class Case:
     def randn(self, *shape):
         return torch.randn(shape, generator=self.random).to(self.device)
 
-    def options(self, group=None):
-        keep_mask = None
-        if self.keep == "dense":
-            keep_mask = shard(self.mask, 1, group)
+    def keep_mask(self, group=None):
         if self.keep == "sparse":
-            keep_mask = sparse(self.mask[:, : self.vocab_size])
+            return sparse(self.mask & self.real)
+        return self.keep and shard(self.mask, 1, group)
+
+    def options(self, group=None):
         return {
             "group": group,
             "temperature": self.temperature,
-            "keep_mask": keep_mask,
+            "keep_mask": self.keep_mask(group),
             "vocab_size": self.vocab_size,
             "entropy": self.entropy,
+            "logit_scale": self.scale,
+            "soft_cap": self.cap,
         }
 
     def oracle(self, logits):
+        logits = self.scale * logits.double()
+        if self.cap:
+            logits = self.cap * (logits / self.cap).tanh()
         return oracle(logits, self.targets, self.temperature, self.mask, self.vocab_size)
 
     def token_losses(self, rows, log_probs, entropy):

@@ -10,11 +10,12 @@ from ppo_fused_reference import (
     assert_within,
     every_option,
     oracle,
+    row_product,
     shard,
     sparse,
 )
 
-from rl_ppo_fused import KeptIds, linear_log_probs, linear_loss, log_probs
+from rl_ppo_fused import FixedOrder, KeptIds, linear_log_probs, linear_loss, log_probs
 
 KEEPS = (None, "dense", "sparse")
 
@@ -43,24 +44,34 @@ def compare_logits(case, logits, group=None, **options):
 
 
 def compare_head(
-    case, dtype=torch.float32, group=None, sequence_parallel=False, rounds=False, **options
+    case,
+    dtype=torch.float32,
+    group=None,
+    sequence_parallel=False,
+    rounds=False,
+    bias=False,
+    **options,
 ):
     """Both forms of the head, with an upstream gradient that is not 1."""
     hidden, weight = (
         case.randn(case.tokens, 16).to(dtype),
         (case.randn(case.columns, 16) / 4).to(dtype),
     )
-    exact = [x.double().requires_grad_() for x in (hidden, weight)]
-    expected = case.oracle(exact[0] @ exact[1].T)
+    biases = [case.randn(case.columns).to(dtype)] if bias else []
+    exact = [x.double().requires_grad_() for x in (hidden, weight, *biases)]
+    expected = case.oracle(torch.nn.functional.linear(*exact))
     (0.5 * case.loss(expected)).backward()
 
     token_group = group if sequence_parallel else None
+    groups = token_group, group, group
     inputs = [
-        x.clone().requires_grad_() for x in (shard(hidden, 0, token_group), shard(weight, 0, group))
+        shard(x, 0, over).clone().requires_grad_()
+        for x, over in zip((hidden, weight, *biases), groups, strict=False)
     ]
     options |= case.options(group) | {"sequence_parallel": sequence_parallel}
-    scores = linear_log_probs(*inputs, case.targets, **options)
-    fused = linear_loss(*inputs, case.targets, case.token_losses, **options)
+    options["bias"] = inputs[2] if bias else None
+    scores = linear_log_probs(*inputs[:2], case.targets, **options)
+    fused = linear_loss(*inputs[:2], case.targets, case.token_losses, **options)
     assert_within(fused.token_losses, case.token_losses(slice(None), *expected), 1e-5)
     assert_within(fused.loss, case.loss(expected), 1e-4)
     # A GPU rounds the logits' gradient to the inputs' dtype before it multiplies.
@@ -70,9 +81,9 @@ def compare_head(
         assert_within(result.log_probs, expected[0], 1e-5)
         if case.entropy:
             assert_within(result.entropy, expected[1], 1e-5)
-        grad_hidden, grad_weight = torch.autograd.grad(0.5 * loss, inputs)
-        assert_within(grad_hidden, shard(exact[0].grad, 0, token_group), bound)
-        assert_within(grad_weight, shard(exact[1].grad, 0, group), bound)
+        grads = torch.autograd.grad(0.5 * loss, inputs)
+        for grad, wanted, over in zip(grads, exact, groups, strict=False):
+            assert_within(grad, shard(wanted.grad, 0, over), bound)
 
 
 def every_combination_of_options(device):
@@ -233,6 +244,69 @@ def a_row_has_the_same_bits_in_any_call(device):
                 assert torch.equal(full[rows], part)
 
 
+def _with_gradient(case, logits, rows=slice(None), **options):
+    logits = logits[rows].clone().requires_grad_()
+    scores = log_probs(logits, case.targets[rows], entropy=case.entropy, **options)
+    case.token_losses(rows, *scores).sum().backward()
+    return *scores[: 1 + case.entropy], logits.grad
+
+
+def a_limit_for_each_token(device):
+    limits = torch.tensor([4200, 1, 1030, 4097], device=device)
+    for keep, entropy, dtype in zip(KEEPS, (False, True, False), FLOAT_TYPES, strict=True):
+        case = Case(4, 4200, limits, keep, entropy=entropy, device=device)
+        logits = (2 * case.randn(4, 4200)).to(dtype)
+        compare_logits(case, logits, overwrite_logits=True)
+        logits[2, 1030:] = math.nan
+        together = _with_gradient(case, logits, keep_mask=case.keep_mask(), vocab_size=limits)
+        for row in (2, 3):
+            mask = keep and (case.mask & case.real)[row : row + 1]
+            mask = sparse(mask) if keep == "sparse" else mask
+            alone = _with_gradient(case, logits, [row], keep_mask=mask, vocab_size=int(limits[row]))
+            assert all(torch.equal(a[row], b[0]) for a, b in zip(together, alone, strict=True))
+
+
+def a_row_that_keeps_all_has_the_bits_of_no_mask(device):
+    unmasked = torch.tensor([True, False, True, False], device=device)
+    for entropy in (False, True):
+        case = Case(4, 1100, keep="sparse", entropy=entropy, device=device)
+        logits = 2 * case.randn(4, 1100)
+        mixed = _with_gradient(case, logits, keep_mask=sparse(case.mask, unmasked))
+        for rows, mask in ((unmasked, None), (~unmasked, sparse(case.mask[~unmasked]))):
+            alone = _with_gradient(case, logits, rows, keep_mask=mask)
+            assert all(torch.equal(a[rows], b) for a, b in zip(mixed, alone, strict=True))
+
+
+def a_scale_a_soft_cap_and_a_bias(device):
+    for keep, entropy, cap in zip(KEEPS * 2, [True] * 3 + [False] * 3, [30, 2] * 3, strict=True):
+        case = Case(3, 1100, 1090, keep, "each", entropy, device, scale=0.6, cap=cap)
+        logits = 3 * case.randn(3, 1100)
+        logits[:, 5:8] = torch.tensor([-math.inf, 1e-4, -1e4])
+        compare_logits(case, logits, overwrite_logits=entropy)
+    for scale, cap in ((1.7, None), (1.0, 1.5)):
+        case = Case(5, 90, 83, "sparse", "each", device=device, scale=scale, cap=cap)
+        compare_head(case, bias=True, tile_tokens=3)
+
+
+def the_head_with_a_callers_product(device):
+    limits = torch.tensor([96, 1, 30, 50, 95], device=device)
+    for keep, vocab in zip(KEEPS, (None, limits, 40), strict=True):
+        order = FixedOrder([0, 2, 2, 3, 5], 4, product=row_product)
+        compare_head(Case(5, 96, vocab, keep, device=device), order=order, tile_tokens=3, bias=True)
+
+
+def without_validation_a_bad_token_is_nan(device):
+    logits, targets = (
+        torch.zeros(5, 8, device=device),
+        torch.tensor([-1, 8, 6, 0, 0], device=device),
+    )
+    heat = torch.tensor([1, 1, 1, -1, 1], device=device)
+    for keep_mask in (None, sparse(logits[:, :6] == 0)):
+        scores = log_probs(logits, targets, None, heat, keep_mask, 6, validate=False)
+        assert scores.log_probs[:4].isnan().all()
+        assert_within(scores.log_probs[4].cpu(), -torch.tensor(6).log(), 1e-6)
+
+
 def no_tokens(device):
     for keep in KEEPS:
         case = Case(0, 10, keep=keep, heat="each", device=device)
@@ -257,5 +331,10 @@ CHECKS = [
     offsets_beyond_32_bits,
     inputs_with_any_strides,
     a_row_has_the_same_bits_in_any_call,
+    a_limit_for_each_token,
+    a_row_that_keeps_all_has_the_bits_of_no_mask,
+    a_scale_a_soft_cap_and_a_bias,
+    the_head_with_a_callers_product,
+    without_validation_a_bad_token_is_nan,
     no_tokens,
 ]

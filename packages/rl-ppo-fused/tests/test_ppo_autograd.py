@@ -4,13 +4,13 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from ppo_fused_ranks import run_ranks
 from ppo_fused_reference import Case, assert_within, shard
 from ppo_fused_value_checks import KEEPS, compare_head
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from rl_ppo_fused import linear_log_probs, linear_loss, log_probs, ppo_loss
-from rl_testing import run_ranks
 
 FORMS = ("log_probs", "linear_log_probs", "linear_loss")
 each_form = pytest.mark.parametrize("form", FORMS)

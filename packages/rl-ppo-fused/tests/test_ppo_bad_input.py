@@ -39,6 +39,17 @@ BAD_FOR_ANY_FORM = [
         ({"keep_mask": ppo.KeptIds(tensor([1, 2]), tensor(offsets))}, ValueError, "must run from 0")
         for offsets in ([1, 1, 2], [0, 3, 2], [0, 1, 3], [0, 1, 1])
     ),
+    ({"keep_mask": ppo.KeptIds(tensor([-2]), tensor([0, 0, 1]))}, ValueError, r"ids\[0\] is -2"),
+    ({"vocab_size": tensor([5, 6])}, ValueError, r"vocab_size\[1\] is 6, but must be between"),
+    ({"vocab_size": tensor([5, 1])}, ValueError, r"targets\[1\] is 1, not below that token's"),
+    ({"vocab_size": tensor([5])}, ValueError, "vocab_size must have shape"),
+    (
+        {"vocab_size": tensor([5, 3]), "keep_mask": ppo.KeptIds(tensor([4, 3]), tensor([0, 1, 2]))},
+        ValueError,
+        r"ids\[1\] is 3, not below its token's",
+    ),
+    ({"soft_cap": -1.0}, ValueError, "soft_cap must be positive"),
+    ({"logit_scale": 0}, ValueError, "logit_scale must be positive"),
     ({"group": 2}, TypeError, "group must be None or a process group"),
 ]
 BAD_FOR_THE_HEAD = [
@@ -46,6 +57,10 @@ BAD_FOR_THE_HEAD = [
     ({"weight": zeros(3, 5)}, ValueError, r"weight must have shape \[local_vocab, 3\]"),
     ({"weight": zeros(5, 3).bfloat16()}, TypeError, "weight must be torch.float32"),
     ({"weight": zeros(5, 3, device="meta")}, ValueError, "weight is on meta"),
+    ({"bias": zeros(3)}, ValueError, r"bias must have shape \[5\]"),
+    ({"order": ppo.FixedOrder([0, 2], 1, product=1)}, TypeError, "order.product must be callable"),
+    ({"order": ppo.FixedOrder((), 1, product=print)}, ValueError, "order.chunks must run from 0"),
+    ({"order": ppo.FixedOrder([0, 2], 1, add_weight_product=print)}, ValueError, "needs order.pro"),
     ({"tile_tokens": 0}, ValueError, "tile_tokens must be a positive integer"),
     ({"order": ppo.FixedOrder([0, 1], 1)}, ValueError, "order.chunks must run from 0"),
     ({"order": ppo.FixedOrder([0, 3, 2], 1)}, ValueError, "order.chunks must run from 0"),

@@ -4,10 +4,10 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+from ppo_fused_ranks import run_ranks
 from ppo_fused_reference import Case, assert_within, shard
 
 from rl_ppo_fused import FixedOrder, linear_log_probs, linear_loss, sapo_loss
-from rl_testing import run_ranks
 
 CHUNK_SIZES = (1, 130, 7, 0, 3, 39)  # 180 tokens, which 2, 3 and 4 ranks can share
 # (leaves, padded vocabulary, true vocabulary, width, dtype, mask). Odd sizes misalign the blocks.

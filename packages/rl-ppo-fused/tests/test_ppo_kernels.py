@@ -2,16 +2,19 @@ import importlib.util
 import itertools
 import os
 
+import ppo_fused_draw_checks
+import ppo_fused_value_checks
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ppo_fused_ranks import run_ranks
 from ppo_fused_reference import FLOAT_TYPES, Case
-from ppo_fused_value_checks import CHECKS, KEEPS, compare_head, compare_logits
+from ppo_fused_value_checks import KEEPS, compare_head, compare_logits
 
-from rl_ppo_fused import FixedOrder, kernel_name, log_probs
-from rl_testing import run_ranks
+from rl_ppo_fused import FixedOrder, draw, kernel_name, log_probs
 
+CHECKS = ppo_fused_value_checks.CHECKS + ppo_fused_draw_checks.CHECKS
 each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -43,44 +46,59 @@ def test_under_the_triton_interpreter():
     run_ranks(_interpret_triton, 1, timeout=300)
 
 
-def _compile_triton(capability):
+def _compile_triton(capability, variants):
     """Catches the launches that real calls make, and compiles each for a GPU that is not here."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
     from triton.runtime.jit import create_function_from_signature
 
-    from rl_ppo_fused import _kernels_triton
-    from rl_ppo_fused._rows import Rows, check_row_arguments
+    from rl_ppo_fused import _kernels
 
     target = GPUTarget("cuda", capability, 32)
-    backend, compiled = make_backend(target), []
+    backend, compiled = make_backend(target), {}
 
     def compile_instead(kernel, *, grid, warmup, **arguments):
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         options, *source = kernel._pack_args(backend, arguments, *bind(**arguments))
         binary = triton.compile(ASTSource(kernel, *source), target, vars(options))
-        compiled.append((kernel.__name__, len(binary.asm["cubin"])))
+        compiled[kernel.__name__] = len(binary.asm["cubin"])
+        for name in ("best", "counts"):  # results that are used as indices
+            arguments.get(name, torch.empty(0)).zero_()
 
-    triton.JITFunction.run = compile_instead
-    # Triton makes a constant of an integer argument that is 1, so one shard has a single column.
-    variants = [*itertools.product([64], KEEPS, (False, True)), (1, "sparse", True)]
-    for (columns, keep, entropy), dtype in zip(variants, itertools.cycle(FLOAT_TYPES)):
-        case, logits = Case(2, columns, keep=keep), torch.zeros(2, columns, dtype=dtype)
-        keep_mask = case.options()["keep_mask"]
-        arguments = check_row_arguments(case.targets, 1.0, keep_mask, 2, columns, logits.device)
-        rows, out = Rows.of(arguments, 0, columns), logits.bfloat16() if entropy else logits
-        _kernels_triton.partials(logits, rows, entropy)
-        _kernels_triton.gradient(logits, rows, torch.zeros(6, 2), entropy, out)
+    triton.JITFunction.run, _kernels.kernel_name = compile_instead, lambda device: "triton"
+    for columns, keep, entropy, cap, dtype in variants:
+        case = Case(2, columns, keep=keep, entropy=entropy, cap=cap)
+        logits = torch.zeros(2, columns, dtype=dtype, requires_grad=True)
+        case.loss(log_probs(logits, case.targets, **case.options())).backward()
+        if keep != "dense":
+            draw(logits, case.targets, case.targets, top_p=0.5 if keep else 1, soft_cap=cap)
     return compiled
+
+
+# Triton makes a constant of an integer argument that is 1, so one shard has a single column.
+EVERY_VARIANT = [
+    (*options, dtype)
+    for options, dtype in zip(
+        [*itertools.product([64], KEEPS, (False, True), (None, 30.0)), (1, "sparse", True, None)],
+        itertools.cycle(FLOAT_TYPES),
+    )
+]
 
 
 @needs_triton
 @pytest.mark.parametrize("capability", [80, 90])
-def test_triton_kernels_compile(capability):
-    (compiled,) = run_ranks(_compile_triton, 1, args=(capability,), timeout=300)
-    names = {name for name, size in compiled if size}
-    assert names == {"partials_kernel", "gradient_kernel", "kept_gradient_kernel"}
+@pytest.mark.parametrize(
+    "variants",
+    [
+        pytest.param([(64, "sparse", False, 30.0, torch.bfloat16)], id="one"),
+        pytest.param(EVERY_VARIANT, id="every", marks=pytest.mark.slow),
+    ],
+)
+def test_triton_kernels_compile(capability, variants):
+    (compiled,) = run_ranks(_compile_triton, 1, args=(capability, variants), timeout=300)
+    names = {name.removesuffix("_kernel") for name, size in compiled.items() if size}
+    assert names == {"partials", "gradient", "kept_gradient", "floors", "kept_ids", "choose"}
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -112,7 +130,7 @@ def test_half_precision_is_float32_rounded_once(dtype):
 
 def _half_precision_products():
     """The head as it runs on CUDA, with CPU kernels for the two products that only CUDA has."""
-    from rl_ppo_fused import _head
+    from rl_ppo_fused import _projection
 
     def mm(left, right, out_dtype, *, out):
         assert left.dtype == right.dtype != out.dtype == out_dtype
@@ -124,7 +142,7 @@ def _half_precision_products():
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm.dtype_out", mm, "CPU")
     library.impl("addmm.dtype_out", addmm, "CPU")
-    _head.operand_dtype = lambda weight: weight.dtype
+    _projection.operand_dtype = lambda weight: weight.dtype
     for dtype, options in itertools.product(
         FLOAT_TYPES[1:], ({"tile_tokens": 3}, {"order": FixedOrder([0, 2, 5], 2)})
     ):

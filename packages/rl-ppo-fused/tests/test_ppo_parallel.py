@@ -4,11 +4,11 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from ppo_fused_ranks import run_ranks
 from ppo_fused_reference import FLOAT_TYPES, Case, every_option, shard
 from ppo_fused_value_checks import KEEPS, compare_head, compare_logits
 
 from rl_ppo_fused import FixedOrder, KeptIds, linear_log_probs, linear_loss, log_probs
-from rl_testing import run_ranks
 
 
 def _every_option(device):

@@ -7,6 +7,8 @@ from ._advantages import (
     reinforce_pp_advantages,
     rloo_advantages,
 )
+from ._arguments import KeptIds
+from ._draw import Draw, draw, linear_draw
 from ._kernels import kernel_name
 from ._linear import linear_log_probs
 from ._linear_loss import HeadLoss, linear_loss
@@ -14,9 +16,9 @@ from ._log_probs import LogProbs, log_probs
 from ._losses import TokenLoss, cispo_loss, gspo_loss, ppo_loss, sapo_loss, value_loss
 from ._order import FixedOrder
 from ._ratios import importance_weights, kl_estimate, sequence_log_ratio
-from ._rows import KeptIds
 
 __all__ = [
+    "Draw",
     "FixedOrder",
     "GaeResult",
     "HeadLoss",
@@ -24,12 +26,14 @@ __all__ = [
     "LogProbs",
     "TokenLoss",
     "cispo_loss",
+    "draw",
     "gae",
     "grpo_advantages",
     "gspo_loss",
     "importance_weights",
     "kernel_name",
     "kl_estimate",
+    "linear_draw",
     "linear_log_probs",
     "linear_loss",
     "log_probs",

@@ -10,8 +10,10 @@ from typing import Literal, Protocol, cast
 import torch
 from torch import Tensor
 
+from ._arguments import KeptIds
 from ._checks import check_choice
 from ._rows import Rows
+from ._sampling import Sampling
 
 KernelName = Literal["numba", "triton", "torch"]
 _OVERRIDE = "RL_PPO_FUSED_KERNEL"
@@ -20,12 +22,23 @@ _OVERRIDE = "RL_PPO_FUSED_KERNEL"
 class Kernels(Protocol):
     """See `_softmax` for the numbers. Matrices are not empty, and their columns are adjacent."""
 
-    def partials(self, logits: Tensor, rows: Rows, entropy: bool) -> Tensor: ...
+    def partials(self, logits: Tensor, rows: Rows, entropy: bool, parts: int = 1) -> Tensor:
+        """`[parts, PARTIALS, tokens]`, for that many equal parts of the columns."""
 
     def gradient(
         self, logits: Tensor, rows: Rows, coefficients: Tensor, entropy: bool, out: Tensor
     ) -> None:
         """`out` has any of the three float types, and may be `logits` itself."""
+
+
+class DrawKernels(Protocol):
+    """See `_sampling` for the rules. Matrices are as for `Kernels`."""
+
+    def truncate(self, logits: Tensor, rows: Sampling) -> tuple[Tensor, KeptIds]:
+        """Each whole row's lowest kept logit, or -inf if it keeps all, and its kept ids."""
+
+    def choose(self, logits: Tensor, rows: Sampling, floors: Tensor | None) -> Tensor:
+        """`[parts, 2, tokens]`: the best score and its id, in ascending parts of the columns."""
 
 
 def kernel_name(device: torch.device | str) -> KernelName:
@@ -49,6 +62,10 @@ def kernel_name(device: torch.device | str) -> KernelName:
 
 def kernels_for(device: torch.device) -> Kernels:
     return cast(Kernels, importlib.import_module(f"._kernels_{kernel_name(device)}", __package__))
+
+
+def draw_kernels_for(device: torch.device) -> DrawKernels:
+    return cast(DrawKernels, importlib.import_module(f"._draw_{kernel_name(device)}", __package__))
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """The CUDA kernels."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -10,24 +9,21 @@ from torch import Tensor
 
 from . import _softmax
 from ._rows import Rows
+from ._triton_blocks import on_device, read_logits, shifted
 
 BLOCK = 4096
 KEPT_BLOCK = 256
 WARPS = 8
 _LOWEST = tl.constexpr(_softmax.LOWEST)
-_FLOOR = tl.constexpr(-200.0)  # exp gives 0 here, and 0 * _FLOOR is not NaN as 0 * -inf is
 
 
-def partials(logits: Tensor, rows: Rows, entropy: bool) -> Tensor:
-    out = logits.new_empty(_softmax.PARTIALS, len(logits), dtype=torch.float32)
-    with _on(logits.device):
-        partials_kernel[(len(logits),)](
+def partials(logits: Tensor, rows: Rows, entropy: bool, parts: int = 1) -> Tensor:
+    out = logits.new_empty(parts, _softmax.PARTIALS, len(logits), dtype=torch.float32)
+    with on_device(logits.device):
+        partials_kernel[(len(logits), parts)](
             per_row=out,
-            **_shared_arguments(logits, rows),
-            **_dense_arguments(rows, entropy),
-            kept_ids=rows.kept_ids,
-            kept_offsets=rows.kept_offsets,
-            ENTROPY=entropy,
+            **_shared_arguments(logits, rows, entropy) | {"columns": logits.shape[1] // parts},
+            **_dense_arguments(rows),
             KEPT_BLOCK=KEPT_BLOCK,
         )
     return out
@@ -35,35 +31,28 @@ def partials(logits: Tensor, rows: Rows, entropy: bool) -> Tensor:
 
 def gradient(logits: Tensor, rows: Rows, coefficients: Tensor, entropy: bool, out: Tensor) -> None:
     tokens, columns = logits.shape
-    shared = _shared_arguments(logits, rows)
+    shared = _shared_arguments(logits, rows, entropy)
     shared |= {
         "per_row": coefficients.float().contiguous(),
         "out": out,
         "out_stride": out.stride(0),
     }
     dense = gradient_kernel[(tokens * triton.cdiv(columns, BLOCK),)]
-    with _on(logits.device):
+    with on_device(logits.device):
         if rows.kept_ids is None:
-            dense(**shared, **_dense_arguments(rows, entropy))
+            dense(**shared, **_dense_arguments(rows))
             return
         # `out` may be the logits, so the kept columns are read before the dense pass writes.
         kept = {
-            "kept_ids": rows.kept_ids,
-            "kept_offsets": rows.kept_offsets,
             "staged": torch.empty_like(rows.kept_ids, dtype=torch.float32),
-            "WHOLE_ROW": entropy,
             "KEPT_BLOCK": KEPT_BLOCK,
         }
         kept_gradient_kernel[(tokens,)](**shared, **kept, SCATTER=False)
-        dense(**shared, **_dense_arguments(rows, entropy))
+        dense(**shared, **_dense_arguments(rows))
         kept_gradient_kernel[(tokens,)](**shared, **kept, SCATTER=True)
 
 
-def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-
-
-def _shared_arguments(logits: Tensor, rows: Rows) -> dict[str, Any]:
+def _shared_arguments(logits: Tensor, rows: Rows, entropy: bool) -> dict[str, Any]:
     return {
         "logits": logits,
         "logits_stride": logits.stride(0),
@@ -72,14 +61,18 @@ def _shared_arguments(logits: Tensor, rows: Rows) -> dict[str, Any]:
         "first_id": rows.first_id,
         "targets": rows.targets,
         "scales": rows.scale,
+        "limits": rows.limits,
+        "cap": float(rows.cap) or None,
+        "kept_ids": rows.kept_ids,
+        "kept_offsets": rows.kept_offsets,
+        "ENTROPY": entropy,
     }
 
 
-def _dense_arguments(rows: Rows, entropy: bool) -> dict[str, Any]:
+def _dense_arguments(rows: Rows) -> dict[str, Any]:
     return {
         "mask": None if rows.mask is None else rows.mask.view(torch.uint8),
         "mask_stride": 0 if rows.mask is None else rows.mask.stride(0),
-        "WHOLE_ROW": entropy or not rows.restricted,
         "BLOCK": BLOCK,
         "num_warps": WARPS,
     }
@@ -87,14 +80,30 @@ def _dense_arguments(rows: Rows, entropy: bool) -> dict[str, Any]:
 
 # Values that change from call to call must not each get a compiled kernel of their own.
 _kernel = triton.jit(
-    do_not_specialize=["tokens", "first_id"], do_not_specialize_on_alignment=["targets", "scales"]
+    do_not_specialize=["tokens", "first_id"],
+    do_not_specialize_on_alignment=["targets", "scales", "limits", "kept_offsets", "per_row"],
 )
 
 
 @triton.jit
-def _shifted(x: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    d = (x - top) * scale
-    return tl.where(d < _FLOOR, _FLOOR, d)  # unlike maximum, this keeps NaN
+def _through_cap(grad: tl.tensor, x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    if cap is not None:
+        grad *= 1 - (x / cap) * (x / cap)
+    return grad
+
+
+@triton.jit
+def _reads_whole_row(
+    mask: tl.tensor,
+    kept_ids: tl.tensor,
+    kept_offsets: tl.tensor,
+    row: tl.tensor,
+    ENTROPY: tl.constexpr,
+) -> tl.tensor:
+    whole = tl.full([], ENTROPY or mask is None, tl.int1)
+    if not ENTROPY and kept_offsets is not None:
+        whole = tl.load(kept_ids + tl.load(kept_offsets + row)) < 0  # KeptIds.ALL
+    return whole
 
 
 @triton.jit
@@ -103,9 +112,9 @@ def _accumulate(
 ) -> tuple:
     """Adds a block to the row's maximum, and to each lane's sums of e and of e * d."""
     new_top = tl.maximum(top, tl.max(x, 0))
-    shift = _shifted(top, new_top, scale)
+    shift = shifted(top, new_top, scale)
     factor = tl.exp(shift)
-    d = _shifted(x, new_top, scale)
+    d = shifted(x, new_top, scale)
     e = tl.exp(d)
     return new_top, masses * factor + e, (moments + masses * shift) * factor + e * d
 
@@ -128,18 +137,23 @@ def partials_kernel(
     first_id: tl.tensor,
     targets: tl.tensor,
     scales: tl.tensor,
+    limits: tl.tensor,
+    cap: tl.tensor,
+    kept_ids: tl.tensor,
+    kept_offsets: tl.tensor,
     per_row: tl.tensor,
     mask: tl.tensor,
     mask_stride: tl.tensor,
-    kept_ids: tl.tensor,
-    kept_offsets: tl.tensor,
-    WHOLE_ROW: tl.constexpr,
     ENTROPY: tl.constexpr,
     BLOCK: tl.constexpr,
     KEPT_BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    logits += row * logits_stride
+    """One part of one row. A part has `columns` columns."""
+    row, skipped = tl.program_id(0).to(tl.int64), tl.program_id(1) * columns
+    logits += row * logits_stride + skipped
+    per_row += tl.program_id(1).to(tl.int64) * 6 * tokens
+    first_id += skipped
+    real = tl.minimum(columns, (tl.load(limits + row) - first_id).to(tl.int32))
     target = (tl.load(targets + row) - first_id).to(tl.int32)
     scale = tl.load(scales + row)
     top = tl.full([], _LOWEST, tl.float32)
@@ -148,40 +162,42 @@ def partials_kernel(
     moments = masses
     kept_masses = masses
 
-    if WHOLE_ROW or mask is not None:
-        for start in range(0, columns, BLOCK):
-            column = start + tl.arange(0, BLOCK)
-            inside = column < columns
-            x = tl.load(logits + column, inside, float("-inf")).to(tl.float32)
-            if WHOLE_ROW:
-                top, masses, moments = _accumulate(top, masses, moments, x, scale)
-            if mask is not None:
-                kept = (tl.load(mask + row * mask_stride + column, inside, 0) != 0) | (
-                    column == target
-                )
-                x = tl.where(kept, x, float("-inf"))
-                kept_top, kept_masses, _ = _accumulate(kept_top, kept_masses, kept_masses, x, scale)
+    stop = real
+    if mask is None:
+        stop = tl.where(_reads_whole_row(mask, kept_ids, kept_offsets, row, ENTROPY), real, 0)
+    for start in range(0, stop, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        # Loads are only vectorised under a bound that is known to be aligned, as `real` is not.
+        inside = column < columns
+        x = tl.where(column < real, read_logits(logits + column, inside, cap), float("-inf"))
+        if ENTROPY or mask is None:
+            top, masses, moments = _accumulate(top, masses, moments, x, scale)
+        if mask is not None:
+            kept = tl.load(mask + row * mask_stride + skipped + column, inside, 0) != 0
+            x = tl.where(kept | (column == target), x, float("-inf"))
+            kept_top, kept_masses, _ = _accumulate(kept_top, kept_masses, kept_masses, x, scale)
 
     if kept_ids is None:
         kept_mass = _pairwise_sum(kept_masses, BLOCK)
     else:
         # Counted from the first id in these columns, so that lanes do not depend on other shards.
-        low, high = _kept_range(kept_ids, kept_offsets, row, first_id, columns)
+        low, high = _kept_range(kept_ids, kept_offsets, row, first_id, real)
         lanes = tl.zeros([KEPT_BLOCK], tl.float32)
         for first in range(low, high, KEPT_BLOCK):
             index = first + tl.arange(0, KEPT_BLOCK)
             ids = tl.load(kept_ids + index, index < high, 0)
-            values = tl.load(logits + (ids - first_id), index < high, float("-inf")).to(tl.float32)
+            values = read_logits(logits + (ids - first_id), index < high, cap)
             kept_top, lanes, _ = _accumulate(kept_top, lanes, lanes, values, scale)
         kept_mass = _pairwise_sum(lanes, KEPT_BLOCK)
 
-    at_target = tl.load(logits + target, (target >= 0) & (target < columns), 0.0)
+    has_target = (target >= 0) & (target < real)
+    at_target = tl.where(has_target, read_logits(logits + target, has_target, cap), 0.0)
     tl.store(per_row + row, top)
     tl.store(per_row + row + tokens, _pairwise_sum(masses, BLOCK))
     tl.store(per_row + row + 2 * tokens, _pairwise_sum(moments, BLOCK) if ENTROPY else 0.0)
     tl.store(per_row + row + 3 * tokens, kept_top)
     tl.store(per_row + row + 4 * tokens, kept_mass)
-    tl.store(per_row + row + 5 * tokens, at_target.to(tl.float32))
+    tl.store(per_row + row + 5 * tokens, at_target)
 
 
 @triton.jit
@@ -208,13 +224,13 @@ def _kept_range(
 def _whole_row_term(
     x: tl.tensor, per_row: tl.tensor, tokens: tl.tensor, scale: tl.tensor
 ) -> tl.tensor:
-    d = _shifted(x, tl.load(per_row), scale)
+    d = shifted(x, tl.load(per_row), scale)
     return tl.exp(d) * (tl.load(per_row + tokens) + tl.load(per_row + 2 * tokens) * d)
 
 
 @triton.jit
 def _kept_term(x: tl.tensor, per_row: tl.tensor, tokens: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    return tl.exp(_shifted(x, tl.load(per_row + 3 * tokens), scale)) * tl.load(per_row + 4 * tokens)
+    return tl.exp(shifted(x, tl.load(per_row + 3 * tokens), scale)) * tl.load(per_row + 4 * tokens)
 
 
 @_kernel
@@ -226,12 +242,16 @@ def gradient_kernel(
     first_id: tl.tensor,
     targets: tl.tensor,
     scales: tl.tensor,
+    limits: tl.tensor,
+    cap: tl.tensor,
+    kept_ids: tl.tensor,
+    kept_offsets: tl.tensor,
     per_row: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     mask: tl.tensor,
     mask_stride: tl.tensor,
-    WHOLE_ROW: tl.constexpr,
+    ENTROPY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """One block of one row. With sparse kept ids, their columns are put right afterwards."""
@@ -243,14 +263,16 @@ def gradient_kernel(
     scale = tl.load(scales + row)
 
     grad = tl.zeros([BLOCK], tl.float32)
-    if WHOLE_ROW or mask is not None:
-        x = tl.load(logits + row * logits_stride + column, inside, float("-inf")).to(tl.float32)
-        if WHOLE_ROW:
+    if _reads_whole_row(mask, kept_ids, kept_offsets, row, ENTROPY) | (mask is not None):
+        x = read_logits(logits + row * logits_stride + column, inside, cap)
+        if ENTROPY or mask is None:
             grad = _whole_row_term(x, per_row + row, tokens, scale)
         if mask is not None:
             kept = (tl.load(mask + row * mask_stride + column, inside, 0) != 0) | is_target
             grad += _kept_term(tl.where(kept, x, float("-inf")), per_row + row, tokens, scale)
-    grad += tl.where(is_target, tl.load(per_row + row + 5 * tokens), 0.0)
+        grad += tl.where(is_target, tl.load(per_row + row + 5 * tokens), 0.0)
+        real = column < (tl.load(limits + row) - first_id).to(tl.int32)
+        grad = tl.where(real, _through_cap(grad, x, cap), 0.0)
     tl.store(out + row * out_stride + column, grad.to(out.dtype.element_ty), inside)
 
 
@@ -263,20 +285,23 @@ def kept_gradient_kernel(
     first_id: tl.tensor,
     targets: tl.tensor,
     scales: tl.tensor,
+    limits: tl.tensor,
+    cap: tl.tensor,
+    kept_ids: tl.tensor,
+    kept_offsets: tl.tensor,
     per_row: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
-    kept_ids: tl.tensor,
-    kept_offsets: tl.tensor,
     staged: tl.tensor,
-    WHOLE_ROW: tl.constexpr,
+    ENTROPY: tl.constexpr,
     SCATTER: tl.constexpr,
     KEPT_BLOCK: tl.constexpr,
 ) -> None:
     """Puts the whole gradient of a row's kept ids in `staged`, or scatters it from there."""
     row = tl.program_id(0).to(tl.int64)
     scale = tl.load(scales + row)
-    low, high = _kept_range(kept_ids, kept_offsets, row, first_id, columns)
+    real = tl.minimum(columns, (tl.load(limits + row) - first_id).to(tl.int32))
+    low, high = _kept_range(kept_ids, kept_offsets, row, first_id, real)
     for first in range(low, high, KEPT_BLOCK):
         index = first + tl.arange(0, KEPT_BLOCK)
         inside = index < high
@@ -285,11 +310,10 @@ def kept_gradient_kernel(
             grad = tl.load(staged + index, inside, 0.0).to(out.dtype.element_ty)
             tl.store(out + row * out_stride + (ids - first_id), grad, inside)
         else:
-            source = logits + row * logits_stride + (ids - first_id)
-            x = tl.load(source, inside, float("-inf")).to(tl.float32)
+            x = read_logits(logits + row * logits_stride + (ids - first_id), inside, cap)
             grad = _kept_term(x, per_row + row, tokens, scale)
-            if WHOLE_ROW:
+            if ENTROPY:
                 grad += _whole_row_term(x, per_row + row, tokens, scale)
             at_target = tl.load(per_row + row + 5 * tokens)
             grad += tl.where(ids == tl.load(targets + row), at_target, 0.0)
-            tl.store(staged + index, grad, inside)
+            tl.store(staged + index, _through_cap(grad, x, cap), inside)

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ._arguments import KeptIds, RowArguments
 from ._checks import LOGIT_DTYPES, check_tensor
 from ._group import Group
-from ._head import Head
+from ._head import Head, HeadInputs
+from ._head_call import HeadOptions, check_head
 from ._head_grads import HeadGrads
-from ._head_settings import HeadSettings
-from ._linear import check_head
 from ._operators import outside_graph
 from ._order import FixedOrder
 from ._refusal import SharedRefusal
-from ._rows import KeptIds, RowArguments
+from ._settings import Settings
 from ._softmax import NORMALIZERS
+from ._verdict import Verdict
 
 LossFunction = Callable[[slice, Tensor, Any], Tensor]
 
@@ -42,12 +43,16 @@ def linear_loss(
     group: Group = None,
     temperature: float | Tensor = 1.0,
     keep_mask: Tensor | KeptIds | None = None,
-    vocab_size: int | None = None,
+    vocab_size: int | Tensor | None = None,
     entropy: bool = False,
     sequence_parallel: bool = False,
     tile_tokens: int | None = None,
     order: FixedOrder | None = None,
     grad_scale: float | None = None,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    soft_cap: float | None = None,
+    validate: bool = True,
 ) -> HeadLoss:
     """The sum of a token-wise loss of `linear_log_probs`, whose other arguments it shares.
 
@@ -62,18 +67,21 @@ def linear_loss(
             which cannot be scaled afterwards. Without it, those two and float16 wait for the
             backward pass and pay the fourth product. If another gradient arrives, the backward
             pass corrects the result, with two more products if it went to `main_grad`. With
-            `order` it raises an error instead.
+            `order`, or without `validate`, it raises an error instead.
     """
-    arguments, settings = check_head(
-        hidden, weight, targets, group, temperature, keep_mask, vocab_size, entropy,
-        sequence_parallel, tile_tokens, order,
+    options = HeadOptions(
+        group, vocab_size, order, soft_cap, logit_scale, validate, entropy, sequence_parallel,
+        tile_tokens,
     )  # fmt: skip
-    with SharedRefusal(group, hidden, weight):
+    inputs, arguments, settings = check_head(
+        HeadInputs(hidden, weight, bias), targets, temperature, keep_mask, options
+    )
+    with SharedRefusal(settings.group, *inputs, validate=validate):
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
         if grad_scale is not None and not 0 < abs(grad_scale) < math.inf:
             raise ValueError(f"grad_scale must be finite and not 0, not {grad_scale}")
-    return outside_graph(_run)(hidden, weight, arguments, settings, loss_fn, grad_scale)
+    return outside_graph(_run)(inputs, arguments, settings, loss_fn, grad_scale)
 
 
 @dataclass(frozen=True)
@@ -81,18 +89,25 @@ class _Plan:
     loss_fn: LossFunction
     differentiate: bool
     early: bool  # whether the forward pass works out the gradients
-    scale: float  # the upstream gradient that the forward pass assumes
+    promise: float | None  # the upstream gradient that the caller has named
+
+    @property
+    def scale(self) -> float:
+        """The upstream gradient that the forward pass assumes."""
+        return 1.0 if self.promise is None else float(self.promise)
 
 
 def _run(
-    hidden: Tensor,
-    weight: Tensor,
+    inputs: HeadInputs,
     arguments: RowArguments,
-    settings: HeadSettings,
+    settings: Settings,
     loss_fn: LossFunction,
     grad_scale: float | None,
 ) -> HeadLoss:
-    differentiate = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    weight = inputs.weight
+    differentiate = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in inputs
+    )
     # A forward pass inside a backward pass is a recomputation, whose gradients may be thrown away.
     recomputing = torch._C._current_graph_task_id() != -1
     can_scale_later = (
@@ -101,8 +116,8 @@ def _run(
         and weight.dtype != torch.float16  # would underflow before the loss scale arrives
     )
     early = differentiate and not recomputing and (grad_scale is not None or can_scale_later)
-    plan = _Plan(loss_fn, differentiate, early, 1.0 if grad_scale is None else float(grad_scale))
-    loss, losses, values, entropies = _LinearLoss.apply(hidden, weight, arguments, settings, plan)
+    plan = _Plan(loss_fn, differentiate, early, grad_scale)
+    loss, losses, values, entropies = _LinearLoss.apply(*inputs, arguments, settings, plan)
     return HeadLoss(loss, losses, values, entropies if settings.entropy else None)
 
 
@@ -148,21 +163,20 @@ class _LinearLoss(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
         arguments: RowArguments,
-        settings: HeadSettings,
+        settings: Settings,
         plan: _Plan,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        head, tokens = Head(hidden, weight, arguments, settings), len(arguments.targets)
+        Verdict.on(arguments, settings).share()
+        weight_grad, tokens = plan.early and ctx.needs_input_grad[1], len(arguments.targets)
+        head = Head(HeadInputs(hidden, weight, bias), arguments, settings, weight_grad)
         losses = weight.new_empty(tokens, dtype=torch.float32)
         values, entropies = torch.empty_like(losses), torch.empty_like(losses)
         normalizers, slopes = losses.new_empty(NORMALIZERS, tokens), losses.new_zeros(2, tokens)
-        ctx.settings, ctx.parameter, ctx.scale, ctx.uses_entropy = (
-            settings,
-            weight,
-            plan.scale,
-            False,
-        )
-        ctx.early = _new_grads(ctx, head) if plan.early else None
+        ctx.settings, ctx.parameter, ctx.uses_entropy = settings, weight, False
+        ctx.scale, ctx.promised = plan.scale, plan.promise is not None
+        ctx.early = _new_grads(ctx, head, ctx.needs_input_grad[:3]) if plan.early else None
 
         for tile in head.tiles:
             tile_values, tile_entropy, normalizers[:, tile] = head.score(tile)
@@ -177,42 +191,45 @@ class _LinearLoss(torch.autograd.Function):
                 upstream = normalizers[:, tile], slopes[0, tile], by_entropy
                 head.backpropagate(tile, *upstream, ctx.early, recompute=False)
 
-        ctx.save_for_backward(hidden, weight, normalizers, slopes, *arguments)
+        ctx.save_for_backward(hidden, weight, bias, normalizers, slopes, *arguments)
         ctx.mark_non_differentiable(losses, values, entropies)
         return losses.sum(), losses, values, entropies
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> Any:
-        hidden, weight, normalizers, slopes, *arguments = ctx.saved_tensors
-        factor = upstream / upstream.new_full((), ctx.scale)
+        hidden, weight, bias, normalizers, slopes, *arguments = ctx.saved_tensors
+        factor, settings = upstream / upstream.new_full((), ctx.scale), ctx.settings
 
-        def recompute(head: Head, grads: HeadGrads, factor: Tensor) -> None:
+        def recompute(wanted: tuple[bool, ...], factor: Tensor) -> HeadGrads:
+            inputs = HeadInputs(hidden, weight, bias)
+            head = Head(inputs, RowArguments(*arguments), settings, weight_grad=wanted[1])
+            grads = _new_grads(ctx, head, wanted)
             by_value, by_entropy = slopes * factor
             by_entropy = by_entropy if ctx.uses_entropy else None
             head.backpropagate_all(normalizers, by_value, by_entropy, grads)
+            return grads
 
         # Autograd takes over the early buffers, so a second backward pass starts afresh.
         grads, ctx.early = ctx.early, None
         if grads is None:
-            head = Head(hidden, weight, RowArguments(*arguments), ctx.settings, checked=True)
-            grads = _new_grads(ctx, head)
-            recompute(head, grads, factor)
-        elif not math.isclose(float(factor), 1, rel_tol=1e-6):
-            if ctx.settings.order is not None:
+            grads = recompute(ctx.needs_input_grad[:3], factor)
+        elif ctx.promised and not settings.validate:
+            message = f"grad_scale promised a gradient of {ctx.scale}, but another arrived"
+            torch._assert_async((factor - 1).abs() <= 1e-6, message)
+        elif not settings.validate or not math.isclose(float(factor), 1, rel_tol=1e-6):
+            if settings.order is not None:
                 raise RuntimeError(
                     f"grad_scale promised a gradient of {ctx.scale}, but {float(upstream)} "
                     "arrived; correcting for that would change the fixed order"
                 )
-            for buffer in (grads.hidden, grads.weight):
+            for buffer in (grads.hidden, grads.weight, grads.bias):
                 if buffer is not None:
                     buffer.mul_(factor)
             if grads.main_grad is not None:
-                head = Head(hidden, weight, RowArguments(*arguments), ctx.settings, checked=True)
-                rest = head.new_grads(grads.main_grad, for_hidden=False, for_weight=True)
-                recompute(head, rest, factor - 1)
+                recompute((False, True, False), factor - 1)
         return *grads.for_autograd(), None, None, None
 
 
-def _new_grads(ctx: Any, head: Head) -> HeadGrads:
-    return head.new_grads(getattr(ctx.parameter, "main_grad", None), *ctx.needs_input_grad[:2])
+def _new_grads(ctx: Any, head: Head, wanted: tuple[bool, ...]) -> HeadGrads:
+    return HeadGrads(head.inputs, head.settings, wanted, getattr(ctx.parameter, "main_grad", None))

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ._arguments import KeptIds, RowArguments, check_cap, check_row_arguments, check_vocabulary
 from ._checks import LOGIT_DTYPES, check_tensor
+from ._dtensor import is_dtensor
 from ._group import Group
 from ._logits import backward_pass, forward_pass
 from ._operators import score_in_graph
 from ._refusal import SharedRefusal
-from ._rows import KeptIds, RowArguments, check_row_arguments, check_vocabulary
+from ._settings import Settings
 from ._softmax import PARTIALS
 
 
@@ -28,10 +30,13 @@ def log_probs(
     group: Group = None,
     temperature: float | Tensor = 1.0,
     keep_mask: Tensor | KeptIds | None = None,
-    vocab_size: int | None = None,
+    vocab_size: int | Tensor | None = None,
     entropy: bool = False,
     *,
     overwrite_logits: bool = False,
+    logit_scale: float = 1.0,
+    soft_cap: float | None = None,
+    validate: bool = True,
 ) -> LogProbs:
     """Each target's log-probability under `softmax(logits / temperature)`, and the entropy.
 
@@ -43,56 +48,53 @@ def log_probs(
         temperature: A positive number, or one per token. It applies to the entropy too.
         keep_mask: `[tokens, local_vocab]` booleans, or `KeptIds`. The log-probability is
             normalised over the kept columns and the target. The entropy ignores it.
-        vocab_size: The true vocabulary. Columns beyond it get no probability and no gradient.
+        vocab_size: The true vocabulary, or one per token. Columns from it on get no probability
+            and no gradient.
         entropy: Whether to return the entropy, which is differentiable.
         overwrite_logits: Lets the backward pass write the gradient over `logits`.
+        logit_scale: A positive factor on the logits, applied first.
+        soft_cap: Turns the scaled logits into `soft_cap * tanh(logits / soft_cap)`, before the
+            temperature.
+        validate: If false, the values in the tensors are not checked and the ranks do not compare
+            their arguments, so nothing waits for a GPU. A bad target or temperature then gives NaN.
     """
-    with SharedRefusal(group, logits, per_token=PARTIALS) as refusal:
+    with SharedRefusal(group, logits, per_token=PARTIALS, validate=validate) as refusal:
+        if is_dtensor(logits):
+            raise TypeError("logits is a DTensor; pass its local part, and its group as group")
         check_tensor("logits", logits, ("tokens", "local_vocab"), LOGIT_DTYPES)
         tokens, local_vocab = logits.shape
         refusal.local_vocab = local_vocab
-        vocab_size = check_vocabulary(local_vocab, vocab_size, group)
+        most = check_vocabulary(local_vocab, vocab_size, group)
+        cap = check_cap(soft_cap, logit_scale)
+        settings = Settings(group, local_vocab, most, entropy, cap, validate)
         arguments = check_row_arguments(
-            targets, temperature, keep_mask, tokens, local_vocab, logits.device
-        )
+            targets, temperature, keep_mask, vocab_size, logit_scale, (tokens, local_vocab),
+            logits.device,
+        )  # fmt: skip
     if torch.compiler.is_compiling():
-        values, entropies = score_in_graph(logits, None, arguments, group, vocab_size, entropy)
+        values, entropies = score_in_graph(logits, None, None, arguments, settings)
     else:
-        values, entropies = _LogProbs.apply(
-            logits, arguments, group, vocab_size, entropy, overwrite_logits
-        )
+        values, entropies = _LogProbs.apply(logits, arguments, settings, overwrite_logits)
     return LogProbs(values, entropies if entropy else None)
 
 
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        logits: Tensor,
-        arguments: RowArguments,
-        group: Group,
-        vocab_size: int,
-        entropy: bool,
-        overwrite: bool,
+        ctx: Any, logits: Tensor, arguments: RowArguments, settings: Settings, overwrite: bool
     ) -> tuple[Tensor, Tensor]:
-        values, entropies, normalizers = forward_pass(logits, arguments, group, vocab_size, entropy)
+        values, entropies, normalizers = forward_pass(logits, arguments, settings)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(logits, normalizers, *arguments)
-        ctx.group, ctx.vocab_size, ctx.overwrite = group, vocab_size, overwrite
+        ctx.settings, ctx.overwrite = settings, overwrite
         return values, entropies
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_log_probs: Tensor | None, grad_entropy: Tensor | None) -> Any:
         logits, normalizers, *arguments = ctx.saved_tensors
+        upstream = normalizers, grad_log_probs, grad_entropy
         grad = backward_pass(
-            logits,
-            RowArguments(*arguments),
-            ctx.group,
-            ctx.vocab_size,
-            normalizers,
-            grad_log_probs,
-            grad_entropy,
-            ctx.overwrite,
+            logits, RowArguments(*arguments), ctx.settings, *upstream, ctx.overwrite
         )
-        return grad, None, None, None, None, None
+        return grad, None, None, None

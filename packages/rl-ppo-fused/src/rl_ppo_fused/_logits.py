@@ -4,40 +4,36 @@ import torch
 from torch import Tensor
 
 from . import _softmax
-from ._group import Group, rank_in
+from ._arguments import RowArguments
 from ._kernels import kernels_for
 from ._memory import allocate
-from ._rows import RowArguments, Rows, with_adjacent_columns
+from ._rows import Rows, with_adjacent_columns
+from ._settings import Settings
 from ._verdict import Verdict
 
 
-def real_columns(local_vocab: int, vocab_size: int, group: Group) -> slice:
-    """This rank's columns that are not padding."""
-    return slice(0, min(local_vocab, max(0, vocab_size - rank_in(group) * local_vocab)))
-
-
 def forward_pass(
-    logits: Tensor, arguments: RowArguments, group: Group, vocab_size: int, entropy: bool
+    logits: Tensor, arguments: RowArguments, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tokens, local_vocab = logits.shape
-    verdict = Verdict(arguments, local_vocab, vocab_size)
+    verdict = Verdict.on(arguments, settings)
     if verdict.fault:
-        verdict.share(group, _softmax.empty_partials(tokens, logits.device))  # raises
-    real = real_columns(local_vocab, vocab_size, group)
-    rows = Rows.of(arguments, rank_in(group) * local_vocab, vocab_size).columns(real)
-    if tokens and real.stop:
-        kernels = kernels_for(logits.device)
-        partials = kernels.partials(with_adjacent_columns(logits[:, real]), rows, entropy)
-    else:
-        partials = _softmax.empty_partials(tokens, logits.device)
-    return _softmax.finish(verdict.share(group, partials), rows)
+        verdict.share(_softmax.empty_partials(len(logits), logits.device))  # raises
+    rows = Rows.of(arguments, settings)
+    real = with_adjacent_columns(logits[:, : settings.real_columns])
+    return _softmax.finish(verdict.share(partials_of(real, rows, settings.entropy)[0]), rows)
+
+
+def partials_of(logits: Tensor, rows: Rows, entropy: bool, parts: int = 1) -> Tensor:
+    """`Kernels.partials`, also for an empty matrix."""
+    if not logits.numel():
+        return _softmax.empty_partials(len(logits), logits.device).expand(parts, -1, -1)
+    return kernels_for(logits.device).partials(logits, rows, entropy, parts)
 
 
 def backward_pass(
     logits: Tensor,
     arguments: RowArguments,
-    group: Group,
-    vocab_size: int,
+    settings: Settings,
     normalizers: Tensor,
     grad_log_probs: Tensor | None,
     grad_entropy: Tensor | None,
@@ -51,9 +47,9 @@ def backward_pass(
         grad = logits.detach()
     else:
         grad = allocate((tokens, local_vocab), logits.dtype, logits.device)
-    real = real_columns(local_vocab, vocab_size, group)
+    real = slice(0, settings.real_columns)
     if tokens and real.stop:
-        rows = Rows.of(arguments, rank_in(group) * local_vocab, vocab_size).columns(real)
+        rows = Rows.of(arguments, settings).columns(real)
         kernels_for(logits.device).gradient(
             with_adjacent_columns(logits[:, real]),
             rows,

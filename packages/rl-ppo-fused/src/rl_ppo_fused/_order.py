@@ -15,31 +15,56 @@ class FixedOrder:
     """Gives every sum in the head an order that the layout cannot change.
 
     A chunk's log-probabilities, entropy, hidden gradient and weight-gradient terms then have the
-    same bits at any group size and thread count, whichever other chunks are in the call.
+    same bits at any group size and thread count, whichever other chunks are in the call. With
+    `product`, the first three depend on the token and the weight alone.
 
     Attributes:
-        chunks: Row boundaries, from 0 to the number of tokens. Each chunk is one tile.
+        chunks: Row boundaries, from 0 to the number of tokens. Each chunk is one tile. With
+            `product` they only cut the weight gradient into terms, and are ignored if it is not
+            needed.
         leaves: How many equal parts the padded vocabulary has. Each rank holds a power of two of
             them, or all of them.
         add_weight_grad: Called as `add_weight_grad(first_local_row, term)` with each chunk's
             float32 gradient for each block of this rank's weight rows, padding excepted, in place
             of any other weight gradient. It may keep or change `term`. Calls for disjoint rows may
             come from several threads at once. With `None`, terms are added up in chunk order.
+        product: `product(a, b, *, leaves=1, out=None)` returns `a @ b` in float32, where each
+            output's bits depend on its row of `a` and its column of `b` alone, and the inner
+            dimension is `leaves` equal parts whose sums are added pairwise. Both operands have the
+            weight's dtype, and either may be a transposed view.
+        add_weight_product: With `product`, takes the place of `add_weight_grad` for a caller who
+            does those products itself. It is called once per tile of whole chunks, as
+            `add_weight_product(grad_logits, hidden, bounds)`. The term of the chunk from `a` to `b`
+            in `bounds` is `grad_logits[a:b].T @ hidden[a:b]`, for all of this rank's weight rows.
+            The tensors are only valid during the call.
     """
 
     chunks: Sequence[int]
     leaves: int
     add_weight_grad: Callable[[int, Tensor], object] | None = None
+    product: Callable[..., Tensor] | None = None
+    add_weight_product: Callable[[Tensor, Tensor, list[int]], object] | None = None
 
 
-def check_order(order: FixedOrder, tokens: int, local_vocab: int, group: Group) -> None:
+def check_order(
+    order: FixedOrder, tokens: int | None, local_vocab: int, group: Group, weight_grad: bool = False
+) -> None:
+    """`tokens` is `None` where no product is left to do."""
     if not isinstance(order, FixedOrder):
         raise TypeError(f"order must be a FixedOrder, not {type(order).__name__}")
-    edges = [operator.index(edge) for edge in order.chunks]
-    if not edges or edges[0] != 0 or edges[-1] != tokens or edges != sorted(edges):
-        raise ValueError(
-            f"order.chunks must run from 0 to the number of tokens, {tokens}, and never fall"
-        )
+    for name in ("add_weight_grad", "product", "add_weight_product"):
+        if (value := getattr(order, name)) is not None and not callable(value):
+            raise TypeError(f"order.{name} must be callable, not {type(value).__name__}")
+    if order.add_weight_product is not None and (
+        order.product is None or order.add_weight_grad is not None
+    ):
+        raise ValueError("order.add_weight_product needs order.product, and no add_weight_grad")
+    if tokens is not None and (order.product is None or weight_grad):
+        edges = [operator.index(edge) for edge in order.chunks]
+        if not edges or edges[0] != 0 or edges[-1] != tokens or edges != sorted(edges):
+            raise ValueError(
+                f"order.chunks must run from 0 to the number of tokens, {tokens}, and never fall"
+            )
     check_count("order.leaves", order.leaves)
     ranks = size_of(group)
     held, left_over = divmod(order.leaves, ranks)

@@ -16,9 +16,12 @@ class SharedRefusal:
     numbers for each row of that tensor. Set `local_vocab` as soon as it can be trusted.
     """
 
-    def __init__(self, group: Group, *inputs: object, per_token: int = 0) -> None:
+    def __init__(
+        self, group: Group, *inputs: object, per_token: int = 0, validate: bool = True
+    ) -> None:
         check_group(group)
-        self.group, self.inputs, self.per_token = group, inputs, per_token
+        # Without `validate` the other ranks exchange no verdict, so there is nothing to join.
+        self.group, self.inputs, self.per_token = group if validate else None, inputs, per_token
         self.local_vocab = UNKNOWN_WIDTH
 
     def __enter__(self) -> "SharedRefusal":

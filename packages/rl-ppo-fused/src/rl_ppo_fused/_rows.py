@@ -1,89 +1,12 @@
 """What the kernels need to know about each token, besides its logits."""
 
-import numbers
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._checks import ID_DTYPES, LOGIT_DTYPES, check_count, check_positive, check_tensor
-from ._group import Group, size_of
-
-
-class KeptIds(NamedTuple):
-    """The sparse form of `keep_mask`: token `i` keeps `ids[offsets[i]:offsets[i + 1]]`.
-
-    Ids are those of the whole vocabulary, the same on every rank, in any order. Repeats count once.
-    """
-
-    ids: Tensor
-    offsets: Tensor
-
-
-class RowArguments(NamedTuple):
-    """The caller's per-token arguments, checked for everything but the values in them."""
-
-    targets: Tensor
-    temperature: Tensor
-    mask: Tensor | None
-    kept_ids: Tensor | None
-    kept_offsets: Tensor | None
-
-
-def precise_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
-def check_vocabulary(local_vocab: int, vocab_size: int | None, group: Group) -> int:
-    """The true size of the vocabulary."""
-    columns = local_vocab * size_of(group)
-    if columns == 0:
-        raise ValueError("the vocabulary is empty")
-    if vocab_size is None:
-        return columns
-    check_count("vocab_size", vocab_size)
-    if vocab_size > columns:
-        advice = f"pad each shard to at least {-(-vocab_size // size_of(group))}"
-        if size_of(group) == 1:
-            advice = "if the vocabulary is sharded, pass its group"
-        raise ValueError(
-            f"vocab_size is {vocab_size}, but {size_of(group)} rank(s) of {local_vocab} columns "
-            f"hold only {columns}; {advice}"
-        )
-    return int(vocab_size)
-
-
-def check_row_arguments(
-    targets: Tensor,
-    temperature: float | Tensor,
-    keep_mask: Tensor | KeptIds | None,
-    tokens: int,
-    local_vocab: int,
-    device: torch.device,
-) -> RowArguments:
-    check_tensor("targets", targets, (tokens,), ID_DTYPES, device)
-    if isinstance(temperature, Tensor):
-        if temperature.requires_grad and torch.is_grad_enabled():
-            raise ValueError("temperature gets no gradient; detach it")
-        if temperature.ndim == 0:
-            temperature = temperature.to(device).expand(tokens)
-        dtypes = (torch.float64, *LOGIT_DTYPES, *ID_DTYPES)
-        check_tensor("temperature", temperature, (tokens,), dtypes, device)
-        temperature = temperature.detach().to(precise_dtype(device))
-    elif isinstance(temperature, float | int | numbers.Real):
-        check_positive("temperature", temperature)
-        temperature = torch.ones(tokens, dtype=precise_dtype(device), device=device) * temperature
-    else:
-        raise TypeError(f"temperature must be a number or a tensor, not {temperature!r}")
-
-    if isinstance(keep_mask, KeptIds):
-        check_tensor("keep_mask.ids", keep_mask.ids, ("kept",), ID_DTYPES, device)
-        check_tensor("keep_mask.offsets", keep_mask.offsets, (tokens + 1,), ID_DTYPES, device)
-        return RowArguments(targets, temperature, None, keep_mask.ids, keep_mask.offsets)
-    if keep_mask is not None:
-        check_tensor("keep_mask", keep_mask, (tokens, local_vocab), (torch.bool,), device)
-    return RowArguments(targets, temperature, keep_mask, None, None)
+from ._arguments import ALL_IDS, RowArguments
+from ._settings import Settings
 
 
 @dataclass(frozen=True)
@@ -91,31 +14,44 @@ class Rows:
     """Per-token inputs, for logits whose column 0 is the id `first_id`."""
 
     first_id: int
+    cap: float  # 0 for none
     targets: Tensor  # [tokens], int64
     temperature: Tensor  # [tokens], precise
     scale: Tensor  # [tokens], float32: 1 / temperature
-    mask: Tensor | None  # [tokens, columns], with adjacent columns
-    kept_ids: Tensor | None  # int64; for each token ascending, distinct and with its target
-    kept_offsets: Tensor | None  # [tokens + 1], int64
+    limits: Tensor  # [tokens], int64: ids from here on are padding
+    mask: Tensor | None = None  # [tokens, columns], with adjacent columns
+    # int64. A token's ids are ascending, distinct and hold its target, or they are ALL_IDS alone.
+    kept_ids: Tensor | None = None
+    kept_offsets: Tensor | None = None  # [tokens + 1], int64
 
     @classmethod
-    def of(cls, arguments: RowArguments, first_id: int, vocab_size: int) -> "Rows":
-        targets, temperature, mask, ids, offsets = arguments
+    def of(cls, arguments: RowArguments, settings: Settings) -> "Rows":
+        targets, temperature, limits, mask, ids, offsets = arguments
         targets = targets.long().contiguous()
+        if limits is None:
+            limits = torch.full_like(targets, settings.vocab_size)
+        else:
+            limits = limits.long().clamp(0, settings.vocab_size).contiguous()
+        if not settings.validate:
+            sound = (targets >= 0) & (targets < limits) & (temperature > 0)
+            temperature = temperature.where(sound, torch.nan)
         if ids is not None and offsets is not None:
-            # One sort of token * vocab_size + id orders each token's ids and drops repeats.
-            bases = torch.arange(len(targets) + 1, device=ids.device) * vocab_size
-            keys = bases[:-1].repeat_interleave(offsets.diff(), output_size=len(ids)) + ids
-            keys = torch.cat([keys, bases[:-1] + targets]).unique()
-            ids, offsets = keys % vocab_size, torch.searchsorted(keys, bases)
+            ids, offsets = _tidy(ids, offsets, targets, settings.vocab_size)
         scale = temperature.reciprocal().float().contiguous()
         mask = None if mask is None else with_adjacent_columns(mask)
-        return cls(first_id, targets, temperature, scale, mask, ids, offsets)
+        first_id, cap = settings.first_id, settings.cap
+        return cls(first_id, cap, targets, temperature, scale, limits, mask, ids, offsets)
 
     @property
     def restricted(self) -> bool:
-        """Whether log-probabilities are normalised over kept columns only."""
+        """Whether any log-probability may be normalised over kept columns only."""
         return self.mask is not None or self.kept_ids is not None
+
+    def where_restricted(self, restricted: Tensor, otherwise: Tensor) -> Tensor:
+        """For each token, the first value if it keeps only some columns, else the second."""
+        if self.kept_ids is not None and self.kept_offsets is not None:
+            return restricted.where(self.kept_ids[self.kept_offsets[:-1]] != ALL_IDS, otherwise)
+        return otherwise if self.mask is None else restricted
 
     def tokens(self, span: slice) -> "Rows":
         offsets = self.kept_offsets
@@ -124,6 +60,7 @@ class Rows:
             targets=self.targets[span],
             temperature=self.temperature[span],
             scale=self.scale[span],
+            limits=self.limits[span],
             mask=None if self.mask is None else self.mask[span],
             kept_offsets=None if offsets is None else offsets[span.start : span.stop + 1],
         )
@@ -136,3 +73,23 @@ class Rows:
 def with_adjacent_columns(matrix: Tensor) -> Tensor:
     """The kernels take any distance between rows, so a column slice needs no copy."""
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+
+
+def _tidy(ids: Tensor, offsets: Tensor, targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
+    """Kept ids as `Rows` holds them. No size depends on a value, so no device is waited for."""
+    # One sort of `token * stride + id + 1` orders each token's ids, with ALL_IDS first.
+    stride = vocab_size + 1
+    bases = torch.arange(len(offsets), device=ids.device) * stride
+    places = torch.arange(len(ids), device=ids.device)
+    owners = torch.searchsorted(offsets[1:].long().contiguous(), places, right=True)
+    listed = owners * stride + ids.long().clamp(ALL_IDS, vocab_size - 1)
+    keys = torch.cat([listed, bases[:-1] + targets.clamp(0, vocab_size - 1)]).sort().values + 1
+
+    starts = torch.searchsorted(keys, bases)
+    some_only = torch.nn.functional.pad(keys[starts[:-1]] != bases[:-1], (0, 1))
+    wanted = some_only[keys // stride] | (keys % stride == 0)
+    wanted &= keys.diff(prepend=keys.new_full((1,), -1)) != 0
+    counts = torch.nn.functional.pad(wanted.cumsum(0), (1, 0))
+    tidy = keys.new_zeros(len(keys) + 1)  # the last entry takes what is not wanted
+    tidy.scatter_(0, counts[:-1].where(wanted, len(keys)), keys % stride - 1)
+    return tidy, counts[starts]

@@ -15,6 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+from ._sampling import MIX_32
+
 LANES = 32
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 
@@ -111,6 +113,11 @@ def add(b: Any, x: Any, y: Any) -> Any:
     return b.fadd(x, y)
 
 
+@_operation(_vector, _vector, _vector)
+def multiply(b: Any, x: Any, y: Any) -> Any:
+    return b.fmul(x, y)
+
+
 @_operation(_vector, _vector, _vector, _vector)
 def fma(b: Any, x: Any, y: Any, z: Any) -> Any:
     return _fma(b, x, y, z)
@@ -154,6 +161,75 @@ def exp(b: Any, d: Any) -> Any:
     for coefficient in lower_powers:
         value = _fma(b, value, r, coefficient)
     return b.fmul(value, b.bitcast(b.shl(b.bitcast(rounded, _INTS), _all(_INTS, 23)), _FLOATS))
+
+
+@_operation(_vector, _vector, _vector)
+def soft_cap(b: Any, x: Any, cap: Any) -> Any:
+    """`cap * tanh(x / cap)`, from `m = exp(-2 |x| / cap) - 1`, which is precise near 0 too."""
+    size = _call(b, f"llvm.fabs.v{LANES}f32", _FLOATS, x)
+    d = _larger(b, _all(_FLOATS, -40.0), b.fmul(size, b.fdiv(_all(_FLOATS, -2.0), cap)))
+    rounder = _all(_FLOATS, 1.5 * 2**23 + 127)
+    rounded = _fma(b, d, _all(_FLOATS, 1 / math.log(2)), rounder)
+    r = _fma(b, b.fsub(rounded, rounder), _all(_FLOATS, -math.log(2)), d)
+    value, *lower_powers = (_all(_FLOATS, c) for c in _POLYNOMIAL[:-1])
+    for coefficient in lower_powers:
+        value = _fma(b, value, r, coefficient)
+    power = b.bitcast(b.shl(b.bitcast(rounded, _INTS), _all(_INTS, 23)), _FLOATS)
+    m = _fma(b, power, b.fmul(value, r), b.fsub(power, _all(_FLOATS, 1.0)))
+    capped = b.fmul(cap, b.fdiv(m, b.fadd(m, _all(_FLOATS, 2.0))))
+    return _call(b, f"llvm.copysign.v{LANES}f32", _FLOATS, capped, x)
+
+
+def _lane_bits(b: Any, flags: Any) -> Any:
+    return b.zext(b.bitcast(flags, ir.IntType(LANES)), _I64)
+
+
+@_operation(_int, _vector, _vector)
+def lanes_at_least(b: Any, x: Any, y: Any) -> Any:
+    """A bit for each lane in which `x >= y`."""
+    return _lane_bits(b, b.fcmp_ordered(">=", x, y))
+
+
+@_operation(_int, _vector, _vector)
+def lanes_below(b: Any, x: Any, y: Any) -> Any:
+    return _lane_bits(b, b.fcmp_ordered("<", x, y))
+
+
+@_operation(_vector, _vector, _vector, _vector, _vector)
+def where_at_least(b: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
+    return b.select(b.fcmp_ordered(">=", x, y), then, otherwise)
+
+
+@_operation(_int, _int)
+def count_bits(b: Any, bits: Any) -> Any:
+    return b.ctpop(bits)
+
+
+@_operation(_int, _int)
+def lowest_bit(b: Any, bits: Any) -> Any:
+    return b.cttz(bits, ir.IntType(1)(0))
+
+
+@_operation(_vector, _int, _int, _int)
+def random_integers(b: Any, first_id: Any, key: Any, out: Any) -> Any:
+    """Stores the int32 `n` of `_sampling` for the ids from `first_id` on, in `out`.
+
+    Returns the bits of each `float32(n)`, as a number: at most `2^23 * (log2(n) + 127)`.
+    """
+
+    def everywhere(value: Any) -> Any:
+        first = b.insert_element(ir.Constant(_INTS, ir.Undefined), b.trunc(value, _I32), _I32(0))
+        return b.shuffle_vector(first, first, _all(_INTS, 0))
+
+    def mix(x: Any) -> Any:
+        for shift, factor in MIX_32:
+            x = b.mul(b.xor(x, b.lshr(x, _all(_INTS, shift))), _all(_INTS, factor))
+        return b.xor(x, b.lshr(x, _all(_INTS, 16)))
+
+    ids = b.add(everywhere(b.add(first_id, key)), ir.Constant(_INTS, list(range(LANES))))
+    n = b.lshr(mix(b.xor(mix(ids), everywhere(b.lshr(key, _I64(32))))), _all(_INTS, 1))
+    _write(b, out, n)
+    return b.sitofp(b.bitcast(b.sitofp(n, _FLOATS), _INTS), _FLOATS)
 
 
 @_operation(_vector, _int)
@@ -238,6 +314,26 @@ def get_int(b: Any, address: Any, index: Any) -> Any:
     return b.load(b.gep(_pointer(b, address, _I64), [index]))
 
 
+@_operation(_int, _int, _int)
+def get_int32(b: Any, address: Any, index: Any) -> Any:
+    return b.sext(b.load(b.gep(_pointer(b, address, _I32), [index])), _I64)
+
+
+@_operation(types.void, _int, _int, _int)
+def set_int(b: Any, address: Any, index: Any, value: Any) -> None:
+    b.store(value, b.gep(_pointer(b, address, _I64), [index]))
+
+
+@_operation(types.float64, _int, _int)
+def get_double(b: Any, address: Any, index: Any) -> Any:
+    return b.load(b.gep(_pointer(b, address, _F64), [index]))
+
+
+@_operation(types.void, _int, _int, types.float64)
+def set_double(b: Any, address: Any, index: Any, value: Any) -> None:
+    b.store(value, b.gep(_pointer(b, address, _F64), [index]))
+
+
 @_operation(_int, _int)
 def take_ticket(b: Any, address: Any) -> Any:
     """Adds 1 to a counter that threads share, and returns what it held."""
@@ -247,6 +343,11 @@ def take_ticket(b: Any, address: Any) -> Any:
 @_operation(types.void, _int, _int, _int)
 def copy_bytes(b: Any, destination: Any, source: Any, count: Any) -> None:
     cgutils.raw_memcpy(b, _pointer(b, destination, _I8), _pointer(b, source, _I8), count, 1)
+
+
+@_operation(types.void, _int, _int)
+def zero_bytes(b: Any, destination: Any, count: Any) -> None:
+    cgutils.memset(b, _pointer(b, destination, _I8), count, 0)
 
 
 @_operation(types.void, _int)

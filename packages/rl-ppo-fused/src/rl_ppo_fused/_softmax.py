@@ -1,7 +1,7 @@
 """The per-token arithmetic between the two kernels, shared by every device.
 
-With `x` a row of logits, `d = (x - max x) / temperature` and `e = exp(d)`, the forward kernel
-reduces some columns of each row to six float32 *partials*, `[PARTIALS, tokens]`:
+With `x` a row of logits after any soft cap, `d = (x - max x) / temperature` and `e = exp(d)`,
+the forward kernel reduces some columns of each row to six float32 *partials*, `[PARTIALS, tokens]`:
 
     0  max x            3  max x over kept columns
     1  sum of e         4  sum of e over kept columns, with d taken from partial 3
@@ -10,7 +10,7 @@ reduces some columns of each row to six float32 *partials*, `[PARTIALS, tokens]`
 Maxima start from `LOWEST`, not -inf, so columns that are all -inf give sums of 0 and no NaN.
 Partials that the call has no use for may hold any finite value.
 
-The backward kernel takes six *coefficients*, `[6, tokens]`, and writes
+The backward kernel takes six *coefficients*, `[6, tokens]`, and writes the soft cap's slope times
 
     e * (level + slope * d) + [kept] * kept_level * kept_e + [target] * at_target
 
@@ -53,8 +53,8 @@ def finish(parts: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
         # cumsum adds one part after another; sum picks an order by the number of tokens.
         mass, kept_mass, moment, target = terms.cumsum(0)[-1]
         top, kept_top = tops
-    if not rows.restricted:
-        kept_top, kept_mass = top, mass
+    kept_top = rows.where_restricted(kept_top, top)
+    kept_mass = rows.where_restricted(kept_mass, mass)
 
     # Rounded where Megatron's cross entropy rounds, so that most rows have its bits.
     log_probs = ((target - kept_top) / temperature).float() - kept_mass.float().log()
@@ -74,6 +74,5 @@ def coefficients(
     if grad_entropy is not None:
         slope = -grad_entropy * rows.scale / mass
         level = -slope * mean
-    if not rows.restricted:
-        level = level + kept_level
+    level = rows.where_restricted(level, level + kept_level)
     return torch.stack([top, level, slope, kept_top, kept_level, at_target])

@@ -1,0 +1,8 @@
+"""Ranks that start with the CPU kernels loaded, which would take each of them over a second."""
+
+import functools
+
+import rl_testing
+
+KERNELS = ("rl_ppo_fused._kernels_numba", "rl_ppo_fused._draw_numba")
+run_ranks = functools.partial(rl_testing.run_ranks, preload=KERNELS)
