@@ -1,7 +1,7 @@
 """The tree as the README defines it, and inputs that tell one order of addition from another."""
 
-import pytest
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 

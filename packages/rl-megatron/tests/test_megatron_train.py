@@ -14,6 +14,7 @@ from megatron_fixtures import (
     on_ranks,
     read_metrics,
 )
+from rl_megatron._generate.transformers_sampler import TransformersSampler
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -21,7 +22,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import rl_megatron
 from rl_megatron import Answer, Request
 from rl_megatron._families.find import find_models
-from rl_megatron._generate.transformers_sampler import TransformersSampler
 
 WORDS = 12
 CONFIG = """

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from rl_megatron._algorithm.losses import TOKEN_MEANS, CustomLoss, PolicyLoss, ValueLoss
 from rl_megatron._algorithm.rollouts import Rollouts
 from rl_megatron._batch.token_batch import TokenBatch
@@ -63,7 +65,13 @@ class PPO:
                 report["critic_grad_norm"] = self.critic.optimizer_step()
                 report["value_loss"] = result.sums["loss"]
             reports.append(report)
-        return _summarize(rollouts, reports)
+        return _summarize(rollouts, reports) | _sampler_gap(batch, sampled, old)
+
+
+def _sampler_gap(batch: TokenBatch, sampled: Tensor | None, old: Tensor) -> Metrics:
+    if sampled is None or not batch.trained:
+        return {}
+    return {"sampler_gap": (sampled - old.cpu())[batch.lengths.loss_mask.bool()].abs().max().item()}
 
 
 def _summarize(rollouts: Rollouts, reports: list[Metrics]) -> Metrics:

@@ -17,4 +17,5 @@ class RunConfig(TrainerConfig):
     save_every: Count = 50
     data: Data
     sampling: Sampling = Sampling()
+    save_rollouts: bool = False
     loggers: tuple[CodeName, ...] = ()

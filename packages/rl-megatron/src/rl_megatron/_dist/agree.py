@@ -11,10 +11,16 @@ from rl_megatron._errors import InputError, RunError
 T = TypeVar("T")
 
 
+class RankError(RunError):
+    """A failure in the middle of collective work, where the other ranks cannot be told."""
+
+
 def together(work: Callable[[], T]) -> T:
     """Run `work` on every rank and return this rank's result. If one rank fails, all raise."""
     try:
         result = work()
+    except RankError:
+        raise
     except Exception as error:
         expected = isinstance(error, InputError | RunError)
         told = RunError(f"rank {dist.get_rank()} failed: {type(error).__name__}: {error}")
@@ -26,11 +32,11 @@ def together(work: Callable[[], T]) -> T:
     return result
 
 
-def from_all(value: Any) -> list[Any]:
+def from_all(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
     """Every rank's value, in rank order."""
-    values = [value] * dist.get_world_size()
+    values = [value] * dist.get_world_size(group)
     if len(values) > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group)
     return values
 
 

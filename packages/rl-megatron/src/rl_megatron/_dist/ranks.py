@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from rl_megatron._config import Layout
 from rl_megatron._dist import cpu
+from rl_megatron._dist.agree import from_all
 from rl_megatron._dist.megatron import parallel_state, tensor_parallel
 from rl_megatron._dist.quiet import without_notices, without_stdout
 from rl_megatron._dist.torchrun import launched_size
@@ -24,6 +25,7 @@ class Ranks:
     cp: dist.ProcessGroup
     pp: dist.ProcessGroup
     replicas: dist.ProcessGroup  # DP × CP: the ranks that hold the same weights
+    model: dist.ProcessGroup  # TP × PP: the ranks that hold one copy of the model between them
     embedding: dist.ProcessGroup | None  # the first and last stage, on those two
 
     @property
@@ -65,6 +67,7 @@ def join(layout: Layout) -> Ranks:
         cp=parallel_state.get_context_parallel_group(),
         pp=parallel_state.get_pipeline_model_parallel_group(),
         replicas=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        model=parallel_state.get_model_parallel_group(),
         embedding=parallel_state.get_embedding_group(check_initialized=False),
     )
     found = {name: getattr(ranks, name).size() for name in ("tp", "cp", "pp")}
@@ -76,6 +79,16 @@ def join(layout: Layout) -> Ranks:
                 f"job were made with {size}"
             )
     return ranks
+
+
+def message_group(ranks: Ranks) -> dist.ProcessGroup:
+    """The model group, for Python objects. Over NCCL, each would wait for the device."""
+    if ranks.device.type == "cpu" or dist.get_world_size() == 1:
+        return ranks.model
+    groups = sorted(set(from_all(tuple(dist.get_process_group_ranks(ranks.model)))))
+    with without_stdout():
+        mine, _ = dist.new_subgroups_by_enumeration(groups, group_timeout(), "gloo")
+    return mine
 
 
 def leave() -> None:

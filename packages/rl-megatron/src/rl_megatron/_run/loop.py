@@ -24,6 +24,8 @@ def run_loop(config: RunConfig, run: Run, episodes: EpisodeSource) -> list[Metri
         while trainer.step < config.steps:
             drawn = episodes.draw(trainer.step, run.prompts_drawn)
             run.prompts_drawn += drawn.prompts
+            if config.save_rollouts:
+                run.save_rollouts(drawn.samples)
             metrics, before = trainer.update(drawn.samples) | before, {}
             if episodes.has_held_out and is_due(config.eval_every):
                 metrics["eval_reward"] = episodes.evaluate(trainer.step)

@@ -1,6 +1,6 @@
 """What `step` and `train` share on every rank: starting, reporting and saving."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import torch.distributed as dist
 import rl_ppo_fused
 from rl_megatron._algorithm.losses import CustomLoss
 from rl_megatron._config import Algorithm, TrainerConfig
+from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import on_first_rank
 from rl_megatron._dist.ranks import join
 from rl_megatron._dist.shared_folder import check_shared
@@ -16,6 +17,7 @@ from rl_megatron._learner.learner import network_of
 from rl_megatron._run import checkpoint
 from rl_megatron._run.folder import RunFolder
 from rl_megatron._run.loggers import Console, Episodes, JsonLines, Logger, write
+from rl_megatron._run.rollout_files import save_rollouts
 from rl_megatron._run.trainer import Trainer, trained_networks
 
 
@@ -81,6 +83,10 @@ class Run:
                 logger.log(metrics, episodes)
 
         on_first_rank(log)
+
+    def save_rollouts(self, samples: Sequence[Sample]) -> None:
+        """Keep the samples of the coming update."""
+        on_first_rank(lambda: save_rollouts(self.folder.path, self.trainer.step + 1, samples))
 
     def save(self) -> None:
         # The checkpoint comes last: a run cut short here repeats the step and writes both again.

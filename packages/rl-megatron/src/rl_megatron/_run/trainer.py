@@ -10,14 +10,17 @@ from rl_megatron._algorithm.losses import CustomLoss
 from rl_megatron._algorithm.ppo import PPO, Metrics
 from rl_megatron._algorithm.rollouts import check_for_algorithm
 from rl_megatron._batch.token_batch import accept
-from rl_megatron._config import TrainerConfig
+from rl_megatron._config import RunConfig, Sampling, TrainerConfig
 from rl_megatron._config.section import names_code
 from rl_megatron._data.sample import Sample
 from rl_megatron._data.user_code import load_named
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._dist.ranks import join
 from rl_megatron._families.find import find_models
-from rl_megatron._learner.learner import Learner, trained_network_of
+from rl_megatron._families.tokenizer import load_tokenizer
+from rl_megatron._generate.engine import Engine
+from rl_megatron._generate.interface import Answer, Request
+from rl_megatron._learner.learner import Learner, network_of, trained_network_of
 from rl_megatron._learner.network import TrainedNetwork
 from rl_megatron._run import checkpoint
 
@@ -48,6 +51,7 @@ class Trainer:
         has_critic = config.algorithm.has_critic
         self.critic = learner(self._spec.folder, critic=True) if has_critic else None
         self.reference = None if reference is None else learner(reference.folder, frozen=True)
+        self._engine: Engine | None = None
         same_start = reference is self._spec
         self._ppo = PPO(
             config.algorithm, self.policy, self.critic, self.reference, same_start, loss
@@ -65,6 +69,18 @@ class Trainer:
         seconds = max(from_all(time.perf_counter() - started))
         speed = int(batch.lengths.total_lengths.sum()) / seconds
         return {"step": self.step, **metrics, "tokens_per_second": speed}
+
+    def sample(self, requests: Sequence[Request]) -> list[Sequence[Answer]]:
+        """Draw each request's answers from the policy. Every rank passes all, and gets all.
+
+        An answer depends only on its prompt, its seed and the weights. With `exact` that holds to
+        the bit, and its `log_probs` are those of `log_probs` and `update` at that temperature.
+        """
+        if self._engine is None:
+            settings = self.config.sampling if isinstance(self.config, RunConfig) else Sampling()
+            tokenizer = together(lambda: load_tokenizer(self._spec))
+            self._engine = Engine(network_of(self.policy), settings, tokenizer)
+        return self._engine.sample(requests, self.step)
 
     def log_probs(self, samples: Sequence[Sample]) -> list[Tensor]:
         """The policy's log-probability of each sample's response tokens; 0 where masked."""

@@ -1,0 +1,189 @@
+"""The built-in `Generator`: it samples on the trainer's own sharded weights.
+
+The ranks that hold one copy of the model between them (TP × PP) are a *model group*. Each takes
+requests from its own caller. Before every step they tell each other their news, so that all run
+the same scheduler on the same drafts.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import zlib
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+from rl_megatron._config import Sampling
+from rl_megatron._dist.agree import RankError, from_all, together
+from rl_megatron._dist.ranks import message_group
+from rl_megatron._errors import InputError, RunError
+from rl_megatron._generate.event_loop import EventLoop, settle
+from rl_megatron._generate.interface import Answer, Request, StopReason
+from rl_megatron._generate.pages import PAGE, pages_for
+from rl_megatron._generate.rules import Rules
+from rl_megatron._generate.runner import Runner, Token, cache_pages
+from rl_megatron._generate.scheduler import Draft, Scheduler, Step
+from rl_megatron._learner.network import Network
+
+_IDLE_SECONDS = 0.002  # between looks for another rank's requests
+
+
+@dataclass
+class _News:
+    """What one rank tells its model group. An answer's number counts that rank's answers."""
+
+    requests: list[tuple[int, Request]] = field(default_factory=list)  # with the first number
+    given_up: list[int] = field(default_factory=list)
+    tokens: list[Token] | None = None  # of the last step, from one rank of the last stage
+    is_done: bool = False
+
+
+class Engine:
+    def __init__(self, network: Network, settings: Sampling, tokenizer: Any | None) -> None:
+        self._network, self._settings = network, settings
+        self._rules = Rules(network.spec, tokenizer)
+        self._group = message_group(network.ranks)
+        self._service: _Service | None = None
+
+    @asynccontextmanager
+    async def serving(self, version: int) -> AsyncIterator[None]:
+        self._service = _Service(self._network, self._settings, self._rules, self._group, version)
+        stepping = asyncio.create_task(self._service.run())
+        try:
+            yield
+        finally:
+            self._service.close()
+            self._service = None  # the cache goes with it
+            await stepping  # the group's other ranks need this one until they are done too
+
+    async def generate(self, request: Request) -> Sequence[Answer]:
+        if self._service is None:
+            raise RunError("the engine is not serving")
+        return await asyncio.gather(*self._service.submit(self._rules.checked(request)))
+
+    def sample(self, requests: Sequence[Request], version: int) -> list[Sequence[Answer]]:
+        """Every rank passes all the requests, and gets all the answers."""
+        checked = together(lambda: [self._rules.checked(request) for request in requests])
+        if len(set(from_all(zlib.crc32(repr(checked).encode())))) > 1:
+            raise InputError("the ranks passed different requests; each must pass them all")
+        ranks = dist.get_world_size()
+
+        async def my_share() -> list[Sequence[Answer]]:
+            async with self.serving(version):
+                return await asyncio.gather(*map(self.generate, checked[dist.get_rank() :: ranks]))
+
+        with contextlib.closing(EventLoop()) as events:
+            shares = from_all(together(lambda: events.run(my_share())))
+        return [shares[index % ranks][index // ranks] for index in range(len(checked))]
+
+
+class _Service:
+    """The engine's state for one version of the weights."""
+
+    def __init__(
+        self, network: Network, settings: Sampling, rules: Rules, group: Any, version: int
+    ) -> None:
+        self._rules, self._group, self._version = rules, group, version
+        self._speaks = network.ranks.holds_results
+        max_drafts, self._rank = settings.batch_size * group.size(), group.rank()
+        self._pages = min(from_all(cache_pages(network, settings.cache_gib, max_drafts), group))
+        self._scheduler = Scheduler(self._pages, max_drafts, network.config.layout.max_tokens)
+        self._network = network
+        self._drafts: dict[object, Draft] = {}
+        self._answers: dict[int, asyncio.Future[Answer]] = {}
+        self._asked, self._news, self._has_news = 0, _News(), asyncio.Event()
+        self._is_done = False
+        self._failure: Exception | None = None
+
+    def submit(self, request: Request) -> list[asyncio.Future[Answer]]:
+        if self._failure is not None:
+            raise self._failure
+        if pages_for(tokens := len(request.prompt) + request.max_new_tokens - 1) > self._pages:
+            raise InputError(
+                f"a prompt of {len(request.prompt):,} tokens and its answer need room for "
+                f"{tokens:,} in the KV cache, which has {self._pages * PAGE:,}; raise "
+                "sampling.cache_gib, or lower sampling.max_new_tokens"
+            )
+        futures = [asyncio.get_running_loop().create_future() for _ in request.seeds]
+        self._news.requests.append((self._asked, request))
+        self._answers.update(zip(itertools.count(self._asked), futures))
+        self._asked += len(futures)
+        self._has_news.set()
+        return futures
+
+    def close(self) -> None:
+        self._is_done = True
+        for future in self._answers.values():
+            future.cancel()
+        self._has_news.set()
+
+    async def run(self) -> None:
+        try:
+            runner, step = Runner(self._network, self._pages, self._rules.vocab_size), Step([], [])
+            while True:
+                await settle()
+                if self._exchange(step):
+                    return
+                if (step := self._scheduler.next_step()).pieces:
+                    tokens = runner.run(step)
+                    self._news.tokens = tokens if self._speaks else None
+                else:
+                    await self._idle()
+        except Exception as error:
+            # The group's ranks find a `RunError` together. Any other may be this rank's alone.
+            shared = isinstance(error, RunError)
+            self._failure = error if shared else RankError(f"sampling failed: {error!r}")
+            for future in self._answers.values():
+                if not future.done():
+                    future.set_exception(self._failure)
+            raise self._failure from (None if shared else error)
+
+    async def _idle(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_IDLE_SECONDS if self._group.size() > 1 else None):
+                await self._has_news.wait()
+
+    def _exchange(self, last: Step) -> bool:
+        """Take in the last step's tokens and all ranks' requests. Returns whether all are done."""
+        mine, self._news = self._news, _News()
+        self._has_news.clear()
+        mine.is_done = self._is_done
+        mine.given_up = [number for number, future in self._answers.items() if future.done()]
+        everyone, drawing = from_all(mine, self._group), last.drawing
+        self._scheduler.finish(last)
+        for rank, news in enumerate(everyone):
+            for draft, token in zip(drawing, news.tokens or (), strict=False):
+                self._extend(draft, token)
+            for first, request in news.requests:
+                for number, seed in enumerate(request.seeds, first):
+                    draft = Draft((rank, number), request, seed, list(request.prompt))
+                    self._drafts[draft.name] = draft
+                    self._scheduler.add(draft)
+        for rank, news in enumerate(everyone):
+            for number in news.given_up:
+                self._retire((rank, number), None)
+        return all(news.is_done for news in everyone)
+
+    def _extend(self, draft: Draft, token: Token) -> None:
+        if not math.isfinite(token.log_prob):
+            raise RunError(f"the sampler's logits are not finite at position {len(draft.tokens)}")
+        draft.tokens.append(token.id)
+        draft.log_probs.append(token.log_prob)
+        draft.kept_ids.append(token.kept_ids)
+        if reason := self._rules.stop_reason(draft.request, draft.tokens):
+            self._retire(draft.name, reason)
+
+    def _retire(self, name: Any, reason: StopReason | None) -> None:
+        if (draft := self._drafts.pop(name, None)) is None:
+            return
+        self._scheduler.remove(draft)
+        (rank, number), request = name, draft.request
+        if rank == self._rank and not (future := self._answers.pop(number)).done():
+            narrowed = request.temperature > 0 and (request.top_p < 1 or request.top_k is not None)
+            tokens, kept = draft.tokens[len(request.prompt) :], draft.kept_ids if narrowed else None
+            size = self._rules.vocab_size
+            future.set_result(Answer(tokens, draft.log_probs, kept, reason, self._version, size))
