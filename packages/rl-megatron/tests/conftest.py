@@ -5,6 +5,10 @@ import torch
 from megatron_fixtures import command, make_model, make_samples, write_rollouts
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: wide matrices, real models and real servers")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny("llama")` is the folder of a small random model of that kind."""

@@ -4,6 +4,7 @@ It shares no code with the packages.
 """
 
 import copy
+import random
 import statistics
 
 import torch
@@ -30,7 +31,7 @@ class Reference:
             self.policy: self._adam(self.policy, settings.lr),
             self.critic: self._adam(self.critic, settings.critic_lr),
         }
-        self.gradients = {}
+        self.gradients, self.step = {}, 0
 
     def _adam(self, model, lr):
         settings = self.config.optimizer
@@ -46,6 +47,7 @@ class Reference:
         """The log-probability and entropy at each trained token."""
         tokens, count = torch.tensor(sample.tokens), sample.response_length
         logits = model(tokens[None]).logits[0, -count - 1 : -1] / self.config.temperature
+        logits = logits[:, : sample.rollout_vocab_size]
         entropy = (
             torch.distributions.Categorical(logits=logits).entropy() if count else logits[:, 0]
         )
@@ -136,7 +138,21 @@ class Reference:
             stepper.step()
         return norm
 
-    def update(self, samples, mini_batches=None):
+    def mini_batches(self, samples):
+        """Each epoch shuffles the rollouts again, and deals them out in turn."""
+        rollouts = list(partition(samples, range(len(samples)), "rollout").values())
+        generator, count = (
+            random.Random(f"{self.config.seed}/{self.step}"),
+            self.algorithm.mini_batches,
+        )
+        for _ in range(self.algorithm.epochs):
+            generator.shuffle(rollouts)
+            hands = [[] for _ in range(count)]
+            for turn, members in enumerate(rollouts):
+                hands[turn % count] += members
+            yield from hands
+
+    def update(self, samples):
         has_critic, reports = self.algorithm.advantage == "gae", []
         with torch.no_grad():
             old = [self.score(self.policy, sample)[0] for sample in samples]
@@ -145,7 +161,7 @@ class Reference:
                 frozen = [self.score(self.frozen, sample)[0] for sample in samples]
             values = [self.values(s) if has_critic else 0 * old[i] for i, s in enumerate(samples)]
             advantages, returns = self.advantages(samples, values)
-        for indices in mini_batches or [range(len(samples))] * self.algorithm.epochs:
+        for indices in self.mini_batches(samples):
             found = {
                 i: self.token_losses(samples[i], old[i], frozen[i], advantages[i]) for i in indices
             }
@@ -165,6 +181,7 @@ class Reference:
                 report["value_loss"] = loss.item()
                 report["critic_grad_norm"] = self.optimize("critic", self.critic, loss)
             reports.append(report)
+        self.step += 1
         return {key: statistics.mean(report[key] for report in reports) for key in reports[0]}
 
     def weights(self, name):

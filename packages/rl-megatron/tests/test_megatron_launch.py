@@ -12,6 +12,7 @@ import time
 import psutil
 import pytest
 from megatron_fixtures import (
+    BACKEND,
     PRELOAD,
     command,
     make_config,
@@ -25,7 +26,7 @@ from megatron_fixtures import (
 import rl_megatron
 from rl_megatron import RunError
 from rl_megatron.cli import main
-from rl_testing import run_ranks
+from rl_testing import RankError, run_ranks
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def test_verify_varies_a_size_that_the_file_sets(inputs, tmp_path):
     assert main([*flags, "--layouts", "dp=1", "tp=1"]) == 2
 
 
-def test_one_script_may_call_several_layouts_in_turn(tiny, tmp_path):
+def test_one_script_may_call_several_layouts_in_turn_and_quietly(tiny, tmp_path):
     skip_without_devices(2)
     script = (
         "import sys\n"
@@ -65,7 +66,10 @@ def test_one_script_may_call_several_layouts_in_turn(tiny, tmp_path):
         "    config = TrainerConfig(model=sys.argv[1], layout=Layout(dp=dp))\n"
         "    step(config, [Sample([5, 6, 7], 2, 1.0, 0)], sys.argv[2], resume=True)\n"
     )
-    subprocess.run([sys.executable, "-c", script, tiny("llama"), tmp_path], check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, tiny("llama"), tmp_path], capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"")  # nor any of Megatron's warnings
     assert [row["step"] for row in read_metrics(tmp_path)] == [1, 2, 3]
 
 
@@ -86,12 +90,25 @@ def test_a_file_that_one_launched_rank_lacks_stops_all_with_its_name(inputs, tmp
         assert "host1.toml: No such file" in error
 
 
-def test_the_time_that_ranks_wait_can_be_set(step):
-    def set_minutes(minutes):
-        return lambda: os.environ.update(RL_MEGATRON_TIMEOUT_MINUTES=minutes)
+def linger_on_rank_one(inputs):
+    import torch.distributed as dist
 
-    assert "step 1:" in step("out", before=set_minutes("600"))
-    assert "whole number of minutes" in step("other", before=set_minutes("2h"), status=2)
+    time.sleep(100 * dist.get_rank())
+    return inputs.log_probs
+
+
+def test_a_rank_waits_only_as_long_as_it_is_told(tiny, tmp_path, step):
+    def run(rank_loss):
+        os.environ["RL_MEGATRON_TIMEOUT_MINUTES"] = "0.05"
+        rl_megatron.Trainer(make_config(tiny("llama"), {"dp": 2}), loss=rank_loss).update(
+            make_samples()
+        )
+
+    skip_without_devices(2)
+    with pytest.raises(RankError, match=r"(?si)rank 0.*time.*3000 ?m"):
+        run_ranks(run, 2, args=(linger_on_rank_one,), backend=BACKEND, preload=PRELOAD)
+    bad = lambda: os.environ.update(RL_MEGATRON_TIMEOUT_MINUTES="2h")  # noqa: E731
+    assert "number of minutes, not '2h'" in step("out", before=bad, status=2)
 
 
 def die_on_rank_one(inputs):

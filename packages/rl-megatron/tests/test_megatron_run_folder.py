@@ -11,13 +11,15 @@ import sys
 
 import pytest
 import torch
-from megatron_fixtures import make_config, model_bytes, on_ranks, read_metrics
+from megatron_fixtures import make_config, make_samples, model_bytes, on_ranks, read_metrics
+from safetensors.torch import load_file
 
 import rl_megatron
 from rl_megatron import InputError
 from rl_testing import RankError
 
 PPO = ("--algorithm", "ppo", "--lr", "2e-3", "--set", "optimizer.eps=1e-3")
+PPO += ("--exact",) * torch.cuda.is_available()  # a CPU repeats its bits without
 
 
 def contents(folder):
@@ -92,6 +94,8 @@ def test_a_save_replaces_only_an_earlier_one_of_its_kind(tiny, tmp_path):
     def save(config):
         trainer = rl_megatron.Trainer(config)
         trainer.save_checkpoint(tmp_path / "checkpoint")
+        trainer.update(make_samples())
+        trainer.save_checkpoint(tmp_path / "checkpoint")
         trainer.save_model(tmp_path)
         with pytest.raises(InputError, match="holds a checkpoint"):
             trainer.save_model(tmp_path / "checkpoint")
@@ -100,7 +104,11 @@ def test_a_save_replaces_only_an_earlier_one_of_its_kind(tiny, tmp_path):
         os.chdir(tmp_path)
         with pytest.raises(InputError, match="name a folder inside it"):
             trainer.save_model(".")
+        trainer.update(make_samples())
         trainer.load_checkpoint("checkpoint")
+        assert (trainer.step, trainer.policy.steps) == (1, 1)
+        restored = {name: tensor.cpu() for name, tensor in trainer.weights()}
+        torch.testing.assert_close(restored, load_file("model.safetensors"), atol=0, rtol=0)
 
     (tmp_path / "model-00001-of-00002.safetensors").write_text("from an earlier save")
     on_ranks(save, make_config(tiny("qwen2")))

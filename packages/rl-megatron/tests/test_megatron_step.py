@@ -113,10 +113,12 @@ def test_a_run_stored_in_format_1_still_resumes(tmp_path):
     # Written after one PPO step at TP 2. `next_step.json` has what the second step then logged.
     stored = shutil.copytree(pathlib.Path(__file__).with_name("stored_run_v1"), tmp_path / "run")
     inputs = ("--config", stored / "resolved.toml", "--rollouts", stored / "rollouts.jsonl")
-    status, _, error = command("step", *inputs, "--out", stored, "--resume", "--tp", 1)
+    status, printed, error = command("step", *inputs, "--out", stored, "--resume", "--tp", 1)
     assert status == 0, error
+    assert "unset" not in printed  # keys that are new since then have not changed
     expected = json.loads((stored / "next_step.json").read_text())
-    assert read_metrics(stored)[1] == pytest.approx(expected["metrics"], rel=1e-4, abs=1e-6)
+    logged = {name: read_metrics(stored)[1][name] for name in expected["metrics"]}
+    assert logged == pytest.approx(expected["metrics"], rel=1e-4, abs=1e-6)
     gains = load_file(stored / "hf/model.safetensors")["model.norm.weight"]
     assert gains.tolist() == pytest.approx(expected["model.norm.weight"], abs=1e-6)
 

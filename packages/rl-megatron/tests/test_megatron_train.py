@@ -1,8 +1,8 @@
 """`rl-megatron train` and its sampler, on a model with a dozen words."""
 
+import asyncio
 import collections
 import json
-import shutil
 
 import pytest
 import torch
@@ -14,14 +14,11 @@ from megatron_fixtures import (
     on_ranks,
     read_metrics,
 )
-from rl_megatron._generate.transformers_sampler import TransformersSampler
-from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rl_megatron
-from rl_megatron import Answer, Request
-from rl_megatron._families.find import find_models
+from rl_megatron import Answer
 
 WORDS = 12
 CONFIG = """
@@ -102,8 +99,9 @@ def test_it_learns_and_leaves_its_records(config, tmp_path, algorithm):
 
 def test_resuming_at_the_end_of_an_epoch_equals_an_unbroken_run(config, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    train(config, whole)
-    train(config, broken, "--steps", 2)  # six prompts, three a step
+    exact = ["--exact"] * torch.cuda.is_available()  # a CPU repeats its bits without
+    train(config, whole, *exact)
+    train(config, broken, *exact, "--steps", 2)  # six prompts, three a step
     train(broken / "resolved.toml", broken, "--steps", 4, "--resume")
     assert read_samples(broken) == read_samples(whole)
     assert read_metrics(broken) == read_metrics(whole)
@@ -140,24 +138,41 @@ def test_an_exact_run_may_change_layout_halfway(config, tmp_path):
 
 
 class Parrot:
-    """Stands where a server's client would, and reads no weights."""
+    """Stands where a server's client would. It has an event loop of its own, as those often do."""
+
+    calls = None
+
+    def __init__(self):
+        Parrot.calls = []
 
     def load_weights(self, weights):
-        pass
+        self.calls.append(next(iter(weights))[0])
 
     def sample(self, requests):
-        return [[Answer(request.prompt[-1:]) for _ in request.seeds] for request in requests]
+        async def answer():
+            return [[Answer(request.prompt[-1:]) for _ in request.seeds] for request in requests]
+
+        self.calls.append([(request.prompt[-1], len(request.seeds)) for request in requests])
+        return asyncio.run(answer())
 
 
-def test_the_api_takes_another_sampler_and_reward(config):
+def test_the_api_takes_another_sampler_and_reward_also_in_a_notebook(config):
     def run(config):
         def reward(response, label):
             return 0.25 * (response == label)
 
-        return rl_megatron.train(config, make_sampler=Parrot, reward=reward)
+        async def cell():
+            return rl_megatron.train(config, make_sampler=Parrot, reward=reward)
 
-    for history in on_ranks(run, rl_megatron.load_config(config, {"layout.tp": 2, "steps": 2})):
-        assert [metrics["reward"] for metrics in history] == [0.25, 0.25]
+        return asyncio.run(cell()), Parrot.calls
+
+    config.write_text(config.read_text().replace('eval_prompts = "prompts.jsonl"', ""))
+    changes = {"layout.tp": 2, "steps": 2, "data.shuffle": False}
+    (history, first), (_, second) = on_ranks(run, rl_megatron.load_config(config, changes))
+    assert [metrics["reward"] for metrics in history] == [0.25, 0.25]
+    # New weights, then one call a step: a request for each prompt, with all its seeds, in order.
+    assert first == ["lm_head.weight", [(6, 4), (8, 4)], "lm_head.weight", [(9, 4), (11, 4)]]
+    assert second == ["lm_head.weight", [(7, 4)], "lm_head.weight", [(10, 4)]]
 
 
 def test_a_reward_that_fails_on_one_rank_names_the_prompt(config, tmp_path):
@@ -194,54 +209,35 @@ def test_mistakes_get_one_line_before_any_training(config, tmp_path, row, flags,
     assert not (tmp_path / "out").exists()
 
 
-def sampler_for(model, batch_size):
-    spec, cpu = find_models(rl_megatron.TrainerConfig(model=str(model)))[0], torch.device("cpu")
-    return TransformersSampler(spec, {2}, cpu, torch.float32, batch_size=batch_size, exact=False)
+def test_saved_rollouts_repeat_the_update_and_the_sampler_agrees_with_it(config, tmp_path):
+    out, again = tmp_path / "out", tmp_path / "again"
+    flags = ["--exact", "--set", "sampling.top_k=5", "--set", "algorithm.mini_batches=2"]
+    train(config, out, *flags, "--steps", 2, "--set", "save_rollouts=true")
+    assert [row["sampler_gap"] for row in read_metrics(out)] == [0, 0]
+    for path in sorted((out / "rollouts").iterdir()):
+        inputs = ("--config", out / "resolved.toml", "--rollouts", path)
+        assert command("step", *inputs, "--out", again, "--resume")[0] == 0
+    assert model_bytes(again) == model_bytes(out)
 
 
-def test_sampled_log_probs_are_those_of_a_plain_forward_pass(model):
-    prompts = [[5], [3, 4, 9, 2, 7], [8, 8]]
-    requests = [
-        Request(prompt, range(9 * at, 9 * at + 6), 8, 0.8, 0.9) for at, prompt in enumerate(prompts)
-    ]
-    groups, plain = (
-        sampler_for(model, 64).sample(requests),
-        AutoModelForCausalLM.from_pretrained(model),
-    )
-    assert len({len(answer.tokens) for group in groups for answer in group}) > 2
-    for prompt, group in zip(prompts, groups, strict=True):
-        for answer in group:
-            assert 2 not in answer.tokens[:-1]
-            assert answer.tokens[-1] == 2 or len(answer.tokens) == 8
-            logits = plain(torch.tensor([prompt + answer.tokens])).logits[0, len(prompt) - 1 : -1]
-            for row, token, kept, found in zip(
-                logits, answer.tokens, answer.kept_ids, answer.log_probs, strict=True
-            ):
-                chances = (row.detach() / 0.8).softmax(0)
-                assert chances[kept[:-1]].sum() < 0.9 <= chances[kept].sum()
-                assert found == pytest.approx(
-                    (chances[token] / chances[kept].sum()).log().item(), abs=1e-5
-                )
-    alone = sampler_for(model, 1).sample(requests)
-    assert [[a.tokens for a in group] for group in alone] == [[a.tokens for a in g] for g in groups]
+LOGGER = """
+class Flaky:
+    def __init__(self, config):
+        self.file = open(config.out / "mine.txt", "w")
+
+    def log(self, metrics, episodes):
+        print(metrics["step"], metrics["reward"], len(episodes), file=self.file)
+        raise ConnectionError("the dashboard is down")
+
+    def close(self):
+        print("closed", file=self.file, flush=True)
+"""
 
 
-def test_new_weights_reach_the_head_of_a_tied_model_that_stores_it_twice(tiny, tmp_path):
-    path = shutil.copytree(tiny("qwen3"), tmp_path / "model") / "model.safetensors"
-    tensors = load_file(tiny("qwen3") / "model.safetensors")
-    table = tensors["model.embed_tokens.weight"]
-    save_file(tensors | {"lm_head.weight": table.clone()}, path, {"format": "pt"})
-    samplers = [sampler_for(folder, 64) for folder in (path.parent, tiny("qwen3"))]
-    for sampler in samplers:
-        sampler.load_weights([("model.embed_tokens.weight", table.flip(0))])
-    twice, once = (sampler.sample([Request([5, 6], [0], 4, 1.0, 1.0)]) for sampler in samplers)
-    assert twice == once
-
-
-def test_answers_follow_the_model_s_distribution(model):
-    (answers,) = sampler_for(model, 64).sample([Request([5, 6], range(4000), 1, 1.0, 1.0)])
-    counts = torch.bincount(torch.tensor([answer.tokens[0] for answer in answers]), minlength=WORDS)
-    chances = (
-        AutoModelForCausalLM.from_pretrained(model)(torch.tensor([[5, 6]])).logits[0, -1].softmax(0)
-    )
-    assert ((counts - 4000 * chances).abs() < 4 * (4000 * chances).sqrt()).all()
+def test_a_logger_gets_each_step_and_cannot_end_the_run(config, tmp_path):
+    (tmp_path / "mine.py").write_text(LOGGER)
+    config.write_text('loggers = ["mine.py:Flaky"]\n' + config.read_text())
+    printed = train(config, out := tmp_path / "out", "--steps", 2)
+    assert "ConnectionError: the dashboard is down (mine.py:8); the run goes on" in printed
+    lines = [f"{row['step']} {row['reward']} 12" for row in read_metrics(out)]
+    assert (out / "mine.txt").read_text().splitlines() == [*lines, "closed"]

@@ -12,8 +12,6 @@ from megatron_reference import Reference, mask_of
 
 import rl_megatron
 from rl_megatron import InputError, Sample
-from rl_megatron._algorithm.rollouts import Rollouts
-from rl_megatron._batch.token_batch import TokenBatch
 
 
 def train(config, batches, loss=None):
@@ -42,10 +40,7 @@ def check_against_reference(config, batches, results, bound=1e-4):
     }
     metrics, state, weights = results[0]
     for step, (samples, found) in enumerate(zip(batches, metrics, strict=True)):
-        parts = Rollouts(TokenBatch(samples)).mini_batches(
-            config.algorithm, f"{config.seed}/{step}"
-        )
-        for key, value in reference.update(samples, parts).items():
+        for key, value in reference.update(samples).items():
             assert found[key] == pytest.approx(value, rel=bound, abs=bound / 50), (step, key)
     for name in {name for name, _ in state}:
         expected, (adam, _) = (
