@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rl_megatron._config.section import Count, Section
+from rl_megatron._config.section import Count, Positive, Section
 
 
 class Sampling(Section):
@@ -15,3 +15,6 @@ class Sampling(Section):
     max_new_tokens: Count = 256
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     batch_size: Count = 64
+    top_k: Count | None = None
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    cache_gib: Positive | None = None
