@@ -21,8 +21,8 @@ PROMPTS = [[5], SHARED, SHARED[:32], [*SHARED[:20], 4, 4, 4], [8, 8], SHARED]
 @pytest.fixture(scope="module")
 def words(tmp_path_factory):
     """Its embedding has more rows than its tokenizer has ids, and two ids end an answer."""
-    shape = {"vocab_size": WORDS + SPARE_ROWS, "num_hidden_layers": 2}
-    folder = make_model(tmp_path_factory.mktemp("words"), "qwen2", **shape)
+    shape = {"vocab_size": WORDS + SPARE_ROWS, "num_hidden_layers": 2, "tie_word_embeddings": False}
+    folder = make_model(tmp_path_factory.mktemp("words"), "llama", **shape)
     add_tokenizer(folder, WORDS)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 0]}))
     return folder
