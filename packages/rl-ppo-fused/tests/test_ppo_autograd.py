@@ -1,59 +1,16 @@
-import itertools
 import weakref
 
 import pytest
 import torch
-import torch.distributed as dist
-from ppo_fused_ranks import run_ranks
-from ppo_fused_reference import Case, assert_within, shard
-from ppo_fused_value_checks import KEEPS, compare_head
+from ppo_fused_problem import FORMS, Problem
+from ppo_fused_reference import Case, assert_within
+from ppo_fused_value_checks import compare_head
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from rl_ppo_fused import linear_log_probs, linear_loss, log_probs, ppo_loss
+from rl_ppo_fused import linear_log_probs, linear_loss, ppo_loss
 
-FORMS = ("log_probs", "linear_log_probs", "linear_loss")
 each_form = pytest.mark.parametrize("form", FORMS)
-
-
-class Problem:
-    """A small head with every option on, and its float64 loss and gradients."""
-
-    def __init__(self, keep="dense", tokens=10, dtype=torch.float32, group=None):
-        self.case, self.group = Case(tokens, 40, 37, keep, "each"), group
-        hidden, weight = (
-            self.case.randn(tokens, 8).to(dtype),
-            (self.case.randn(40, 8) / 3).to(dtype),
-        )
-        exact = [x.double().requires_grad_() for x in (hidden, weight)]
-        self.expected_loss = self.case.loss(self.case.oracle(exact[0] @ exact[1].T))
-        self.grad_hidden, grad_weight = torch.autograd.grad(self.expected_loss, exact)
-        self.grad_weight = shard(grad_weight, 0, group)
-        self.inputs = hidden.requires_grad_(), shard(weight, 0, group).requires_grad_()
-        self.hidden, self.weight = self.inputs
-        self.options = self.case.options(group)
-
-    def loss_of(self, form, **extra):
-        case, options = self.case, self.options | extra
-
-        def loss(hidden, weight):
-            if form == "log_probs":
-                return case.loss(log_probs(hidden @ weight.T, case.targets, **options))
-            if form == "linear_log_probs":
-                return case.loss(
-                    linear_log_probs(hidden, weight, case.targets, tile_tokens=4, **options)
-                )
-            return linear_loss(
-                hidden, weight, case.targets, case.token_losses, tile_tokens=4, **options
-            ).loss
-
-        return loss
-
-    def check_grads(self, scale=1.0):
-        assert_within(self.hidden.grad, scale * self.grad_hidden, 1e-5)
-        assert_within(
-            getattr(self.weight, "main_grad", self.weight.grad), scale * self.grad_weight, 1e-5
-        )
 
 
 class Watch(TorchDispatchMode):
@@ -244,43 +201,10 @@ def test_overwritten_logits_cannot_be_used_again():
         loss.backward()
 
 
-def _compile_each_form():
-    def check(problem, form, backend="aot_eager", fullgraph=True, **extra):
-        torch.compiler.reset()
-        compiled = torch.compile(
-            problem.loss_of(form, **extra), backend=backend, fullgraph=fullgraph
-        )
-        loss = compiled(*problem.inputs)
-        loss.backward()
-        assert_within(loss, problem.expected_loss, 1e-5)
-        problem.check_grads()
-
-    group = dist.group.WORLD
-    if dist.get_world_size() > 1:
-        check(Problem(group=group), "linear_log_probs")
-        check(Problem(group=group), "linear_loss", fullgraph=False)
-        return
-    for form, keep in itertools.product(FORMS, KEEPS):
-        check(Problem(keep), form, fullgraph=form != "linear_loss")
-    check(Problem(), "log_probs", group=group, overwrite_logits=True)
-    for form in FORMS[1:]:
-        problem = Problem()
-        problem.weight.main_grad = torch.zeros_like(problem.weight)
-        check(problem, form, fullgraph=False)
-
-    # Inductor, with a token count and a temperature that change between calls.
-    compiled = torch.compile(log_probs, fullgraph=True, dynamic=True)
-    for tokens, temperature in ((5, 0.7), (9, 1.3)):
-        case = Case(tokens, 40, entropy=False)
-        logits, results = case.randn(tokens, 40).requires_grad_(), []
-        for function in (compiled, log_probs):
-            scores = function(logits, case.targets, temperature=temperature)
-            results.append((scores.log_probs, *torch.autograd.grad(case.loss(scores), logits)))
-        assert all(map(torch.equal, *results))
-    with pytest.raises(ValueError, match="outside the vocabulary"):
-        compiled(logits, case.targets + 40, temperature=0.7)
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_torch_compile(ranks):
-    run_ranks(_compile_each_form, ranks, timeout=300)
+def test_without_validation_a_broken_promise_is_still_an_error():
+    problem = Problem()
+    (2 * problem.loss_of("linear_loss", validate=False)(*problem.inputs)).backward()
+    problem.check_grads(2)
+    loss = problem.loss_of("linear_loss", validate=False, grad_scale=1.0)(*problem.inputs)
+    with pytest.raises(RuntimeError, match="promised a gradient of 1"):
+        (2 * loss).backward()

@@ -148,21 +148,6 @@ def test_one_ranks_bad_argument_raises_on_all_in_one_collective():
     assert run_ranks(_a_bad_argument_on_one_rank, 2, timeout=40) == [expected] * 2
 
 
-def _a_bad_argument_under_compile():
-    rank, group, targets = dist.get_rank(), dist.group.WORLD, torch.tensor([0, 6])
-    message = "temperature must be positive" if rank else "rank 1 of the group has a bad argument"
-    for function, inputs in (
-        (log_probs, [torch.ones(2, 4)]),
-        (linear_log_probs, [torch.ones(2, 3), torch.ones(4, 3)]),
-    ):
-        with pytest.raises(ValueError, match=message):
-            torch.compile(function, backend="eager")(*inputs, targets, group, 1.0 - rank)
-
-
-def test_one_ranks_bad_argument_raises_on_all_under_compile():
-    run_ranks(_a_bad_argument_under_compile, 2, timeout=120)
-
-
 def _subgroups_and_no_group():
     pair = dist.new_group([0, 2])
     case = Case(4, 10, seed=dist.get_rank())

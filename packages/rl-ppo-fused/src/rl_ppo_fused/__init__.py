@@ -14,6 +14,7 @@ from ._linear import linear_log_probs
 from ._linear_loss import HeadLoss, linear_loss
 from ._log_probs import LogProbs, log_probs
 from ._losses import TokenLoss, cispo_loss, gspo_loss, ppo_loss, sapo_loss, value_loss
+from ._model import model_log_probs, model_loss
 from ._order import FixedOrder
 from ._ratios import importance_weights, kl_estimate, sequence_log_ratio
 
@@ -37,6 +38,8 @@ __all__ = [
     "linear_log_probs",
     "linear_loss",
     "log_probs",
+    "model_log_probs",
+    "model_loss",
     "ppo_loss",
     "reinforce_pp_advantages",
     "rloo_advantages",

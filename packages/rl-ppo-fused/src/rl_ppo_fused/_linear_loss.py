@@ -15,7 +15,7 @@ from ._group import Group
 from ._head import Head, HeadInputs
 from ._head_call import HeadOptions, check_head
 from ._head_grads import HeadGrads
-from ._operators import outside_graph
+from ._operators import fits_in_graph, outside_graph, score_in_graph
 from ._order import FixedOrder
 from ._refusal import SharedRefusal
 from ._settings import Settings
@@ -57,6 +57,7 @@ def linear_loss(
     """The sum of a token-wise loss of `linear_log_probs`, whose other arguments it shares.
 
     Each tile's gradient is worked out in the forward pass, while its logits are still there.
+    Under `torch.compile(fullgraph=True)` there is one call of `loss_fn`, and a fourth product.
 
     Args:
         loss_fn: `loss_fn(rows, log_probs, entropy)` returns the weighted loss of each token in the
@@ -81,7 +82,28 @@ def linear_loss(
             raise TypeError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
         if grad_scale is not None and not 0 < abs(grad_scale) < math.inf:
             raise ValueError(f"grad_scale must be finite and not 0, not {grad_scale}")
+    if fits_in_graph(inputs.weight, settings):
+        from ._fullgraph import graph_must_be_whole
+
+        if graph_must_be_whole():
+            return _run_in_graph(inputs, arguments, settings, loss_fn)
     return outside_graph(_run)(inputs, arguments, settings, loss_fn, grad_scale)
+
+
+def _run_in_graph(
+    inputs: HeadInputs, arguments: RowArguments, settings: Settings, loss_fn: LossFunction
+) -> HeadLoss:
+    """An operator cannot call `loss_fn` between its tiles, so this pays the fourth product."""
+    values, entropies = score_in_graph(*inputs, arguments, settings)
+    losses = loss_fn(slice(0, len(values)), values, entropies if settings.entropy else None)
+    _check_losses(losses, values)
+    entropy = entropies.detach() if settings.entropy else None
+    return HeadLoss(losses.float().sum(), losses.detach().float(), values.detach(), entropy)
+
+
+def _check_losses(losses: Tensor, like: Tensor) -> None:
+    dtypes = (torch.float64, *LOGIT_DTYPES)
+    check_tensor("the result of loss_fn", losses, tuple(like.shape), dtypes, like.device)
 
 
 @dataclass(frozen=True)
@@ -126,8 +148,7 @@ def _evaluate(plan: _Plan, tile: slice, inputs: list[Tensor]) -> tuple[Tensor, l
     with torch.set_grad_enabled(plan.differentiate), _own_saved_tensors():
         inputs = [x.requires_grad_(plan.differentiate) for x in inputs]
         losses = plan.loss_fn(tile, inputs[0], inputs[1] if len(inputs) > 1 else None)
-    dtypes = (torch.float64, *LOGIT_DTYPES)
-    check_tensor("the result of loss_fn", losses, tuple(inputs[0].shape), dtypes, inputs[0].device)
+    _check_losses(losses, inputs[0])
     slopes: list[Tensor | None] = [None, None]
     if plan.differentiate and losses.requires_grad:
         _check_depends_only_on(losses, inputs)
