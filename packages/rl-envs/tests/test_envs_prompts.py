@@ -209,6 +209,14 @@ def test_the_limit_on_a_row(read, monkeypatch, name):
         read(name, data)
 
 
+def test_the_limit_on_a_row_is_inclusive(read, monkeypatch):
+    line = '{"prompt": "a"}'
+    monkeypatch.setattr(reading, "MAX_ROW_SIZE", len(line))
+    assert len(read("p.jsonl", line + "\n")) == 1
+    with pytest.raises(InputError, match=":2: the row is larger than the limit"):
+        read("p.jsonl", f"{line}\n{line} \n")
+
+
 def test_the_limits_on_a_file(read, monkeypatch):
     rows = '{"prompt": "aaaaaaaa"}\n' * 10_000
     monkeypatch.setattr(reading, "PACKING_FREE_SIZE", len(rows))

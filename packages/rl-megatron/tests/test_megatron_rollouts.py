@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from rl_megatron._data import files
 from rl_megatron._data.rollouts import read_rollouts
 from rl_megatron._data.sample import Sample, check_samples
 from rl_megatron._errors import InputError
@@ -163,7 +162,7 @@ def test_a_fault_is_named_alike_in_files_dumps_and_the_api(read, read_dump, chan
         ([{**ROW, "remove_sample": "false"}], "remove_sample must be true or false"),
         ([{"input": "2+2", "output": "4", "score": 1, "step": 3}], "verl.*without token ids"),
         (jsonl(ROWS[:1]).encode() + b'{"a": "\xe9"}', ":2: the line is not UTF-8"),
-        (CLEAN.encode("utf-16")[:-1], "not valid utf-16"),
+        (CLEAN.encode("utf-16")[:-1], "the file is damaged"),
         (CLEAN + "\0" * 9, ":4: the line holds NUL bytes"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "cannot read the file"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
@@ -180,14 +179,6 @@ def test_a_missing_file_or_a_folder(tmp_path):
         read_rollouts(tmp_path / "none.jsonl", **LIMITS)
     with pytest.raises(InputError, match="Is a directory"):
         read_rollouts(tmp_path, **LIMITS)
-
-
-def test_the_limits_are_inclusive(read, monkeypatch):
-    line = json.dumps({**ROW, "tokens": [9] * 8})
-    monkeypatch.setattr(files, "MAX_ROW_SIZE", len(line))
-    assert len(read(line + "\n")) == 1
-    with pytest.raises(InputError, match=":2: the row is larger than the limit"):
-        read(f"{line}\n{line} \n")
 
 
 def test_masked_tokens_need_no_log_probability(read):
@@ -287,7 +278,7 @@ def test_text_files_load_no_heavy_library(tmp_path):
     (tmp_path / "r.jsonl").write_text(jsonl([ROW]))
     script = """
 import sys
-import rl_megatron._commands.plot, rl_megatron._data.rewards
+import rl_megatron._commands.plot, rl_megatron._run.task
 from rl_megatron._data.rollouts import read_rollouts
 read_rollouts("r.jsonl", vocab_size=10, max_length=8)
 print(sorted({"torch", "pyarrow", "numpy", "matplotlib", "sympy"} & set(sys.modules)))

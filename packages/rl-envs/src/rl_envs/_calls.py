@@ -134,6 +134,7 @@ class Calls:
     async def _wait(self, awaitable: Awaitable[T], site: Site) -> T:
         # Time passes in ticks, so a stretch for which something else blocks the loop is one tick.
         loop, tick = asyncio.get_running_loop(), min(1.0, self._timeout / 4)
+        timer: asyncio.TimerHandle
 
         def count_down(left: float) -> None:
             nonlocal timer

@@ -9,7 +9,7 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rl_envs._errors import InputError, shown
+from rl_envs._errors import InputError, escaped, shown
 
 MAX_ROW_SIZE = 64 * 2**20
 MAX_FILE_SIZE = 8 * 2**30
@@ -89,9 +89,9 @@ class UserFile:
 
 def read_file(path: str | os.PathLike[str]) -> UserFile:
     """Read the file once, so that a pipe works too. Failures to read become `InputError`."""
-    name = os.fspath(path)
+    name = escaped(os.fspath(path))
     try:
-        with open(name, "rb") as stream:
+        with open(path, "rb") as stream:
             if os.fstat(stream.fileno()).st_size > MAX_FILE_SIZE:
                 raise file_too_large(name)
             data = _up_to(MAX_FILE_SIZE, stream, file_too_large(name))

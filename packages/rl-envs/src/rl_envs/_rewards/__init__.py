@@ -31,8 +31,6 @@ def load_reward(spec: str | Callable[..., Any], pattern: str | None, loader: Loa
             f"unknown reward {spec!r}{suggestion(str(spec), _BUILT_IN)}; "
             f"use {listed(_BUILT_IN)} or 'file.py:function'"
         )
-    return (
-        spec()
-        if isinstance(spec, type) and issubclass(spec, Reward)
-        else FunctionReward(name, spec)
-    )
+    function: Any = spec
+    is_ours = isinstance(spec, type) and issubclass(spec, Reward)  # As the adapters are.
+    return function() if is_ours else FunctionReward(name, function)

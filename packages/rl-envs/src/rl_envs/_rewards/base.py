@@ -77,9 +77,13 @@ class Rule(Reward):
 def as_verdict(score: Any, site: Site) -> float | None:
     """A number that stays finite in float32, or `None` for no verdict."""
     score = _plain(score.get("score", score) if isinstance(score, Mapping) else score)
-    if score is not None and not (isinstance(score, Real) and abs(score) <= _FLOAT32_MAX):
+    if score is not None and not (isinstance(score, Real) and _fits(score)):
         raise site.fault(f"returned {shown(score)}, not a finite number")
     return None if score is None else float(score)
+
+
+def _fits(number: Any) -> bool:
+    return abs(number) <= _FLOAT32_MAX
 
 
 def _plain(value: Any) -> Any:

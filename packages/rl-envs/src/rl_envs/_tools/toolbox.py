@@ -55,6 +55,7 @@ class Toolbox:
 
 
 def _functions(tools: str | Sequence[Callable[..., Any]], loader: Loader) -> dict[str, Any]:
+    functions: dict[str, Any]
     if not isinstance(tools, str):
         functions = {getattr(tool, "__name__", type(tool).__name__): tool for tool in tools}
         if len(functions) < len(tools):

@@ -3,13 +3,11 @@
 import io
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_megatron._data.columns import canonical
-from rl_megatron._data.files import open_file
-from rl_megatron._data.json_rows import json_rows
+from rl_envs.support import JsonRows, canonical, escaped, read_file
 from rl_megatron._data.sample import is_finite
 from rl_megatron._errors import InputError, listed, shown, suggestion
 
@@ -73,7 +71,7 @@ def draw_runs(runs: Sequence[Path], metrics: Sequence[str] | None = None) -> "Fi
     rows = math.ceil(len(chosen) / columns)
     width = max(4.0 * columns, 6.0)
     # A dollar sign would start a formula.
-    names = [name.replace("$", r"\$") for name in _names(paths)]
+    names = [escaped(name).replace("$", r"\$") for name in _names(paths)]
     legend_columns = max(1, min(len(names), int(width / (0.7 + 0.085 * max(map(len, names))))))
     height = 2.9 * rows + 0.25 * math.ceil(len(names) / legend_columns) + 0.2
     figure = Figure(figsize=(width, height), layout="constrained")
@@ -92,7 +90,9 @@ def draw_runs(runs: Sequence[Path], metrics: Sequence[str] | None = None) -> "Fi
                 _draw_curve(axes, run[metric], window, style)
         if window > 1:
             axes.set_title(f"mean of {window} steps", loc="right", fontsize=8, color="gray")
-        axes.set_title(_TITLES.get(metric, metric), loc="left", fontsize=11, parse_math=False)
+        axes.set_title(
+            _TITLES.get(metric, escaped(metric)), loc="left", fontsize=11, parse_math=False
+        )
         axes.set_xlabel("step")
         axes.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
         axes.grid(alpha=0.25)
@@ -105,20 +105,20 @@ def draw_runs(runs: Sequence[Path], metrics: Sequence[str] | None = None) -> "Fi
 def read_curves(path: Path) -> dict[str, Curve]:
     """Each metric that has a number at some step. A step given twice keeps its last line."""
     steps: dict[float, dict[str, object]] = {}
-    with open_file(path) as file:
-        if file.format != "text":
-            raise InputError(f"{path}: expected a run's folder or its metrics.jsonl")
-        for source, row in json_rows(file.name, _whole_lines(file.lines())):
-            values = {canonical(name): value for name, value in row.items()}
-            step = values.pop("step", None)
-            if math.isnan(_number(step)):
-                raise InputError(f"{source}: step must be a number, not {shown(step)}")
-            if (before := values.pop("eval_reward_before", None)) is not None:
-                steps.setdefault(step - 1, {}).setdefault("eval_reward", before)
-            for metric in _TITLES:
-                if not isinstance(value := values.get(metric), int | float | None):
-                    raise InputError(f"{source}: {metric} must be a number, not {shown(value)}")
-            steps[step] = values
+    file = read_file(path)
+    if file.format != "text":
+        raise InputError(f"{file.name}: expected a run's folder or its metrics.jsonl")
+    for source, row in JsonRows(file.name, _whole_lines(file.lines())):
+        values = {canonical(name): value for name, value in row.items()}
+        step = values.pop("step", None)
+        if math.isnan(_number(step)):
+            raise InputError(f"{source}: step must be a number, not {shown(step)}")
+        if (before := values.pop("eval_reward_before", None)) is not None:
+            steps.setdefault(step - 1, {}).setdefault("eval_reward", before)
+        for metric in _TITLES:
+            if not isinstance(value := values.get(metric), int | float | None):
+                raise InputError(f"{source}: {metric} must be a number, not {shown(value)}")
+        steps[step] = values
     curves: dict[str, Curve] = {}
     for step in sorted(steps):
         for metric, value in steps[step].items():
@@ -126,19 +126,17 @@ def read_curves(path: Path) -> dict[str, Curve]:
                 curves.setdefault(metric, {})[step] = _number(value)
     curves = {name: c for name, c in curves.items() if not all(map(math.isnan, c.values()))}
     if not curves:
-        raise InputError(f"{path}: the run has no finished step yet")
+        raise InputError(f"{file.name}: the run has no finished step yet")
     return curves
 
 
-def _whole_lines(lines: Iterator[str]) -> Iterator[str]:
+def _whole_lines(lines: list[str]) -> list[str]:
     """All but a last line that a live run is still writing."""
-    for line in lines:
-        if not line.endswith("\n") and line.startswith("{"):
-            try:
-                list(json_rows("", [line]))
-            except InputError:
-                return
-        yield line
+    try:
+        list(JsonRows("", lines[-1:] if lines[-1].startswith("{") else []))
+    except InputError:
+        return lines[:-1]
+    return lines
 
 
 def _number(value: Any) -> float:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from rl_envs.support import load_named
 from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.section import names_code
 from rl_megatron._data.rollouts import read_named_rollouts
 from rl_megatron._data.sample import Sample, check_samples
-from rl_megatron._data.user_code import load_named
 from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._errors import InputError
 from rl_megatron._families.spec import ModelSpec

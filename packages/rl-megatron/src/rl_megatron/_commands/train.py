@@ -1,17 +1,21 @@
 """`train`: sample, score, update; repeat."""
 
+import datetime
 import functools
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_megatron._commands.preflight import check_code, check_out, checked
 from rl_megatron._config import RunConfig
+from rl_megatron._config.files import stored_settings
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_models
 from rl_megatron._generate.interface import Sampler
-from rl_megatron._run.task import Task, encode_task, find_reward, read_task_prompts
+from rl_megatron._run.crashes import crashes_told
+from rl_megatron._run.folder import RunFolder
+from rl_megatron._run.task import Inputs, gather_inputs, load_task, read_prompt_files
 
 if TYPE_CHECKING:
     from rl_megatron._algorithm.losses import CustomLoss
@@ -48,44 +52,64 @@ def train(
             "Trainer.update, which is exact for the same samples"
         )
 
-    def prepare() -> Task:
+    def prepare() -> Inputs:
         check_code(config)
-        prompts = read_task_prompts(config, find_reward(config, reward))
+        task = load_task(config, reward)
+        prompts = read_prompt_files(config, task)
         models, files = find_models(config), [config.data.prompts, config.data.eval_prompts]
         check_out(config.out, resume, overwrite, config, models, files)
-        return encode_task(config, models[0], prompts)
+        return gather_inputs(config, models[0], task, prompts)
 
-    task = checked(prepare)
+    with crashes_told():
+        inputs = checked(prepare)
 
     from rl_megatron._dist.launch import launch
 
     work = functools.partial(
-        _train_on_rank, config, task, resume, overwrite, reward, loss, make_sampler
+        _train_on_rank, config, inputs, resume, overwrite, reward, loss, make_sampler
     )
     return launch(config.layout, work)
 
 
 def _train_on_rank(
     config: RunConfig,
-    task: Task,
+    inputs: Inputs,
     resume: bool | str | Path,
     overwrite: bool,
     reward: Callable[..., Any] | None,
     loss: "CustomLoss | None",
     make_sampler: Callable[[], Sampler] | None,
 ) -> list[dict[str, float]]:
-    from rl_megatron._dist.agree import together
+    from rl_megatron._dist.agree import on_first_rank, together
+    from rl_megatron._dist.ranks import join
     from rl_megatron._run.episodes import EpisodeSource
     from rl_megatron._run.generators import choose_generator
     from rl_megatron._run.loggers import TensorBoard, UsersLogger
     from rl_megatron._run.loop import run_loop
     from rl_megatron._run.run import start_run
 
-    with start_run(config, config.out, resume, overwrite, loss) as run:
+    join(config.layout)
+    config = on_first_rank(functools.partial(_dated, config, resume, overwrite))
+    with crashes_told(), start_run(config, config.out, resume, overwrite, loss) as run:
         run.add_logger(lambda: TensorBoard(run.folder.path))
         for name in config.loggers:
             run.add_logger(functools.partial(UsersLogger, name, config))
-        policy, score = run.trainer.policy, together(lambda: find_reward(config, reward))
-        generator = together(lambda: choose_generator(config, policy, task.tokenizer, make_sampler))
-        with closing(EpisodeSource(config, task, score, generator)) as episodes:
+        policy, task = run.trainer.policy, together(lambda: load_task(config, reward))
+        generator = together(
+            lambda: choose_generator(config, policy, inputs.tokenizer, make_sampler)
+        )
+        with closing(EpisodeSource(config, inputs, task, generator)) as episodes:
             return run_loop(config, run, episodes)
+
+
+def _dated(config: RunConfig, resume: bool | str | Path, overwrite: bool) -> RunConfig:
+    """The settings with the date that chat templates see: the day that the run first started."""
+    date = config.data.date
+    if date is None and resume:
+        checkpoint = RunFolder(config.out).starting_point(resume, overwrite)
+        run = checkpoint.parent.parent if checkpoint else config.out.expanduser()
+        with suppress(KeyError, ValueError):
+            stored = stored_settings(run / "resolved.toml")["data.date"]
+            date = datetime.date.fromisoformat(str(stored))
+    data = config.data.model_copy(update={"date": date or datetime.date.today()})
+    return config.model_copy(update={"data": data})

@@ -9,14 +9,17 @@ from typing import Any, TypeVar
 import tomli_w
 from pydantic import BaseModel, ValidationError
 
+from rl_envs.support import UserFile
 from rl_megatron._config import PRESETS, Algorithm, RunConfig, TrainerConfig
+from rl_megatron._config.data import uses_reward
 from rl_megatron._config.section import names_code
 from rl_megatron._errors import InputError
 
 CONFIG_VERSION = 1
 _MAX_BYTES = 1 << 20
 _FILE_KEYS = ("data.prompts", "data.eval_prompts")
-_CODE_KEYS = ("algorithm.loss", "data.reward", "family", "loggers")  # may be `file.py:name`
+# These may be `file.py` or `file.py:name`.
+_CODE_KEYS = ("algorithm.loss", "data.env", "data.reward", "data.tools", "family", "loggers")
 
 ConfigT = TypeVar("ConfigT", bound=TrainerConfig)
 
@@ -60,17 +63,25 @@ def resolve(
 def dump_config(config: TrainerConfig) -> str:
     """The settings with every default filled in, as a file that works from any folder."""
     table = config.model_dump(mode="json", exclude_none=True)
+    if isinstance(config, RunConfig) and not uses_reward(config.data):
+        del table["data"]["reward"]
     _anchor_paths(table, Path.cwd())
     if "out" in table:
         table["out"] = str(Path(table["out"]).expanduser().absolute())
     return tomli_w.dumps({"version": CONFIG_VERSION, **table})
 
 
+def stored_settings(path: Path) -> dict[str, Any]:
+    """An earlier run's settings under dotted keys, or none if its file cannot be read."""
+    try:
+        return dict(_flattened(tomllib.loads(path.read_text(encoding="utf-8"))))
+    except (OSError, ValueError, RecursionError):
+        return {}
+
+
 def changed_settings(earlier: Path, config: TrainerConfig) -> list[str]:
     """How `config` differs from an earlier run's file, if that can be read."""
-    try:
-        old = dict(_flattened(tomllib.loads(earlier.read_text(encoding="utf-8"))))
-    except (OSError, ValueError):
+    if not (old := stored_settings(earlier)):
         return []
     new = dict(_flattened(tomllib.loads(dump_config(config))))
     # A key that the earlier release lacked has not changed while it is at its default.
@@ -88,7 +99,7 @@ def parse_value(text: str) -> Any:
     """A flag's value as TOML would read it, or the text itself."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         return text
 
 
@@ -116,11 +127,14 @@ def _read_table(path: Path) -> dict[str, Any]:
             raw = file.read(_MAX_BYTES + 1)
         if len(raw) > _MAX_BYTES:
             raise InputError(f"{path}: over 1 MiB, which is too large for a configuration")
-        utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
-        table = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+        table = tomllib.loads("\n".join(UserFile(str(path), "text", raw).lines()))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except RecursionError:
+        raise InputError(f"{path}: a value is nested too deeply") from None
+    except InputError:
+        raise
+    except ValueError as error:
         raise InputError(f"{path}: not valid TOML: {error}") from None
     version = table.pop("version", CONFIG_VERSION)
     if version != CONFIG_VERSION:
@@ -145,7 +159,7 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
 def _anchored(value: Any, folder: Path, *, always: bool) -> Any:
     if isinstance(value, list):
         return [_anchored(each, folder, always=always) for each in value]
-    if isinstance(value, str) and (always or names_code(value)):
+    if isinstance(value, str) and (always or names_code(value) or value.endswith(".py")):
         return str(folder / Path(value).expanduser())
     return value
 

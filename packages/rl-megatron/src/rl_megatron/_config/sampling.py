@@ -15,6 +15,7 @@ class Sampling(Section):
     max_new_tokens: Count = 256
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     batch_size: Count = 64
+    max_turns: Count = 8
     top_k: Count | None = None
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     cache_gib: Positive | None = None

@@ -1,1 +1,1 @@
-"""Readers for prompts and rollouts. Heavy libraries load only for the files that need them."""
+"""Samples, and readers for rollouts. Heavy libraries load only for the files that need them."""

@@ -8,10 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from rl_megatron._data.columns import Row, canonical, check_distinct, lookup
-from rl_megatron._data.files import open_file
-from rl_megatron._data.json_rows import json_rows
-from rl_megatron._data.parquet_rows import parquet_rows
+from rl_envs.support import JsonRows, ParquetRows, Row, canonical, check_distinct, lookup, read_file
 from rl_megatron._data.sample import Sample, all_finite_floats, checked, is_finite, plain
 from rl_megatron._data.slime_dump import dump_rows
 from rl_megatron._errors import InputError, listed, shown
@@ -49,18 +46,18 @@ def read_named_rollouts(
     path: str | os.PathLike[str], *, vocab_size: int, max_length: int, reward_key: str | None
 ) -> list[tuple[str, Sample]]:
     """Each sample after its file and line."""
-    with open_file(path) as file:
-        if file.format == "torch":
-            rows = dump_rows(file)
-        elif file.format == "parquet":
-            rows = parquet_rows(file)
-        else:
-            rows = json_rows(file.name, file.lines())
-        named = _samples(rows, reward_key)
-        samples = list(checked(named, vocab_size=vocab_size, max_length=max_length))
+    named = _samples(_rows(path), reward_key)
+    samples = list(checked(named, vocab_size=vocab_size, max_length=max_length))
     if not samples:
-        raise InputError(f"{file.name}: there are no samples to train on")
+        raise InputError(f"{os.fspath(path)}: there are no samples to train on")
     return samples
+
+
+def _rows(path: str | os.PathLike[str]) -> Iterable[Row]:
+    file = read_file(path)
+    if file.format == "torch":
+        return dump_rows(file)
+    return ParquetRows(file) if file.format == "parquet" else JsonRows(file.name, file.lines())
 
 
 def _samples(rows: Iterable[Row], reward_key: str | None) -> Iterator[tuple[str, Sample]]:

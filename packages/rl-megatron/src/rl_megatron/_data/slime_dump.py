@@ -1,14 +1,14 @@
 """Rows of a slime rollout dump, read without running any of the file's code."""
 
+import io
 import pickle
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any, cast
+from typing import Any
 
-from rl_megatron._data.columns import Row
-from rl_megatron._data.files import UserFile
+from rl_envs.support import Row, UserFile
 from rl_megatron._errors import InputError, shown
 
 
@@ -33,7 +33,7 @@ def _load(file: UserFile) -> Any:
     try:
         with _only_stand_ins(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
-            return torch.load(cast(IO[bytes], file.stream), map_location="cpu", weights_only=True)
+            return torch.load(io.BytesIO(file.data), map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged archive or pickle can raise nearly anything.
         refused = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and refused:

@@ -6,8 +6,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from rl_envs.support import load_named
 from rl_megatron._config import TrainerConfig
-from rl_megatron._data.user_code import load_named
 from rl_megatron._errors import InputError
 from rl_megatron._families.family import Family
 from rl_megatron._families.hf_config import read_config, read_json

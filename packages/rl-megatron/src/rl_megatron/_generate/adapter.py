@@ -5,9 +5,10 @@ import dataclasses
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
+from rl_envs.support import outside_any_loop
 from rl_megatron._dist.agree import together
 from rl_megatron._errors import InputError
-from rl_megatron._generate.event_loop import outside_any_loop, settle
+from rl_megatron._generate.event_loop import settle
 from rl_megatron._generate.interface import Answer, Request, Sampler, StopReason
 from rl_megatron._learner.learner import Learner
 

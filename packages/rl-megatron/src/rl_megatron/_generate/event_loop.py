@@ -1,24 +1,14 @@
 """Running async work from a program that may have an event loop of its own."""
 
 import asyncio
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable
 from typing import TypeVar
+
+from rl_envs.support import outside_any_loop
 
 T = TypeVar("T")
 
 _TURNS_TO_SETTLE = 32  # more than any chain of ready awaits between an answer and the next request
-
-
-@contextmanager
-def outside_any_loop() -> Iterator[None]:
-    """Let a loop run here although one is running: a notebook's, or ours around a `Sampler`."""
-    running = asyncio._get_running_loop()  # noqa: SLF001 (exported, for event loops' authors)
-    asyncio._set_running_loop(None)  # noqa: SLF001
-    try:
-        yield
-    finally:
-        asyncio._set_running_loop(running)  # noqa: SLF001
 
 
 class EventLoop:

@@ -1,21 +1,27 @@
-"""From prompts to scored samples: each rank draws and scores a share, and all get the whole."""
+"""From prompts to scored samples: each rank plays some of the episodes, and all get the whole."""
 
 import asyncio
+import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 
+from rl_envs import Episode, Generate, Prompt, Segment, Task, summarize
+from rl_envs.support import all_of
 from rl_megatron._config import RunConfig
-from rl_megatron._data.rewards import Reward
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all, together
+from rl_megatron._errors import InputError
 from rl_megatron._generate.event_loop import EventLoop
 from rl_megatron._generate.interface import Answer, Generator, Request
-from rl_megatron._run.task import Question, Task, next_questions, seed_of
+from rl_megatron._run.run import say
+from rl_megatron._run.task import Inputs, make_runner, prompt_at
+
+_ALWAYS_LOGGED = ("no_verdict", "errors", "timeouts")
 
 
 @dataclass(frozen=True)
@@ -25,101 +31,149 @@ class Drawn:
     prompts: int
     samples: list[Sample]
     rows: list[dict[str, Any]]  # for samples.jsonl
-
-
-@dataclass(frozen=True)
-class _Scored:
-    answer: Answer
-    text: str
-    reward: float
+    metrics: dict[str, float]
 
 
 class EpisodeSource:
-    def __init__(self, config: RunConfig, task: Task, reward: Reward, generator: Generator) -> None:
-        self._config, self._task, self._reward, self._generator = config, task, reward, generator
-        self._events = EventLoop()
-        self.has_held_out = bool(task.held_out)
+    def __init__(self, config: RunConfig, inputs: Inputs, task: Task, generator: Generator) -> None:
+        self._config, self._inputs, self._generator = config, inputs, generator
+        self._runner, self._events = make_runner(config, task, inputs), EventLoop()
+        self._has_turns = config.data.env is not None or config.data.tools is not None
+        sampling = config.sampling
+        self._sampled = Request(
+            (), (), 0, config.temperature, sampling.top_p, sampling.top_k, sampling.stop
+        )
+        self._greedy = Request((), (), 0, 0, 1, stop=sampling.stop)
+        self.has_held_out = bool(inputs.held_out)
 
     def draw(self, step: int, prompts_drawn: int) -> Drawn:
         """The data of the update that follows `step` updates."""
-        config, sampling = self._config, self._config.sampling
-        questions = next_questions(self._task, config, prompts_drawn)
-        requests = [
-            Request(
-                question.tokens,
-                [seed_of(config.seed, step, group, at) for at in range(sampling.group_size)],
-                sampling.max_new_tokens,
-                config.temperature,
-                sampling.top_p,
-            )
-            for group, question in enumerate(questions)
-        ]
-        groups = self._answer(questions, requests, step)
-        drawn = [(group, one) for group, scored in enumerate(groups) for one in scored]
-        return Drawn(
-            len(questions),
-            [_sample(questions[group], group, one) for group, one in drawn],
-            [_row(step + 1, questions[group], group, one) for group, one in drawn],
+        config, size = self._config, self._config.sampling.group_size
+        episodes = self._play(
+            step,
+            range(prompts_drawn, prompts_drawn + config.sampling.prompts_per_step),
+            lambda count: prompt_at(self._inputs.prompts, config, count),
+            size,
+            self._sampled,
         )
+        samples = [
+            _sample(
+                segment, episode.reward, index // size, index if len(episode.segments) > 1 else None
+            )
+            for index, episode in enumerate(episodes)
+            if episode.reward is not None
+            for segment in episode.segments
+        ]
+        if not samples:
+            raise InputError(
+                f"step {step + 1}: no episode has a reward, so there is nothing to train on. "
+                f"The first: {_why_unscored(episodes[0])}"
+            )
+        self._tell_faults(f"step {step + 1}", episodes)
+        rows = [self._row(step + 1, index // size, one) for index, one in enumerate(episodes)]
+        return Drawn(config.sampling.prompts_per_step, samples, rows, self._metrics(episodes))
 
     def evaluate(self, step: int) -> float:
-        """The mean reward of one greedy answer to each held-out prompt."""
-        questions, length = self._task.held_out, self._config.sampling.max_new_tokens
-        requests = [Request(question.tokens, [0], length, 0, 1) for question in questions]
-        groups = self._answer(questions, requests, step)
-        return math.fsum(scored[0].reward for scored in groups) / len(groups)
+        """The mean reward of one greedy episode for each held-out prompt. NaN if none has one."""
+        held_out = self._inputs.held_out
+        # Counts below zero, so that an environment's seeds are never those of training.
+        episodes = self._play(step, range(-len(held_out), 0), held_out.__getitem__, 1, self._greedy)
+        self._tell_faults(f"step {step}, held out", episodes)
+        rewards = [episode.reward for episode in episodes if episode.reward is not None]
+        return math.fsum(rewards) / len(rewards) if rewards else math.nan
 
     def close(self) -> None:
         self._events.close()
 
-    def _answer(
-        self, questions: Sequence[Question], requests: Sequence[Request], step: int
-    ) -> list[list[_Scored]]:
+    def _play(
+        self, step: int, counts: range, prompt: Callable[[int], Prompt], size: int, like: Request
+    ) -> list[Episode]:
+        """The episodes of each prompt in turn, never in the order in which they end."""
         ranks = dist.get_world_size()
-        mine = slice(dist.get_rank(), None, ranks)
 
-        async def generate() -> list[Sequence[Answer]]:
+        async def play(count: int) -> list[Episode]:
+            generate = _batched(self._generator, like, 1 if self._has_turns else size)
+            return await self._runner.play(prompt(count), generate, count=count, group_size=size)
+
+        async def play_share() -> list[list[Episode]]:
             async with self._generator.serving(step):
-                return await asyncio.gather(*map(self._generator.generate, requests[mine]))
+                return await all_of(map(play, counts[dist.get_rank() :: ranks]))
 
-        def generate_and_score() -> list[list[_Scored]]:
-            return [
-                [self._score(question, answer) for answer in group]
-                for question, group in zip(
-                    questions[mine], self._events.run(generate()), strict=True
-                )
-            ]
+        shares = from_all(together(lambda: self._events.run(play_share())))
+        return [one for at in range(len(counts)) for one in shares[at % ranks][at // ranks]]
 
-        shares = from_all(together(generate_and_score))
-        return [shares[index % ranks][index // ranks] for index in range(len(requests))]
+    def _tell_faults(self, when: str, episodes: Sequence[Episode]) -> None:
+        if errors := [episode.error for episode in episodes if episode.error is not None]:
+            say(f"{when}: left out {len(errors)} of {len(episodes)} episodes. {errors[0]}")
+        if self._config.exact and any(episode.timed_out for episode in episodes):
+            say(f"{when}: a time-out was skipped, so from here the run may not repeat exactly")
 
-    def _score(self, question: Question, answer: Answer) -> _Scored:
-        text = self._task.tokenizer.decode(answer.tokens, skip_special_tokens=True)
-        return _Scored(answer, text, self._reward(question.prompt, text))
+    def _metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        has_several = any(len(episode.rewards) > 1 for episode in episodes)
+        return {
+            name: value
+            for name, value in summarize(episodes).items()
+            if (has_several if name.startswith("reward/") else self._has_turns)
+            or name in _ALWAYS_LOGGED
+        }
+
+    def _row(self, step: int, group: int, episode: Episode) -> dict[str, Any]:
+        row = {
+            "step": step,
+            "group_index": group,
+            "prompt": episode.prompt.content,
+            "label": episode.prompt.label,
+            "response": episode.response,
+            "reward": episode.reward,
+        }
+        if len(episode.rewards) > 1:
+            row["rewards"] = episode.rewards
+        if episode.error is not None:
+            row["error"] = episode.error
+        if self._has_turns:
+            row |= {"turns": episode.turns, "ended": episode.ended, "messages": episode.messages}
+        return row
 
 
-def _sample(question: Question, group: int, scored: _Scored) -> Sample:
-    answer, ids, offsets = scored.answer, None, None
-    if answer.kept_ids is not None:
-        ids = [token for kept in answer.kept_ids for token in kept]
-        offsets = [0, *itertools.accumulate(map(len, answer.kept_ids))]
+def _batched(generator: Generator, like: Request, size: int) -> Generate:
+    """Join each `size` calls into one request. A `Sampler` gets a prompt with all of its seeds."""
+    waiting: list[tuple[int, asyncio.Future[Answer]]] = []
+
+    async def generate(tokens: list[int], seed: int, max_new_tokens: int) -> Answer:
+        if len(waiting) < size - 1:
+            waiting.append((seed, answer := asyncio.get_running_loop().create_future()))
+            return await answer
+        seeds = [*(earlier for earlier, _ in waiting), seed]
+        request = dataclasses.replace(
+            like, prompt=tokens, seeds=seeds, max_new_tokens=max_new_tokens
+        )
+        *others, own = await generator.generate(request)
+        for (_, answer), other in zip(waiting, others, strict=True):
+            answer.set_result(other)
+        return own
+
+    return generate
+
+
+def _sample(segment: Segment, reward: float, group: int, rollout: int | None) -> Sample:
+    ids = offsets = None
+    if (kept := segment.kept_ids) is not None:
+        ids = list(itertools.chain.from_iterable(kept))
+        offsets = [0, *itertools.accumulate(map(len, kept))]
     return Sample(
-        tokens=[*question.tokens, *answer.tokens],
-        response_length=len(answer.tokens),
-        reward=scored.reward,
+        tokens=segment.tokens,
+        response_length=segment.response_length,
+        reward=reward,
         group_index=group,
-        rollout_log_probs=answer.log_probs,
+        loss_mask=segment.loss_mask if len(segment.answers) > 1 else None,
+        rollout_id=rollout,
+        rollout_log_probs=segment.log_probs,
         rollout_top_p_token_ids=ids,
         rollout_top_p_token_offsets=offsets,
+        rollout_vocab_size=segment.answers[0][1].vocab_size,
     )
 
 
-def _row(step: int, question: Question, group: int, scored: _Scored) -> dict[str, Any]:
-    return {
-        "step": step,
-        "group_index": group,
-        "prompt": question.prompt.content,
-        "label": question.prompt.label,
-        "response": scored.text,
-        "reward": scored.reward,
-    }
+def _why_unscored(episode: Episode) -> str:
+    cause = "a reward was None" if episode.turns else "its opening does not fit the model's context"
+    return episode.error or f"{episode.prompt.source}: {cause}"

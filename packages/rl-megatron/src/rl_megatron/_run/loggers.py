@@ -1,7 +1,9 @@
 """Where a step's metrics and episodes go. Only rank 0 has loggers."""
 
+import itertools
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -9,16 +11,19 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
+from rl_envs.support import described, load_named
 from rl_megatron._config import RunConfig
-from rl_megatron._data.user_code import described, load_named
 from rl_megatron._errors import InputError
 from rl_megatron._files import writing
 
 Episodes = Sequence[Mapping[str, Any]]
 
+# Controls, line breaks and halves of characters. All other text is left readable.
+_UNREADABLE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _SHOWN = {
     "reward": "{:.3f}",
     "eval_reward": "{:.3f}",
+    "turns": "{:.2f}",
     "loss": "{:.4f}",
     "value_loss": "{:.4f}",
     "grad_norm": "{:.3f}",
@@ -52,7 +57,8 @@ class JsonLines(Logger):
         self._append("metrics.jsonl", [finite])
 
     def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        text = "".join(json.dumps(row, default=str) + "\n" for row in rows)
+        text = "".join(json.dumps(row, default=str, ensure_ascii=False) + "\n" for row in rows)
+        text = _UNREADABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
         with (
             writing(self._folder / name),
             (self._folder / name).open("a", encoding="utf-8") as file,
@@ -93,7 +99,8 @@ class Console(Logger):
         for episode in list(firsts.values())[:2]:
             prompt = episode["prompt"]
             asked = _short(prompt if isinstance(prompt, str) else prompt[-1]["content"])
-            write(f"    {asked} -> {_short(episode['response'])} (reward {episode['reward']:g})")
+            reward = "none" if episode["reward"] is None else f"{episode['reward']:g}"
+            write(f"    {' -> '.join([asked, *map(_short, _replies(episode))])} (reward {reward})")
 
 
 class UsersLogger(Logger):
@@ -125,6 +132,13 @@ def write(text: str) -> None:
     """Print a line above the progress bar."""
     tqdm.write(text)
     sys.stdout.flush()
+
+
+def _replies(episode: Mapping[str, Any]) -> list[str]:
+    """The last few messages from the model's first turn on."""
+    messages = episode.get("messages", ())
+    later = itertools.dropwhile(lambda message: message["role"] != "assistant", messages)
+    return [message["content"] for message in later][-3:] or [episode["response"]]
 
 
 def _short(text: str) -> str:

@@ -26,7 +26,7 @@ def run_loop(config: RunConfig, run: Run, episodes: EpisodeSource) -> list[Metri
             run.prompts_drawn += drawn.prompts
             if config.save_rollouts:
                 run.save_rollouts(drawn.samples)
-            metrics, before = trainer.update(drawn.samples) | before, {}
+            metrics, before = trainer.update(drawn.samples) | drawn.metrics | before, {}
             if episodes.has_held_out and is_due(config.eval_every):
                 metrics["eval_reward"] = episodes.evaluate(trainer.step)
             run.report(metrics, drawn.rows)

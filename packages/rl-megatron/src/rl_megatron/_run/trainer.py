@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from rl_envs.support import load_named
 from rl_megatron._algorithm.losses import CustomLoss
 from rl_megatron._algorithm.ppo import PPO, Metrics
 from rl_megatron._algorithm.rollouts import check_for_algorithm
@@ -13,7 +14,6 @@ from rl_megatron._batch.token_batch import accept
 from rl_megatron._config import RunConfig, Sampling, TrainerConfig
 from rl_megatron._config.section import names_code
 from rl_megatron._data.sample import Sample
-from rl_megatron._data.user_code import load_named
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._dist.ranks import join
 from rl_megatron._families.find import find_models

@@ -1,0 +1,38 @@
+"""The user's code runs inside a rank, and may end it in ways that raise nothing."""
+
+import faulthandler
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+_STANDARD_ERROR = 2
+
+
+@contextmanager
+def crashes_told() -> Iterator[None]:
+    """A segmentation fault prints its stack, and `os._exit(0)` does not pass for a finished run."""
+    process, real_exit, was_enabled = os.getpid(), os._exit, faulthandler.is_enabled()
+
+    def exit_aloud(status: int) -> NoReturn:
+        caller, line = next(traceback.walk_stack(sys._getframe(1)))  # noqa: SLF001 (documented)
+        is_ours = str(caller.f_globals.get("__name__")).startswith("rl_megatron.")
+        if os.getpid() == process and not is_ours:  # a forked child always ends this way
+            told = (
+                f"error: {caller.f_code.co_filename}:{line} ended the run with os._exit({status})"
+            )
+            os.write(_STANDARD_ERROR, told.encode(errors="replace") + b"\n")
+            status = status % 256 or 1
+        real_exit(status)
+
+    os._exit = exit_aloud
+    if not was_enabled:
+        faulthandler.enable(_STANDARD_ERROR, all_threads=False)
+    try:
+        yield
+    finally:
+        os._exit = real_exit
+        if not was_enabled:
+            faulthandler.disable()
