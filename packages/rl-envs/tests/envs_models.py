@@ -131,4 +131,5 @@ def row(label="4", content="2+2?", **extra):
 def play(task, script, prompt=None, *, group_size=1, chat=None, count=0, **options):
     chat = Chat(script.tokenizer, **{"max_length": 4096, **(chat or {})})
     runner = Runner(task, chat, **options)
+    runner.check([prompt or row()])
     return asyncio.run(runner.play(prompt or row(), script, count=count, group_size=group_size))

@@ -24,7 +24,7 @@ from rl_megatron._config.files import dump_config
 # With `forgets`, only the latest turns are shown, so that history is rewritten.
 TEMPLATE = (
     "{{ 'w' ~ strftime_now('%-d') }} {% for m in messages[-3 if forgets else 0:] %}"
-    "{{ m.content }} </s> {% endfor %}<s> "
+    "{{ '<s> ' if m.role == 'assistant' }}{{ m.content }} </s> {% endfor %}<s> "
 )
 CONFIG = """
 model = "{model}"

@@ -71,6 +71,8 @@ class Runner:
 
     def check(self, *files: Sequence[Prompt]) -> None:
         """Raise `InputError` for the first prompt that the template refuses, or that cannot fit."""
+        if self._format is not None:
+            self._format.warn()
         for file in files:
             for prompt in to_check(file):
                 self._opening(prompt)

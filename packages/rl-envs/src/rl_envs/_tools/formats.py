@@ -45,10 +45,6 @@ class ToolFormat:
             raise codec.needs_template("tools")
         self.parse: Callable[[Response], Found] = self._tagged
         if template.render(as_messages("?")) == template.shortest:
-            _log.warning(
-                "The chat template has no place for tools, so a system message describes them, "
-                "and asks for calls in <tool_call> tags."
-            )
             self._instructions = _INSTRUCTIONS.format(
                 "\n".join(json.dumps(one["function"], ensure_ascii=False) for one in schemas)
             )
@@ -61,6 +57,13 @@ class ToolFormat:
                     "and its tokenizer has no response_template. Parse them in an env instead"
                 )
             self.parse = self._by_tokenizer
+
+    def warn(self) -> None:
+        if self._instructions is not None:
+            _log.warning(
+                "The chat template has no place for tools, so a system message describes them, "
+                "and asks for calls in <tool_call> tags."
+            )
 
     def introduced(self, content: str | list[Message]) -> str | list[Message]:
         """The opening, with the tools described if the template will not do that."""
