@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from llvmlite import ir
@@ -67,20 +68,22 @@ def emit_product(
     right: Any, right_row: Any, rows: Any, columns: Any, steps: Any, resume: Any,
 ) -> None:  # fmt: skip
     def block(row: Any, height: int, column: Any, width: int) -> None:
-        vector = ir.VectorType(out.type.pointee, width)
+        zero = filled(ir.VectorType(out.type.pointee, LANES), 0.0)
         lines = [b.add(row, I64(index)) for index in range(height)]
-        places = [b.add(b.mul(line, out_row), column) for line in lines]
+        parts = [b.add(column, I64(offset)) for offset in range(0, width, LANES)]
         factors = [b.gep(left, [b.mul(line, left_row)]) for line in lines]
-        sums = [cgutils.alloca_once_value(b, filled(vector, 0.0)) for _ in lines]
+        sums = [[cgutils.alloca_once_value(b, zero) for _ in parts] for _ in lines]
+        places = [b.add(b.mul(line, out_row), part) for line in lines for part in parts]
         with b.if_then(resume):
-            for total, place in zip(sums, places, strict=True):
-                b.store(emit_load(b, out, place, width), total)
+            for total, place in zip(chain(*sums), places, strict=True):
+                b.store(emit_load(b, out, place), total)
         with _steps(b, cgutils.alloca_once_value(b, I64(0)), steps, 1) as step:
-            shared = emit_load(b, right, b.add(b.mul(step, right_row), column), width)
-            for total, factor in zip(sums, factors, strict=True):
-                own = emit_spread(b, b.load(b.gep(factor, [b.mul(step, left_step)])), width)
-                b.store(emit_fma(b, own, shared, b.load(total)), total)
-        for total, place in zip(sums, places, strict=True):
+            shared = [emit_load(b, right, b.add(b.mul(step, right_row), part)) for part in parts]
+            for totals, factor in zip(sums, factors, strict=True):
+                own = emit_spread(b, b.load(b.gep(factor, [b.mul(step, left_step)])))
+                for total, other in zip(totals, shared, strict=True):
+                    b.store(emit_fma(b, own, other, b.load(total)), total)
+        for total, place in zip(chain(*sums), places, strict=True):
             emit_store(b, out, place, b.load(total))
 
     def band(column: Any, width: int) -> None:

@@ -73,12 +73,12 @@ def emit_shuffle(b: Any, x: Any, y: Any, lanes: list[int]) -> Any:
     return b.shuffle_vector(x, y, ir.VectorType(I32, len(lanes))(lanes))
 
 
-def emit_spread(b: Any, x: Any, lanes: int = LANES) -> Any:
+def emit_spread(b: Any, x: Any) -> Any:
     """A vector as it is, or a scalar in every lane."""
     if isinstance(x.type, ir.VectorType):
         return x
     one = b.insert_element(ir.VectorType(x.type, 1)(ir.Undefined), x, I32(0))
-    return emit_shuffle(b, one, one, [0] * lanes)
+    return emit_shuffle(b, one, one, [0] * LANES)
 
 
 def emit_load(b: Any, pointer: Any, index: Any, lanes: int = LANES) -> Any:
