@@ -1,6 +1,7 @@
 """Attention over a paged KV cache, with the bits that training gives each token."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 
 import numpy as np
@@ -51,6 +52,8 @@ class KVCache:
             # A head's page is one stretch of memory; kernels see [slots, heads, head_dim].
             self._layers = [x.unbind() for x in self._memory.flatten(3, 4).transpose(2, 3)]
         self._backend = select_backend(self._memory, backend, exact=True)
+        # What a step may remember of the cache, without keeping its memory alive.
+        self._kind = object()
 
     @property
     def nbytes(self) -> int:
@@ -113,7 +116,7 @@ class CacheStep:
         self._slots = upload(slots, torch.device(device), np.int64)
         self._table = upload(table, torch.device(device))
         self._sequences = first, count, paths
-        self._windows: dict[int, _Window] = {}
+        self._calls: dict[Hashable, Callable[..., Tensor]] = {}
 
 
 class _Window:
@@ -152,11 +155,31 @@ def cached_attention(
     sequence of `step` after another. The result is shaped like `q` and has no gradient. Its bits
     are those of `attention` in exact mode, however the sequence was cut into steps.
     """
-    check_tensors(q, k, v, step.tokens, "the step's counts add up to")
-    check_options(window, scale, None)
     if not 0 <= layer < len(cache._layers):
         raise ValueError(f"layer {layer} is not one of the cache's {len(cache._layers)}")
-    keys, values = cache._layers[layer]
+    # This runs once a layer for every token, so only a step's first call of a kind is checked.
+    kind = cache._kind, scale, window, _kind_of(q), _kind_of(k), _kind_of(v)
+    if (attend := step._calls.get(kind)) is None:
+        attend = step._calls[kind] = _prepare(q, k, v, cache, step, scale, window)
+    return attend(q, k, v, *cache._layers[layer])
+
+
+def _kind_of(x: object) -> Hashable:
+    return (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else None
+
+
+def _prepare(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: KVCache,
+    step: CacheStep,
+    scale: float | None,
+    window: int | None,
+) -> Callable[..., Tensor]:
+    check_tensors(q, k, v, step.tokens, "the step's counts add up to")
+    check_options(window, scale, None)
+    keys = cache._layers[0][0]
     if k.shape[1:] != keys.shape[1:] or k.dtype != keys.dtype:
         raise ValueError(
             f"the cache holds {list(keys.shape[1:])} of {keys.dtype} for each token, but k has "
@@ -171,12 +194,14 @@ def cached_attention(
             f"the step uses pages of {step._page_size} up to number {step._last_page}, but the "
             f"cache has {cache.pages} pages of {cache.page_size}"
         )
-    before = reach_of(window)
-    if before not in step._windows:
-        step._windows[before] = _Window(step, before)
-    q, factor = positive_scale(q, scale)
-    q, k, v = [x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v)]
+
+    def tidy(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        qkv = positive_scale(q, scale)[0], k, v
+        return [x if x.stride(2) == 1 else x.contiguous() for x in qkv]
+
+    tidied, factor = tidy(q, k, v), positive_scale(q, scale)[1]
     kernels = cache._backend.kernels  # type: ignore[attr-defined]
-    kernels.store(keys, step._slots, k)
-    kernels.store(values, step._slots, v)
-    return kernels.forward(q, keys, values, step._windows[before], factor, False)[0]
+    attend = kernels.prepare_step(*tidied, keys, _Window(step, reach_of(window)), step._slots, factor)
+    if all(map(operator.is_, tidied, (q, k, v))):
+        return attend
+    return lambda q, k, v, *stored: attend(*tidy(q, k, v), *stored)

@@ -27,7 +27,9 @@ class InvariantBackend(Backend):
     """
 
     takes_strided = True
-    #: Has `forward`, `backward` and `store`. Importing a compiler is slow, so it waits for a call.
+    #: Has `forward`, `backward` and `prepare_step`, which gives a function that stores new keys in
+    #: a cache and attends, for tensors laid out as the ones given. Importing a compiler is slow,
+    #: so it waits for a call.
     module: str
 
     @property

@@ -80,7 +80,7 @@ def kernel(pointer: Any) -> None:
         first, stop = firsts[0], stops[rows - 1]
         for start in range(first, stop, TILE):
             first_held, stop_held = list_keys(job, block, start, first, stop, keys)
-            if not stop_held:
+            if first_held == stop_held:
                 continue
             used = whole_vectors(stop_held)
             gather(job, job.v, keys, used, group, 1, k)

@@ -42,9 +42,9 @@ _JOB = np.dtype(
 )
 _BLOCK = np.dtype(_fields(" ".join(BLOCK_FIELDS), np.int32))
 _PACKED = struct.Struct(f"5qd{_JOB.itemsize // 8 - 6}q")
-_Buffer = ctypes.c_char * _JOB.itemsize
+_Words = ctypes.c_int64 * (_JOB.itemsize // 8)
 ABSENT = (0, 0, 0, 0)
-NEXT_TASK, NEXT_WORKER = 0, 1
+NEXT_TASK, NEXT_WORKER, _WORKERS = range(3)
 
 
 def describe(x: Tensor) -> tuple[int, int, int, int]:
@@ -87,11 +87,20 @@ def compiled(kernel: Callable[[Any], None], wide: torch.dtype) -> Any:
     return call
 
 
-def run(kernel: Any, workers: int, *fields: float) -> None:
-    """Has `workers` threads share a job. `fields` are the job's, from `scratch` on."""
-    job = _Buffer()
-    _PACKED.pack_into(job, 0, 0, 0, workers, *fields)
-    if workers == 1:
+def pack(workers: int, *fields: float) -> Any:
+    """A job for `workers` threads, as an array of int64. `fields` are those from `scratch` on."""
+    return _Words.from_buffer_copy(_PACKED.pack(0, 0, workers, *fields))
+
+
+def word_of(tensor: str) -> int:
+    """Where a job has that tensor's address."""
+    return _JOB.fields[tensor][1] // 8  # type: ignore[index]
+
+
+def run(kernel: Any, job: Any) -> None:
+    job[NEXT_TASK] = job[NEXT_WORKER] = 0
+    workers = job[_WORKERS]
+    if workers <= 1:
         kernel(job)
     elif (parallel := _openmp()) is not None:
         # A smaller team would make OpenMP end its other threads, so those just return.

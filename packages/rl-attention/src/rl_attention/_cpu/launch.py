@@ -1,5 +1,6 @@
 """From tensors to the kernels' jobs."""
 
+from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -9,54 +10,54 @@ import torch
 from torch import Tensor
 
 from .._backend import Queries
-from .._blocks import Blocks, Work
+from .._blocks import Work
 from . import backward as backward_kernel
 from . import forward as forward_kernel
-from .job import ABSENT, cached, compiled, describe, run
+from .job import ABSENT, cached, compiled, describe, pack, run, word_of
 from .simd import LANES, copy_bytes, int64s
 from .tiles import TILE
 
 # A task copies each key that it sees, which this many query rows repay. Their scores fit in L2.
 TASK_ROWS = 192
 # Fewer multiply-adds than this do not repay waking a thread.
-_WORK_OF_A_THREAD = 1 << 17
+_WORK_OF_A_THREAD = 1 << 16
 
 
 def _wide(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
-def _blocks(work: Work, q: Tensor, k: Tensor) -> Blocks:
-    return work.blocks(max(1, TASK_ROWS * k.shape[1] // q.shape[1]))
+def _whole_vectors(count: int) -> int:
+    return count + -count % LANES
 
 
-def _launch(
-    module: ModuleType,
-    blocks: Blocks,
-    scale: float,
-    stats: Tensor | None,
-    progress: Tensor | None,
-    *tensors: Tensor | None,
-) -> None:
-    q, k = tensors[:2]
-    if q is None or k is None or not blocks.count:
-        return
-    (tokens, heads, head_dim), groups, wide = q.shape, k.shape[1], _wide(q)
-    members, width = heads // groups, -(-head_dim // LANES) * LANES
-    rows = -(-blocks.most_queries * members // LANES) * LANES
-    worthwhile = 1 + tokens * heads * blocks.most_keys * width // _WORK_OF_A_THREAD
-    workers = min(torch.get_num_threads(), blocks.count * groups, worthwhile)
-    floats = module.scratch_floats(rows, width, blocks.most_keys + -blocks.most_keys % LANES)
-    size = 8 * (TILE + 3 * rows) + wide.itemsize * floats
-    scratch = q.new_empty(workers * size, dtype=torch.uint8)
-    addresses = [0 if x is None else x.data_ptr() for x in (blocks.key_rows, stats, progress)]
-    fields = [field for x in tensors for field in (ABSENT if x is None else describe(x))]
-    run(
-        compiled(module.kernel, wide), workers, scratch.data_ptr(), size, scale,
-        blocks.queries.data_ptr(), blocks.count, blocks.table.data_ptr(), blocks.page_size,
-        addresses[0], blocks.before, blocks.after, groups, members, head_dim, width, rows,
-        *addresses[1:], *fields,
-    )  # fmt: skip
+class _Job:
+    """A kernel with its tables and scratch memory, for tensors shaped like `q` and `k`."""
+
+    def __init__(self, module: ModuleType, work: Work, scale: float, q: Tensor, k: Tensor) -> None:
+        (tokens, heads, head_dim), groups, wide = q.shape, k.shape[1], _wide(q)
+        members, width = heads // groups, _whole_vectors(head_dim)
+        blocks = self._blocks = work.blocks(max(1, TASK_ROWS // members))  # kept for its addresses
+        rows, keys = _whole_vectors(blocks.most_queries * members), _whole_vectors(blocks.most_keys)
+        self.tasks = blocks.count * groups
+        worthwhile = 1 + tokens * heads * keys * width // _WORK_OF_A_THREAD
+        self._workers = min(torch.get_num_threads(), self.tasks, worthwhile)
+        size = 8 * (TILE + 3 * rows) + wide.itemsize * module.scratch_floats(rows, width, keys)
+        self._scratch = q.new_empty(self._workers * size, dtype=torch.uint8)
+        self._kernel = compiled(module.kernel, wide)
+        key_rows = 0 if blocks.key_rows is None else blocks.key_rows.data_ptr()
+        self._fields = (
+            self._scratch.data_ptr(), size, scale, blocks.queries.data_ptr(), blocks.count,
+            blocks.table.data_ptr(), blocks.page_size, key_rows, blocks.before, blocks.after,
+            groups, members, head_dim, width, rows,
+        )  # fmt: skip
+
+    def bind(self, stats: int, progress: int, *tensors: Tensor | None) -> None:
+        described = [field for x in tensors for field in (ABSENT if x is None else describe(x))]
+        self.words = pack(self._workers, *self._fields, stats, progress, *described)
+
+    def run(self) -> None:
+        run(self._kernel, self.words)
 
 
 def forward(
@@ -65,7 +66,9 @@ def forward(
     out = q.new_empty(q.shape)
     # Each row's largest score, and 1 over its denominator.
     stats = q.new_empty((*q.shape[:2], 2), dtype=_wide(q)) if for_backward else None
-    _launch(forward_kernel, _blocks(work, q, k), scale, stats, None, q, k, v, out, *[None] * 4)
+    job = _Job(forward_kernel, work, scale, q, k)
+    job.bind(0 if stats is None else stats.data_ptr(), 0, q, k, v, out, None, None, None, None)
+    job.run()
     return out, stats
 
 
@@ -73,27 +76,41 @@ def backward(
     queries: Queries, k: Tensor, v: Tensor, work: Work, scale: float, of_q: bool, of_kv: bool
 ) -> tuple[Tensor | None, ...]:
     q, out, d_out, stats = queries
-    blocks = _blocks(work, q, k)
+    job = _Job(backward_kernel, work, scale, q, k)
     dq = q.new_empty(q.shape) if of_q else None
     dk, dv = (k.new_zeros(k.shape, dtype=_wide(k)) if of_kv else None for _ in range(2))
-    progress = q.new_zeros(blocks.count * k.shape[1], dtype=torch.int64)
-    tensors = q, k, v, out, d_out, dq, dk, dv
-    _launch(backward_kernel, blocks, scale, stats.contiguous(), progress, *tensors)
+    stats, progress = stats.contiguous(), q.new_zeros(job.tasks, dtype=torch.int64)
+    job.bind(stats.data_ptr(), progress.data_ptr(), q, k, v, out, d_out, dq, dk, dv)
+    job.run()
     return dq, *(None if x is None else x.to(k.dtype) for x in (dk, dv))
 
 
-def store(target: Tensor, slots: Tensor, source: Tensor) -> None:
-    """`target[slots] = source`, several times as fast."""
-    tokens, heads, head_dim = source.shape
-    sizes = tokens, heads, head_dim * source.element_size()
-    _compiled_store()(*describe(target)[:3], *describe(source)[:3], slots.data_ptr(), *sizes)
+def prepare_step(
+    q: Tensor, k: Tensor, v: Tensor, stored: Tensor, work: Work, slots: Tensor, scale: float
+) -> Callable[..., Tensor]:
+    job, store = _Job(forward_kernel, work, scale, q, k), _compiled_store()
+    job.bind(0, 0, q, stored, stored, q.new_empty(q.shape), None, None, None, None)
+    words, (q_word, k_word, v_word, out_word) = job.words, map(word_of, ("q", "k", "v", "out"))
+    sizes = slots.data_ptr(), k.shape[0], k.shape[1], k.shape[2] * k.element_size()
+    k_layout, v_layout = ((*describe(stored)[1:3], *describe(x)[1:3], *sizes) for x in (k, v))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        words[q_word], words[out_word] = q.data_ptr(), out.data_ptr()
+        words[k_word], words[v_word] = keys.data_ptr(), values.data_ptr()
+        store(words[k_word], k.data_ptr(), *k_layout)
+        store(words[v_word], v.data_ptr(), *v_layout)
+        job.run()
+        return out
+
+    return attend
 
 
 def _store(
-    target: int, target_token: int, target_head: int,
-    source: int, source_token: int, source_head: int,
-    slots: int, tokens: int, heads: int, size: int,
+    target: int, source: int, target_token: int, target_head: int, source_token: int,
+    source_head: int, slots: int, tokens: int, heads: int, size: int,
 ) -> None:  # fmt: skip
+    """`target[slots] = source`, which takes torch several times as long."""
     for token in range(tokens):
         for head in range(heads):
             place = target + int64s(slots)[token] * target_token + head * target_head

@@ -99,18 +99,21 @@ def list_keys(job: Any, block: Any, start: int, first: int, stop: int, keys: Any
     range of the tile's columns that have a key.
     """
     table, key_rows, page_size = int32s(job.table), int32s(job.key_rows), job.page_size
-    page, slot = block.path + start // page_size, start % page_size
-    left, right = TILE, 0
+    left, right = max(first - start, 0), min(stop - start, TILE)
     for column in range(TILE):
-        row = -1
-        if first <= start + column < stop:
-            row = table[page] * page_size + slot
-            if job.key_rows:
-                row = key_rows[row]
-        keys[column] = row
-        if row >= 0:
-            left, right = min(left, column), column + 1
-        slot += 1
-        if slot == page_size:
-            page, slot = page + 1, 0
+        keys[column] = -1
+    page, slot = block.path + (start + left) // page_size, (start + left) % page_size
+    column = left
+    while column < right:
+        count, row = min(page_size - slot, right - column), table[page] * page_size + slot
+        for index in range(count):
+            keys[column + index] = row + index
+        column, page, slot = column + count, page + 1, 0
+    if job.key_rows:
+        for column in range(left, right):
+            keys[column] = key_rows[keys[column]]
+        while left < right and keys[left] < 0:
+            left += 1
+        while left < right and keys[right - 1] < 0:
+            right -= 1
     return left, right

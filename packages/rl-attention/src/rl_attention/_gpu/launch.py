@@ -1,5 +1,6 @@
 """From tensors to the kernels' launches."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._pairing import Pairing
 from . import kernels
 from .tiles import INTERPRETED
 
-__all__ = ["INTERPRETED", "backward", "forward", "store"]
+__all__ = ["INTERPRETED", "backward", "forward", "prepare_step"]
 
 
 @cache
@@ -98,5 +99,12 @@ def backward(
     return dq, dk, dv
 
 
-def store(target: Tensor, slots: Tensor, source: Tensor) -> None:
-    target.index_copy_(0, slots, source.detach())
+def prepare_step(
+    q: Tensor, k: Tensor, v: Tensor, stored: Tensor, work: Work, slots: Tensor, scale: float
+) -> Callable[..., Tensor]:
+    def attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        keys.index_copy_(0, slots, k.detach())
+        values.index_copy_(0, slots, v.detach())
+        return forward(q, keys, values, work, scale, False)[0]
+
+    return attend
