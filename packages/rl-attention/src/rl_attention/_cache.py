@@ -201,7 +201,9 @@ def _prepare(
 
     tidied, factor = tidy(q, k, v), positive_scale(q, scale)[1]
     kernels = cache._backend.kernels  # type: ignore[attr-defined]
-    attend = kernels.prepare_step(*tidied, keys, _Window(step, reach_of(window)), step._slots, factor)
+    attend = kernels.prepare_step(
+        *tidied, keys, _Window(step, reach_of(window)), step._slots, factor
+    )
     if all(map(operator.is_, tidied, (q, k, v))):
         return attend
     return lambda q, k, v, *stored: attend(*tidy(q, k, v), *stored)

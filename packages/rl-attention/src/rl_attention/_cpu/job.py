@@ -2,9 +2,11 @@
 
 import ctypes
 import struct
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -69,6 +71,9 @@ def _record_pointer(dtype: np.dtype) -> Any:
 
 def cached(compiler: Callable[..., Any], signature: Any, function: Any) -> Any:
     """Compiles `function`, and keeps the machine code on disk if numba has a folder for it."""
+    # numba watches only the function's own file, so the others enter the cache through its name.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    function.__qualname__ = f"{function.__name__}_{zlib.crc32(sources):08x}"
     try:
         return compiler(signature, cache=True, error_model="numpy")(function)
     except RuntimeError as error:
