@@ -172,7 +172,8 @@ def read_metrics(out):
     """Each step's logged numbers, apart from the speed and the plan's balance."""
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     return [
-        {key: row[key] for key in row.keys() - {"tokens_per_second", "balance"}} for row in rows
+        {key: row[key] for key in row.keys() - {"tokens_per_second", "balance", "tokens_saved"}}
+        for row in rows
     ]
 
 

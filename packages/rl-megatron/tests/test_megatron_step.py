@@ -49,6 +49,7 @@ def test_it_writes_a_model_that_transformers_loads(step, tiny, tmp_path, model, 
         "clip_fraction",
         "tokens_per_second",
         "balance",
+        "tokens_saved",
     }
     trained, report = AutoModelForCausalLM.from_pretrained(
         tmp_path / "out/hf", output_loading_info=True

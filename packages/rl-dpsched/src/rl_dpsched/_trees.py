@@ -60,9 +60,8 @@ class PrefixTrees:
         no difference.
         """
         limit = None if max_tokens is None else whole_number("max_tokens", max_tokens)
-        names = self._trie.samples.tolist()
         trees = self._trie.cut(np.sort(self._leaves(samples)).tolist(), limit)
-        return [[names[leaf] for leaf in tree] for tree in trees]
+        return [self._trie.samples[tree].tolist() for tree in trees]
 
     def costs(self, forests: Iterable[Sequence[int]], cost: Cost | None = None) -> list[float]:
         """What each of these lists of sample indices costs as a forest; by default, its tokens."""

@@ -11,7 +11,8 @@ import rl_cp
 import rl_ppo_fused
 from rl_megatron._batch.token_batch import TokenBatch, lengths_of
 from rl_megatron._config import Algorithm
-from rl_megatron._errors import InputError
+from rl_megatron._dist.notices import warn_once
+from rl_megatron._errors import InputError, shown
 
 
 class Rollouts:
@@ -35,12 +36,10 @@ class Rollouts:
 
     def advantages(self, algorithm: Algorithm, values: Tensor | None) -> tuple[Tensor, Tensor]:
         """The columns of advantages and of returns, which are a critic's targets."""
-        rewards = torch.tensor(self.rewards, dtype=torch.float64)
+        given, firsts, unit_of = self._ranked(algorithm)
+        rewards = torch.tensor(given, dtype=torch.float64)
         numbers: dict[object, int] = {}
-        groups = [
-            numbers.setdefault(self.batch[indices[0]].group_index, len(numbers))
-            for indices in self._members
-        ]
+        groups = [numbers.setdefault(self.batch[at].group_index, len(numbers)) for at in firsts]
         if algorithm.advantage in ("normalized", "centered"):
             normalize = algorithm.advantage == "normalized"
             rewards = rl_ppo_fused.grpo_advantages(rewards, groups, normalize=normalize)
@@ -48,7 +47,7 @@ class Rollouts:
             rewards = rl_ppo_fused.rloo_advantages(rewards, groups)
         # Without a critic, GAE on zero values with lambda 1 is the discounted return.
         advantages, returns = rl_ppo_fused.gae(
-            rewards[self._rollout_of].float(),
+            rewards[unit_of].float(),
             self.batch.new_column() if values is None else values,
             self.batch.lengths.response_lengths,
             mask=self.batch.lengths.loss_mask,
@@ -86,6 +85,24 @@ class Rollouts:
             length=algorithm.constant_length,
         )
         return column
+
+    def _ranked(self, algorithm: Algorithm) -> tuple[list[float], list[int], list[int]]:
+        """What competes in a group: each one's reward and first sample, and each sample's."""
+        own = [float(sample.reward) for sample in self.batch]
+        if algorithm.mixed_rewards == "keep":
+            return own, list(range(len(own))), list(range(len(own)))
+        firsts = [indices[0] for indices in self._members]
+        pairs = ((firsts[rollout], index) for index, rollout in enumerate(self._rollout_of))
+        mixed = next((pair for pair in pairs if own[pair[0]] != own[pair[1]]), None)
+        if mixed and algorithm.mixed_rewards == "warn":
+            warn_once(
+                "The samples of rollout %s have different rewards, %g and %g, and each gets their "
+                'mean. Set algorithm.mixed_rewards to "keep" to give each its own, or to "average" '
+                "to go on without this warning.",
+                shown(self.batch[mixed[0]].rollout_id),
+                *(own[index] for index in mixed),
+            )
+        return self.rewards, firsts, self._rollout_of
 
 
 def check_for_algorithm(batch: TokenBatch, algorithm: Algorithm) -> None:

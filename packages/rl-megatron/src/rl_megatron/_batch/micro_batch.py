@@ -1,102 +1,148 @@
-"""Some samples, packed into one row for this rank."""
+"""Some samples' distinct tokens, packed into one row for this rank."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 import rl_cp
 from rl_attention import Packing, attention
-from rl_megatron._batch.shared_prompts import find_sharing
+from rl_dpsched import Forest
 from rl_megatron._batch.token_batch import TokenBatch
+from rl_megatron._batch.trained_rows import TrainedRows
 from rl_megatron._config import TrainerConfig
+from rl_megatron._data.sample import Sample
 from rl_megatron._dist.ranks import Ranks
 from rl_ppo_fused import KeptIds
 
 
 class MicroBatch:
-    """This rank's tokens of some samples. The ranks of a CP group build theirs together.
+    """This rank's part of some sequences. The ranks of a CP group build theirs together.
+
+    Args:
+        indices: The samples, in the order of the paths of `forests`.
+        forests: Each sequence.
+        vocab_size: The model's.
 
     Attributes:
         tokens: The row that the model reads: one token for each of `positions`, then filler.
-        trained_rows: The row whose output scores each trained token.
-        places: Where each trained token here lies in a column of the `TokenBatch`.
-        chunks: In exact mode, the rows of each chunk of a sample.
+        positions: Each token's position in its samples.
+        targets: The trained tokens here, in the order of the rows that score them.
+        places: Where each of them lies in a column of the `TokenBatch`.
+        kept, vocab_sizes: The ids that each of them was drawn from.
+        chunks: In exact mode, the rows of each chunk of a sequence.
         trained_bounds: The same chunks, as boundaries among the trained tokens.
     """
 
     def __init__(
-        self, batch: TokenBatch, indices: Sequence[int], config: TrainerConfig, ranks: Ranks
+        self,
+        batch: TokenBatch,
+        indices: Sequence[int],
+        forests: Sequence[Forest],
+        vocab_size: int,
+        config: TrainerConfig,
+        ranks: Ranks,
     ) -> None:
-        samples, device = [batch[index] for index in indices], ranks.device
-        self._cp, self._exact_chunk = ranks.cp, config.exact_chunk if config.exact else None
-        chunk = config.exact_chunk if config.exact else 1
-        self.packed = packed = rl_cp.Packed(
-            [sample.tokens for sample in samples],
-            [sample.response_length for sample in samples],
-            rl_cp.Layout.from_group(ranks.cp, alignment=chunk),
-            loss_masks=[sample.loss_mask for sample in samples],
+        samples: list[Sample] = [batch[index] for index in indices]
+        self._cp, self._device = ranks.cp, ranks.device
+        self._exact_chunk = config.exact_chunk if config.exact else None
+        sizes = [len(forest.tokens) for forest in forests]
+        starts = np.cumsum([0, *sizes])
+        shard = rl_cp.Shard(
+            rl_cp.Batch(sizes, [0] * len(sizes)),
+            rl_cp.Layout.from_group(ranks.cp, alignment=self._exact_chunk or 1),
             pad=False,
-            device=device,
         )
-        self.packing = Packing(packed.cu_seqlens, positions=packed.positions, group=ranks.cp)
-        tokens, self.positions = packed.tokens, packed.positions
-        self.trained_rows = packed.trained_index
-        self.sharing = find_sharing(samples, device) if shares_prompts(config) else None
-        if self.sharing is not None:
-            distinct, repeat = self.sharing
-            tokens, self.positions = tokens[distinct], self.positions[distinct]
-            self.trained_rows = repeat[self.trained_rows]
+        self._packing = Packing(
+            shard.cu_seqlens,
+            positions=shard.positions,
+            group=ranks.cp,
+            subtree_ends=torch.from_numpy(_joined(forest.subtree_ends for forest in forests)),
+        )
+        # Rows are counted along the whole sequences, of which this rank holds some.
+        held = starts[shard.sample_index.numpy()] + shard.positions.numpy()
+        tokens = _joined(forest.tokens for forest in forests)
         # Each TP rank takes an equal share of the row, and Megatron cannot pass on an empty one.
-        filler = -len(tokens) % ranks.tp.size() if len(tokens) else ranks.tp.size()
-        self.tokens = torch.nn.functional.pad(tokens, (0, filler))
-        self.targets = packed.targets[packed.trained_index]
+        filler = -len(held) % ranks.tp.size() if len(held) else ranks.tp.size()
+        self.tokens = self._moved(np.pad(tokens[held], (0, filler)))
+        self.positions = self._moved(_joined(forest.depths for forest in forests)[held])
+
+        # Each response token of these samples has a row, and is scored by the row before it.
+        paths = [
+            start + path
+            for start, forest in zip(starts, forests, strict=False)
+            for path in forest.paths
+        ]
+        self._lengths = [sample.response_length for sample in samples]
+        tails = [path[-count - 1 :] for path, count in zip(paths, self._lengths, strict=True)]
         places = batch.places(indices)
-        self.places = packed.take_trained(places)
+        self._mask = batch.lengths.loss_mask[places]
+        local = np.full(len(tokens), -1)
+        local[held] = np.arange(len(held))
+        scorers = local[_joined(tail[:-1] for tail in tails)]
+        here = np.flatnonzero(self._mask.numpy() & (scorers >= 0))
+        self._here = here = here[np.argsort(scorers[here], kind="stable")]
+        self.take_trained = TrainedRows(scorers[here], ranks.device)
+        self.targets = self._moved(tokens[_joined(tail[1:] for tail in tails)[here]])
+        self.places = self._moved(places.numpy()[here])
+
+        self.kept = self._kept_ids(samples) if batch.has_top_p and samples else None
+        drawn_from = [sample.rollout_vocab_size or vocab_size for sample in samples]
+        self.vocab_sizes: Tensor | int = max(drawn_from, default=vocab_size)
+        if len(set(drawn_from)) > 1:
+            self.vocab_sizes = self._moved(np.repeat(drawn_from, self._lengths)[here])
 
         self.chunks: list[slice] = []
-        self.trained_bounds = [0, len(self.targets)] if len(self.targets) else [0]
-        if config.exact:
-            edges = [*(self.positions % chunk == 0).nonzero().flatten().tolist(), len(tokens)]
+        self.trained_bounds = [0, len(here)] if len(here) else [0]
+        if chunk := self._exact_chunk:
+            edges = [*np.flatnonzero(shard.positions.numpy() % chunk == 0).tolist(), len(held)]
             self.chunks = [slice(*pair) for pair in itertools.pairwise(edges)]
-            trained = torch.searchsorted(packed.trained_index, torch.tensor(edges, device=device))
-            self.trained_bounds = trained.unique().tolist()
-
-        self.kept: KeptIds | None = None
-        if batch.has_top_p and samples:
-            ids = _joined([sample.rollout_top_p_token_ids for sample in samples], device)
-            ends = [torch.as_tensor(sample.rollout_top_p_token_offsets) for sample in samples]
-            counts = _joined([offsets.diff() for offsets in ends], device)
-            here = torch.isin(places.to(device), self.places)
-            offsets = torch.cat([counts.new_zeros(1), counts[here].cumsum(0)])
-            self.kept = KeptIds(ids[here.repeat_interleave(counts)], offsets)
-
-        self.vocab_sizes: Tensor | int | None = None
-        if len(sizes := {sample.rollout_vocab_size for sample in samples}) == 1:
-            (self.vocab_sizes,) = sizes
+            # Shared rows can feed far more tokens than a chunk has, and the head holds them all.
+            spans = itertools.pairwise(np.searchsorted(scorers[here], edges).tolist())
+            self.trained_bounds = [*(at for span in spans for at in range(*span, chunk)), len(here)]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Attention within each sample, across CP ranks."""
-        if self.sharing is not None:
-            q, k, v = (x.index_select(0, self.sharing.repeat) for x in (q, k, v))
-        out = attention(q, k, v, self.packing, exact_chunk=self._exact_chunk)
-        return out if self.sharing is None else out.index_select(0, self.sharing.distinct)
-
-    def take_trained(self, outputs: Tensor) -> Tensor:
-        """From one output for each of `tokens` to the one that scores each trained token."""
-        return outputs.index_select(0, self.trained_rows)
+        """Each token's attention to its ancestors, across CP ranks."""
+        return attention(q, k, v, self._packing, exact_chunk=self._exact_chunk)
 
     def sample_sums(self, terms: Tensor) -> Tensor:
         """For each trained token, the sum of the terms of its whole sample, across CP ranks."""
+        shard, here = self._whole_samples
+        whole = terms.new_zeros(len(shard.trained_index), *terms.shape[1:])
+        whole.index_copy_(0, here, terms.detach())
+        if self._cp.size() > 1:
+            dist.all_reduce(whole, group=self._cp)  # Only zeros are added, so nothing rounds.
         exact = self._exact_chunk is not None
-        return self.packed.sample_sums(terms, self._cp, per_token=True, exact=exact)
+        return shard.sample_sums(whole, None, per_token=True, exact=exact)[here]
+
+    @functools.cached_property
+    def _whole_samples(self) -> tuple[rl_cp.Shard, Tensor]:
+        """The samples' trained tokens as if on one rank, and where this rank's lie among them."""
+        responses = rl_cp.Batch([count + 1 for count in self._lengths], self._lengths, self._mask)
+        shard = rl_cp.Shard(responses, rl_cp.Layout(), device=self._device)
+        return shard, self._moved(self._mask.numpy().cumsum()[self._here] - 1)
+
+    def _kept_ids(self, samples: Sequence[Sample]) -> KeptIds:
+        ids = _joined(_on_host(sample.rollout_top_p_token_ids) for sample in samples)
+        counts = _joined(
+            np.diff(_on_host(sample.rollout_top_p_token_offsets)) for sample in samples
+        )
+        firsts, counts = (counts.cumsum() - counts)[self._here], counts[self._here]
+        offsets = np.concatenate([[0], counts.cumsum()])
+        sources = np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
+        return KeptIds(self._moved(ids[sources]), self._moved(offsets))
+
+    def _moved(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
 
 
-def shares_prompts(config: TrainerConfig) -> bool:
-    # CP cuts each sample by its own length; in exact mode, neighbours must not affect a sum.
-    return config.layout.share_prompts and config.layout.cp == 1 and not config.exact
+def _joined(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.int64), *arrays])
 
 
-def _joined(lists: Sequence[Sequence[int] | Tensor | None], device: torch.device) -> Tensor:
-    return torch.cat([torch.as_tensor(ids, dtype=torch.int64) for ids in lists]).to(device)
+def _on_host(values: Sequence[int] | None) -> np.ndarray:
+    return np.asarray(values.cpu() if isinstance(values, Tensor) else values, np.int64)

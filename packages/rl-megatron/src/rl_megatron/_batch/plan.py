@@ -4,9 +4,9 @@ import itertools
 from typing import NamedTuple
 
 import rl_dpsched
-from rl_megatron._batch.micro_batch import MicroBatch, shares_prompts
-from rl_megatron._batch.shared_prompts import bundle
+from rl_megatron._batch.micro_batch import MicroBatch
 from rl_megatron._batch.token_batch import TokenBatch
+from rl_megatron._batch.trees import exact_sequences, find_trees
 from rl_megatron._config import TrainerConfig
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families.spec import ModelSpec
@@ -14,7 +14,7 @@ from rl_megatron._families.spec import ModelSpec
 
 class Plan(NamedTuple):
     micro_batches: list[MicroBatch]
-    balance: float  # the busiest rank's work over the best possible
+    metrics: dict[str, float]  # the same on every rank
 
 
 def plan_batch(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> Plan:
@@ -36,31 +36,31 @@ def plan_batch(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, rank
 def _plan(
     samples: TokenBatch, cost: rl_dpsched.CostModel, config: TrainerConfig, ranks: Ranks
 ) -> Plan:
-    layout = config.layout
-    group = layout.pp if layout.vpp > 1 else 1
+    layout, trees = config.layout, find_trees(samples, config)
+    limits = rl_dpsched.Layout(
+        dp=layout.dp,
+        cp=layout.cp,
+        tp=layout.tp,
+        micro_batch_group=layout.pp if layout.vpp > 1 else 1,
+        max_tokens_per_gpu=layout.max_tokens,
+        # Nothing is padded, but whole chunks can put more than its share on one CP rank.
+        chunk=config.exact_chunk if config.exact and layout.cp > 1 else 1,
+    )
 
-    def place(units: list[list[int]], dp: int, rank: int) -> tuple[list[list[int]], float]:
-        if not units:
-            return [[]] * group, 1.0
-        (step,) = rl_dpsched.plan(
-            [sum(len(samples[index].tokens) for index in unit) for unit in units],
-            rl_dpsched.Layout(
-                dp=dp,
-                cp=layout.cp,
-                tp=layout.tp,
-                micro_batch_group=group,
-                max_tokens_per_gpu=layout.max_tokens,
-                # Nothing is padded, but whole chunks can put more than its share on one CP rank.
-                chunk=config.exact_chunk if config.exact and layout.cp > 1 else 1,
-            ),
-            cost=cost,
-        ).steps
-        return [[i for at in some for i in units[at]] for some in step.ranks[rank]], step.balance
+    def build(sequences: list[list[int]]) -> MicroBatch:
+        indices = [samples.trained[at] for at in itertools.chain(*sequences)]
+        forests = [trees.forest(sequence) for sequence in sequences]
+        return MicroBatch(samples, indices, forests, cost.vocab_size, config, ranks)
 
-    mine, balance = place([[index] for index in samples.trained], layout.dp, ranks.dp.rank())
-    if shares_prompts(config):
-        held = sorted(itertools.chain(*mine))
-        # DP ranks may now run different numbers of micro-batches; they meet only after the last.
-        if len(bundles := bundle(samples, held, layout.max_tokens)) < len(held):
-            mine, _ = place(bundles, 1, 0)
-    return Plan([MicroBatch(samples, some, config, ranks) for some in mine], balance)
+    if not samples.trained:
+        return Plan([build([])] * limits.micro_batch_group, {"balance": 1.0, "tokens_saved": 0.0})
+    if config.exact:
+        fixed = exact_sequences(trees, config)
+        sizes = list(map(int, trees.costs(fixed)))
+        (step,) = rl_dpsched.plan(sizes, limits, cost=trees.costs(fixed, cost)).steps
+        mine = [[fixed[at] for at in some] for some in step.ranks[ranks.dp.rank()]]
+    else:
+        (step,) = rl_dpsched.plan(trees, limits, cost=cost).steps
+        mine = [trees.cut(None, some) for some in step.ranks[ranks.dp.rank()]]
+    saved = 1 - step.tokens / int(samples.lengths.total_lengths[samples.trained].sum())
+    return Plan(list(map(build, mine)), {"balance": step.balance, "tokens_saved": saved})

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rl_megatron._run.trainer import Trainer
 
 # These describe the speed or the plan, not the result.
-LAYOUT_METRICS = ("balance", "tokens_per_second")
+LAYOUT_METRICS = ("balance", "tokens_saved", "tokens_per_second")
 
 
 def verify(

@@ -46,6 +46,7 @@ class Algorithm(Section):
     correction_level: Literal["token", "sequence"] = "token"
     correction_low: NonNegative = 0.0
     correction_high: Positive = 2.0
+    mixed_rewards: Literal["warn", "average", "keep"] = "warn"
 
     @model_validator(mode="before")
     @classmethod

@@ -35,3 +35,4 @@ class TrainerConfig(Section):
     algorithm: Algorithm = Algorithm()
     optimizer: Optimizer = Optimizer()
     family: CodeName | None = None
+    exact_tree_tokens: Annotated[int, Field(ge=0, strict=True)] = 2048

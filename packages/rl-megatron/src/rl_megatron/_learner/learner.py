@@ -29,7 +29,7 @@ class PassResult:
     Attributes:
         sums: The sum over all trained tokens of `"loss"`, and of whatever else the loss reported.
         scores: What `Learner.forward` would have returned.
-        plan: Numbers that describe how the work was shared out, such as its `"balance"`.
+        plan: Numbers that describe the plan: `"balance"` and `"tokens_saved"`.
     """
 
     sums: dict[str, float]
@@ -105,7 +105,7 @@ class Learner:
         plan = plan_batch(batch, network.spec, network.config, network.ranks)
         finish = TokenLoss(network, loss, sample_terms, column)
         network.accumulate(plan.micro_batches, finish)
-        return PassResult(finish.sums(), merge_disjoint(column), {"balance": plan.balance})
+        return PassResult(finish.sums(), merge_disjoint(column), dict(plan.metrics))
 
     def optimizer_step(self) -> float:
         """Clip the gradient, apply it and forget it. Returns its norm before clipping.

@@ -1,0 +1,42 @@
+"""Which samples form one *sequence*: a prefix tree, or in exact mode a bundle of small ones.
+
+Attention keeps sequences apart, and CP cuts each by its own length.
+"""
+
+from torch import Tensor
+
+import rl_dpsched
+from rl_megatron._batch.token_batch import TokenBatch
+from rl_megatron._config import TrainerConfig
+from rl_megatron._dist.notices import warn_once
+
+
+def find_trees(batch: TokenBatch, config: TrainerConfig) -> rl_dpsched.PrefixTrees:
+    """The trees of the samples that are computed. Their sample `i` is `batch.trained[i]`."""
+    given = (batch[index].tokens for index in batch.trained)
+    samples = [tokens.cpu() if isinstance(tokens, Tensor) else tokens for tokens in given]
+    if config.exact and config.exact_tree_tokens and not config.layout.share_prompts:
+        warn_once(
+            "Exact mode ignores layout.share_prompts, since no layout may change a bit. "
+            "Set exact_tree_tokens = 0 to share nothing."
+        )
+    if config.exact_tree_tokens if config.exact else config.layout.share_prompts:
+        return rl_dpsched.PrefixTrees(samples)
+    return rl_dpsched.PrefixTrees(samples, min_shared=max(map(len, samples), default=0) + 1)
+
+
+def exact_sequences(trees: rl_dpsched.PrefixTrees, config: TrainerConfig) -> list[list[int]]:
+    """Sequences that depend on the data alone, as they set the order of a gradient's sums.
+
+    Each chunk costs a term of every weight's gradient, so trees under a chunk are bundled.
+    """
+    limit = config.exact_tree_tokens or None
+    whole, room = trees.cut(limit), min(config.exact_chunk, limit or config.exact_chunk)
+    sizes = list(map(int, trees.costs(whole)))
+    short = [index for index, size in enumerate(sizes) if size < room]
+    sequences = [tree for tree, size in zip(whole, sizes, strict=True) if size >= room]
+    if short:
+        layout = rl_dpsched.Layout(max_tokens_per_gpu=room)
+        for bundle in rl_dpsched.plan([sizes[i] for i in short], layout).steps[0].ranks[0]:
+            sequences.append([sample for at in bundle for sample in whole[short[at]]])
+    return sequences
