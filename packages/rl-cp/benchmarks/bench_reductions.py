@@ -1,8 +1,10 @@
-"""Forward and backward of rl-cp's reductions, beside loops that split by sample and sum each.
+"""rl-cp's reductions, forward and backward, beside a loop over samples and torch's best operator.
 
-Runs on one CPU thread. Contestants take turns, and each one's best round counts.
+Contestants take turns on one CPU thread, and each one's best round counts. It also shows how far
+the usual mean of micro-batch means puts a gradient from the whole batch's.
 """
 
+import argparse
 import sys
 import time
 from functools import partial
@@ -13,95 +15,114 @@ import torch
 import rl_cp
 from rl_cp import compat
 
-SAMPLES = 1024
-MEAN_RESPONSES = (128, 1024)
 
-
-def best_times(contestants, rounds):
+def best_times(contestants, rounds, device):
     best = dict.fromkeys(contestants, float("inf"))
     for _ in range(rounds):
         for name, run in contestants.items():
             run()  # refill the caches that the last contestant emptied
+            torch.get_device_module(device).synchronize()
             start = time.perf_counter()
             run()
+            torch.get_device_module(device).synchronize()
             best[name] = min(best[name], time.perf_counter() - start)
     return best
 
 
-def build(samples, mean_response):
-    """Timed functions by name, and each one's baseline."""
-    responses = torch.randint(1, 2 * mean_response, (samples,))
-    lengths, totals = responses.tolist(), (responses + 32).tolist()
-    masks = [(torch.rand(n) < 0.9).float() for n in lengths]
-    batch = rl_cp.Batch(totals, lengths, masks)
-    shard = rl_cp.Shard(batch, rl_cp.Layout())
-    counts = batch.trained_counts.tolist()
-    every = torch.rand(sum(lengths), requires_grad=True)
+def differentiate(loss, x):
+    value = loss(x)
+    return value, *torch.autograd.grad(value, x)
+
+
+def compare_speed(samples, mean_response, device):
+    """Every contestant computes the sum over samples of each one's mean trained value."""
+    lengths = torch.randint(1, 2 * mean_response, (samples,)).tolist()
+    totals = [length + 32 for length in lengths]
+    masks = [(torch.rand(length, device=device) < 0.9).float() for length in lengths]
+
+    def build():
+        return rl_cp.Shard(rl_cp.Batch(totals, lengths, masks), rl_cp.Layout(), device=device)
+
+    shard = build()
+    every = torch.rand(sum(lengths), device=device, requires_grad=True)
     trained = shard.take_trained(every).detach().requires_grad_()
-    weights = shard.take_trained(rl_cp.token_weights(batch, "sample")) * samples
-    reducer = compat.get_sum_of_sample_mean(totals, lengths, masks)
+    weights = shard.take_trained(rl_cp.token_weights(shard.batch, "sample")) * samples
+    counts, owners = shard.batch.trained_counts.to(device), shard.trained_sample_index
+    divisors = counts.clamp(min=1)
 
-    def plain_loop(x):
-        return torch.stack([part.sum() for part in x.split(counts)]).sum()
-
-    def mean_loop(x):
-        return sum(part.sum() / max(len(part), 1) for part in x.split(counts))
-
-    def masked_loop(x):
+    def loop(x):
         pairs = zip(x.split(lengths), masks, strict=True)
         return sum((part * mask).sum() / mask.sum().clamp(min=1) for part, mask in pairs)
 
-    def differentiate(loss, x):
-        value = loss(x)
-        return value, *torch.autograd.grad(value, x)
-
-    cases = {
-        "sample_sums": (lambda x: shard.sample_sums(x, None).sum(), plain_loop, trained),
-        "sample_means": (lambda x: shard.sample_means(x, None).sum(), mean_loop, trained),
-        "weighted_sum": (lambda x: rl_cp.weighted_sum(x, weights), mean_loop, trained),
-        "get_sum_of_sample_mean": (reducer, masked_loop, every),
-        "sample_means, exact": (
-            lambda x: shard.sample_means(x, None, exact=True).sum(),
-            mean_loop,
+    losses = {
+        "loop": (loop, every),
+        "index_add": (
+            lambda x: (x.new_zeros(samples).index_add(0, owners, x) / divisors).sum(),
             trained,
         ),
+        "segment_reduce": (
+            lambda x: (torch.segment_reduce(x, "sum", lengths=counts) / divisors).sum(),
+            trained,
+        ),
+        "weighted_sum": (lambda x: rl_cp.weighted_sum(x, weights), trained),
+        "sample_means": (lambda x: shard.sample_means(x, None).sum(), trained),
+        "sample_means, exact": (lambda x: shard.sample_means(x, None, exact=True).sum(), trained),
+        "compat": (compat.get_sum_of_sample_mean(totals, lengths, masks), every),
+        "compat, built anew": (
+            lambda x: compat.get_sum_of_sample_mean(totals, lengths, masks)(x),
+            every,
+        ),
     }
-    ours, loops = {}, {}
-    for name, (fast, loop, x) in cases.items():
-        ours[name], loops[name] = partial(differentiate, fast, x), partial(differentiate, loop, x)
-        if samples == SAMPLES:
-            torch.testing.assert_close(ours[name](), loops[name](), rtol=1e-4, atol=0)
-    ours["building Batch and Shard"] = lambda: rl_cp.Shard(
-        rl_cp.Batch(totals, lengths, masks), rl_cp.Layout()
-    )
-    ours["building the compat function too"] = lambda: differentiate(
-        compat.get_sum_of_sample_mean(totals, lengths, masks), every
-    )
-    loops["building the compat function too"] = loops["get_sum_of_sample_mean"]
-    return ours, loops
+    runs = {name: partial(differentiate, *case) for name, case in losses.items()}
+    value, gradient = runs["loop"]()
+    for name, run in runs.items():
+        expected = gradient if losses[name][1] is every else shard.take_trained(gradient)
+        torch.testing.assert_close(run(), (value, expected), rtol=1e-4, atol=0)
+    times = best_times(runs | {"building a Shard": build}, 5, device)
+    operator = min(times["index_add"], times["segment_reduce"])
+    print(f"\n{samples:,} samples of {mean_response:,} response tokens on average")
+    print(f"{'':22}{'ms':>8}{'over loop':>11}{'over torch':>12}")
+    for name, seconds in times.items():
+        ratios = f"{times['loop'] / seconds:10.1f}×{operator / seconds:11.2f}×"
+        print(f"{name:22}{seconds * 1e3:8.2f}{ratios if name in runs else ''}")
+
+
+def compare_gradients():
+    """The token mean of 64 samples' policy gradients, in 16 micro-batches of 4."""
+    lengths = (torch.randn(64) * 0.8).exp().mul(200).long().clamp(min=1)
+    model = torch.nn.Sequential(torch.nn.Embedding(100, 32), torch.nn.Linear(32, 100))
+    tokens = torch.randint(100, (int(lengths.sum()) + 1,))
+    losses = torch.nn.functional.cross_entropy(model(tokens[:-1]), tokens[1:], reduction="none")
+    losses = losses * torch.randn(64).repeat_interleave(lengths)
+    sizes = lengths.view(16, 4).sum(1).tolist()
+    weights = rl_cp.token_weights(rl_cp.Batch(lengths + 1, lengths), "token")
+
+    def gradient(loss):
+        return torch.autograd.grad(loss, model[1].weight, retain_graph=True)[0]
+
+    whole = gradient(losses.mean())
+    for name, shares in {
+        "mean of means": [part.mean() / 16 for part in losses.split(sizes)],
+        "weighted_sum": map(rl_cp.weighted_sum, losses.split(sizes), weights.split(sizes)),
+    }.items():
+        error = (sum(map(gradient, shares)) - whole).norm() / whole.norm()
+        print(f"{name}: the gradient is off by {error:.1e} of its norm")
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--quick", action="store_true", help="toy sizes")
+    args = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
     mpu = SimpleNamespace(
         get_context_parallel_world_size=lambda: 1, get_context_parallel_rank=lambda: 0
     )
     sys.modules["megatron.core"] = SimpleNamespace(mpu=mpu)
-    for mean_response in MEAN_RESPONSES:
-        ours, loops = build(SAMPLES, mean_response)
-        larger, _ = build(10 * SAMPLES, mean_response)
-        print(f"\n{SAMPLES:,} samples, {mean_response:,} response tokens on average")
-        print(f"{'':34}{'ms':>8}{'loop ms':>10}{'speed-up':>10}{'time at 10× the samples':>26}")
-        for name, run in ours.items():
-            if name in loops:
-                times = best_times({"ours": run, "loop": loops[name]}, rounds=10)
-                loop = f"{times['loop'] * 1e3:10.1f}{times['loop'] / times['ours']:9.1f}×"
-            else:
-                times, loop = best_times({"ours": run}, rounds=3), ""
-            rounds = 1 if times["ours"] > 0.01 else 5
-            growth = best_times({"larger": larger[name]}, rounds)["larger"] / times["ours"]
-            print(f"{name:34}{times['ours'] * 1e3:8.2f}{loop:20}{growth:25.1f}×")
+    compare_gradients()
+    for samples, mean_response in [(16, 16)] if args.quick else [(1024, 128), (1024, 1024)]:
+        compare_speed(samples, mean_response, args.device)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,18 @@ def test_slices_match_the_reference(sample, size):
             held = ref.held_positions(total, size, rank, pad=True)
             rows = compat.slice_with_cp(torch.arange(total)[:, None].expand(-1, 2), -1)
             assert rows.tolist() == [[p if p < total else -1] * 2 for p in held]
+            counted = compat.slice_with_cp(torch.arange(total), count_on)
+            assert counted.tolist() == held
+
+
+def count_on(tokens, count):
+    """Padding that depends on the whole sample."""
+    return torch.cat([tokens, len(tokens) + torch.arange(count)])
+
+
+def test_a_padding_function_must_add_what_it_is_asked_for():
+    with ref.bare_mpu(2, 0), pytest.raises(ValueError, match="returned 5 rows, not 8"):
+        compat.slice_with_cp(torch.ones(5), lambda tokens, count: tokens)
 
 
 @ref.seeded(max_examples=60)

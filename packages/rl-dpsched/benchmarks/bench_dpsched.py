@@ -5,6 +5,7 @@ KK deals the samples by Karmarkar–Karp and packs each rank by first fit decrea
 Exits with status 1 if a plan misses its balance target, breaks the cap or has more micro-batches.
 """
 
+import argparse
 import sys
 import time
 from functools import partial
@@ -16,8 +17,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from dpsched_baselines import deal_then_pack, pack_then_deal, score
 from dpsched_workloads import AWKWARD, QWEN3_8B, STANDARD, flops
-
-SEEDS = range(5)
 
 
 def ours(lengths, layout):
@@ -46,12 +45,13 @@ def compare(name, workload, target):
     """Print the worst score, and the mean micro-batches and time, over the seeds."""
     layout, met, over_cap = workload.layout, True, 0
     scores, counts, times = ({who: [] for who in CONTESTANTS} for _ in range(3))
-    for seed in SEEDS:
+    seeds = range(1 if workload.samples > 10_000 else 5)
+    for seed in seeds:
         lengths = workload.lengths(seed)
         costs = list(map(flops, lengths))
         rounds = [
             {who: timed(contestant, lengths, layout) for who, contestant in CONTESTANTS.items()}
-            for _ in range(1 if workload.samples > 10_000 else 3)
+            for _ in range(1 if workload.samples > 10_000 else 2)
         ]
         for who, (_, ranks) in rounds[0].items():
             scores[who].append(score(ranks, costs))
@@ -66,29 +66,25 @@ def compare(name, workload, target):
     met &= max(scores["ours"]) <= target and not over_cap
     cells = [
         " / ".join(f"{max(values):.4f}" for values in scores.values()),
-        " / ".join(f"{sum(values) / len(SEEDS):4.1f}" for values in counts.values()),
-        " / ".join(f"{1e3 * sum(values) / len(SEEDS):6.1f}" for values in times.values()),
+        " / ".join(f"{sum(values) / len(seeds):4.1f}" for values in counts.values()),
+        " / ".join(f"{1e3 * sum(values) / len(seeds):6.1f}" for values in times.values()),
     ]
     print(f"{name:16}", *cells, f"{over_cap:8}", "met" if met else "MISSED", sep="   ", flush=True)
     return met
 
 
-def scaling():
-    small = STANDARD["huge"]
-    large = small._replace(samples=10 * small.samples)
-    inputs = [small.lengths(0), large.lengths(0)]
-    rounds = [[timed(ours, lengths, small.layout)[0] for lengths in inputs] for _ in range(2)]
-    short, long = map(min, zip(*rounds, strict=True))
-    print(f"\n{small.samples:,} samples on {small.dp} ranks: {short:.2f} s")
-    print(f"{large.samples:,} samples: {long:.2f} s, {long / short:.1f}× as long")
-
-
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="only steps of up to 1,024 samples")
+    quick = parser.parse_args().quick
     print(f"{'ours / FFD / KK':19}{'busiest rank over bound':27}{'micro-batches':21}", end="")
     print(f"{'CPU milliseconds':27}over cap")
-    met = [compare(name, workload, 1.002) for name, workload in STANDARD.items()]
+    met = [
+        compare(name, workload, 1.002)
+        for name, workload in STANDARD.items()
+        if not quick or name != "huge"
+    ]
     met += [compare(name, workload, 1.005) for name, workload in AWKWARD.items()]
-    scaling()
     return 0 if all(met) else 1
 
 

@@ -32,6 +32,7 @@ ALGORITHM = {
     "kl_coef": 0.1,
     "epochs": 2,
     "loss": "gspo",
+    "gae_lambda": 1.0,  # GSPO takes one advantage a sample.
     "correction": "truncate",
     "mixed_rewards": "average",
 }
