@@ -33,7 +33,6 @@ ALGORITHM = {
     "epochs": 2,
     "loss": "gspo",
     "gae_lambda": 1.0,  # GSPO takes one advantage a sample.
-    "correction": "truncate",
     "mixed_rewards": "average",
 }
 EXACT = {"exact": True, "exact_chunk": 8, "exact_tree_tokens": 80}
@@ -62,7 +61,6 @@ def tree_samples(seed=0):
             rng.random(),
             index % 3,
             loss_mask=[int(rng.random() < 0.8) for _ in range(count - 1)] + [1],
-            rollout_log_probs=[rng.uniform(-2, -0.5) for _ in range(count)],
             rollout_top_p_token_ids=list(itertools.chain(*kept)),
             rollout_top_p_token_offsets=[0, *itertools.accumulate(map(len, kept))],
         )
