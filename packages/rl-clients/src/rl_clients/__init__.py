@@ -1,0 +1,7 @@
+"""Tokens from, and weights to, vLLM and SGLang servers."""
+
+from rl_clients._client import Client
+from rl_clients._errors import NoServerError, ServerError
+from rl_clients._messages import Answer, Probe
+
+__all__ = ["Answer", "Client", "NoServerError", "Probe", "ServerError"]

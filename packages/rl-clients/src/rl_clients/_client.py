@@ -1,0 +1,228 @@
+"""The one interface over both kinds of server."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+from collections.abc import AsyncIterator, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+from rl_clients._engine import Engine
+from rl_clients._http import Endpoint, base_urls, new_session
+from rl_clients._messages import Answer, Probe, Request, integer, positive
+from rl_clients._pool import Pool
+from rl_clients._server import Server, Weights
+from rl_clients._sglang import SGLang
+from rl_clients._updates import compare, load, stream
+from rl_clients._vllm import VLLM
+from rl_clients._weights import Bucket, checked_buckets, checked_folder, write_buckets
+
+_ENGINES: dict[str, type[Engine]] = {"vllm": VLLM, "sglang": SGLang}
+
+
+class Client:
+    """Samples from vLLM or SGLang servers, and keeps the trainer's weights on them.
+
+    Use it in `async with`, on one event loop. Entering checks each server's settings. Calls take
+    effect in the order in which they start: an update waits for earlier requests, and later
+    ones wait for it. Keys are read from RL_CLIENTS_API_KEY and RL_CLIENTS_ADMIN_KEY.
+
+    Args:
+        urls: Each server's own address, such as "http://node1:8000".
+        timeout: Seconds for one call to a server, be it a whole answer or a load of weights.
+        retries: A failed request is tried as often as there are servers, plus this.
+        patience: Seconds to wait for a server when none is in service.
+        max_concurrency: Requests at a time on each server. The rest wait here.
+        experts_per_token: For a mixture of experts, give this to get each answer's routing.
+    """
+
+    def __init__(
+        self,
+        engine: Literal["vllm", "sglang"],
+        urls: Sequence[str] | str,
+        *,
+        timeout: float = 1200.0,
+        retries: int = 2,
+        patience: float = 120.0,
+        max_concurrency: int = 256,
+        experts_per_token: int | None = None,
+    ) -> None:
+        if engine not in _ENGINES:
+            raise ValueError(f"engine must be 'vllm' or 'sglang', not {engine!r}")
+        self._engine, self._urls = _ENGINES[engine], base_urls(urls)
+        self._timeout, self._patience = positive("timeout", timeout), positive("patience", patience)
+        self._retries = integer("retries", retries, least=0)
+        self._max_concurrency = integer("max_concurrency", max_concurrency, least=1)
+        if experts_per_token is not None:
+            experts_per_token = integer("experts_per_token", experts_per_token, least=1)
+        self._experts_per_token = experts_per_token
+        self._pool: Pool | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._pool is not None:
+            raise RuntimeError("this client is already open")
+        self._turn, self._idle, self._running = asyncio.Lock(), asyncio.Event(), 0
+        self._written: list[Path] = []
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self._remove_written)
+            session = await stack.enter_async_context(new_session())
+            endpoints = (Endpoint(url, session, self._timeout) for url in self._urls)
+            engines = (self._engine(http, self._experts_per_token) for http in endpoints)
+            servers = [Server(engine, self._max_concurrency) for engine in engines]
+            pool = Pool(servers, self._retries, self._patience)
+            stack.push_async_callback(pool.close)
+            await pool.open()
+            self._pool, self._cleanup = pool, stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._pool = None
+        await self._cleanup.aclose()
+
+    async def generate(
+        self,
+        prompt: Sequence[int],
+        *,
+        seed: int,
+        max_new_tokens: int,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+        stop: Sequence[str] = (),
+        end_ids: Sequence[int] = (),
+        key: Hashable = None,
+    ) -> Answer:
+        """Sample one answer to a prompt's token ids.
+
+        Args:
+            temperature: 0 is greedy, with the log-probabilities of temperature 1.
+            top_p: Below 1 it needs `top_k`, or the servers do not say which ids they kept.
+            stop: Strings that end the answer. The server needs its tokenizer for these.
+            end_ids: Tokens that end the answer, besides the model's own end-of-text tokens.
+            key: Requests with one key go to one server, whose cache holds their shared prefix.
+
+        Raises:
+            ServerError: The server refused the request.
+            NoServerError: No server could answer it.
+        """
+        request = Request(prompt, seed, max_new_tokens, temperature, top_p, top_k, stop, end_ids)
+        pool = self._open_pool()
+        async with self._turn:
+            self._running += 1
+        try:
+            return await pool.generate(request, key)
+        finally:
+            self._running -= 1
+            if not self._running:
+                self._idle.set()
+
+    async def load_weights(
+        self, folder: str | os.PathLike[str], *, version: int, probe: Probe | None = None
+    ) -> None:
+        """Make every server load a folder of safetensors, which they must see at the same path.
+
+        Keep the folder until the next update, for a server that restarts in between.
+
+        Raises:
+            ServerError: A server refused the weights or failed the probe. It gets no more work.
+        """
+        weights = _weights(version, probe, ours=True)
+        async with self._next_turn() as pool:
+            await self._load(pool, weights, checked_folder(folder))
+
+    async def send_weights(
+        self,
+        buckets: Iterable[Bucket],
+        *,
+        version: int,
+        probe: Probe | None = None,
+        folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Like `load_weights`, from tensors under Hugging Face's names, a bucket at a time.
+
+        Args:
+            buckets: Each is a dict of tensors, or (name, tensor) pairs. They are drawn on the
+                loop's thread, and to their end even if this fails, since other ranks may be
+                helping to gather them. A bucket's memory may be reused for the next.
+            folder: A shared folder, in which the client writes the buckets and later removes
+                them. Without one they are broadcast over a process group, which needs SGLang.
+        """
+        source = iter(buckets)
+        try:
+            weights = _weights(version, probe, ours=True)
+            if folder is None and not self._engine.streams:
+                raise ValueError("vLLM takes weights only through a shared folder: give `folder`")
+            async with self._next_turn() as pool:
+                if folder is None:
+                    await self._wait_until_idle()
+                    await stream(pool, weights, checked_buckets(source))
+                else:  # Earlier requests go on while the files are written.
+                    self._written.append(
+                        await write_buckets(checked_buckets(source), folder, version)
+                    )
+                    await self._load(pool, weights, self._written[-1])
+        except Exception:
+            for _ in source:
+                pass
+            raise
+
+    async def expect_weights(self, *, version: int) -> None:
+        """Accept only this version from now on, where another process's client sends it."""
+        weights = _weights(version, None, ours=False)
+        async with self._next_turn() as pool:
+            await self._wait_until_idle()
+            pool.expect(weights)
+
+    async def check(self, probe: Probe) -> dict[str, float]:
+        """Compare the servers with the trainer now, and any that comes back before it serves.
+
+        Returns:
+            The mean absolute difference in log-probability, for each address in service.
+
+        Raises:
+            ServerError: A server failed the probe. It gets no more work.
+        """
+        _check_probe(probe)
+        async with self._next_turn() as pool:
+            return await compare(pool, probe)
+
+    def _open_pool(self) -> Pool:
+        if self._pool is None:
+            raise RuntimeError("this client is not open: use it inside `async with`")
+        return self._pool
+
+    @contextlib.asynccontextmanager
+    async def _next_turn(self) -> AsyncIterator[Pool]:
+        """Hold back every later call."""
+        pool = self._open_pool()
+        async with self._turn:
+            try:
+                yield pool
+            finally:
+                self._remove_written(keep=pool.weights.folder)
+
+    async def _wait_until_idle(self) -> None:
+        if self._running:
+            self._idle.clear()
+            await self._idle.wait()
+
+    async def _load(self, pool: Pool, weights: Weights, folder: Path) -> None:
+        await self._wait_until_idle()
+        await load(pool, weights, folder)
+
+    def _remove_written(self, keep: Path | None = None) -> None:
+        for folder in set(self._written) - {keep}:
+            self._written.remove(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _weights(version: int, probe: Probe | None, ours: bool) -> Weights:
+    if probe is not None:
+        _check_probe(probe)
+    return Weights(integer("version", version, least=0), ours, probe=probe)
+
+
+def _check_probe(probe: object) -> None:
+    if not isinstance(probe, Probe):
+        raise TypeError(f"probe must be a Probe, not {type(probe).__name__}")

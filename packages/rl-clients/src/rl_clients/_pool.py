@@ -1,0 +1,183 @@
+"""Several servers: which one gets a request, and how one leaves service and comes back."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+
+from rl_clients._errors import NoServerError, ServerError, Unavailable
+from rl_clients._messages import Answer, Request
+from rl_clients._server import Server, Weights
+
+log = logging.getLogger("rl_clients")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_MOST_KEYS = 1 << 16
+
+Step = Callable[[Server], Awaitable[object]]
+
+
+def _pause(failures: int) -> float:
+    return min(_FIRST_PAUSE * 2 ** min(failures, 16), _LONGEST_PAUSE)
+
+
+def raise_refusals(servers: Sequence[Server]) -> None:
+    if refusals := [str(server.trouble) for server in servers if server.refused]:
+        raise ServerError("\n".join(refusals))
+
+
+class Pool:
+    def __init__(self, servers: Sequence[Server], retries: int, patience: float) -> None:
+        self.servers, self._retries, self._patience = servers, retries, patience
+        self.weights = Weights()
+        self._homes: OrderedDict[Hashable, Server] = OrderedDict()
+        self._choices = itertools.count(1)
+        self._changed = asyncio.Event()
+        self._watchers = [asyncio.create_task(self._watch(server)) for server in servers]
+
+    async def open(self) -> None:
+        """Return when every server has been tried, and one is there."""
+        while not all(server.serving or server.trouble for server in self.servers):
+            await self._changed.wait()
+        await self.wait_for(lambda server: server.reachable or server.refused)
+        raise_refusals(self.servers)
+
+    async def close(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+        for server in self.servers:  # Requests that are still waiting then fail at once.
+            server.trouble = ServerError(f"{server.url}: the client was closed")
+            self.withdraw(server)
+        await asyncio.wait(self._watchers)
+        await asyncio.gather(*(server.engine.close() for server in self.servers))
+
+    async def generate(self, request: Request, key: Hashable) -> Answer:
+        failures = 0
+        while True:
+            server = self._choose(key)
+            if server is None:
+                await self.wait_for_service()
+                continue
+            server.requests += 1
+            try:
+                async with server.slots:
+                    if server.serving:
+                        return await server.generate(request, self.weights.version)
+                continue
+            except Unavailable as error:
+                if server.serving:
+                    self.set_aside(server, error)
+                failures += 1
+                if failures >= len(self.servers) + self._retries:
+                    message = f"a request failed {failures} times. The last time, {error}"
+                    raise NoServerError(message) from None
+            finally:
+                server.requests -= 1
+            if failures >= len(self.servers):
+                await asyncio.sleep(_pause(3 + failures - len(self.servers)))
+
+    def _choose(self, key: Hashable) -> Server | None:
+        server = self._homes.get(key)
+        if server is None or not server.serving:
+            serving = (server for server in self.servers if server.serving)
+            server = min(serving, key=lambda s: (s.requests, s.last_chosen), default=None)
+            if server is None:
+                return None
+            server.last_chosen = next(self._choices)
+        if key is not None:
+            self._homes[key] = server
+            self._homes.move_to_end(key)
+            if len(self._homes) > _MOST_KEYS:
+                self._homes.popitem(last=False)
+        return server
+
+    def expect(self, weights: Weights) -> None:
+        self.weights = weights
+        self._homes.clear()  # New weights empty the caches, so the load can spread afresh.
+        for server in self.servers:
+            server.failed_loads = 0
+            if server.refused:
+                server.trouble = Unavailable(str(server.trouble))  # It gets another chance.
+
+    async def wait_for_service(self) -> None:
+        await self.wait_for(lambda server: server.serving)
+
+    async def on_each(self, servers: Sequence[Server], step: Step) -> None:
+        async def attempt(server: Server) -> None:
+            try:
+                with server.engine.explaining():
+                    await step(server)
+            except ServerError as error:
+                self.set_aside(server, error)
+
+        await asyncio.gather(*map(attempt, servers))
+
+    def set_aside(self, server: Server, error: ServerError) -> None:
+        if server.trouble is None or type(error) is not type(server.trouble):
+            log.warning("%s. It gets no work for now.", error)
+        server.trouble = error
+        self.withdraw(server)
+
+    async def _watch(self, server: Server) -> None:
+        """Whenever the server is out of service, try to bring it in."""
+        failures = 0
+        while True:
+            while server.serving:
+                failures = 0
+                await self._changed.wait()
+            async with server.changing:
+                if not server.serving:
+                    await self.on_each([server], self._bring_in)
+            if not server.serving:
+                await asyncio.sleep(_pause(failures))
+                failures += 1
+
+    async def _bring_in(self, server: Server) -> None:
+        weights = self.weights
+        try:
+            label = await server.engine.label()
+            if server.reachable and (server.refused or server.failed_loads > self._retries):
+                return  # Only a restart or other weights can help.
+            await server.engine.read_settings()
+        except Exception:
+            server.reachable, server.failed_loads = False, 0
+            raise
+        server.reachable = True
+        if server.holds(weights, label):
+            await server.verify(weights)
+        elif weights.folder is not None:
+            server.failed_loads += 1
+            await server.load(weights, weights.folder)
+        else:
+            wanted = "new weights" if weights.version is None else f"version {weights.version}"
+            has = server.engine.http.quote(str(label))
+            raise Unavailable(f"{server.url} has the weights {has}, and waits for {wanted}")
+        if weights is self.weights:
+            self.admit(server)
+
+    def admit(self, server: Server) -> None:
+        if server.trouble is not None:
+            log.warning("%s is in service again.", server.url)
+        server.serving, server.trouble, server.failed_loads = True, None, 0
+        self._announce()
+
+    def withdraw(self, server: Server) -> None:
+        server.serving = False
+        self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def wait_for(self, fit: Callable[[Server], bool], seconds: float | None = None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._patience if seconds is None else seconds):
+                while not any(map(fit, self.servers)):
+                    if all(server.refused for server in self.servers):
+                        break
+                    await self._changed.wait()
+        if not any(map(fit, self.servers)):
+            fates = (server.trouble or f"{server.url} is being checked" for server in self.servers)
+            raise NoServerError("no server is left:" + "".join(f"\n  {fate}" for fate in fates))

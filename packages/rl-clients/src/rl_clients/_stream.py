@@ -1,0 +1,134 @@
+"""A process group of this process and one SGLang server's ranks.
+
+Each server has a group of its own, so one that dies in a broadcast holds up no other.
+"""
+
+import asyncio
+import concurrent.futures
+import socket
+import threading
+import uuid
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed as dist
+
+from rl_clients._errors import ServerError, Unavailable
+from rl_clients._http import ADMIN_KEY, Endpoint
+
+_LEAVE_SECONDS = 5
+
+
+class WeightGroup:
+    def __init__(self, http: Endpoint, server_ranks: int) -> None:
+        self._http, self._size = http, 1 + server_ranks
+        self._name = f"rl-clients-{uuid.uuid4().hex}"
+        self._timeout = timedelta(seconds=http.timeout)
+        self._backend: Any = None
+
+    async def send(self, bucket: Mapping[str, torch.Tensor]) -> None:
+        tensors = list(bucket.values())
+        if self._backend is None:
+            await self._join(tensors[0].is_cuda)
+        backend = self._backend
+
+        def broadcast() -> None:
+            for work in [backend.broadcast([tensor]) for tensor in tensors]:  # From rank 0.
+                work.wait()
+
+        description = {
+            "names": list(bucket),
+            "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors],
+            "shapes": [list(tensor.shape) for tensor in tensors],
+            "flush_cache": False,
+        }
+        await self._together(broadcast, "/update_weights_from_distributed", description)
+
+    async def _join(self, cuda: bool) -> None:
+        try:
+            listener = _listen_towards(self._http.url)
+        except OSError as error:
+            raise Unavailable(f"found no way for {self._http.url} to call back: {error}") from None
+        host, port = listener.getsockname()[:2]
+        store: dist.Store = dist.TCPStore(
+            host,
+            port,
+            is_master=True,
+            timeout=self._timeout,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        # The prefixes that SGLang and then torch put on the other side's keys. Building the
+        # backend directly needs no default group, and leaves torch's table of groups alone.
+        for prefix in (self._name, f"{self._name}/", "cuda/" if cuda else "cpu/"):
+            store = dist.PrefixStore(prefix, store)
+
+        def connect() -> Any:
+            kind: Any = dist.ProcessGroupNCCL if cuda else dist.ProcessGroupGloo
+            options = kind.Options() if cuda else kind._Options()
+            options._timeout = self._timeout
+            if not cuda:
+                options._devices = [kind.create_device(hostname=host)]
+            return kind(store, 0, self._size, options)
+
+        invitation = {
+            "master_address": host,
+            "master_port": port,
+            "rank_offset": 1,
+            "world_size": self._size,
+            "backend": "nccl" if cuda else "gloo",
+        }
+        self._backend = await self._together(connect, "/init_weights_update_group", invitation)
+
+    async def _together(self, ours: Callable[[], Any], path: str, body: dict[str, Any]) -> Any:
+        """Do our half of a collective while the server does its own."""
+        halves = [
+            asyncio.wrap_future(_in_a_thread(ours)),
+            asyncio.create_task(self._http.control(path, body | {"group_name": self._name})),
+        ]
+        try:
+            return (await asyncio.gather(*halves))[0]
+        except ServerError:
+            raise
+        except RuntimeError as error:
+            cause = self._http.quote(str(error))
+            raise Unavailable(f"the process group with {self._http.url} broke: {cause}") from None
+        finally:
+            for half in halves:
+                half.cancel()
+
+    async def close(self) -> None:
+        backend, self._backend = self._backend, None
+        if backend is not None:
+            _in_a_thread(backend.shutdown)  # NCCL's ranks must leave at the same time.
+        body = {"group_name": self._name}
+        path = "/destroy_weights_update_group"
+        await self._http.call(path, body, key=ADMIN_KEY, seconds=_LEAVE_SECONDS)
+
+
+def _listen_towards(url: str) -> socket.socket:
+    """Listen on the one address of this machine by which it reaches the server."""
+    host = urlsplit(url).hostname
+    found = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
+    family, kind, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4 if there is one.
+    with socket.socket(family, kind) as route:
+        route.connect(address)  # Sends nothing.
+        return socket.create_server((route.getsockname()[0], 0), family=family)
+
+
+def _in_a_thread(work: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+    """Unlike a pool's thread, one that still waits for a dead server does not delay the exit."""
+    result: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result
