@@ -24,7 +24,9 @@ def check(lengths, layout, target, **options):
     return step
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "huge")) for name in WORKLOADS]
+)
 def test_workloads_meet_their_targets(name):
     workload = WORKLOADS[name]
     for seed in range(1 if name == "huge" else 5):

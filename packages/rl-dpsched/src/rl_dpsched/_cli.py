@@ -12,10 +12,11 @@ from pathlib import Path
 
 from rl_dpsched._checks import round_up
 from rl_dpsched._cost import CostModel
-from rl_dpsched._files import read_config, read_samples
+from rl_dpsched._files import read_samples
 from rl_dpsched._layout import Layout
 from rl_dpsched._plan import Plan
 from rl_dpsched._planner import plan
+from rl_dpsched._text import read_config
 from rl_dpsched._waste import Waste, waste_of
 
 _TABLE_VERSION = 1

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import re
 import reprlib
 from collections.abc import Hashable, Iterator
@@ -11,14 +10,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
-
 from rl_dpsched._checks import MAX_LENGTH
+from rl_dpsched._text import COMMENT, read_text
 
-MAX_FILE_BYTES = 4 * 2**30
-_BLOCK = 2**24
-# In order of preference. Lengths and field names are ASCII, so any legacy code page will do.
-_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252", "latin_1"]
 # Where a row keeps its length, in order of preference. A list counts as its size.
 _LENGTH_FIELDS = ("total_length", "tokens", "input_ids", "num_tokens", "length")
 # 1200, 1200.0, 1,200, or numpy.savetxt's form. 1.200 is ambiguous, and 1.23E+03 has lost digits.
@@ -29,7 +23,6 @@ _NUMBER = re.compile(
 )
 # In a list, what could as well be one length of under ten million.
 _COMMAS = re.compile(r'(?<![\d,"])([1-9]\d{0,2},\d{3}|[1-9],\d{3},\d{3})(?!,?\d)')
-_COMMENT = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)
 
 # A place in the file, for messages, and what stands there.
 Rows = Iterator[tuple[str, Any]]
@@ -37,11 +30,11 @@ Rows = Iterator[tuple[str, Any]]
 
 def read_samples(path: Path, field: str | None = None) -> tuple[list[int], list[Hashable]]:
     """Each sample's length and rollout id. `field` names the length's field or column."""
-    names, text = (field,) if field else _LENGTH_FIELDS, _read_text(path)
+    names, text = (field,) if field else _LENGTH_FIELDS, read_text(path)
     lengths: list[int] = []
     ids: list[Hashable] = []
     try:
-        bare = _COMMENT.sub("", text)
+        bare = COMMENT.sub("", text)
         is_json = bare.lstrip().startswith(("{", "["))
         for where, row in _json_rows(bare, names) if is_json else _text_rows(text, names):
             key = None
@@ -59,33 +52,6 @@ def read_samples(path: Path, field: str | None = None) -> tuple[list[int], list[
     if not lengths:
         raise ValueError(f"{path} has no samples")
     return lengths, ids
-
-
-def read_config(path: Path) -> Any:
-    """A Hugging Face `config.json`, or the one in a model's folder."""
-    path = path / "config.json" if path.is_dir() else path
-    try:
-        return json.loads(_COMMENT.sub("", _read_text(path)))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-
-
-def _read_text(path: Path) -> str:
-    data = bytearray()
-    with path.open("rb") as file:
-        # A pipe has no size, so what was read counts too.
-        while block := file.read(_BLOCK):
-            data += block
-            if max(len(data), path.stat().st_size) > MAX_FILE_BYTES:
-                raise ValueError(f"{path} is over the limit of 4 GiB; save its lengths alone")
-    valid = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf)
-    text = str(min(valid, key=lambda match: _ENCODINGS.index(match.encoding)))
-    if "\0" in text[:4096]:
-        raise ValueError(
-            f"{path} is not UTF-8 text; save its lengths one a line, or as CSV or JSON Lines"
-        )
-    text = re.sub(r"\r\n?", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
-    return re.sub(r"(?s)\A(\s*)```\w*(\n.*)\n```\s*\Z", r"\1\2", text)
 
 
 def _json_rows(text: str, names: tuple[str, ...]) -> Rows:
