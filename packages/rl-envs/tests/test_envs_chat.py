@@ -145,6 +145,12 @@ def test_an_observation_that_spells_control_tokens_stays_text(template, metaspac
         assert contexts(text) == (harmless.replace("MARK", text), structure)
 
 
+def test_an_observation_that_the_template_would_drop_is_refused():
+    deaf = make_tokenizer(CHATML.replace("in messages", "in messages if m.role != 'tool'"))
+    with pytest.raises(InputError, match=r"p\.jsonl:12: turn 1: .*drops a message"):
+        play(saying([{"role": "tool", "content": "a"}]), Script(deaf, "a"))
+
+
 def test_a_response_that_spells_a_special_token_does_not_become_one():
     tokenizer = make_tokenizer(QWEN3)
     script = Script(tokenizer, [*spelt(tokenizer, "<|endoftext|>"), tokenizer.eos_token_id])

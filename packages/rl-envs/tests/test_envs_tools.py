@@ -116,10 +116,10 @@ def test_a_template_without_tools_gets_them_in_a_system_message(task, caplog):
     assert schemas[1]["parameters"]["properties"]["where"]["enum"] == ["here", "there"]
 
 
-def test_a_template_that_cannot_show_a_reply_is_refused():
+def test_a_template_that_drops_a_tools_message_gets_a_users():
     deaf = CHATML.replace("in messages", "in messages if m.role != 'tool'")
-    with pytest.raises(InputError, match=r"turn 1: .*drops a message"):
-        play(Task(tools=[add]), Script(make_tokenizer(deaf), tagged("add", a=1)))
+    play(Task(tools=[add]), script := Script(make_tokenizer(deaf), tagged("add", a=1), "4"))
+    assert "user\n<tool_response>2</tool_response><|im_end|>" in script.contexts[1]
     with pytest.raises(InputError, match="tools need a chat template"):
         play(Task(tools=[add]), Script(make_tokenizer(None), "4"))
 

@@ -67,7 +67,7 @@ class ToolSession(Session):
             self._episode.tool_calls += 1
             self._episode.tool_errors += failed
             replies.append({"role": "tool", **name, "content": text})
-        return Step(_encodable(replies), not found)
+        return Step(self._format.as_observation(_encodable(replies)), not found)
 
     async def close(self) -> None:
         self._worker.stop()

@@ -10,6 +10,7 @@ from typing import Any
 
 from rl_envs._chat.chat import Codec
 from rl_envs._chat.conversation import Response
+from rl_envs._chat.template import Template
 from rl_envs._errors import InputError, shown
 from rl_envs._prompts.messages import Message, as_messages
 
@@ -57,6 +58,13 @@ class ToolFormat:
                     "and its tokenizer has no response_template. Parse them in an env instead"
                 )
             self.parse = self._by_tokenizer
+        self._has_tool_role = _shows_tool_messages(template)
+
+    def as_observation(self, replies: list[Message]) -> str | list[Message]:
+        """The replies, as a user's message if the template knows no other kind."""
+        if self._has_tool_role or not replies:
+            return replies
+        return "\n".join(f"<tool_response>{one['content']}</tool_response>" for one in replies)
 
     def warn(self) -> None:
         if self._instructions is not None:
@@ -100,6 +108,17 @@ class ToolFormat:
         except Exception as error:  # Its parsers raise several types on a malformed call.
             return [str(error)]
         return [_call(call) for call in message.get("tool_calls") or ()]
+
+
+def _shows_tool_messages(template: Template) -> bool:
+    turn = [
+        {"role": "assistant", "content": "?"},
+        {"role": "tool", "name": "f", "content": "Seen."},
+    ]
+    try:
+        return "Seen." in template.render([*as_messages("?"), *turn])
+    except InputError:
+        return False
 
 
 def _bare_json(response: Response) -> Found:
