@@ -1,10 +1,16 @@
-"""Time a launch of four gloo ranks that all-reduce one number, beside torch's own launchers."""
+"""Time a launch of four gloo ranks that all-reduce one number, beside a plain fork server.
 
+That is `torch.multiprocessing.start_processes` on a fork server that has imported torch.
+"""
+
+import argparse
+import logging
 import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -13,8 +19,6 @@ import torch.multiprocessing as mp
 import rl_testing
 
 WORLD_SIZE = 4
-ROUNDS = 3
-QUICK_REPEATS = 5
 
 
 def work() -> None:
@@ -24,31 +28,29 @@ def work() -> None:
         raise RuntimeError(f"wrong sum: {x.item()}")
 
 
-def join_and_work(rank: int, store: str) -> None:
+def fail() -> None:
+    if dist.get_rank() == 1:
+        raise ValueError("on purpose")
+    work()
+
+
+def join_and_call(rank: int, store: str, fn: Callable[[], None]) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # gloo greets on stdout.
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=WORLD_SIZE)
-    work()
+    fn()
     dist.destroy_process_group()
 
 
-def with_torch(start_method: str) -> None:
+def with_torch(fn: Callable[[], None], start_method: str = "forkserver") -> None:
     with tempfile.TemporaryDirectory() as directory:
-        args = (f"{directory}/store",)
-        if start_method == "spawn":
-            mp.spawn(join_and_work, args, nprocs=WORLD_SIZE)
-        else:
-            mp.start_processes(join_and_work, args, nprocs=WORLD_SIZE, start_method=start_method)
+        args = (f"{directory}/store", fn)
+        mp.start_processes(join_and_call, args, nprocs=WORLD_SIZE, start_method=start_method)
 
 
-def one_rank_fails() -> None:
-    def fail() -> None:
-        if dist.get_rank() == 1:
-            raise ValueError("on purpose")
-        work()
-
+def until_it_fails(launch: Callable[[], object]) -> None:
     try:
-        rl_testing.run_ranks(fail, WORLD_SIZE, timeout=3600)
-    except rl_testing.RankError:
+        launch()
+    except (rl_testing.RankError, mp.ProcessRaisedException):
         return
     raise RuntimeError("the failure was not reported")
 
@@ -60,30 +62,35 @@ def seconds(launch: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="one round, and no spawn")
+    quick = parser.parse_args().quick
     os.environ["OMP_NUM_THREADS"] = "1"
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     multiprocessing.set_forkserver_preload(["torch", "rl_testing"])
-    baseline = "torch.multiprocessing.spawn"
-    layout = rl_testing.Layout(dp=2, cp=2)
-    launches = {
-        baseline: lambda: with_torch("spawn"),
-        "start_processes, preloaded forkserver": lambda: with_torch("forkserver"),
-        "run_ranks": lambda: rl_testing.run_ranks(work, WORLD_SIZE),
-        "run_ranks, collectives checked": lambda: rl_testing.run_ranks(
-            work, WORLD_SIZE, check_collectives=True
+    run_ranks = partial(rl_testing.run_ranks, world_size=WORLD_SIZE)
+    plain = partial(with_torch, work)
+    pairs = {
+        "a launch": (partial(run_ranks, work), plain),
+        "with the collective check": (partial(run_ranks, work, check_collectives=True), plain),
+        "until an exception is reported": (
+            partial(until_it_fails, partial(run_ranks, fail)),
+            partial(until_it_fails, partial(with_torch, fail)),
         ),
-        "run_ranks, one rank raises": one_rank_fails,
-        "run_layout, DP 2 × CP 2": lambda: rl_testing.run_layout(lambda rank: work(), layout),
     }
-    cold = seconds(launches["run_ranks"])
-    best = dict.fromkeys(launches, float("inf"))
-    for _ in range(ROUNDS):
-        for name, launch in launches.items():
-            for _ in range(1 if name == baseline else QUICK_REPEATS):
-                best[name] = min(best[name], seconds(launch))
-    best["run_ranks, first launch (once)"] = cold
+    first = [seconds(launch) for launch in pairs["a launch"]]
+    times = {name: ([], []) for name in pairs}
+    for _ in range(1 if quick else 8):
+        for name, launches in pairs.items():
+            for taken, launch in zip(times[name], launches, strict=True):
+                taken.append(seconds(launch))
+    best = {name: list(map(min, sides)) for name, sides in times.items()}
     print(f"{WORLD_SIZE} ranks, {os.cpu_count()} cores, torch {torch.__version__}; best times")
-    for name, taken in best.items():
-        print(f"{name:40}{taken * 1000:8.0f} ms{best[baseline] / taken:8.1f}× spawn's speed")
+    print(f"{'':32}{'run_ranks':>11}{'fork server':>14}")
+    for name, (ours, theirs) in (best | {"the first launch (once)": first}).items():
+        print(f"{name:32}{ours * 1000:8.0f} ms{theirs * 1000:11.0f} ms{theirs / ours:8.2f}×")
+    if not quick:
+        print(f"spawn (once): {seconds(partial(with_torch, work, 'spawn')) * 1000:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -235,7 +235,7 @@ def test_ctrl_c_and_then_the_death_of_the_caller(tmp_path):
         env=os.environ | {"TMPDIR": str(temp)},
         stdout=subprocess.PIPE,
         text=True,
-        start_new_session=True,
+        process_group=0,
     ) as caller:
         try:
             ranks = [int(caller.stdout.readline().split()[-1]) for _ in range(2)]

@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import gc
 import multiprocessing
 import os
 import random
@@ -57,7 +58,7 @@ def test_tensors_keep_their_dtype_strides_and_bits():
 
 
 def test_large_arguments_and_results():
-    big = torch.arange(16 << 20, dtype=torch.int32)  # 64 MiB, far past any pipe's buffer.
+    big = torch.arange(4 << 20, dtype=torch.int32)  # 16 MiB, far past any pipe's buffer.
     for rank, result in enumerate(run_ranks(lambda x: x + dist.get_rank(), 2, args=(big,))):
         assert torch.equal(result, big + rank)
 
@@ -91,6 +92,10 @@ def leave_state_behind():
 def test_state_never_reaches_the_next_launch():
     for _ in range(2):
         assert run_ranks(leave_state_behind, 2) == [(0, torch.float32, 1)] * 2
+
+
+def test_the_garbage_collector_runs_in_a_rank():
+    assert run_ranks(gc.isenabled, 1, backend=None) == [True]
 
 
 def test_ranks_do_not_share_a_random_state():

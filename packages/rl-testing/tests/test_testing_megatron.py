@@ -1,9 +1,8 @@
-"""The stand-in, `compat` and real Megatron groups.
+"""The stand-in and `compat`.
 
 All of it runs in ranks, which start without Megatron whatever this process has imported.
 """
 
-import importlib.metadata
 import os
 import socket
 import sys
@@ -12,22 +11,13 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from testing_helper import sum_of_ranks
+from testing_helper import reported_cp
 
-from rl_testing import Layout, megatron_stand_in, run_layout, run_ranks
+from rl_testing import megatron_stand_in, run_ranks
 
 pytest_plugins = ["pytester"]
 
 in_a_new_process = pytest.mark.ranks(1)
-needs_megatron = pytest.mark.skipif(
-    not list(importlib.metadata.distributions(name="megatron-core")), reason="needs megatron-core"
-)
-
-
-def reported_cp():
-    from megatron.core import mpu
-
-    return mpu.get_context_parallel_world_size(), mpu.get_context_parallel_rank()
 
 
 def megatron_modules():
@@ -202,58 +192,6 @@ def test_the_four_rollout_check_through_compats_own_group():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", port))
     assert run_ranks(four_rollout_report, 4, args=(port,), backend=None) == [(1249.875,) * 2] * 4
-
-
-def ask_mpu(rank):
-    from megatron.core import mpu, parallel_state
-
-    assert mpu is parallel_state
-    answers = {
-        "first": mpu.is_pipeline_first_stage(),
-        "last": mpu.is_pipeline_last_stage(ignore_virtual=True),
-        "virtual": mpu.get_virtual_pipeline_model_parallel_world_size(),
-        "ready": mpu.model_parallel_is_initialized(),
-    }
-    for name, axis, options in [
-        ("tp", "tensor_model", {}),
-        ("pp", "pipeline_model", {}),
-        ("cp", "context", {}),
-        ("dp", "data", {}),
-        ("dp_cp", "data", {"with_context_parallel": True}),
-    ]:
-        group, index, size = (
-            getattr(mpu, f"get_{axis}_parallel_{what}")(**options)
-            for what in ("group", "rank", "world_size")
-        )
-        assert group is getattr(rank, f"{name}_group")
-        assert index == getattr(rank, f"{name}_rank", index)
-        answers[name] = (dist.get_process_group_ranks(group), index, size, sum_of_ranks(group))
-        if axis == "data":
-            answers[f"{name} source"] = mpu.get_data_parallel_src_rank(**options)
-    return "megatron.core.tensor_parallel" in sys.modules, answers
-
-
-@needs_megatron
-def test_the_stand_in_answers_as_real_megatron_does():
-    layouts = [Layout(dp=2, tp=2, cp=2), Layout(dp=2, pp=2), Layout(tp=3, cp=2)]
-    real = [run_layout(ask_mpu, layout, megatron="auto") for layout in layouts]
-    for layout, expected in zip(layouts, real, strict=True):
-        assert all(is_real for is_real, _ in expected)
-        stand_in = run_layout(ask_mpu, layout, megatron="stand-in")
-        assert stand_in == [(False, answers) for _, answers in expected]
-
-
-@needs_megatron
-@in_a_new_process
-def test_compat_gives_way_to_real_megatron():
-    from rl_testing import compat
-
-    compat.stub_megatron_in_worker(2, 1)
-    from megatron.core.transformer import TransformerConfig
-
-    assert TransformerConfig is sys.modules["megatron.core.transformer"].TransformerConfig
-    assert sys.modules["megatron.core"].mpu.__name__ == "megatron.core.parallel_state"
-    assert reported_cp() == (2, 1)
 
 
 def test_without_megatron_auto_is_the_stand_in_and_real_skips(tmp_path, monkeypatch, pytester):

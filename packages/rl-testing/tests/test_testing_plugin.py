@@ -208,8 +208,9 @@ def test_misuse_is_named(run):
 
 def test_xdist(pytester):
     pytest.importorskip("xdist")
-    pytester.makepyfile(test_passing=PASSING, test_failing=FAILING)
-    result = pytester.runpytest_subprocess("-n2")
+    pytester.makepyfile(PASSING + FAILING)
+    # Both workers collect, and must agree on the ids. One runs, which saves a fork server.
+    result = pytester.runpytest_subprocess("-n2", "--dist=loadfile")
     result.assert_outcomes(passed=10, failed=1)
     result.stdout.fnmatch_lines(["rank 1 raised AssertionError*", "[[]rank 1] said by 1"])
 

@@ -10,3 +10,9 @@ def sum_of_ranks(group=None):
     x = torch.tensor(float(dist.get_rank()))
     dist.all_reduce(x, group=group)
     return x.item()
+
+
+def reported_cp():
+    from megatron.core import mpu
+
+    return mpu.get_context_parallel_world_size(), mpu.get_context_parallel_rank()

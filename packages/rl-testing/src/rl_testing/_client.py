@@ -57,7 +57,9 @@ class _Server:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[fd],
-                start_new_session=True,  # Ctrl-C goes to the caller, which decides what stops.
+                # Ctrl-C goes to the caller, which decides what stops. A session of its own would
+                # also take the ranks out of the caller's share of the processor.
+                process_group=0,
             )
 
     def can_serve(self, modules: dict[str, object], environ: dict[str, str]) -> bool:

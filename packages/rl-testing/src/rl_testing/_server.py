@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import importlib
 import os
@@ -12,10 +13,15 @@ import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
+import psutil
+
 from rl_testing._job import Context
 
 # Makes `torch.cuda.is_available()` leave the driver alone, so that forks can still use it.
 _FORK_SAFE_CUDA = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+_LAUNCHES_BEFORE_HUGE_PAGES = 3  # Moving there costs what a few launches save.
+_HUGE_PAGE_BYTES = 2 << 20
+_MADV_COLLAPSE = 25
 
 
 def serve(control_fd: int, parent_pid: int) -> None:
@@ -23,6 +29,7 @@ def serve(control_fd: int, parent_pid: int) -> None:
     control = Connection(control_fd)
     os.set_inheritable(control_fd, False)
     set_by_imports: dict[str, str] = {}
+    launches = 0  # Since the last import.
     with contextlib.suppress(EOFError, ConnectionError):
         while os.getppid() == parent_pid:
             if not control.poll(1):
@@ -30,7 +37,11 @@ def serve(control_fd: int, parent_pid: int) -> None:
             request = control.recv()
             if request is None:
                 _fork_supervisor(control, set_by_imports)
+                launches += 1
+                if launches == _LAUNCHES_BEFORE_HUGE_PAGES:
+                    _move_heap_to_huge_pages()
             else:
+                launches = 0
                 names, context = request
                 control.send(_import_modules(names, context, set_by_imports))
     atexit._run_exitfuncs()
@@ -48,6 +59,7 @@ def _import_modules(
     os.environ.clear()
     os.environ.update(before)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An import may run a program and wait for it.
+    gc.disable()  # Imports leave little garbage, and looking for it is a tenth of their time.
     try:
         with _record_environment_reads() as read:
             for name in names:
@@ -60,6 +72,7 @@ def _import_modules(
     set_by_imports.update(changed)
     # A collection in a rank would otherwise touch, and so copy, every page of the server's heap.
     gc.freeze()
+    gc.enable()
     return {
         name: {context.environ.get(name), changed.get(name, context.environ.get(name))}
         for name in read | changed.keys()
@@ -83,6 +96,21 @@ def _record_environment_reads() -> Iterator[set[str]]:
         yield read
     finally:
         os.environ.__class__ = plain
+
+
+def _move_heap_to_huge_pages() -> None:
+    """Most of a launch is the copying and freeing of page tables, which this shrinks.
+
+    A kernel that cannot do it, as before Linux 6.1, refuses the call and changes nothing.
+    """
+    if sys.platform != "linux":
+        return
+    madvise = ctypes.CDLL(None).madvise
+    for region in psutil.Process().memory_maps(grouped=False):
+        is_dense = region.anonymous >= max(region.size // 2, _HUGE_PAGE_BYTES)
+        if is_dense and region.path in ("[heap]", "[anon]"):
+            start = int(region.addr.partition("-")[0], 16)
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(region.size), _MADV_COLLAPSE)
 
 
 def _fork_supervisor(control: Connection, set_by_imports: dict[str, str]) -> None:
