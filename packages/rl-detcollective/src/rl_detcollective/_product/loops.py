@@ -137,11 +137,21 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
                         prefetch(job.lows + line)
                     elif peek(steps[1] - _STEP_BYTES, _FINISHES):
                         prefetch(job.out + line)
+            for line in range(stack + job.stack_bytes, stack + 2 * job.stack_bytes, 64):
+                prefetch(line)
             for step in range(steps[0], steps[1], _STEP_BYTES):
                 offset, merges = peek(step, _OFFSET), peek(step, _MERGES)
                 left = job.left + row * job.left_row + peek(step, _FIRST) * job.left_k
-                ahead = left + (SLAB if is_packed else ROWS) * job.left_row
-                ahead_row = job.left_row if job.left_k == job.left_size else job.left_k
+                ahead = panel, 0, 0, 0
+                if job.left_k != job.left_size:
+                    # Each tile of a slab asks for one of the next slab's lines, at every other k.
+                    turn = (row - top) // ROWS
+                    line = (SLAB - turn * ROWS) * job.left_row + turn // 2 * 64
+                    if column == left_edge:
+                        ahead = left + line + turn % 2 * job.left_k, job.left_k, 0, 2 * job.left_k
+                elif column == left_edge:
+                    later = left + (SLAB if is_packed else ROWS) * job.left_row
+                    ahead = later, job.left_k, job.left_row // 2 - job.left_k, job.left_row
                 if is_packed:
                     left = scratch + job.slab_at + (row - top) * left_row + 4 * offset
                 slot = stack + peek(step, _SLOT) * SLOT
@@ -154,7 +164,7 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
                     target, target_row, finishes = job.out + place, job.out_row, False
                 tiles.tile(
                     vectors, left, left_row, height, panel + 4 * LANES * vectors * offset,
-                    peek(step, _LENGTH), ahead, ahead_row, job.left_k,
+                    peek(step, _LENGTH), ahead[0], ahead[1], ahead[2], ahead[3],
                     slot, peek(step, _RESUMES), merges, target, target_row,
                 )  # fmt: skip
                 if finishes and job.mode == STORE:

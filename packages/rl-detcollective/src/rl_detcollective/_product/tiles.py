@@ -35,6 +35,7 @@ THIN_ROWS = (1, 2, 4, 8) if HAS_AVX512 else (1, 2, 4)
 SLOT_ROW = 4 * PANEL
 SLOT = ROWS * SLOT_ROW
 _UNROLL = 4
+_PANEL_AHEAD = 1024
 
 
 @contextlib.contextmanager
@@ -74,10 +75,10 @@ def _add(b: Any, sums: list[Any], number: Any, vectors: list[Any]) -> None:
 def tile(b: Any, vectors: Any, left: Any, left_row: Any, rows: Any, panel: Any, *rest: Any) -> None:
     """One step of `ROWS` float32 rows against a packed panel.
 
-    On its way it asks for the rows that come next: every `_UNROLL` along K, for `ROWS` lines that
-    are `ahead_row` apart, from an address that moves on by `ahead_k` for each k.
+    On its way it asks for lines that are needed later: at every fourth k, for the one at
+    `ahead + k * ahead_k + k % 16 * ahead_turn` and the one `ahead_pair` after it.
     """
-    length, ahead, ahead_row, ahead_k, *state = rest
+    length, ahead, ahead_k, ahead_turn, ahead_pair, *state = rest
     starts = _row_starts(b, left, left_row, rows, ROWS)
     for count in cases(b, vectors, range(1, VECTORS + 1)):
         with _chains(b, ROWS, count, SLOT_ROW, state) as sums:
@@ -85,13 +86,17 @@ def tile(b: Any, vectors: Any, left: Any, left_row: Any, rows: Any, panel: Any, 
             for first, end, unroll in ((I64(0), whole, _UNROLL), (whole, length, 1)):
                 with loop(b, first, end, unroll) as k:
                     packed = at(b, panel, k, count * VECTOR_BYTES)
-                    for line in range(ROWS if unroll > 1 else 0):
-                        fetch(b, at(b, at(b, ahead, k, ahead_k), line, ahead_row), 2)
+                    later = at(b, at(b, ahead, k, ahead_k), b.and_(k, I64(15)), ahead_turn)
+                    fetch(b, later, 2)
+                    fetch(b, b.add(later, ahead_pair), 2)
                     for i in range(unroll):
                         offsets = [(i * count + v) * VECTOR_BYTES for v in range(count)]
                         right = [read(b, packed, FLOATS, offset) for offset in offsets]
+                        lines = [offset for offset in offsets if offset % 64 == 0]
                         for start, row in zip(starts, sums, strict=True):
                             _add(b, row, read(b, at(b, start, k, 4), F32, 4 * i), right)
+                            if lines:
+                                fetch(b, packed, 1, lines.pop(0) + _PANEL_AHEAD)
 
 
 @operation
