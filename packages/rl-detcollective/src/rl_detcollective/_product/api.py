@@ -36,7 +36,10 @@ def matmul(
     if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled() and out is None:
         return _Matmul.apply(a, b, leaves, parts)
     if out is None:
-        result = out = a.new_empty((rows, columns), dtype=torch.float32)
+        # Naming the dtype costs microseconds, which count when decoding.
+        is_float32 = a.dtype is torch.float32
+        out = a.new_empty(rows, columns) if is_float32 else a.new_empty(rows, columns, dtype=torch.float32)
+        result = out
     else:
         _check_out(out, a, (rows, columns))
         is_usable = out.stride(1) == 1 and out.stride(0) >= columns

@@ -109,7 +109,7 @@ def _plan(
     is_thin = mode == loops.STORE_THIN
     share_rows, share_columns = _share(rows, columns, threads, is_thin)
     # A left operand that must be turned is turned once for each block of columns, so use few.
-    wanted = min(share_columns, (3 if left.k == left.size else 6) * PANEL)
+    wanted = min(share_columns, (3 if left.k == left.size else 9) * PANEL)
     most = min(_PACKED // _round_up(wanted, LANES), _LONGEST_GROUP) // steps.GRAIN * steps.GRAIN
     table = steps.table(order, most)
     pieces = [steps.Step(*row) for row in table.tolist()]

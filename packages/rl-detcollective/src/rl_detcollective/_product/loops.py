@@ -137,10 +137,8 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
                         prefetch(job.lows + line)
                     elif peek(steps[1] - _STEP_BYTES, _FINISHES):
                         prefetch(job.out + line)
-            for line in range(stack + job.stack_bytes, stack + 2 * job.stack_bytes, 64):
-                prefetch(line)
             for step in range(steps[0], steps[1], _STEP_BYTES):
-                offset, merges = peek(step, _OFFSET), peek(step, _MERGES)
+                offset, length, merges = peek(step, _OFFSET), peek(step, _LENGTH), peek(step, _MERGES)
                 left = job.left + row * job.left_row + peek(step, _FIRST) * job.left_k
                 ahead = panel, 0, 0, 0
                 if job.left_k != job.left_size:
@@ -164,7 +162,8 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
                     target, target_row, finishes = job.out + place, job.out_row, False
                 tiles.tile(
                     vectors, left, left_row, height, panel + 4 * LANES * vectors * offset,
-                    peek(step, _LENGTH), ahead[0], ahead[1], ahead[2], ahead[3],
+                    length, ahead[0], ahead[1], ahead[2], ahead[3],
+                    stack + job.stack_bytes, min(job.stack_bytes // length, 16),
                     slot, peek(step, _RESUMES), merges, target, target_row,
                 )  # fmt: skip
                 if finishes and job.mode == STORE:

@@ -76,9 +76,10 @@ def tile(b: Any, vectors: Any, left: Any, left_row: Any, rows: Any, panel: Any, 
     """One step of `ROWS` float32 rows against a packed panel.
 
     On its way it asks for lines that are needed later: at every fourth k, for the one at
-    `ahead + k * ahead_k + k % 16 * ahead_turn` and the one `ahead_pair` after it.
+    `ahead + k * ahead_k + k % 16 * ahead_turn` and the one `ahead_pair` after it, and for the one
+    at `run + k * run_k`.
     """
-    length, ahead, ahead_k, ahead_turn, ahead_pair, *state = rest
+    length, ahead, ahead_k, ahead_turn, ahead_pair, run, run_k, *state = rest
     starts = _row_starts(b, left, left_row, rows, ROWS)
     for count in cases(b, vectors, range(1, VECTORS + 1)):
         with _chains(b, ROWS, count, SLOT_ROW, state) as sums:
@@ -89,6 +90,7 @@ def tile(b: Any, vectors: Any, left: Any, left_row: Any, rows: Any, panel: Any, 
                     later = at(b, at(b, ahead, k, ahead_k), b.and_(k, I64(15)), ahead_turn)
                     fetch(b, later, 2)
                     fetch(b, b.add(later, ahead_pair), 2)
+                    fetch(b, at(b, run, k, run_k), 2)
                     for i in range(unroll):
                         offsets = [(i * count + v) * VECTOR_BYTES for v in range(count)]
                         right = [read(b, packed, FLOATS, offset) for offset in offsets]
