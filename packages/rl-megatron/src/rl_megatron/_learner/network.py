@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from rl_detcollective import matmul
 from rl_megatron._batch.micro_batch import MicroBatch
 from rl_megatron._config import TrainerConfig
 from rl_megatron._dist.agree import together
@@ -57,7 +58,7 @@ class Network:
             else Arithmetic(ranks)
         )
         self._context = Context(self.math, ranks.device)
-        self._rotary = Rotary(spec, ranks.device, getattr(torch, config.dtype))
+        self._rotary = Rotary(spec, ranks.device)
         self.stages = build_stages(spec, config, ranks, self._context, critic=critic)
         self._scheduled: list[Any] = self.stages
         self.weights = map_weights(self.stages, spec, ranks)
@@ -70,7 +71,7 @@ class Network:
     def start_row(self, batch: RowSource) -> PackedSeqParams:
         """Point the layers at these tokens. A stage takes the result as `packed_seq_params`."""
         params = PackedSeqParams()
-        row = Row(batch.attend, *self._rotary(batch.positions), batch.chunks)
+        row = Row(batch.attend, self._rotary(batch.positions), batch.chunks)
         self._context.row = params.row = row
         return params
 
@@ -82,7 +83,7 @@ class Network:
         if isinstance(math := self.math, ExactArithmetic):
             total = math.total(Matrix(weight)) if torch.is_grad_enabled() else None
             add = None if total is None else lambda row, term: total.add(term, start=row)
-            order = FixedOrder(trained_bounds, self.spec.leaves, add)
+            order = FixedOrder(trained_bounds, self.spec.leaves, add, product=matmul)
         return {"weight": weight, "group": self.ranks.tp, "order": order}
 
     def head_arguments(self, batch: MicroBatch) -> dict[str, Any]:

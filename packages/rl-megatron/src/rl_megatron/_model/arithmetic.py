@@ -10,14 +10,16 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rl_detcollective import matmul
 from rl_megatron._dist.megatron import finalize_model_grads
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._model.weights import Weight
 
 Chunks = Sequence[slice]
+# Up to this many rows, as in decoding, `matmul` is faster than a CPU's BLAS.
+_FEW_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -46,20 +48,31 @@ def product32(a: Tensor, b: Tensor) -> Tensor:
     return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
 
 
+def _as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)
+
+
 class Arithmetic:
     exact_chunk: int | None = None
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
 
-    def expand(self, x: Tensor, matrix: Matrix, chunks: Chunks) -> Tensor:
-        """`[tokens, whole]` to this rank's `[tokens, split]`."""
-        return (widened(x) @ widened(matrix.split_first(matrix.param)).T).to(x.dtype)
+    def product(self, a: Tensor, b: Tensor, parts: int = 0) -> Tensor:
+        """`a @ b`, perhaps in float32. With `parts`, TP has cut the inner sum."""
+        if a.is_cpu and len(a) <= _FEW_ROWS:
+            return matmul(a, b)
+        return widened(a) @ widened(b)
 
-    def contract(self, x: Tensor, matrix: Matrix, chunks: Chunks) -> Tensor:
+    def expand(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`[tokens, whole]` to this rank's `[tokens, split]`."""
+        weight = matrix.param if matrix.split_dim else matrix.param.T
+        return _as_dtype(self.product(x, weight), x.dtype)
+
+    def contract(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Each rank's `[tokens, split]` to this rank's share of the tokens, `[share, whole]`."""
-        partial = widened(x) @ widened(matrix.split_first(matrix.param))
-        return self.scatter_tokens(partial).to(x.dtype)
+        partial = self.product(x, matrix.split_first(matrix.param), matrix.parts)
+        return _as_dtype(self.scatter_tokens(partial), x.dtype)
 
     def add_product(self, matrix: Matrix, split: Tensor, whole: Tensor, chunks: Chunks) -> None:
         """Add `split.T @ whole` to the weight's gradient."""
@@ -78,21 +91,6 @@ class Arithmetic:
         """Add each term to its row of an embedding's gradient, if this rank holds that row."""
         held = (rows >= 0) & (rows < len(param))
         main_grad(param).index_add_(0, rows[held], terms[held].float())
-
-    def row_sums(self, x: Tensor) -> Tensor:
-        return x.sum(-1, keepdim=True)
-
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return F.silu(gate).mul_(up)
-
-    def swiglu_backward(
-        self, grad: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor, grad_up: Tensor
-    ) -> Tensor:
-        """Fill both gradients, and return the activation. `grad` is used up."""
-        silu = F.silu(gate)
-        torch.mul(grad, silu, out=grad_up)
-        torch.ops.aten.silu_backward(grad.mul_(up), gate, grad_input=grad_gate)
-        return silu.mul_(up)
 
     def gather_tokens(self, share: Tensor) -> Tensor:
         if (size := self.ranks.tp.size()) == 1:

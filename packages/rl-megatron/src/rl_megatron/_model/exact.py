@@ -6,7 +6,6 @@ freshly allocated operands on one thread, so the library sees the same call at e
 are added in the fixed tree; the terms of a parameter's gradient go into an `ExactSum`.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -14,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_detcollective import DeterministicCollective, ExactSum, tree_sum
+from rl_detcollective import DeterministicCollective, ExactSum, matmul
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._dist.threads import each_on_one_thread
 from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix, main_grad, product32
@@ -24,11 +23,6 @@ from rl_megatron._model.weights import Weight
 def _operand(x: Tensor) -> Tensor:
     """A dense copy: BLAS picks its code path, and so its rounding, by strides and alignment."""
     return x.to(x.dtype if x.is_cuda else torch.float32, copy=True)
-
-
-def _sigmoid(x: Tensor) -> Tensor:
-    # torch's own rounds the scalar tail of a loop differently from its vector body; exp does not.
-    return x.neg().exp_().add_(1).reciprocal_()
 
 
 class ExactArithmetic(Arithmetic):
@@ -46,38 +40,10 @@ class ExactArithmetic(Arithmetic):
             self._totals[matrix.param] = ExactSum(shape, matrix.param.device)
         return self._totals[matrix.param]
 
-    def expand(self, x: Tensor, matrix: Matrix, chunks: Chunks) -> Tensor:
-        blocks = self._blocks(matrix)
-        weight = matrix.split_first(matrix.param.detach())
-        weights = [_operand(weight[block]).T for block in blocks]
-        out = _rows_after(chunks, x, len(weight), x.dtype)
-
-        def multiply(rows: slice) -> None:
-            chunk = _operand(x[rows])
-            for block, leaf in zip(blocks, weights, strict=True):
-                out[rows, block] = chunk @ leaf
-
-        each_on_one_thread(multiply, chunks, x.device)
-        return out
-
-    def contract(self, x: Tensor, matrix: Matrix, chunks: Chunks) -> Tensor:
-        blocks = self._blocks(matrix)
-        weight = matrix.split_first(matrix.param.detach())
-        weights = [_operand(weight[block]) for block in blocks]
-        partial = _rows_after(chunks, x, weight.shape[1], torch.float32)
-        held = len(blocks) // matrix.parts
-
-        def multiply(rows: slice) -> None:
-            products = [
-                product32(_operand(x[rows, block]), leaf)
-                for block, leaf in zip(blocks, weights, strict=True)
-            ]
-            partial[rows] = tree_sum(
-                functools.reduce(Tensor.add_, products[leaf::held]) for leaf in range(held)
-            )
-
-        each_on_one_thread(multiply, chunks, x.device)
-        return self.scatter_tokens(partial).to(x.dtype)
+    def product(self, a: Tensor, b: Tensor, parts: int = 0) -> Tensor:
+        if not parts:
+            return matmul(a, b)
+        return matmul(a, b, leaves=self.leaves // self._tp.world_size, parts=parts)
 
     def add_product(self, matrix: Matrix, split: Tensor, whole: Tensor, chunks: Chunks) -> None:
         total, wholes = self.total(matrix), [_operand(whole[rows]) for rows in chunks]
@@ -110,20 +76,6 @@ class ExactArithmetic(Arithmetic):
             left, right = x.chunk(2, -1)
             x = left + right
         return x
-
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        wide = gate.float()
-        return _sigmoid(wide).mul_(wide).mul_(up).to(gate.dtype)
-
-    def swiglu_backward(
-        self, grad: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor, grad_up: Tensor
-    ) -> Tensor:
-        sigmoid = _sigmoid(gate.float())
-        silu = sigmoid * gate
-        torch.mul(silu, grad, out=grad_up)
-        slope = (1 - sigmoid).mul_(silu).add_(sigmoid)
-        torch.mul(slope.mul_(up), grad, out=grad_gate)
-        return silu.mul_(up).to(gate.dtype)
 
     def scatter_tokens(self, partial: Tensor) -> Tensor:
         return partial if self._tp.world_size == 1 else self._tp.reduce_scatter(partial)
@@ -158,10 +110,3 @@ class ExactArithmetic(Arithmetic):
         count = matrix.parts * self.leaves // self._tp.world_size
         size = matrix.param.shape[matrix.split_dim] // count
         return [slice(index * size, (index + 1) * size) for index in range(count)]
-
-
-def _rows_after(chunks: Chunks, x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """An output with one row for each of `x`, in which the filler after the chunks is zero."""
-    out = x.new_empty(len(x), width, dtype=dtype)
-    out[chunks[-1].stop if chunks else 0 :] = 0
-    return out

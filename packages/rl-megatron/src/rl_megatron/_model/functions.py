@@ -10,59 +10,78 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
+from rl_detcollective import matmul
+from rl_megatron._model import kernels
 from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix
 
 
-class _Product(Function):
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        x, _, *ctx.call = inputs
-        ctx.save_for_backward(x)
+class _Forgetful:
+    """Stands in for autograd's context where there will be no backward."""
+
+    def save_for_backward(self, *_: Tensor) -> None:
+        return None
 
 
-class Expand(_Product):
+def apply(function: Any, *arguments: Any) -> Tensor:
+    """`function.apply`, which without autograd would cost as much as a decoding step's kernel."""
+    if torch.is_grad_enabled():
+        return function.apply(*arguments)
+    return function.forward(_Forgetful(), *arguments)
+
+
+class Expand(Function):
     """A column-parallel product: a share of the tokens in, a share of the columns out."""
 
     @staticmethod
-    def forward(x: Tensor, _: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks) -> Tensor:
-        return math.expand(math.gather_tokens(x), matrix, chunks)
+    def forward(
+        ctx: Any, x: Tensor, _: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks
+    ) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.call = matrix, math, chunks
+        return math.expand(math.gather_tokens(x), matrix)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         matrix, math, chunks = ctx.call
         math.add_product(matrix, grad, math.gather_tokens(ctx.saved_tensors[0]), chunks)
-        return math.contract(grad, matrix, chunks), None, None, None, None
+        return math.contract(grad, matrix), None, None, None, None
 
 
-class Contract(_Product):
+class Contract(Function):
     """A row-parallel product: a share of the columns in, a share of the tokens out."""
 
     @staticmethod
-    def forward(x: Tensor, _: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks) -> Tensor:
-        return math.contract(x, matrix, chunks)
+    def forward(
+        ctx: Any, x: Tensor, _: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks
+    ) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.call = matrix, math, chunks
+        return math.contract(x, matrix)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         matrix, math, chunks = ctx.call
         grad = math.gather_tokens(grad)
         math.add_product(matrix, ctx.saved_tensors[0], grad, chunks)
-        return math.expand(grad, matrix, chunks), None, None, None, None
+        return math.expand(grad, matrix), None, None, None, None
 
 
-class GatedContract(_Product):
+class GatedContract(Function):
     """SwiGLU, then `Contract`. The activation is computed again in the backward, not stored."""
 
     @staticmethod
-    def forward(x: Tensor, _: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks) -> Tensor:
-        return math.contract(math.swiglu(*x.chunk(2, -1)), matrix, chunks)
+    def forward(
+        ctx: Any, x: Tensor, _: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks
+    ) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.call = matrix, math, chunks
+        return math.contract(kernels.swiglu(x), matrix)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,), (matrix, math, chunks) = ctx.saved_tensors, ctx.call
-        grad, grad_x = math.gather_tokens(grad), torch.empty_like(x)
-        activation = math.swiglu_backward(
-            math.expand(grad, matrix, chunks), *x.chunk(2, -1), *grad_x.chunk(2, -1)
-        )
+        grad = math.gather_tokens(grad)
+        grad_x, activation = kernels.swiglu_backward(math.expand(grad, matrix), x)
         math.add_product(matrix, activation, grad, chunks)
         return grad_x, None, None, None, None
 
@@ -105,7 +124,7 @@ class Dot(Function):
     def forward(ctx: Any, x: Tensor, vector: nn.Parameter, math: Arithmetic) -> Tensor:
         ctx.save_for_backward(x)
         ctx.call = vector, math
-        return math.row_sums(x.float() * vector)
+        return matmul(x, vector[:, None])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -115,39 +134,30 @@ class Dot(Function):
 
 
 class Normalize(Function):
-    """RMSNorm over the last dimension, rounded where `transformers` rounds it."""
+    """RMSNorm over the last dimension."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: nn.Parameter, eps: float, math: Arithmetic) -> Tensor:
-        wide = x.float()
-        scale = (math.row_sums(wide * wide) / len(gain) + eps).rsqrt_()
-        ctx.save_for_backward(x, scale)
-        ctx.call = gain, math
-        return (wide * scale).to(x.dtype).mul_(gain)
+        ctx.save_for_backward(x)
+        ctx.call = gain, eps, math
+        return kernels.normalize(x, gain, eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (x, scale), (gain, math) = ctx.saved_tensors, ctx.call
-        normal, grad = x * scale, grad.float()
-        terms = grad * normal
-        math.add_rows(gain, terms.reshape(-1, len(gain)))
-        along = math.row_sums(terms.mul_(gain)) / len(gain)
-        return (grad * gain).sub_(normal.mul_(along)).mul_(scale).to(x.dtype), None, None, None
+        (x,), (gain, eps, math) = ctx.saved_tensors, ctx.call
+        grad_x, terms = kernels.normalize_backward(grad, x, gain, eps)
+        math.add_rows(gain, terms)
+        return grad_x, None, None, None
 
 
 class Rotate(Function):
     """Rotary embedding of `[tokens, heads, head_dim]`; its backward turns the other way."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.angles = cos, sin
-        return _turn(x, cos, sin)
+    def forward(ctx: Any, x: Tensor, angles: Tensor) -> Tensor:
+        ctx.angles = angles
+        return kernels.rotate(x, angles)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.angles
-        return _turn(grad, cos, -sin), None, None
-
-
-def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return x.roll(x.shape[-1] // 2, -1).mul_(sin).add_(x * cos)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return kernels.rotate(grad, ctx.angles, -1.0), None

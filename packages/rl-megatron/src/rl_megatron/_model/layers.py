@@ -14,20 +14,20 @@ from torch import Tensor, nn
 from rl_megatron._dist.megatron import TransformerConfig
 from rl_megatron._model import functions
 from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix
+from rl_megatron._model.functions import apply
 
 
 @dataclass(frozen=True)
 class Row:
     """What the layers need to know about one micro-batch's packed tokens.
 
-    The real tokens come first; filler brings the row to a multiple of TP. `cos` and `sin` are
-    `[real tokens, 1, head_dim]`, and the first half of `sin` is negated. `attend` takes a layer's
+    The real tokens come first; filler brings the row to a multiple of TP. `angles` are
+    the real tokens' rotary cosines and sines. `attend` takes a layer's
     number and the real tokens' queries, keys and values: it knows which keys each token sees.
     """
 
     attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]
-    cos: Tensor
-    sin: Tensor
+    angles: Tensor
     chunks: Chunks
 
 
@@ -51,7 +51,7 @@ class _Layer(nn.Module):
 
     def _multiply(self, function: Any, x: Tensor, matrix: Matrix) -> Tensor:
         math, chunks = self.context.math, self.context.row.chunks
-        return function.apply(x.squeeze(1), matrix.param, matrix, math, chunks)
+        return apply(function, x.squeeze(1), matrix.param, matrix, math, chunks)
 
 
 class RMSNorm(_Layer):
@@ -62,7 +62,7 @@ class RMSNorm(_Layer):
         vars(self.weight)["sequence_parallel"] = True
 
     def forward(self, x: Tensor) -> Tensor:
-        return functions.Normalize.apply(x, self.weight, self.eps, self.context.math)
+        return apply(functions.Normalize, x, self.weight, self.eps, self.context.math)
 
 
 class QueryKeyValue(_Layer):
@@ -76,7 +76,7 @@ class QueryKeyValue(_Layer):
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         out = self._multiply(functions.Expand, x, Matrix(self.weight))
         if self.bias is not None:
-            out = functions.AddBias.apply(out, self.bias, self.context.math)
+            out = apply(functions.AddBias, out, self.bias, self.context.math)
         return out.unsqueeze(1), None
 
 
@@ -88,9 +88,9 @@ class PackedAttention(_Layer):
         self._layer = layer_number - 1
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
-        row, filler = self.context.row, len(q) - len(self.context.row.cos)
+        row, filler = self.context.row, len(q) - len(self.context.row.angles)
         q, k, v = (x.squeeze(1)[:-filler] if filler else x.squeeze(1) for x in (q, k, v))
-        q, k = (functions.Rotate.apply(x, row.cos, row.sin) for x in (q, k))
+        q, k = (apply(functions.Rotate, x, row.angles) for x in (q, k))
         out = row.attend(self._layer, q, k, v).flatten(1)
         return (F.pad(out, (0, 0, 0, filler)) if filler else out).unsqueeze(1)
 
@@ -129,7 +129,7 @@ class Embedding(_Layer):
     def forward(self, input_ids: Tensor, **_: Any) -> Tensor:
         table, context = self.word_embeddings, self.context
         rows = input_ids[0] - table.vocab_start_index
-        out = functions.Lookup.apply(table.weight, rows, context.math, context.row.chunks)
+        out = apply(functions.Lookup, table.weight, rows, context.math, context.row.chunks)
         return out.unsqueeze(1)
 
 
@@ -154,5 +154,5 @@ class ValueHead(_Layer):
             vars(param)["sequence_parallel"] = True
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
-        values = functions.Dot.apply(hidden.squeeze(1), self.weight, self.context.math)
-        return functions.AddBias.apply(values, self.bias, self.context.math).unsqueeze(1), None
+        values = apply(functions.Dot, hidden.squeeze(1), self.weight, self.context.math)
+        return apply(functions.AddBias, values, self.bias, self.context.math).unsqueeze(1), None

@@ -8,8 +8,8 @@ from rl_megatron._families.spec import ModelSpec
 
 
 class Rotary:
-    def __init__(self, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> None:
-        rope, self._dtype, self._scale = spec.hf.rope_parameters, dtype, 1.0
+    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+        rope, self._scale = spec.hf.rope_parameters, 1.0
         if rope["rope_type"] == "default":
             exponents = torch.arange(0, spec.head_dim, 2, dtype=torch.float32) / spec.head_dim
             frequencies = 1.0 / rope["rope_theta"] ** exponents
@@ -17,8 +17,7 @@ class Rotary:
             frequencies, self._scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](spec.hf)
         self._frequencies = frequencies.to(device)
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The `cos` and `sin` of a `Row`."""
-        angles = positions[:, None, None].float() * self._frequencies
-        cos, sin = ((x * self._scale).to(self._dtype) for x in (angles.cos(), angles.sin()))
-        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+    def __call__(self, positions: Tensor) -> Tensor:
+        """Each position's cosines and then its sines, as float32 `[tokens, head_dim]`."""
+        angles = positions[:, None].float() * self._frequencies
+        return torch.cat([angles.cos(), angles.sin()], -1).mul_(self._scale)
