@@ -1,11 +1,13 @@
 """`gae` beside the usual loop over the positions of a padded batch."""
 
+import argparse
+
 import torch
-from ppo_bench_timing import DEVICE, best_times
+from ppo_bench_timing import COMMON, DEVICE, best_times, size
 
 import rl_ppo_fused
 
-SAMPLES, LONGEST, LAM = 256, 4096, 0.95
+SAMPLES, LONGEST, LAM = 256, size(64, 4096, 4096), 0.95
 
 
 def padded_loop(rewards, values):
@@ -18,6 +20,7 @@ def padded_loop(rewards, values):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__, parents=[COMMON]).parse_args()
     lengths = torch.randint(1, LONGEST + 1, (SAMPLES,), device=DEVICE)
     real = torch.arange(LONGEST, device=DEVICE) < lengths[:, None]
     rewards = torch.randn(SAMPLES, device=DEVICE)

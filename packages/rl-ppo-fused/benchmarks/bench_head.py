@@ -3,14 +3,25 @@
 import argparse
 
 import torch
-from ppo_bench_timing import DEVICE, HAS_LIGER, ON_GPU, best_times, peak_mib
+from ppo_bench_timing import (
+    COMMON,
+    DEVICE,
+    HAS_LIGER,
+    ON_GPU,
+    QUICK,
+    best_times,
+    machine,
+    peak_mib,
+    row_product,
+    size,
+)
 
 import rl_ppo_fused
 
 BARE = "three bare products"
 
 
-def contestants_for(tokens, width, vocab, dtype):
+def contestants_for(tokens, width, vocab, dtype, compile_too):
     hidden = torch.randn(tokens, width, device=DEVICE).to(dtype).requires_grad_()
     weight = (torch.randn(vocab, width, device=DEVICE) / width**0.5).to(dtype).requires_grad_()
     targets = torch.randint(vocab, (tokens,), device=DEVICE)
@@ -49,15 +60,26 @@ def contestants_for(tokens, width, vocab, dtype):
         ).sum()
 
     def step(loss, **options):
-        return lambda: torch.autograd.grad(loss(**options), (hidden, weight))
+        return lambda: torch.autograd.grad(loss(**options), (hidden, weight), allow_unused=True)
 
     contestants = {
         BARE: bare,
         "linear_loss": step(fused),
         "  in a fixed order": step(fused, order=order),
-        "linear_log_probs": step(unfused),
     }
-    if ON_GPU or dtype == torch.float32:
+    if product := row_product():
+        total = torch.zeros_like(weight, dtype=torch.float32)
+
+        def add(grad_logits, hidden, _bounds):
+            if hidden.dtype == total.dtype:
+                total.addmm_(grad_logits.T, hidden)
+            else:
+                total.add_(product(grad_logits.T, hidden))
+
+        by_row = rl_ppo_fused.FixedOrder(order.chunks, 1, product=product, add_weight_product=add)
+        contestants["  with a row-invariant product"] = step(fused, order=by_row)
+    contestants["linear_log_probs"] = step(unfused)
+    if compile_too and (ON_GPU or dtype == torch.float32):
         contestants["torch.compile, logits stored"] = step(torch.compile(stored))
     if HAS_LIGER:
         from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
@@ -68,24 +90,26 @@ def contestants_for(tokens, width, vocab, dtype):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=16384 if ON_GPU else 2048)
-    parser.add_argument("--width", type=int, default=4096 if ON_GPU else 576)
-    parser.add_argument("--vocab", type=int, default=151_936 if ON_GPU else 49_152)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[COMMON])
+    parser.add_argument("--tokens", type=int, default=size(32, 1024, 8192))
+    parser.add_argument("--width", type=int, default=size(32, 576, 4096))
+    parser.add_argument("--vocab", type=int, default=size(2048, 49_152, 151_936))
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16"], default="bfloat16" if ON_GPU else "float32"
     )
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=size(1, 3, 3))
+    parser.add_argument("--no-compile", action="store_true", default=QUICK)
     options = parser.parse_args()
     shape = options.tokens, options.width, options.vocab
-    contestants, gradient_mib = contestants_for(*shape, getattr(torch, options.dtype))
+    contestants, gradient_mib = contestants_for(
+        *shape, getattr(torch, options.dtype), not options.no_compile
+    )
     times = best_times(contestants, options.rounds)
-    where = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} thread(s)"
-    print(f"{' x '.join(map(str, shape))}, {options.dtype}, {where}")
+    print(f"{' x '.join(map(str, shape))}, {options.dtype}, {machine()}")
     print("Memory is the peak beyond the inputs and one gradient for each.")
     for name, seconds in times.items():
         memory = "" if name == BARE else f"{peak_mib(contestants[name]) - gradient_mib:8.0f} MiB"
-        print(f"  {name:<30}{seconds * 1e3:9.1f} ms{seconds / times[BARE]:7.2f} x{memory}")
+        print(f"  {name:<32}{seconds * 1e3:9.1f} ms{seconds / times[BARE]:7.2f} x{memory}")
 
 
 if __name__ == "__main__":

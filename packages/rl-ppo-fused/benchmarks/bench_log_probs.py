@@ -3,7 +3,7 @@
 import argparse
 
 import torch
-from ppo_bench_timing import DEVICE, HAS_LIGER, ON_GPU, best_times
+from ppo_bench_timing import COMMON, DEVICE, HAS_LIGER, ON_GPU, QUICK, best_times, machine, size
 
 import rl_ppo_fused
 
@@ -14,7 +14,7 @@ def plain(logits, targets):
     return log_softmax.gather(-1, targets[:, None])[:, 0], entropy
 
 
-def compare(tokens, vocab, dtype, rounds):
+def compare(tokens, vocab, dtype, rounds, compile_too):
     logits = (3 * torch.randn(tokens, vocab, device=DEVICE)).to(dtype).requires_grad_()
     targets = torch.randint(vocab, (tokens,), device=DEVICE)
     upstream = torch.randn(2, tokens, device=DEVICE).unbind()
@@ -24,8 +24,6 @@ def compare(tokens, vocab, dtype, rounds):
         50 * torch.arange(tokens + 1, device=DEVICE),
     )
     mask = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, kept.ids.view(tokens, -1), True)
-    torch.compiler.reset()  # a compiled kernel keeps the thread count it was compiled for
-    compiled = torch.compile(plain)
 
     def step(function, **options):
         return lambda: torch.autograd.grad(function(logits, targets, **options), logits, upstream)
@@ -34,9 +32,12 @@ def compare(tokens, vocab, dtype, rounds):
         "log_probs": step(rl_ppo_fused.log_probs, entropy=True),
         "  with a dense mask": step(rl_ppo_fused.log_probs, entropy=True, keep_mask=mask),
         "  with 50 kept ids": step(rl_ppo_fused.log_probs, entropy=True, keep_mask=kept),
-        "torch.compile": step(compiled),
+        "  with a soft cap": step(rl_ppo_fused.log_probs, entropy=True, soft_cap=30.0),
         "floor: a sum and a copy": lambda: (logits.detach().sum(), buffer.copy_(logits.detach())),
     }
+    if compile_too:
+        torch.compiler.reset()  # a compiled kernel keeps the thread count it was compiled for
+        contestants["torch.compile"] = step(torch.compile(plain))
     if HAS_LIGER:
         from liger_kernel.transformers import LigerCrossEntropyLoss
 
@@ -50,8 +51,7 @@ def compare(tokens, vocab, dtype, rounds):
         )
 
     times = best_times(contestants, rounds)
-    where = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} thread(s)"
-    print(f"\n{tokens} x {vocab}, {dtype}, {where}, {rl_ppo_fused.kernel_name(DEVICE)} kernels")
+    print(f"\n{tokens} x {vocab}, {dtype}, {machine()}, {rl_ppo_fused.kernel_name(DEVICE)} kernels")
     for name, seconds in times.items():
         print(f"  {name:<26}{seconds * 1e3:9.2f} ms{seconds / times['log_probs']:7.2f} x")
     floor = times["floor: a sum and a copy"]
@@ -63,15 +63,17 @@ def compare(tokens, vocab, dtype, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=8192 if ON_GPU else 512)
-    parser.add_argument("--vocab", type=int, default=151_936)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[COMMON])
+    parser.add_argument("--tokens", type=int, default=size(8, 512, 8192))
+    parser.add_argument("--vocab", type=int, default=size(2048, 151_936, 151_936))
+    parser.add_argument("--rounds", type=int, default=size(1, 5, 5))
+    parser.add_argument("--threads", type=int, nargs="+", default=[torch.get_num_threads()])
+    parser.add_argument("--no-compile", action="store_true", default=QUICK)
     options = parser.parse_args()
-    for threads in [1] if ON_GPU else [1, 2]:
+    for threads in options.threads:
         torch.set_num_threads(threads)
         for dtype in (torch.float32, torch.bfloat16):
-            compare(options.tokens, options.vocab, dtype, options.rounds)
+            compare(options.tokens, options.vocab, dtype, options.rounds, not options.no_compile)
     if ON_GPU and not HAS_LIGER:
         print("\nInstall liger-kernel to compare with it.")
 

@@ -1,5 +1,6 @@
 """Timing and memory for the benchmarks, on CPU or GPU."""
 
+import argparse
 import importlib.util
 import math
 import re
@@ -9,9 +10,29 @@ from pathlib import Path
 
 import torch
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# Every benchmark takes these two flags, and its other defaults follow from them.
+COMMON = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+COMMON.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+COMMON.add_argument("--quick", action="store_true", help="toy sizes, and no torch.compile")
+_given = COMMON.parse_known_args()[0]
+DEVICE, QUICK = torch.device(_given.device), _given.quick
 ON_GPU = DEVICE.type == "cuda"
 HAS_LIGER = ON_GPU and importlib.util.find_spec("liger_kernel") is not None
+
+
+def size(quick: object, cpu: object, gpu: object) -> object:
+    return quick if QUICK else gpu if ON_GPU else cpu
+
+
+def machine() -> str:
+    return torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} thread(s)"
+
+
+def row_product() -> Callable[..., torch.Tensor] | None:
+    """A `FixedOrder.product`, if the package that has a fast one is installed."""
+    if importlib.util.find_spec("rl_detcollective") is None:
+        return None
+    return importlib.import_module("rl_detcollective").matmul
 
 
 def best_times(contestants: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:

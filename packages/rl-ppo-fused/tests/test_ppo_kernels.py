@@ -1,6 +1,8 @@
 import importlib.util
 import itertools
 import os
+import subprocess
+import sys
 
 import ppo_fused_draw_checks
 import ppo_fused_value_checks
@@ -175,6 +177,16 @@ def test_threads_do_not_change_the_bits(openmp):
     ((first, *others),) = run_ranks(_with_thread_counts, 1, args=(openmp,))
     for other in others:
         assert all(map(torch.equal, first, other))
+
+
+def test_a_first_call_on_several_threads():
+    script = """
+import torch, rl_ppo_fused as ppo
+torch.set_num_threads(2)
+out = ppo.linear_log_probs(torch.ones(128, 2), torch.ones(16384, 2), torch.arange(128))
+assert torch.allclose(out.log_probs.exp(), torch.tensor(1 / 16384))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
 
 
 def test_the_device_picks_the_kernels(monkeypatch):

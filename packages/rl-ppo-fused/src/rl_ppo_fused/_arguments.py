@@ -100,7 +100,7 @@ def check_row_arguments(
     else:
         raise TypeError(f"temperature must be a number or a tensor, not {temperature!r}")
     if logit_scale != 1:
-        temperature = temperature / logit_scale
+        temperature = temperature * (1 / logit_scale)
 
     limits = None
     if isinstance(vocab_size, Tensor) and is_per_token(vocab_size):

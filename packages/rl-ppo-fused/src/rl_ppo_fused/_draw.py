@@ -14,7 +14,6 @@ from ._head import HeadInputs, cut_tokens, tallest
 from ._head_call import HeadOptions, check_layer
 from ._kernels import draw_kernels_for
 from ._order import FixedOrder, check_order
-from ._products import operand_dtype
 from ._projection import partials_as_projected, projection_for
 from ._refusal import SharedRefusal
 from ._rows import Rows, with_adjacent_columns
@@ -85,7 +84,7 @@ def draw(
         settings = Settings(group, local_vocab, most, cap=cap, validate=on_host, order=order)
         rows = request.check(len(logits), settings, logits.device)
     _agree(rows, settings)
-    return _draw(with_adjacent_columns(logits), rows, settings, widened=False)
+    return _draw(with_adjacent_columns(logits), rows, settings, blocks=None)
 
 
 @torch.no_grad()
@@ -129,7 +128,7 @@ def linear_draw(
         for start, stop in cuts:
             tile = projection.logits(hidden[start:stop])
             logits[start:stop, : tile.shape[1]] = tile
-    return _draw(logits, rows, settings, widened=operand_dtype(weight) != weight.dtype)
+    return _draw(logits, rows, settings, projection.blocks)
 
 
 def _is_on_host(value: object) -> bool:
@@ -142,7 +141,7 @@ def _agree(rows: Sampling, settings: Settings) -> None:
         Verdict(None, settings, "seeds, positions or options", shared).share()
 
 
-def _draw(logits: Tensor, rows: Sampling, settings: Settings, widened: bool) -> Draw:
+def _draw(logits: Tensor, rows: Sampling, settings: Settings, blocks: list[slice] | None) -> Draw:
     """`logits` may lack columns that are padding."""
     if not len(logits):
         return Draw(rows.seeds.clone(), rows.scale.clone(), None)
@@ -154,12 +153,14 @@ def _draw(logits: Tensor, rows: Sampling, settings: Settings, widened: bool) -> 
     else:
         padded = _padded(logits, settings) if size_of(group) > 1 else logits
         best = gather(kernels.choose(padded, rows, None), group)
-    tokens = best[:, 1].gather(0, best[:, 0].argmax(0, keepdim=True))[0].long()
+    if len(best) > 1:
+        best = best.gather(0, best[:, :1].argmax(0, keepdim=True).expand(1, 2, -1))
+    tokens = best[0, 1].long()
 
     scored = Rows(rows.first_id, rows.cap, tokens, rows.temperature, rows.scale, rows.limits)
     if kept is not None:
         scored = replace(scored, kept_ids=kept.ids, kept_offsets=kept.offsets)
-    parts = gather(partials_as_projected(logits, scored, settings, widened), group)
+    parts = gather(partials_as_projected(logits, scored, settings, blocks), group)
     return Draw(tokens, _softmax.finish(parts, scored)[0], kept)
 
 

@@ -83,7 +83,7 @@ def _floors_job(job: int) -> None:
             return
         columns, floor, count = _columns(job, row), float32(-math.inf), types.int64(1)
         top_p, top_k = simd.get_double(get_int(job, TOP_P), row), get_int(get_int(job, TOP_K), row)
-        if top_p < 1 or 0 < top_k < columns:
+        if (top_p < 1 or 0 < top_k < columns) and not get_int(get_int(job, GREEDY), row):
             top = _read(values, job, row, types.int64(0), columns)
             scale = get_float(get_int(job, SCALES), row)
             floor, count = floor_of(values, values + room, columns, top, scale, top_p, top_k)

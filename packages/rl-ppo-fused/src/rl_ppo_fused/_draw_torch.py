@@ -23,7 +23,7 @@ def truncate(logits: Tensor, rows: Sampling) -> tuple[Tensor, KeptIds]:
     short = (totals < rows.top_p[:, None] * totals[:, -1:]).sum(1).clamp(max=last)
     floors = falling.gather(1, short[:, None])[:, 0].where(rows.top_p < 1, floors[:, 0])
 
-    restricted = (by_count | (rows.top_p < 1)) & x.amax(1).isfinite()
+    restricted = (by_count | (rows.top_p < 1)) & x.amax(1).isfinite() & (rows.greedy == 0)
     kept = (x >= floors[:, None]) & restricted[:, None]
     listed = torch.cat([~restricted[:, None], kept], dim=1)
     offsets = torch.nn.functional.pad(listed.sum(1).cumsum(0), (1, 0))

@@ -27,7 +27,7 @@ def truncate(logits: Tensor, rows: Sampling) -> tuple[Tensor, KeptIds]:
     with on_device(logits.device):
         floors_kernel[(tokens,)](
             **shared, floors=floors, scales=rows.scale, top_ps=rows.top_p, top_ks=rows.top_k,
-            counts=counts,
+            greedy=rows.greedy, counts=counts,
         )  # fmt: skip
         offsets = counts.cumsum(0)
         kept_ids_kernel[(tokens,)](**shared, floors=floors, offsets=offsets, ids=ids)
@@ -130,6 +130,7 @@ def floors_kernel(
     scales: tl.tensor,
     top_ps: tl.tensor,
     top_ks: tl.tensor,
+    greedy: tl.tensor,
     counts: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -139,7 +140,7 @@ def floors_kernel(
     top_p, top_k = tl.load(top_ps + row), tl.load(top_ks + row)
     by_count = (top_k > 0) & (top_k < limit)
     floor, count = tl.full([], -_INFINITY, tl.float32), tl.full([], 1, tl.int64)
-    if by_count | (top_p < 1):
+    if (by_count | (top_p < 1)) & (tl.load(greedy + row) == 0):
         spoiled, _, top = _split(logits, columns, limit, cap, _INFINITY, 0, 0, False, BLOCK)
         if (spoiled == 0) & (top > -_INFINITY):
             floor = _split(logits, columns, limit, cap, _LOWEST, 0, 0, False, BLOCK)[1]

@@ -33,12 +33,13 @@ from ._rows import Rows
 from ._simd import FLOAT32, LANES, get_float, get_int, set_float, splat
 from ._softmax import LOWEST, PARTIALS
 
-# The fields of a job. COLUMNS are those of one part.
+# The fields of a job. COLUMNS are those of one part. RUN is how many rows of the gradient a thread
+# takes at once: two threads that meet on a fresh huge page would each clear it.
 (
     TOKENS, PARTS, COLUMNS, FIRST_ID, CAP, ENTROPY, TARGETS, SCALES, LIMITS, MASK, MASK_STRIDE,
     KEPT_IDS, KEPT_OFFSETS, PER_ROW, LOGITS, LOGITS_STRIDE, LOGITS_DTYPE, OUT, OUT_STRIDE,
-    OUT_DTYPE,
-) = range(1, 21)  # fmt: skip
+    OUT_DTYPE, RUN,
+) = range(1, 22)  # fmt: skip
 
 
 def partials(logits: Tensor, rows: Rows, entropy: bool, parts: int = 1) -> Tensor:
@@ -61,6 +62,7 @@ def _launch(
         *(rows.targets, rows.scale, rows.limits),
         *(rows.mask, None if rows.mask is None else rows.mask.stride(0)),
         *(rows.kept_ids, rows.kept_offsets, per_row, *describe(logits), *describe(out)),
+        max(1, tokens // (4 * torch.get_num_threads())),
     )
 
 
@@ -127,9 +129,10 @@ def _gradient_job(job: int) -> None:
     size, out_size = item_size(dtype), item_size(out_dtype)
     block, picked, spare, slopes = block_buffer(), block_buffer(), block_buffer(), block_buffer()
     zero, nothing = float32(0), types.int64(0)
+    row, run = nothing - 1, get_int(job, RUN)
 
     while True:
-        row = simd.take_ticket(job)
+        row = row + 1 if (row + 1) % run else run * simd.take_ticket(job)
         if row >= tokens:
             return
         columns = max(0, min(width, get_int(get_int(job, LIMITS), row) - first_id))
@@ -149,8 +152,8 @@ def _gradient_job(job: int) -> None:
 
         for start in range(0, columns, BLOCK):
             count = min(BLOCK, columns - start)
-            upcoming = logits + size * (start + BLOCK)
             destination = out + out_size * start
+            ahead = logits + size * (start + BLOCK), size, destination + out_size * BLOCK, out_size
             grad = destination if out_dtype == FLOAT32 and count % LANES == 0 else spare
 
             # Everything is read before `grad` is written, as that may be the logits' own memory.
@@ -158,7 +161,7 @@ def _gradient_job(job: int) -> None:
             if kept:
                 gather_kept(picked, logits, dtype, ids + 8 * low, kept, first_id, cap)
                 add_weighted(
-                    picked, nothing, picked, kept, kept_top, scale, kept_level, zero, block, size
+                    picked, nothing, picked, kept, kept_top, scale, kept_level, zero, ahead
                 )
             masked = masks != 0 and may_keep(mask + start, count, target - start)
             capped = cap != 0 and (whole_row or masked or kept != 0)
@@ -168,15 +171,13 @@ def _gradient_job(job: int) -> None:
                 cap_slopes(slopes, block, count, cap)
 
             if whole_row:
-                add_weighted(grad, nothing, block, count, top, scale, level, slope, upcoming, size)
+                add_weighted(grad, nothing, block, count, top, scale, level, slope, ahead)
             else:
                 for i in range(0, count, LANES):
                     simd.store(grad + 4 * i, splat(0))
             if masked:
                 apply_mask(block, mask + start, count, target - start)
-                add_weighted(
-                    grad, grad, block, count, kept_top, scale, kept_level, zero, upcoming, size
-                )
+                add_weighted(grad, grad, block, count, kept_top, scale, kept_level, zero, ahead)
             for i in range(kept):
                 column = get_int(ids, low + i) - first_id - start
                 set_float(grad, column, get_float(grad, column) + get_float(picked, i))

@@ -216,14 +216,20 @@ def add_weighted(
     scale: float,
     level: float,
     slope: float,
-    upcoming: int,
-    size: int,
+    ahead: tuple[int, int, int, int],
 ) -> None:
-    """`out = e * (level + slope * d) + addend`, where an `addend` of 0 stands for zeros."""
+    """`out = e * (level + slope * d) + addend`, where an `addend` of 0 stands for zeros.
+
+    Meanwhile it fetches the next block of logits and of the gradient: `ahead` has the address and
+    the item size of each.
+    """
+    upcoming, size, destination, out_size = ahead
     tops, scales, levels, slopes = splat(top), splat(scale), splat(level), splat(slope)
     for i in range(0, count, LANES):
         simd.prefetch(upcoming + size * i)
         simd.prefetch(upcoming + size * i + 64)
+        simd.prefetch(destination + out_size * i)
+        simd.prefetch(destination + out_size * i + 64)
         d = simd.shifted(simd.load(block + 4 * i), tops, scales)
         rest = simd.load(addend + 4 * i) if addend else splat(0)
         simd.store(out + 4 * i, simd.fma(simd.exp(d), simd.fma(slopes, d, levels), rest))

@@ -26,6 +26,8 @@ R = TypeVar("R")
 _CPU_BLOCK_IDS = 2048
 _ALIGNMENT = 256
 
+_MIN_BLOCK_TOKENS = 128
+
 
 class Upstream(NamedTuple):
     """What a tile's backward pass starts from."""
@@ -42,7 +44,8 @@ class BlockProjection:
     def __init__(self, weight: Tensor, bias: Tensor | None, settings: Settings, rows: int) -> None:
         self.weight, self.bias, self.settings = weight, bias, settings
         self.device, self.operand_dtype = weight.device, operand_dtype(weight)
-        self.blocks = cut_ids(settings, self.device, self.operand_dtype != weight.dtype)
+        self.kernels = kernels_for(self.device)  # here, as threads cannot import numba together
+        self.blocks = cut_ids(settings, self.device, self._gains_from_blocks(rows))
         rooms = [round_up(rows * _length(block), _ALIGNMENT) for block in self.blocks]
         self.workspace = allocate((sum(rooms),), torch.float32, self.device).split(rooms)
 
@@ -65,7 +68,7 @@ class BlockProjection:
         self, hidden: Tensor, rows: Rows, upstream: Upstream, grads: HeadGrads, out: Tensor | None
     ) -> None:
         """Adds to the gradients of weight and bias, and writes that of `hidden` to `out`."""
-        hidden, kernels = self._operand(hidden), kernels_for(self.device)
+        hidden = self._operand(hidden)
 
         def of_block(index: int) -> Tensor | None:
             block = self.blocks[index]
@@ -75,7 +78,7 @@ class BlockProjection:
             if upstream.recompute:
                 self._project(hidden, index, weight)
             grad = _room_for_gradient(logits, self.operand_dtype)
-            kernels.gradient(
+            self.kernels.gradient(
                 logits, rows.columns(block), upstream.coefficients, upstream.entropy, grad
             )
             grads.add_to_bias(block, grad)
@@ -91,6 +94,14 @@ class BlockProjection:
         if out is not None:
             padding = out.new_zeros(())
             out.copy_(tree_sum([leaves.get(leaf, padding) for leaf in range(count)]))
+
+    def _gains_from_blocks(self, rows: int) -> bool:
+        """Half precision is widened a block at a time. And with a thread to each block, large
+        products are quicker than where BLAS shares them out, and their results stay in the cache.
+        """
+        enough_to_share = self.settings.local_vocab >= 3 * torch.get_num_threads() * _CPU_BLOCK_IDS
+        large = self.device.type == "cpu" and rows >= _MIN_BLOCK_TOKENS and enough_to_share
+        return large or self.operand_dtype != self.weight.dtype
 
     def _project(self, hidden: Tensor, index: int, weight: Tensor | None = None) -> Tensor:
         block, logits = self.blocks[index], self._room(index, len(hidden))
@@ -126,6 +137,8 @@ class RowProjection:
 
     Padding is multiplied too, so that every leaf is as long, however the vocabulary's end is given.
     """
+
+    blocks = None
 
     def __init__(
         self,
@@ -176,11 +189,13 @@ def projection_for(
     return RowProjection(weight, bias, settings, rows, settings.order.product)
 
 
-def partials_as_projected(logits: Tensor, rows: Rows, settings: Settings, widened: bool) -> Tensor:
-    """The partials that a projection gives for these logits. See `cut_ids` for `widened`."""
+def partials_as_projected(
+    logits: Tensor, rows: Rows, settings: Settings, blocks: list[slice] | None
+) -> Tensor:
+    """The partials that a projection gives for these logits, with its `blocks` if it has any."""
     if settings.order is not None and settings.order.product is not None:
         return partials_of(logits, rows, settings.entropy, local_leaves(settings))
-    blocks = cut_ids(settings, logits.device, widened)
+    blocks = blocks or cut_ids(settings, logits.device, small=False)
     return torch.cat([partials_of(logits[:, x], rows.columns(x), settings.entropy) for x in blocks])
 
 
@@ -188,13 +203,13 @@ def local_leaves(settings: Settings) -> int:
     return 1 if settings.order is None else settings.order.leaves // size_of(settings.group)
 
 
-def cut_ids(settings: Settings, device: torch.device, widened: bool) -> list[slice]:
+def cut_ids(settings: Settings, device: torch.device, small: bool) -> list[slice]:
     """Blocks of ids, as many in every leaf. Those that hold only padding are empty.
 
-    `widened` says that the weight is converted to float32, which is done a block at a time.
+    Without an order, and unless `small` ones are asked for, all ids are one block.
     """
     real, leaf = settings.real_columns, settings.local_vocab // local_leaves(settings)
-    needs_blocks = settings.order is not None or widened
+    needs_blocks = settings.order is not None or small
     step = _CPU_BLOCK_IDS if needs_blocks and device.type != "cuda" else leaf
     return [
         slice(min(start, real), min(start + step, first + leaf, real))

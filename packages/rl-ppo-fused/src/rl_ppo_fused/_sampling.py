@@ -16,6 +16,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +39,7 @@ class Sampling:
     truncated: bool  # false if no row has top-p or top-k
     seeds: Tensor  # int64
     positions: Tensor  # int64
-    greedy: Tensor  # int64, 0 or 1
+    greedy: Tensor  # int64, 0 or 1; a greedy row ignores top_p and top_k
     temperature: Tensor  # precise; that of the log-probability, and NaN for a bad option
     scale: Tensor  # float32: 1 / temperature
     top_p: Tensor  # precise; 1 is off
@@ -60,70 +61,64 @@ class Request:
 
     def check(self, tokens: int, settings: Settings, device: torch.device) -> Sampling:
         """Raises for a bad value on the host. One on another device makes its row NaN."""
-        precise, most = precise_dtype(device), settings.vocab_size
-        limits = self.vocab_size if is_per_token(self.vocab_size) else most
+        for name, counter in (("seeds", self.seeds), ("positions", self.positions)):
+            check_tensor(name, counter, (tokens,), ID_DTYPES)
+        most = settings.vocab_size
+        limits: Any = self.vocab_size if is_per_token(self.vocab_size) else most
         options = {
-            "temperature": _per_row("temperature", self.temperature, tokens, precise, device),
-            "top_p": _per_row("top_p", self.top_p, tokens, precise, device),
-            "top_k": _per_row("top_k", self.top_k, tokens, torch.int64, device),
-            "vocab_size": _per_row("vocab_size", limits, tokens, torch.int64, device),
+            "temperature": _per_row("temperature", self.temperature, tokens, float, device),
+            "top_p": _per_row("top_p", self.top_p, tokens, float, device),
+            "top_k": _per_row("top_k", self.top_k, tokens, int, device),
+            "vocab_size": _per_row("vocab_size", limits, tokens, int, device),
         }
         heat, top_p, top_k, limits = options.values()
+        greedy = heat == 0
         rules = [
-            ((heat == 0) | ((heat > 1e-30) & (heat < 1e30)), "0, or between 1e-30 and 1e30"),
+            (greedy | ((heat > 1e-30) & (heat < 1e30)), "0, or between 1e-30 and 1e30"),
             ((top_p > 0) & (top_p <= 1), "above 0 and at most 1"),
             (top_k >= 0, "at least 0"),
             ((limits > 0) & (limits <= most), f"between 1 and {most}"),
         ]
         unread = []
         for (name, values), (sound, rule) in zip(options.items(), rules, strict=True):
-            if not values.is_cpu:
+            if isinstance(values, Tensor):
                 unread.append(sound)
             elif not sound.all():
-                row = int((~sound).nonzero()[0])
-                raise ValueError(f"{name} must be {rule}, but row {row} has {values[row].item()}")
-        truncated = not (top_p.is_cpu and top_k.is_cpu)
+                row = sound.argmin()
+                raise ValueError(f"{name} must be {rule}, but row {row} has {values[row]}")
+        truncated = isinstance(top_p, Tensor) or isinstance(top_k, Tensor)
         if not truncated:
             cuts = (top_p < 1) | (top_k > 0)
-            truncated = bool((cuts & (heat != 0) if heat.is_cpu else cuts).any())
+            truncated = bool((cuts if isinstance(greedy, Tensor) else cuts & ~greedy).any())
 
-        for name, counter in (("seeds", self.seeds), ("positions", self.positions)):
-            check_tensor(name, counter, (tokens,), ID_DTYPES)
-        seeds, positions, heat, top_p, top_k, limits = (
-            _sent_to(device, x)
-            for x in (self.seeds.long(), self.positions.long(), *options.values())
-        )
-        greedy = heat == 0
-        heat = heat.masked_fill(greedy, 1)
-        if self.logit_scale != 1:
-            heat = heat / self.logit_scale
+        def send(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+            values = torch.as_tensor(values, dtype=dtype).contiguous()
+            # A copy from the host need not wait for the device; one to the host must.
+            return values.to(device, non_blocking=values.is_cpu)
+
+        precise = precise_dtype(device)
+        heat = send((heat + greedy) * (1 / self.logit_scale), precise)
         for sound in unread:
             heat = heat.where(sound, math.nan)
-        if truncated:
-            top_p, top_k = top_p.masked_fill(greedy, 1), top_k.masked_fill(greedy, 0)
         return Sampling(
-            *(settings.first_id, settings.cap, truncated, seeds, positions, greedy.long()),
-            *(heat, heat.reciprocal().float(), top_p, top_k, limits.clamp(1, most)),
+            *(settings.first_id, settings.cap, truncated),
+            *(send(self.seeds), send(self.positions), send(greedy * 1)),
+            *(heat, heat.reciprocal().float(), send(top_p, precise), send(top_k)),
+            send(limits.clip(1, most)),
         )
 
 
-def _per_row(
-    name: str, value: Any, tokens: int, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """On the host, unless `value` is on `device`."""
-    whole_numbers = dtype == torch.int64
+def _per_row(name: str, value: Any, tokens: int, kind: type, device: torch.device) -> Any:
+    """A tensor if `value` is on a GPU, else a NumPy array, whose small operations are quicker."""
     if isinstance(value, Tensor):
         value = value.detach() if value.ndim else value.detach().expand(tokens)
-        dtypes = ID_DTYPES if whole_numbers else (torch.float64, *LOGIT_DTYPES, *ID_DTYPES)
+        dtypes = ID_DTYPES if kind is int else (torch.float64, *LOGIT_DTYPES, *ID_DTYPES)
         check_tensor(name, value, (tokens,), dtypes, None if value.is_cpu else device)
-        return value.to(dtype)
-    if isinstance(value, numbers.Integral if whole_numbers else numbers.Real):
-        number = min(int(value), 1 << 62) if whole_numbers else float(value)  # type: ignore[call-overload]
-        return torch.full((tokens,), number, dtype=dtype, device="cpu")
-    kind = "an integer" if whole_numbers else "a number"
-    raise TypeError(f"{name} must be {kind} or a tensor, not {value!r}")
-
-
-def _sent_to(device: torch.device, values: Tensor) -> Tensor:
-    """A copy from the host need not wait; one to the host must."""
-    return values.contiguous().to(device, non_blocking=values.is_cpu)
+        value = value.long() if kind is int else value.to(precise_dtype(value.device))
+        return value.numpy() if value.is_cpu else value
+    if not isinstance(value, numbers.Integral if kind is int else numbers.Real):
+        wanted = "an integer" if kind is int else "a number"
+        raise TypeError(f"{name} must be {wanted} or a tensor, not {value!r}")
+    if kind is int:
+        return np.full(tokens, min(max(int(value), -1), 1 << 62), np.int64)
+    return np.full(tokens, float(value))
