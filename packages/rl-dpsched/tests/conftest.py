@@ -1,2 +1,2 @@
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: the largest workload, left out by -m 'not slow'")
+    config.addinivalue_line("markers", "slow: the wider sets of cases, left out by -m 'not slow'")

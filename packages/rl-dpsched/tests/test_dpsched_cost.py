@@ -36,6 +36,7 @@ def test_dense_flops_follow_the_formula(length):
     assert QWEN3_8B(length) == flops(length)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cost_per_token_is_twice_the_weights_that_transformers_uses(family):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")

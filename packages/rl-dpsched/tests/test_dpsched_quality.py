@@ -25,12 +25,16 @@ def check(lengths, layout, target, **options):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "huge")) for name in WORKLOADS]
+    ("name", "seed"),
+    [
+        pytest.param(name, seed, marks=[pytest.mark.slow] * (seed > 0 or name == "huge"))
+        for name in WORKLOADS
+        for seed in range(1 if name == "huge" else 5)
+    ],
 )
-def test_workloads_meet_their_targets(name):
+def test_workloads_meet_their_targets(name, seed):
     workload = WORKLOADS[name]
-    for seed in range(1 if name == "huge" else 5):
-        check(workload.lengths(seed), workload.layout, 1.002 if name in STANDARD else 1.005)
+    check(workload.lengths(seed), workload.layout, 1.002 if name in STANDARD else 1.005)
 
 
 @pytest.mark.parametrize("allow_empty", [True, False])

@@ -78,9 +78,10 @@ def test_without_empty_micro_batches_it_refuses_only_the_impossible(lengths, lay
 
 
 @pytest.mark.parametrize("cost", [lambda n: n, lambda n: n * (n + 20)], ids=["linear", "square"])
-def test_small_cases_match_exhaustive_search(cost):
+@pytest.mark.parametrize("cases", [50, pytest.param(200, marks=pytest.mark.slow)])
+def test_small_cases_match_exhaustive_search(cost, cases):
     rng = random.Random(0)
-    for _ in range(200):
+    for _ in range(cases):
         lengths = [rng.randint(1, 30) for _ in range(rng.randint(3, 8))]
         layout = Layout(
             dp=rng.randint(1, 4),
