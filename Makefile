@@ -1,3 +1,6 @@
+# Without cached bytecode, every rank that starts compiles our sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 UV := .tools/uv
 RUN := $(UV) run --no-sync
 # For the scripts that need only the standard library, and so no .venv.
@@ -8,8 +11,8 @@ VERSIONS := newest
 CHECK = $(SCRIPT) tools/check_install.py --python $(PYTHON) --versions $(VERSIONS) \
 	$(if $(KEEP),--keep $(KEEP))
 
-.PHONY: help uv install demo test test-cuda lint lint-workflows format api bench bench-trl \
-	build check-wheels check-pip check-git check-py312 release pins
+.PHONY: help uv install demo test test-slow test-cuda lint lint-workflows format api bench bench-trl \
+	gpu-report build check-wheels check-pip check-git check-py312 release pins
 
 help:  ## List the targets
 	@grep -E '^[a-z0-9-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -17,14 +20,19 @@ help:  ## List the targets
 uv:
 	@tools/bootstrap.sh
 
-install: uv  ## Install uv if it is missing, then all seven packages into .venv
+install: uv  ## Install uv if it is missing, then all packages into .venv
 	$(UV) sync
 
-demo: install  ## Train SmolLM2-135M-Instruct with PPO, replacing runs/demo
+demo: uv  ## Train SmolLM2-135M-Instruct with PPO, replacing runs/demo
+	$(UV) sync --no-dev --inexact
 	$(RUN) rl-megatron train examples/demo.toml --overwrite
 
 test: install  ## Run the tests; ARGS="packages/rl-cp -x" narrows them
-	$(RUN) pytest $(ARGS)
+	$(RUN) pytest -m "not slow" $(ARGS)
+
+test-slow: install  ## Run the other tests: wide matrices, real models and real servers
+	RL_CLIENTS_TEST_SERVE=$(CURDIR)/tools/servers/serve PATH=$(CURDIR)/.tools:$$PATH \
+		$(RUN) pytest -m slow $(ARGS)
 
 test-cuda: install  ## Run the tests that use GPUs; it fails if there is none
 	@$(RUN) python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
@@ -53,10 +61,11 @@ bench: install  ## Run every benchmark, one after the other
 		echo "== $$script"; $(RUN) python $$script || exit; \
 	done
 
-bench-trl: install  ## Time one update beside TRL, at the workspace's torch and transformers
-	$(RUN) --with trl==1.20.0 \
-		$$($(UV) pip freeze -q -p .venv | grep -E '^(numpy|torch|transformers)==' | sed 's/^/--with /') \
-		python packages/rl-megatron/benchmarks/bench_trl.py $(ARGS)
+bench-trl: install  ## Time an update and a whole step beside TRL
+	$(RUN) python packages/rl-megatron/benchmarks/bench_trl.py $(ARGS)
+
+gpu-report: install  ## On one GPU: the cuda tests, verify and the benchmarks, into gpu-report.md
+	$(RUN) python tools/gpu_report.py $(ARGS)
 
 build: uv  ## Build every wheel and source archive into dist/
 	rm -rf dist

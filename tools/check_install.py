@@ -24,6 +24,7 @@ from workspace import PACKAGES, ROOT, module_of, name_of, siblings, third_partie
 
 UV = str(ROOT / ".tools" / "uv")
 TRAINER = "rl-megatron"
+WITHOUT_TORCH = ("rl-clients", "rl-dpsched", "rl-envs")
 PINNED_ON = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]["exclude-newer"]
 # The checkout must not be importable, and torch starts slowly unless its bytecode is cached.
 HIDDEN_VARIABLES = ("PYTHONPATH", "VIRTUAL_ENV", "PYTHONDONTWRITEBYTECODE")
@@ -74,7 +75,7 @@ def check_contents(environment: Environment, package: str) -> None:
     installed = environment.installed()
     shown = sorted(installed.keys() & map(name_of, third_parties(package)))
     print(f"{package} with", ", ".join(f"{n} {installed[n].version}" for n in shown), flush=True)
-    unwanted = {"rl-dpsched": {"torch", "megatron-core"}, TRAINER: set()}
+    unwanted = {name: {"torch", "megatron-core"} for name in WITHOUT_TORCH} | {TRAINER: set()}
     if found := installed.keys() & unwanted.get(package, {"megatron-core"}):
         sys.exit(f"{package} pulls in {', '.join(sorted(found))}")
     for name in [package, *siblings(package)]:

@@ -8,9 +8,9 @@ import ast
 import dataclasses
 import functools
 import importlib
-import importlib.util
 import inspect
 import json
+import pkgutil
 import re
 import sys
 import types
@@ -202,8 +202,9 @@ def sections() -> Iterator[tuple[str, Iterator[str]]]:
         module = module_of(package)
         yield f"package {package}", setting_lines(package)
         yield f"module {module}", module_lines(module)
-        if importlib.util.find_spec(f"{module}.compat"):
-            yield f"module {module}.compat", module_lines(f"{module}.compat")
+        for found in pkgutil.iter_modules(importlib.import_module(module).__path__):
+            if not found.name.startswith("_") and found.name != "cli":
+                yield f"module {module}.{found.name}", module_lines(f"{module}.{found.name}")
         for command in project.get("scripts", {}):
             yield f"command {command}", flag_lines(command_parser(command))
         for plugin in project.get("entry-points", {}).get("pytest11", {}).values():

@@ -28,8 +28,9 @@ jobs:
           persist-credentials: false
       - run: nvidia-smi
       - run: make test-cuda
-      - run: make bench bench-trl | tee benchmarks.txt
-      - uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0
+      - run: make gpu-report
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0
         with:
-          name: benchmarks
-          path: benchmarks.txt
+          name: gpu-report
+          path: gpu-report.md

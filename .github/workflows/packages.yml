@@ -38,9 +38,11 @@ jobs:
       matrix:
         package:
           - rl-attention
+          - rl-clients
           - rl-cp
           - rl-detcollective
           - rl-dpsched
+          - rl-envs
           - rl-megatron
           - rl-ppo-fused
           - rl-testing
