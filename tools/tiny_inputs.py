@@ -3,26 +3,27 @@
 import json
 import random
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 VOCABULARY = 1001
+TINY = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
 
 
-def write_model(folder: str) -> None:
+def write_model(folder: str | Path, family: Any = "llama", **shape: Any) -> None:
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        "llama",
-        vocab_size=VOCABULARY,
-        hidden_size=32,
-        intermediate_size=64,
-        num_hidden_layers=4,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=1024,
-    )
+    config = transformers.AutoConfig.for_model(family, **TINY | shape)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     words = ["?", "<s>", "</s>", *map(str, range(3, VOCABULARY))]
     backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "?"))

@@ -1,54 +1,85 @@
-"""One GRPO update beside TRL's `GRPOTrainer`: the same rollouts, model, dtype and cores.
+"""GRPO beside TRL's `GRPOTrainer`, on the same model, dtype and cores.
 
-TRL is no dependency of ours; `make bench-trl` supplies it. Neither side generates.
+First one update on the same rollouts, then one whole step that samples its own. Each row is a
+process of its own, and Lockstep has its default settings unless the row says otherwise.
 """
 
 import argparse
-import importlib.util
-import itertools
 import random
 import tempfile
 import time
 
-from workloads import MODEL, in_new_process, make_samples, time_updates
+from workloads import MODEL, in_new_process, make_samples
 
-GROUP_SIZE = 8
+GROUP_SIZE, PROMPT = 8, 64
 
 
-def time_trl(samples: list, updates: int, batch_size: int) -> dict:
+def time_lockstep(options, samples, prompts, layout):
+    """With `prompts`, a whole step; without, an update on `samples`."""
+    from transformers import AutoModelForCausalLM
+
+    from rl_megatron import Request, Sample, Trainer, TrainerConfig
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = AutoModelForCausalLM.from_pretrained(options.model)
+        model.config.eos_token_id = model.generation_config.eos_token_id = None  # as for TRL below
+        model.save_pretrained(folder)
+        del model
+        trainer = Trainer(TrainerConfig(model=folder, dtype=options.dtype, layout=layout))
+        trainer.sample([Request([5], [0], 2, 1.0, 1.0)])  # loads the kernels
+        trainer.policy.forward([Sample.unscored([5, 6], 1)])
+    started = time.perf_counter()
+    if prompts:
+        requests = [Request(prompt, range(GROUP_SIZE), options.length, 1, 1) for prompt in prompts]
+        samples = [
+            Sample(prompts[group] + answer.tokens, options.length, answer.tokens[0] % 2, group)
+            for group, answers in enumerate(trainer.sample(requests))
+            for answer in answers
+        ]
+    norm = trainer.update(samples)["grad_norm"]
+    return {"seconds": time.perf_counter() - started, "grad_norm": norm}
+
+
+def time_trl(options, samples, prompts, batch_size):
     import datasets
     import torch
     import transformers
     import trl
 
-    def rollouts(_prompts: list, _trainer: object) -> dict:
+    def rollouts(_prompts, _trainer):
         return {
             "prompt_ids": [s.tokens[: -s.response_length] for s in samples],
             "completion_ids": [s.tokens[-s.response_length :] for s in samples],
             "logprobs": None,
         }
 
+    def rewards(completion_ids, **_):
+        return [ids[0] % 2 for ids in completion_ids] if prompts else [s.reward for s in samples]
+
     class Clock(transformers.TrainerCallback):
-        def on_step_begin(self, *_args: object, **_kwargs: object) -> None:
+        def on_step_begin(self, *_args, **_kwargs):
             marks.append(time.perf_counter())
 
-        def on_step_end(self, *_args: object, **_kwargs: object) -> None:
+        def on_step_end(self, *_args, **_kwargs):
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             marks.append(time.perf_counter())
 
-    marks: list[float] = []
+    marks, texts = [], ["unused"] * len(samples)
+    if prompts:
+        texts = transformers.AutoTokenizer.from_pretrained(options.model).batch_decode(prompts)
     with tempfile.TemporaryDirectory() as folder:
         config = trl.GRPOConfig(
             output_dir=folder,
-            max_steps=updates,
+            max_steps=1,
             per_device_train_batch_size=batch_size,
             gradient_accumulation_steps=len(samples) // batch_size,
             num_generations=GROUP_SIZE,
-            max_completion_length=max(sample.response_length for sample in samples),
+            max_completion_length=options.length if prompts else 1024,
+            generation_kwargs={"min_new_tokens": options.length},  # so both draw as many tokens
             loss_type="grpo",
             gradient_checkpointing=False,  # on by default, and slower
-            model_init_kwargs={"dtype": torch.float32},
+            model_init_kwargs={"dtype": getattr(torch, options.dtype)},
             bf16=False,
             use_cpu=not torch.cuda.is_available(),
             logging_steps=1,
@@ -57,57 +88,67 @@ def time_trl(samples: list, updates: int, batch_size: int) -> dict:
             disable_tqdm=True,
         )
         trainer = trl.GRPOTrainer(
-            model=MODEL,
+            model=options.model,
             args=config,
-            reward_funcs=lambda **_: [sample.reward for sample in samples],
-            train_dataset=datasets.Dataset.from_dict({"prompt": ["unused"] * len(samples)}),
-            rollout_func=rollouts,
+            reward_funcs=rewards,
+            train_dataset=datasets.Dataset.from_dict({"prompt": texts}),
+            rollout_func=None if prompts else rollouts,
             callbacks=[Clock()],
         )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
-    seconds = min(end - start for start, end in zip(marks[::2], marks[1::2], strict=True))
-    return {"seconds": seconds, "grad_norm": trainer.state.log_history[0]["grad_norm"]}
+    return {"seconds": marks[1] - marks[0], "grad_norm": trainer.state.log_history[0]["grad_norm"]}
 
 
-def main() -> None:
+def stable_prompts(model, count):
+    """Random prompts of whole words, which TRL will encode to the same ids again."""
+    from transformers import AutoTokenizer
+
+    tokenizer, rng = AutoTokenizer.from_pretrained(model), random.Random(0)
+    texts = tokenizer.batch_decode([[token] for token in range(300, 1000)])
+    words = [300 + at for at, text in enumerate(texts) if text[0] == " " and text[1:].isalpha()]
+    return [rng.choices(words or range(300, 1000), k=PROMPT) for _ in range(count)]
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--updates", type=int, default=2)
-    parser.add_argument("--prompt-length", type=int, default=64)
-    parser.add_argument("--max-tokens", type=int, nargs="*", default=[512, 2048])
-    parser.add_argument("--trl-batch-sizes", type=int, nargs="*", default=[1, 2, 4])
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--quick", action="store_true", help="toy sizes")
+    parser.add_argument("--groups", type=int, default=2, help=f"of {GROUP_SIZE} answers")
+    parser.add_argument("--length", type=int, default=64, help="of a whole step's answers")
+    parser.add_argument("--trl-batch-sizes", type=int, nargs="+", default=[1, 4])
     options = parser.parse_args()
-    if importlib.util.find_spec("trl") is None:
-        print("TRL is not installed, so only Lockstep runs; `make bench-trl` runs both")
-        options.trl_batch_sizes = []
-    generator = random.Random(0)
-    lengths = [max(1, int(generator.lognormvariate(4.5, 0.8))) for _ in range(32)]
-    samples = make_samples(lengths, options.prompt_length, GROUP_SIZE)
-    print(f"{sum(lengths)} response tokens; prompts of {options.prompt_length}")
+    if options.quick:
+        options.groups, options.length, options.trl_batch_sizes = 1, 4, [4]
+    rng, count = random.Random(0), options.groups * GROUP_SIZE
+    lengths = [max(1, int(rng.lognormvariate(4.5, 0.8))) for _ in range(count)]
+    samples = make_samples(lengths, PROMPT, GROUP_SIZE)
 
-    def report(name: str, found: dict) -> dict:
-        print(
-            f"{name:48} {found['seconds']:6.2f} s  peak {found['peak']:5.2f} GiB  "
-            f"gradient norm {found['grad_norm']:.4f}"
-        )
+    def row(name, work, prompts, setting):
+        found = in_new_process(work, options, samples, prompts, setting)
+        cells = f"{found['seconds']:.1f} s | {found['peak']:.2f} GiB | {found['grad_norm']:.4f}"
+        print(f"| {name} | {cells} |", flush=True)
         return found
 
-    layouts = [{"max_tokens": tokens} for tokens in options.max_tokens]
-    layouts += [layout | {"share_prompts": False} for layout in layouts[:1]]
-    ours, theirs = [], []
-    for layout, size in itertools.zip_longest(layouts, options.trl_batch_sizes):
-        if layout:
-            found = in_new_process(time_updates, samples, options.updates, {"layout": layout})
-            named = ", ".join(f"{key} {value}" for key, value in layout.items())
-            ours.append(report(f"Lockstep, {named}", found))
-        if size:
-            found = in_new_process(time_trl, samples, options.updates, size)
-            theirs.append(report(f"TRL, batch size {size}", found))
-    if ours and theirs:
+    for title, prompts in (
+        (f"An update on {sum(lengths):,} response tokens", None),
+        (
+            f"A step of {count} × {options.length} tokens",
+            stable_prompts(options.model, options.groups),
+        ),
+    ):
+        print(f"\n| {title} | Time | Memory | Gradient norm |\n| --- | --- | --- | --- |")
+        ours = row("Lockstep", time_lockstep, prompts, {})
+        if not prompts and not options.quick:
+            row("Lockstep, sharing no prompts", time_lockstep, prompts, {"share_prompts": False})
+        theirs = [
+            row(f"TRL, batch size {n}", time_trl, prompts, n) for n in options.trl_batch_sizes
+        ]
         seconds, peak = (min(found[key] for found in theirs) for key in ("seconds", "peak"))
         print(
-            f"The first row is {seconds / ours[0]['seconds']:.2f}x as fast as TRL's fastest, "
-            f"in {ours[0]['peak'] / peak:.2f}x the memory of TRL's leanest"
+            f"\n{seconds / ours['seconds']:.2f}× as fast as TRL's fastest, "
+            f"in {ours['peak'] / peak:.2f}× the memory of its leanest"
         )
 
 

@@ -1,0 +1,135 @@
+"""Run the `cuda` tests, `verify` and every benchmark on one GPU, and write one Markdown report.
+
+It needs no network: the model has random weights in the shapes of Qwen3-0.6B. It ends within ten
+minutes, as each part has its share of the time that is left.
+"""
+
+import argparse
+import contextlib
+import os
+import platform
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+from workspace import ROOT
+
+SECONDS = 570
+QWEN3 = {
+    "vocab_size": 151_936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+    "tie_word_embeddings": True,
+}
+
+
+class Part(NamedTuple):
+    name: str
+    arguments: list[str]  # to Python
+    weight: int = 1  # its claim on the time
+
+
+class Outcome(NamedTuple):
+    part: Part
+    verdict: str
+    seconds: float
+    output: str
+
+
+def parts(folder: Path, toy: bool) -> Iterator[Part]:
+    model = ["--model", str(folder / "model"), "--dtype", "float32" if toy else "bfloat16"]
+    tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "cuda"]
+    yield Part("cuda tests", [*tests, "packages/rl-attention" if toy else "packages"], 6)
+    rollouts = ["--rollouts", str(folder / "rollouts.jsonl")]
+    layouts = ["--layouts", "dp=1", "max_tokens=1,recompute=true"]
+    yield Part("verify", ["-m", "rl_megatron", "verify", *model, *rollouts, *layouts], 3)
+    for path in sorted(ROOT.glob("packages/*/benchmarks/bench_*.py")):
+        source, script = path.read_text(), str(path.relative_to(ROOT))
+        if '"--dtype"' in source and path.parts[-3] == "rl-megatron":
+            yield Part(path.stem, [script, *model, *["--quick"] * toy], 2)
+        elif '"--device"' in source:  # the others measure nothing that a GPU does
+            size = ["--device", "cpu", "--quick"] if toy else ["--device", "cuda"]
+            yield Part(path.stem, [script, *size])
+
+
+def run(part: Part, seconds: float) -> Outcome:
+    started = time.monotonic()
+    variables = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": log.fileno(), "stderr": log.fileno()}
+        command = [sys.executable, *part.arguments]
+        job = subprocess.Popen(command, cwd=ROOT, env=variables, process_group=0, **streams)  # type: ignore[call-overload]
+        try:
+            verdict = f"FAILED with status {job.returncode}" if job.wait(seconds) else "ok"
+        except subprocess.TimeoutExpired:
+            verdict = "OUT OF TIME"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)  # its ranks too
+            job.wait()
+        log.seek(0)
+        return Outcome(part, verdict, time.monotonic() - started, log.read().strip()[-20_000:])
+
+
+def report(device: str, outcomes: list[Outcome], folder: Path) -> str:
+    libraries = ", ".join(f"{x} {version(x)}" for x in ("torch", "triton", "megatron-core"))
+    lines = [f"# Lockstep on {device}", "", f"Python {platform.python_version()}, {libraries}.", ""]
+    lines += ["| Part | Result | Seconds |", "| --- | --- | --- |"]
+    lines += [f"| {each.part.name} | {each.verdict} | {each.seconds:.0f} |" for each in outcomes]
+    for each in outcomes:
+        lines += ["", f"## {each.part.name}", "", "````console"]
+        lines += [f"$ python {shlex.join(each.part.arguments)}", each.output, "````"]
+    # Users send this to others, so it names none of their folders.
+    text = "\n".join(lines) + "\n"
+    for path, shown in ((folder, "$TMP"), (ROOT, "."), (Path.home(), "~")):
+        text = text.replace(f"{path}/", f"{shown}/")
+    return text
+
+
+def main(arguments: list[str] | None = None) -> int:
+    deadline = time.monotonic() + SECONDS
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("gpu-report.md"))
+    parser.add_argument("--toy", action="store_true", help="try this script at toy sizes on a CPU")
+    parser.add_argument("--only", nargs="+", metavar="PART", help="names from the report's table")
+    options = parser.parse_args(arguments)
+
+    import torch
+    from tiny_inputs import write_model, write_rollouts
+
+    if not options.toy and not torch.cuda.is_available():
+        sys.exit("torch sees no GPU. With --toy, the same parts run at toy sizes on a CPU")
+    device = "a CPU, at toy sizes" if options.toy else torch.cuda.get_device_name()
+    outcomes: list[Outcome] = []
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as name:
+        folder = Path(name)
+        chosen = [x for x in parts(folder, options.toy) if x.name in (options.only or [x.name])]
+        if unknown := set(options.only or ()) - {part.name for part in chosen}:
+            sys.exit(f"--only: there is no part {', '.join(sorted(unknown))}")
+        write_model(folder / "model", **{} if options.toy else {"family": "qwen3", **QWEN3})
+        write_rollouts(folder / "rollouts.jsonl")
+        for at, part in enumerate(chosen):
+            share = min(1, 2 * part.weight / sum(later.weight for later in chosen[at:]))
+            outcomes.append(
+                run(part, 300 if options.toy else share * (deadline - time.monotonic()))
+            )
+            print(f"{part.name}: {outcomes[-1].verdict}", flush=True)
+            options.out.write_text(report(device, outcomes, folder))
+    print(f"wrote {options.out}")
+    return int(any(each.verdict != "ok" for each in outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
