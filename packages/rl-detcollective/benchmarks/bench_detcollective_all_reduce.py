@@ -25,10 +25,10 @@ def bytes_sent(call) -> int:
     return bytes_written() - before
 
 
-def measure(rounds: int) -> list[tuple]:
+def measure(rounds: int, sizes: list[int]) -> list[tuple]:
     rows = []
     with DeterministicCollective() as shared, DeterministicCollective(shared_memory=False) as plain:
-        for kib in SIZES_KIB:
+        for kib in sizes:
             x = torch.zeros(kib * 256)
             seconds = time_all_reduce([shared, plain], kib << 10, rounds)
             sent = bytes_sent(lambda x=x: plain.all_reduce(x, out=x))
@@ -39,9 +39,11 @@ def measure(rounds: int) -> list[tuple]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--quick", action="store_true", help="small sizes, once")
     options = parser.parse_args()
-    rows = run_ranks(measure, options.ranks, args=(options.rounds,), timeout=600)[0]
+    arguments = (1, SIZES_KIB[:2]) if options.quick else (options.rounds, SIZES_KIB)
+    rows = run_ranks(measure, options.ranks, args=arguments, timeout=600)[0]
     print(
         f"{'KiB':>6} {'gloo ms':>9} {'shared memory':>19} {'no shared memory':>19}"
         f" {'bytes sent':>11} {'by gloo':>11}"

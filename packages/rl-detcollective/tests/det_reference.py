@@ -75,7 +75,7 @@ def transports(group=None, **options):
 
 
 def fused_multiply_add(x, y, z):
-    """Of float32 arrays. Rounding the float64 sum to odd makes the second rounding the right one."""
+    """Of float32 arrays. The float64 sum is rounded to odd, so the second rounding is right."""
     product, z = x.astype(np.float64) * y, z.astype(np.float64)
     total = product + z
     part = total - product

@@ -25,7 +25,7 @@ def total_of(request):
         terms = torch.as_tensor(terms).to("cuda" if request.param == "cuda" else "cpu")
         result = ExactSum(terms.shape[1:], terms.device)
         if request.param == "torch":
-            result._kernels = _bins
+            result._counts.kernels = _bins
         for part in terms.tensor_split(3):
             result.add_stacked(part)
         return result.value(out=terms.new_empty(terms.shape[1:], dtype=dtype)).cpu()
@@ -116,7 +116,7 @@ def test_counts_carry_and_never_wrap(total_of):
 def test_many_small_terms_need_no_more_memory():
     total = ExactSum(()).add_stacked(torch.ones(200_000))
     assert total.value() == 200_000
-    assert total._carries is None
+    assert total._counts.carries is None
 
 
 def test_parts_from_several_threads():
@@ -235,8 +235,8 @@ def test_the_kernels_of_a_gpu_make_no_count_as_long_as_the_sum(monkeypatch):
     terms = leaves(3, (5000,)).double()
     terms[1, ::3] *= 2.0**48
     total, out = ExactSum(5000), torch.empty(5000, dtype=torch.float64)
-    total._kernels = _bins
-    total.add(terms[0])._carry()
+    total._counts.kernels = _bins
+    total.add(terms[0])._counts.carry()
     total.add_stacked(terms[1:])  # moves a third of the windows, and leaves their carries behind
     with DeterministicCollective(max_size_bytes=4096) as alone, LargestTemporary() as mode:
         total.all_reduce(alone).value(out=out)

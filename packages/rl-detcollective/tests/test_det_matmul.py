@@ -1,7 +1,11 @@
 """`matmul` against its order written out in NumPy, and against float64."""
 
+import os
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,7 +92,8 @@ def test_infinity_and_nan_stay_in_their_own_rows():
     clean = matmul(a, b)
     a[8, 3], a[2, 0] = torch.inf, torch.nan
     found = matmul(a, b)
-    assert found[2].isnan().all() and torch.equal(found[8], b[3] * torch.inf)
+    assert found[2].isnan().all()
+    assert torch.equal(found[8], b[3] * torch.inf)
     assert_same(found[3:8], clean[3:8])
 
 
@@ -130,3 +135,12 @@ def test_gradients():
 def test_bad_arguments_are_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         matmul(**{"a": torch.ones(2, 6), "b": torch.ones(6, 3)} | change)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
+def test_the_narrower_tiles_of_avx2_give_the_same_bits(tmp_path):
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    files = [__file__, Path(__file__).with_name("test_det_compact.py")]
+    command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", "not avx2 and not shares"]
+    subprocess.run(command, env=os.environ | avx2 | {"NUMBA_CACHE_DIR": str(tmp_path)}, check=True)

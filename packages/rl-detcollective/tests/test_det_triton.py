@@ -7,7 +7,7 @@ import pytest
 import torch
 from det_reference import FLOATS, HALVES, INTEGERS, assert_same, leaves
 
-from rl_detcollective import ExactSum, tree_sum
+from rl_detcollective import ExactSum, matmul, tree_sum
 from rl_testing import run_ranks
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -32,20 +32,57 @@ def kernels_match_the_cpu(device):
                 expected = tree_sum(values, accumulate_float32=wide)
                 assert_same(copies[-1], expected, (dtype, count, wide))
 
+    sums_match_the_cpu(device)
+    products_match_the_cpu(device)
+
+
+def on_triton(total):
+    from rl_detcollective import _bins_triton
+
+    total._counts.kernels = _bins_triton
+    return total
+
+
+def sums_match_the_cpu(device):
     scales = 2.0 ** torch.randint(-150, 120, (6, 40, 30), generator=torch.manual_seed(0)).double()
     terms = leaves(6, (40, 30), torch.float64) * scales
     terms[1, 0, :4] = torch.tensor([torch.inf, -torch.inf, torch.nan, torch.inf])
     terms[2, 0, 3] = -1e300
     rows = torch.tensor([7, 2, 39])
-    results = []
-    for total in (ExactSum((40, 30)), ExactSum((40, 30), device)):
-        if results:
-            total._kernels = _triton
-        x = terms.to(total.device)
-        total.add(x[5]).zero_().add_stacked(x[:3]).add(x[3].float())
-        total.add(x[4, :5], start=9).add_stacked(x[4:, :3].float(), rows=rows)
-        results.append(total.value(out=torch.empty_like(x[0])))
-    assert_same(*results)
+    for compact, dtype in ((False, torch.float64), (False, torch.float32), (True, torch.float32)):
+        results, on_device = [], on_triton(ExactSum((40, 30), device, compact=compact))
+        for total in (ExactSum((40, 30), compact=compact), on_device):
+            x = terms.to(total.device)
+            total.add(x[5]).zero_().add_stacked(x[:3]).add(x[3].float()).all_reduce()
+            total.add(x[4, :5], start=9).add_stacked(x[4:, :3].float(), rows=rows)
+            total.add_stacked(x[3:].view(-1, 1, 30).repeat(3, 1, 1), start=20)
+            results.append(total.value(out=torch.empty_like(x[0], dtype=dtype)))
+        assert_same(*results, compact)
+
+
+def products_match_the_cpu(device):
+    from rl_detcollective._product import cuda
+
+    # A leaf's sum of these is exact in any order, and the sum of two leaves is not.
+    def operands(rows, leaves, parts, columns, length=20):
+        a = torch.randint(-9, 9, (rows, parts, leaves, length)).float()
+        a *= 2.0 ** torch.randint(-20, 20, (rows, 1, leaves, 1))
+        return a.flatten(1), torch.randint(-9, 9, (columns, parts * leaves * length)).float().T
+
+    # The interpreter multiplies bfloat16 wrongly.
+    for dtype in [torch.float32] + [torch.bfloat16] * (device == "cuda"):
+        for shape in ((1, 1, 1, 5), (130, 3, 2, 70), (9, 7, 1, 130), (1100, 2, 1, 129)):
+            a, b = (x.to(dtype) for x in operands(*shape))
+            out = torch.empty(len(a), b.shape[1], device=device)
+            cuda.multiply(a.to(device), b.to(device), out, *shape[1:3])
+            assert_same(out, matmul(a, b, leaves=shape[1], parts=shape[2]), shape)
+
+        a, b = (x.to(dtype) for x in operands(130, 4, 1, 70))
+        a[0, 0], a[1, 0], a[1, 30], a[2] = torch.inf, torch.inf, -torch.inf, a[2] * 2.0**-100
+        bounds, total = (0, 20, 40, 47, 60), on_triton(ExactSum((130, 70), device, compact=True))
+        cuda.add_products(total._counts.bins, a.T.contiguous().T.to(device), b.to(device), bounds)
+        expected = ExactSum((130, 70), compact=True).add_products(a, b, bounds)
+        assert_same(total.value(), expected.value())
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -58,7 +95,8 @@ def compile_kernels(architecture):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from rl_detcollective import _triton
+    from rl_detcollective import _bins, _bins_triton, _triton
+    from rl_detcollective._product import cuda
 
     def build(kernel, types, **constants):
         signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
@@ -66,6 +104,7 @@ def compile_kernels(architecture):
         assembly = triton.compile(source, target=GPUTarget("cuda", architecture, 32)).asm
         assert assembly["cubin"]
         assert ".ftz" not in assembly["ptx"]  # flushing subnormals would differ from the CPU
+        return assembly["ptx"]
 
     for kind, leaf, out in [
         ("float32", "*fp32", "*i32"),
@@ -76,8 +115,23 @@ def compile_kernels(architecture):
     ]:
         types = [(leaf,) * 7, out, "i32"]
         build(_triton.tree_kernel, types, SPAN=8, KIND=kind, WIDE=False, BLOCK=_triton._BLOCK)
-    types = ["*u8", "*i64", "*i64", "*fp32", "*i64", "i32", "i32", "i32"]
-    build(_triton.bins_kernel, types, BLOCK=_triton._BLOCK)
+    for form, count, term in ((_bins.WIDE, "*i64", "*fp64"), (_bins.COMPACT, "*i32", "*fp32")):
+        bins, named = (
+            ["*u8", count, count],
+            dict(zip(["BITS", "UNIT", "HIGHEST"], form[1:], strict=True)),
+        )
+        types = [*bins, term, "*i64", "i32", "i32", "i32"]
+        build(_bins_triton.add_kernel, types, **named, TERMS=4, BLOCK=64)
+        build(_bins_triton.move_kernel, [*bins, "*u8", "i32"], BLOCK=256)
+        build(_bins_triton.value_kernel, [*bins, count, "i32"], **named, BLOCK=256)
+    # Small tiles, which compile quickly.
+    tile = {"ROWS": 64, "COLUMNS": 16, "DEPTH": 16}
+    for operand in ("*bf16", "*fp32"):
+        types = [operand, operand, "*fp32", *["i32"] * 8]
+        ptx = build(cuda.product_kernel, types, LEAVES=3, SPAN=4, PARTS=2, **tile)
+        assert ("mma" in ptx) == (operand == "*bf16")  # float32 must not become TF32
+    types = ["*bf16", "*bf16", "*u8", "*i32", "*i32", "*i32", *["i32"] * 7]
+    build(cuda.terms_kernel, types, **tile)
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

@@ -3,6 +3,7 @@
 from . import _backend
 from ._autograd import all_gather, all_reduce, copy_to_region, reduce_from_region, reduce_scatter
 from ._collective import DeterministicCollective
+from ._data_parallel import ddp_hook, use_in_fsdp
 from ._exact import ExactSum
 from ._product.api import matmul
 from ._tree import tree_sum
@@ -15,10 +16,12 @@ __all__ = [
     "all_gather",
     "all_reduce",
     "copy_to_region",
+    "ddp_hook",
     "matmul",
     "reduce_from_region",
     "reduce_scatter",
     "tree_sum",
+    "use_in_fsdp",
 ]
 
 _backend.register()

@@ -136,23 +136,26 @@ class TreeGroup(dist.ProcessGroup):
             self._collectives[device] = DeterministicCollective(
                 carrier, device, timeout=self._timeout
             )
-        label: str = operation
-        combine: Combine = add_tree
-        if opts.reduceOp == _Op.AVG:
-            label, combine = f"{operation} average", _average
-        elif opts.reduceOp == _Op.PREMUL_SUM:
-            factor = opts.reduceOp.__getstate__()[1]
-            inputs = [x * factor for x in inputs]
+        inputs, label, combine = summing(operation, inputs, opts.reduceOp)
         result = self._collectives[device]._call(
             operation, label, combine, inputs, outs, opts.asyncOp
         )
         return result if opts.asyncOp else Work._issued(outs)
 
 
+def summing(operation: str, inputs: list[Tensor], op: Any) -> tuple[list[Tensor], str, Combine]:
+    """The inputs, label and addition of a call with `SUM`, `AVG` or `PREMUL_SUM`."""
+    if op == _Op.AVG:
+        return inputs, f"{operation} average", _average
+    if op == _Op.PREMUL_SUM:
+        inputs = [x * op.__getstate__()[1] for x in inputs]
+    return inputs, operation, add_tree
+
+
 def _is_sum(tensors: Sequence[Tensor], opts: Any) -> bool:
     op = opts.reduceOp
-    summing = op == _Op.SUM or op == _Op.AVG or op == _Op.PREMUL_SUM
-    return summing and bool(tensors) and tensors[0].dtype != torch.bool
+    adds = op == _Op.SUM or op == _Op.AVG or op == _Op.PREMUL_SUM
+    return adds and bool(tensors) and tensors[0].dtype != torch.bool
 
 
 def _average(leaves: Sequence[Tensor], out: Tensor) -> None:

@@ -1,9 +1,8 @@
 """The operations of `_bins` as vectorised CPU loops, with the same bits.
 
-numba's disk cache watches this file only: edit it too after changing a constant in `_bins`.
+numba's disk cache watches this file only: edit it too after changing what it imports.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -11,29 +10,17 @@ import numpy as np
 from numba.extending import intrinsic, overload
 from torch import Tensor
 
-from ._bins import (
-    BIN_BITS,
-    EMPTY,
-    FIELD_OFFSET,
-    HIGHEST,
-    LOWEST,
-    NON_FINITE,
-    ROUNDER_BITS,
-    TERM_LIMIT,
-    UNIT_BITS,
-    WINDOW_STEP,
-    Bins,
-)
+from ._bins import COMPACT, EMPTY, LOWEST, WIDE, Bins
+from ._compact_llvm import add_run
+from ._llvm import compiled
 
 # Elements whose state stays in the first-level cache from the check to the addition.
 _BLOCK = 512
+BIN_BITS, HIGHEST, NON_FINITE = WIDE.bin_bits, WIDE.highest, WIDE.non_finite
+FIELD_OFFSET, TERM_LIMIT = WIDE.field_offset, WIDE.term_limit
+ROUNDER_BITS, WINDOW_STEP = WIDE.rounder_bits, WIDE.window_step
 
-
-def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        return numba.njit(nogil=True, cache=True)(function)
-    except RuntimeError:  # nowhere to write the cache, as in a read-only image
-        return numba.njit(nogil=True)(function)
+_kernel = compiled(numba.njit, nogil=True)
 
 
 @intrinsic
@@ -131,6 +118,17 @@ def _add(
 
 
 @_kernel
+def _add_compact(window: int, high: int, low: int, terms: np.ndarray, starts: np.ndarray) -> None:
+    count, runs, width = terms.shape
+    for run in range(runs):
+        for first in range(0, width, _BLOCK):
+            at, length = starts[run] + first, min(_BLOCK, width - first)
+            for term in range(count):
+                values = terms.ctypes.data + 4 * ((term * runs + run) * width + first)
+                add_run(values, length, window + at, high + 4 * at, low + 4 * at)
+
+
+@_kernel
 def _move_up(window: np.ndarray, high: np.ndarray, low: np.ndarray, target: np.ndarray) -> None:
     for i in range(len(window)):
         new = max(np.int64(target[i]), LOWEST)
@@ -147,16 +145,25 @@ def _to_float(count: int) -> float:
 
 
 @_kernel
-def _value(window: np.ndarray, high: np.ndarray, low: np.ndarray, out: np.ndarray) -> None:
-    for i in range(len(out)):
-        unit = _reinterpret(UNIT_BITS + np.int64(window[i]) * WINDOW_STEP)
-        upper, lower = _to_float(high[i]), _to_float(low[i])
-        total = (upper + lower * 2.0**-BIN_BITS) * unit
-        infinite = np.nan if lower > 0 else np.inf
-        infinite = infinite if upper > 0 else -np.inf
-        total = infinite if window[i] == NON_FINITE else total
-        result = out.dtype.type(0.0 if window[i] == EMPTY else total)
-        out[i] = result + out.dtype.type(0)  # a negative underflow becomes +0
+def _value(
+    windows: np.ndarray, highs: np.ndarray, lows: np.ndarray, outs: np.ndarray,
+    bin_bits: int, unit_bits: int, non_finite: int,
+) -> None:  # fmt: skip
+    # Through a buffer, since the loop would not be vectorised if it wrote over the high counts.
+    results, lower_unit = np.empty(_BLOCK, outs.dtype), _reinterpret((1023 - bin_bits) << 52)
+    for first in range(0, len(outs), _BLOCK):
+        block = slice(first, first + _BLOCK)
+        window, high, low, out = windows[block], highs[block], lows[block], outs[block]
+        for i in range(len(out)):
+            unit = _reinterpret(unit_bits + (np.int64(window[i]) * bin_bits << 52))
+            upper, lower = _to_float(np.int64(high[i])), _to_float(np.int64(low[i]))
+            total = (upper + lower * lower_unit) * unit
+            infinite = np.nan if lower > 0 else np.inf
+            infinite = infinite if upper > 0 else -np.inf
+            total = infinite if window[i] == non_finite else total
+            results[i] = 0.0 if window[i] == EMPTY else total
+        for i in range(len(out)):
+            out[i] = results[i] + out.dtype.type(0)  # a negative underflow becomes +0
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
@@ -168,8 +175,12 @@ def move_up(bins: Bins, window: Tensor) -> None:
 
 
 def add(bins: Bins, terms: Tensor, starts: Tensor) -> None:
-    _add(*_arrays(*bins, terms, starts))
+    if bins.format is COMPACT:
+        _add_compact(*(part.data_ptr() for part in bins), *_arrays(terms, starts))
+    else:
+        _add(*_arrays(*bins, terms, starts))
 
 
 def value(bins: Bins, out: Tensor) -> None:
-    _value(*_arrays(*bins, out))
+    form = bins.format
+    _value(*_arrays(*bins, out), form.bin_bits, form.unit_bits, form.non_finite)

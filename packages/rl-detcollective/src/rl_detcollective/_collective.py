@@ -50,6 +50,8 @@ class DeterministicCollective:
             0, device=default_device(group) if device is None else device
         ).device
         transport = connect(group, self.device, max_size_bytes, timeout, shared_memory)
+        # A collective that is cached for a group must not keep that group alive.
+        self._group_ref = weakref.ref(group) if group and group.size() > 1 else lambda: None
         self.rank = transport.rank
         self.world_size = transport.world_size
         self.transport = transport.name
@@ -171,6 +173,11 @@ class DeterministicCollective:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @property
+    def _group(self) -> dist.ProcessGroup | None:
+        self._usable()
+        return self._group_ref()
 
     def _all_max(self, x: Tensor, label: str = "maximum") -> Tensor:
         return self._call("all_reduce", label, _maximum, x, None, False)

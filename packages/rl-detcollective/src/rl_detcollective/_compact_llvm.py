@@ -35,7 +35,7 @@ def _add(b: Any, term: Any, windows: Any, highs: Any, lows: Any) -> None:
     bits, offset = COMPACT.bin_bits, COMPACT.field_offset - (1023 - 127)
     field = b.and_(b.lshr(b.bitcast(term, ints), every(23)), every(0xFF))
     # A division by `bits`, for numbers this small.
-    needed = b.lshr(b.mul(b.sub(field, every(offset)), every(-(-(1 << 11) // bits))), every(11))
+    needed = b.lshr(b.mul(b.sub(field, every(offset)), every(-(-(1 << 16) // bits))), every(16))
     needed = b.select(b.icmp_signed("==", field, every(0xFF)), every(COMPACT.non_finite), needed)
     old = b.zext(read(b, windows, octets), ints)
     window = larger(larger(needed, every(LOWEST)), old)

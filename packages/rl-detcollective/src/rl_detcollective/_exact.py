@@ -1,54 +1,19 @@
 """A sum whose bits depend on its terms and on nothing else."""
 
-import contextlib
+import itertools
 import math
 import operator
-import threading
-from collections.abc import Iterator, Sequence
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import _bins
-from ._bins import CAPACITY, LARGEST_DIGIT, Bins
+from ._bins import COMPACT, WIDE
 from ._collective import DeterministicCollective, Group, collective_of
-from ._tree import uses_triton
-
-_TERMS_PER_PASS = CAPACITY // 4
-_CARRY_BITS = 32
-_SCATTER_BLOCK = 1 << 18
-# Two arrays at the same offset in their pages contend for the cache, which halves the speed.
-_STAGGER = 264
-
-
-def _kernels(device: torch.device) -> ModuleType:
-    if device.type == "cpu":
-        from . import _bins_numba  # numba is slow to import, and the tree does not need it
-
-        return _bins_numba
-    if uses_triton(device):
-        from . import _triton
-
-        return _triton
-    return _bins
-
-
-def _empty_bins(size: int, device: torch.device) -> Bins:
-    if device.type == "cpu" and size > _STAGGER:
-        # NumPy asks for huge pages, which are faster to touch for the first time.
-        high = torch.from_numpy(np.zeros(size, np.int64))
-        low = torch.from_numpy(np.zeros(size + _STAGGER, np.int64)[_STAGGER:])
-    else:
-        high, low = (torch.zeros(size, dtype=torch.int64, device=device) for _ in range(2))
-    return Bins(torch.zeros(size, dtype=torch.uint8, device=device), high, low)
-
-
-def _largest(bins: Bins) -> int:
-    counts = bins[1:] if bins.window.numel() else ()
-    return max((abs(int(end)) for count in counts for end in count.aminmax()), default=0)
+from ._counts import Counts
+from ._product import api
 
 
 class ExactSum:
@@ -59,23 +24,37 @@ class ExactSum:
     magnitude is `m`. Infinity, NaN and overflow show in `value()`, in their own element.
 
     Threads may add to disjoint rows at once. No other call may overlap another.
+
+    Args:
+        compact: Take 9 bytes an element, not 17, as suits a weight's gradient. Terms are rounded
+            to float32, and the error is within `n * 2**-20 * m`.
+        buffer: A contiguous float32 tensor of this shape, which a compact sum uses for 4 of its
+            9 bytes. `value(out=buffer)` puts the result there, and empties the sum.
     """
 
-    def __init__(self, shape: int | Sequence[int], device: torch.device | str | None = None):
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        device: torch.device | str | None = None,
+        *,
+        compact: bool = False,
+        buffer: Tensor | None = None,
+    ):
         self.shape = torch.Size([shape] if isinstance(shape, int) else shape)
         if any(size < 0 for size in self.shape):
             raise ValueError(f"shape {tuple(self.shape)} has a negative size")
         self.device = torch.empty(0, device=device).device
-        self._kernels = _kernels(self.device)
-        # Later calls may come from threads that are not in inference mode.
-        with torch.inference_mode(False):
-            self._bins = _empty_bins(self.shape.numel(), self.device)
-        # The upper bits of counts that would have overflowed; few sums ever need them.
-        self._carries: Bins | None = None
-        # No count exceeds this many of the largest digit.
-        self._load = 0
-        self._adders = 0
-        self._idle = threading.Condition()
+        self._is_compact, self._buffer = bool(compact), buffer
+        high = None
+        if buffer is not None:
+            kind = self._checked(buffer).dtype, buffer.shape, buffer.is_contiguous()
+            if not compact or kind != (torch.float32, self.shape, True):
+                raise ValueError(
+                    "buffer needs compact=True, and must be a contiguous float32 tensor of shape "
+                    f"{tuple(self.shape)}"
+                )
+            high = buffer.detach().view(-1).view(torch.int32)
+        self._counts = Counts(self.shape.numel(), self.device, COMPACT if compact else WIDE, high)
 
     def add(self, x: Tensor, *, start: int | None = None, rows: Tensor | None = None) -> Self:
         """Add one term: to the whole, to the rows from `start` on, or to the distinct `rows`."""
@@ -91,12 +70,38 @@ class ExactSum:
         starts = self._starts(terms.shape[1:], start, rows)
         if terms.numel() == 0:
             return self
-        narrow = terms.is_floating_point() and terms.dtype != torch.float64
+        narrow = self._is_compact or (terms.is_floating_point() and terms.dtype != torch.float64)
         terms = (terms.float() if narrow else terms.double()).contiguous()
         terms = terms.view(terms.shape[0], starts.shape[0], -1)
-        for part in terms.split(_TERMS_PER_PASS) if terms.shape[0] > _TERMS_PER_PASS else [terms]:
-            with self._room_for(part.shape[0]):
-                self._kernels.add(self._bins, part, starts)
+        counts = self._counts
+        most = counts.format.capacity // 2
+        for part in terms.split(most) if terms.shape[0] > most else [terms]:
+            with counts.room_for(part.shape[0]):
+                counts.kernels.add(counts.bins, part, starts)
+        return self
+
+    def add_products(self, a: Tensor, b: Tensor, bounds: Sequence[int]) -> Self:
+        """Add `matmul(a[:, i:j], b[i:j])` as a term, for each two neighbours i, j in `bounds`.
+
+        For a weight's gradient, `a` is `grad.T`, `b` is the input and `bounds` cuts the tokens into
+        chunks. A compact sum takes them all in one kernel, and no term goes through memory.
+        """
+        rows, inner, columns = api.check_operands(a, b)
+        if (rows, columns) != self.shape:
+            raise ValueError(f"a product of shape {rows, columns} does not fit {tuple(self.shape)}")
+        a, b, edges = self._checked(a).detach(), b.detach(), [operator.index(i) for i in bounds]
+        if edges != sorted(edges) or (edges and not 0 <= edges[0] <= edges[-1] <= inner):
+            raise ValueError(f"bounds must never fall, and must lie from 0 to K = {inner}")
+        edges, counts = sorted(set(edges)) if rows and columns else [], self._counts
+        if not self._is_compact:
+            for first, end in itertools.pairwise(edges):
+                self.add(api.matmul(a[:, first:end], b[first:end]))
+            return self
+        most = counts.format.capacity // 2
+        for first in range(0, len(edges) - 1, most):
+            some = tuple(edges[first : first + most + 1])
+            with counts.room_for(len(some) - 1):
+                api.kernels(self.device).add_products(counts.bins, a, b, some)
         return self
 
     def value(self, *, out: Tensor | None = None) -> Tensor:
@@ -108,38 +113,43 @@ class ExactSum:
         elif out.shape != self.shape:
             raise ValueError(f"out has shape {tuple(out.shape)}, not {tuple(self.shape)}")
         result = out.detach().contiguous()
-        if self._carries is None:
-            self._kernels.value(self._bins, result.view(-1))
-        else:
-            carries = self._carry()
-            for block in _bins.blocks(result.numel()):
-                own, carried = self._bins.select(block), carries.select(block)
-                # Both parts are exact in float64, so this rounds as the whole count would.
-                high = carried.high.double() * 2.0**_CARRY_BITS + own.high.double()
-                low = carried.low.double() * 2.0**_CARRY_BITS + own.low.double()
-                result.view(-1)[block] = _bins.to_float(own.window, high, low, out.dtype)
+        self._counts.value(result.view(-1))
         if not out.is_contiguous():
             out.detach().copy_(result)
+        if self._buffer is not None and out.data_ptr() == self._buffer.data_ptr():
+            self.zero_()
         return out
 
     def zero_(self) -> Self:
         """Forget every term."""
-        self._bins.window.fill_(_bins.EMPTY)
-        self._carries = None
-        self._load = 0
+        self._counts.clear()
         return self
 
-    def all_reduce(self, group: Group = None) -> Self:
-        """Give every member of `group` the terms of all. Reduce over each group once."""
-        collective = collective_of(group, self.device)
-        load = self._prepare_to_merge(collective)
-        window = collective._all_max(self._bins.window)
-        counts = []
-        for bins in self._parts():
-            self._kernels.move_up(bins, window)
-            counts += [bins.high, bins.low]
-        collective.all_reduce(counts, out=counts)
-        self._load = load
+    def all_reduce(self, group: Group = None, *, most_terms: int | None = None) -> Self:
+        """Give every member of `group` the terms of all. Reduce over each group once.
+
+        `most_terms`, the same on every rank, promises that none has added more terms than that.
+        The ranks then need not ask each other, so on CUDA the host does not wait for the device.
+        """
+        self._counts.merge(*self._meet(group, "", most_terms))
+        return self
+
+    def reduce_scatter_(
+        self, sizes: Sequence[int], group: Group = None, *, most_terms: int | None = None
+    ) -> Self:
+        """As `all_reduce`, but rank r keeps only the next `sizes[r]` elements, in flat order.
+
+        Its other elements become empty. So every term is still on exactly one rank, and more may
+        be added and reduced.
+        """
+        sizes = [operator.index(size) for size in sizes]
+        collective, load = self._meet(group, f" in shares of {sizes}", most_terms)
+        if len(sizes) != collective.world_size or min(sizes) < 0 or sum(sizes) != self._counts.size:
+            raise ValueError(
+                f"sizes {sizes} do not share {self._counts.size} elements among "
+                f"{collective.world_size} ranks"
+            )
+        self._counts.merge(collective, load, sizes)
         return self
 
     def reduce_scatter(self, group: Group = None) -> "ExactSum":
@@ -147,33 +157,23 @@ class ExactSum:
 
         The result is a new sum. This one keeps its own terms.
         """
-        collective = collective_of(group, self.device)
-        load = self._prepare_to_merge(collective)
+        collective, load = self._meet(group, "", None)
         ranks = collective.world_size
         if not self.shape or self.shape[0] % ranks:
             raise ValueError(
                 f"shape {tuple(self.shape)} does not split along dimension 0 over {ranks} ranks"
             )
-        share = ExactSum((self.shape[0] // ranks, *self.shape[1:]), self.device)
-        share._load = load
-        if self._carries is not None:
-            share._carry()
-        size, step = share.shape.numel(), max(1, _SCATTER_BLOCK // ranks)
-        window = collective._all_max(self._bins.window).view(ranks, size)
-        # Moving a window up drops bits that this sum still needs, so blocks move in a copy.
-        scratch = _empty_bins(ranks * min(size, step), self.device)
-        for first in range(0, size, step):
-            block = slice(first, first + step)
-            target = window[:, block].contiguous().view(-1)
-            copy = scratch.select(slice(len(target)))
-            for whole, part in zip(self._parts(), share._parts(), strict=True):
-                for copied, source in zip(copy, whole, strict=True):
-                    copied.view(ranks, -1).copy_(source.view(ranks, size)[:, block])
-                self._kernels.move_up(copy, target)
-                part.window[block] = copy.window.view(ranks, -1)[collective.rank]
-                for count, out in zip(copy[1:], part.select(block)[1:], strict=True):
-                    collective.reduce_scatter(count, out=out)
+        shape = (self.shape[0] // ranks, *self.shape[1:])
+        share = ExactSum(shape, self.device, compact=self._is_compact)
+        self._counts.scatter(collective, load, share._counts)
         return share
+
+    def _meet(
+        self, group: Group, how: str, most_terms: int | None
+    ) -> tuple[DeterministicCollective, int]:
+        collective = collective_of(group, self.device)
+        label = f"{'compact ' * self._is_compact}ExactSum{list(self.shape)}{how}"
+        return collective, self._counts.prepare_to_merge(collective, label, most_terms)
 
     def _checked(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
@@ -215,59 +215,4 @@ class ExactSum:
             raise IndexError(
                 f"rows {distinct[0]} to {distinct[-1]} are not all within {self.shape[0]} rows"
             )
-        return rows.to(self.device, torch.int64) * width
-
-    def _parts(self) -> list[Bins]:
-        return [self._bins] if self._carries is None else [self._bins, self._carries]
-
-    @contextlib.contextmanager
-    def _room_for(self, terms: int) -> Iterator[None]:
-        with self._idle:
-            while self._load + terms > CAPACITY:
-                if self._adders:
-                    self._idle.wait()
-                else:
-                    self._limit_load(CAPACITY // 2)
-            self._load += terms
-            self._adders += 1
-        try:
-            yield
-        finally:
-            with self._idle:
-                self._adders -= 1
-                self._idle.notify_all()
-
-    def _limit_load(self, limit: int) -> None:
-        if self._load <= limit:
-            return
-        # The load assumes the worst of every term, so look at the counts before paying for carries.
-        self._kernels.move_up(self._bins, self._bins.window.clone())
-        self._load = _largest(self._bins) // LARGEST_DIGIT + 1
-        if self._load > limit:
-            self._carry()
-
-    def _carry(self) -> Bins:
-        if self._carries is None:
-            with torch.inference_mode(False):
-                self._carries = _empty_bins(self.shape.numel(), self.device)
-        window = self._bins.window.clone()
-        for bins in self._parts():
-            self._kernels.move_up(bins, window)
-        for count, carry in zip(self._bins[1:], self._carries[1:], strict=True):
-            for block in _bins.blocks(len(count)):
-                carry[block].add_(count[block] >> _CARRY_BITS)
-            count &= (1 << _CARRY_BITS) - 1
-        self._load = 1
-        return self._carries
-
-    def _prepare_to_merge(self, collective: DeterministicCollective) -> int:
-        """Make the ranks' counts safe to add up, and return the load of their total."""
-        self._limit_load(CAPACITY // collective.world_size)
-        carried = -1 if self._carries is None else _largest(self._carry())
-        status = torch.tensor([self._load, carried], device=self.device)
-        load, carried = collective._all_max(status, f"ExactSum{list(self.shape)}").tolist()
-        if carried * collective.world_size >= 1 << 62:
-            raise OverflowError("the sum would hold more than 2**47 terms, which is its limit")
-        if carried >= 0:
-            self._carry()
-        return load * collective.world_size
+        return (rows.long() * width).to(self.device, non_blocking=rows.is_cpu)

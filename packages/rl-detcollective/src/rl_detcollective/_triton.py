@@ -1,4 +1,4 @@
-"""CUDA kernels: the tree of one piece, and `ExactSum`'s addition, each in a single pass."""
+"""The tree of one piece on CUDA, in a single pass."""
 
 from collections.abc import Sequence
 
@@ -7,21 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import _bins
-from ._bins import Bins, move_up, value
-
-__all__ = ["add", "add_tree", "move_up", "value"]
-
 _BLOCK = 1024
-
-BIN_BITS = tl.constexpr(_bins.BIN_BITS)
-FIELD_OFFSET = tl.constexpr(_bins.FIELD_OFFSET)
-LOWEST = tl.constexpr(_bins.LOWEST)
-HIGHEST = tl.constexpr(_bins.HIGHEST)
-NON_FINITE = tl.constexpr(_bins.NON_FINITE)
-ROUNDER_BITS = tl.constexpr(_bins.ROUNDER_BITS)
-WINDOW_STEP = tl.constexpr(_bins.WINDOW_STEP)
-INFINITY_BITS = tl.constexpr(0x7FF << 52)
 
 
 @triton.jit
@@ -97,59 +83,4 @@ def add_tree(leaves: Sequence[Tensor], out: Tensor, accumulate_float32: bool) ->
     with torch.cuda.device_of(out):
         tree_kernel[(triton.cdiv(out.numel(), _BLOCK),)](
             tuple(leaves), out, out.numel(), span, kind, accumulate_float32, _BLOCK
-        )
-
-
-@triton.jit(do_not_specialize=["count"])
-def bins_kernel(
-    windows: tl.tensor,
-    highs: tl.tensor,
-    lows: tl.tensor,
-    terms: tl.tensor,
-    starts: tl.tensor,
-    count: tl.tensor,
-    size: tl.tensor,
-    width: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    mask = offsets < size
-    index = tl.load(starts + offsets // width, mask) + offsets % width
-    window = tl.load(windows + index, mask).to(tl.int64)
-    high = tl.load(highs + index, mask)
-    low = tl.load(lows + index, mask)
-    while count > 0:
-        term = tl.load(terms + offsets, mask).to(tl.float64)
-        bits = term.to(tl.int64, bitcast=True)
-        magnitude = bits & 0x7FFF_FFFF_FFFF_FFFF
-        needed = tl.maximum((magnitude >> 52) - FIELD_OFFSET, LOWEST * BIN_BITS) // BIN_BITS
-        infinite = needed > HIGHEST
-        new = tl.maximum(tl.where(infinite, NON_FINITE, needed), window)
-        low = tl.where(new == window, low, tl.where(new == window + 1, high, 0))
-        high = tl.where(new == window, high, 0)
-        window = new
-
-        high_rounder = window * WINDOW_STEP + ROUNDER_BITS
-        low_rounder = high_rounder - WINDOW_STEP
-        rounded = term + high_rounder.to(tl.float64, bitcast=True)
-        rest = term - (rounded - high_rounder.to(tl.float64, bitcast=True))
-        rest += low_rounder.to(tl.float64, bitcast=True)
-        nan = magnitude > INFINITY_BITS
-        positive = (infinite & (nan | (bits >= 0))).to(tl.int64)
-        negative = (infinite & (nan | (bits < 0))).to(tl.int64)
-        finite = window != NON_FINITE
-        high += tl.where(finite, rounded.to(tl.int64, bitcast=True) - high_rounder, positive)
-        low += tl.where(finite, rest.to(tl.int64, bitcast=True) - low_rounder, negative)
-        offsets += size
-        count -= 1
-    tl.store(windows + index, window, mask)
-    tl.store(highs + index, high, mask)
-    tl.store(lows + index, low, mask)
-
-
-def add(bins: Bins, terms: Tensor, starts: Tensor) -> None:
-    count, runs, width = terms.shape
-    with torch.cuda.device_of(terms):
-        bins_kernel[(triton.cdiv(runs * width, _BLOCK),)](
-            *bins, terms, starts, count, runs * width, width, _BLOCK
         )

@@ -1,5 +1,7 @@
 """`matmul`, its checks and its gradient."""
 
+import contextlib
+import fcntl
 import functools
 from types import ModuleType
 from typing import Any
@@ -38,7 +40,11 @@ def matmul(
     if out is None:
         # Naming the dtype costs microseconds, which count when decoding.
         is_float32 = a.dtype is torch.float32
-        out = a.new_empty(rows, columns) if is_float32 else a.new_empty(rows, columns, dtype=torch.float32)
+        out = (
+            a.new_empty(rows, columns)
+            if is_float32
+            else a.new_empty(rows, columns, dtype=torch.float32)
+        )
         result = out
     else:
         _check_out(out, a, (rows, columns))
@@ -57,7 +63,7 @@ def matmul(
 def check_operands(a: Tensor, b: Tensor) -> tuple[int, int, int]:
     """M, K and N."""
     for x in (a, b):
-        if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided:
+        if not _is_plain(x):
             raise TypeError(f"the operands must be plain dense tensors, not {type(x).__name__}")
         if x.dtype not in _OPERANDS:
             raise TypeError(f"the operands must be float32 or bfloat16, not {x.dtype}")
@@ -73,8 +79,11 @@ def check_operands(a: Tensor, b: Tensor) -> tuple[int, int, int]:
 def kernels(device: torch.device) -> ModuleType:
     """Imported at first use, since numba and Triton are slow to import."""
     if device.type == "cpu":
-        from . import cpu
-
+        # Ranks take turns, so that one compiles the kernel and the others find it in the cache.
+        with open(__file__, "rb") as lock:
+            with contextlib.suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            from . import cpu
         return cpu
     if uses_triton(device):
         from . import cuda
@@ -83,8 +92,14 @@ def kernels(device: torch.device) -> ModuleType:
     raise ValueError(f"a product in a fixed order needs a CPU, or CUDA with Triton, not {device}")
 
 
+def _is_plain(x: Any) -> bool:
+    """Whether it has memory of its own to point to, unlike a sparse tensor or a `DTensor`."""
+    is_tensor = isinstance(x, Tensor) and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_tensor and x.layout is torch.strided
+
+
 def _check_out(out: Tensor, a: Tensor, shape: tuple[int, int]) -> None:
-    if type(out) is not Tensor or out.dtype != torch.float32:
+    if not _is_plain(out) or out.dtype != torch.float32:
         raise TypeError(f"out must be a float32 tensor, not {getattr(out, 'dtype', type(out))}")
     if out.shape != shape or out.device != a.device:
         raise ValueError(

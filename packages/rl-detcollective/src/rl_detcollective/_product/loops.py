@@ -1,4 +1,4 @@
-"""What each CPU thread does for a product: pack the operands, and walk the tiles.
+"""What each CPU thread does for a product: pack the operands, then walk the tiles.
 
 numba's disk cache watches this file only: edit it too after changing what it imports.
 """
@@ -138,7 +138,11 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
                     elif peek(steps[1] - _STEP_BYTES, _FINISHES):
                         prefetch(job.out + line)
             for step in range(steps[0], steps[1], _STEP_BYTES):
-                offset, length, merges = peek(step, _OFFSET), peek(step, _LENGTH), peek(step, _MERGES)
+                offset, length, merges = (
+                    peek(step, _OFFSET),
+                    peek(step, _LENGTH),
+                    peek(step, _MERGES),
+                )
                 left = job.left + row * job.left_row + peek(step, _FIRST) * job.left_k
                 ahead = panel, 0, 0, 0
                 if job.left_k != job.left_size:
