@@ -1,24 +1,108 @@
-"""The cost of exact mode: a GRPO update on samples of about 1,000 tokens, with and without it."""
+"""The cost of exact mode: a GRPO update with and without it, in time and in peak memory.
+
+Each mode has a process of its own. They take turns, and each one's best update counts.
+"""
 
 import argparse
+import contextlib
+import functools
+import random
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
-from workloads import in_new_process, make_samples, time_updates
+from workloads import MODEL, peak_memory
+
+from rl_megatron import Sample
+
+LENGTHS = {
+    "2 samples of about 1,000 tokens": [980, 1040],
+    "12 samples of 30 to 600 tokens": [30, 40, 52, 68, 90, 117, 154, 202, 265, 348, 457, 600],
+}
 
 
-def main() -> None:
+def samples_of(lengths, scale):
+    """They share nothing, so neither mode can save a token. A tenth of each is its prompt."""
+    rng, samples = random.Random(0), []
+    for index, length in enumerate(length // scale for length in lengths):
+        tokens = [index, *rng.choices(range(20, 900), k=length - 1)]
+        samples.append(Sample(tokens, length * 9 // 10, rng.random(), index // 2))
+    return samples
+
+
+@functools.cache
+def trainer(model, dtype, exact, dp):
+    from rl_megatron._dist.quiet import quiet_libraries
+
+    quiet_libraries()
+    from rl_megatron import Trainer, TrainerConfig
+
+    layout = {"dp": dp, "distributed_optimizer": dp > 1}
+    return Trainer(TrainerConfig(model=model, dtype=dtype, exact=exact, layout=layout))
+
+
+def update(settings, samples):
+    own, start = trainer(*settings), time.perf_counter()
+    own.update(samples)
+    return time.perf_counter() - start
+
+
+def on_one_rank(options, scale):
+    best = {name: [float("inf")] * 2 for name in LENGTHS}
+    with contextlib.ExitStack() as stack:
+        modes = [
+            (
+                stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))),
+                (options.model, options.dtype, exact, 1),
+            )
+            for exact in (False, True)
+        ]
+        # This loads the kernels, and touches the optimizer's memory.
+        for started in [pool.submit(update, mode, samples_of([40, 40], 1)) for pool, mode in modes]:
+            started.result()
+        for _ in range(options.updates):
+            for name, lengths in LENGTHS.items():
+                for index, (pool, mode) in enumerate(modes):
+                    seconds = pool.submit(update, mode, samples_of(lengths, scale)).result()
+                    best[name][index] = min(best[name][index], seconds)
+        peaks = [pool.submit(peak_memory).result() for pool, _ in modes]
+    return {f"{name}, s": times for name, times in best.items()} | {"Peak memory, GiB": peaks}
+
+
+def peak_of_a_rank(settings, samples):
+    update(settings, samples_of([8, 8], 1))
+    update(settings, samples)
+    return peak_memory()
+
+
+def sharded(options, scale):
+    import torch
+
+    from rl_testing import run_ranks
+
+    backend, peaks = "nccl" if torch.cuda.is_available() else "gloo", []
+    samples = samples_of([1000] * options.dp, scale)
+    for exact in (False, True):
+        arguments = (options.model, options.dtype, exact, options.dp), samples
+        found = run_ranks(peak_of_a_rank, options.dp, args=arguments, backend=backend, timeout=900)
+        peaks.append(max(found))
+    return {f"Peak memory of a rank at DP {options.dp}, GiB": peaks}
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--updates", type=int, default=2)
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--updates", type=int, default=2)
+    parser.add_argument(
+        "--dp", type=int, default=1, help="above 1: only the memory, with the distributed optimizer"
+    )
+    parser.add_argument("--quick", action="store_true", help="an eighth of the tokens")
     options = parser.parse_args()
-    samples, default = make_samples([880, 940, 905, 860], prompt_length=100, group_size=2), None
-    for name in ("default", "exact"):
-        settings = {"exact": name == "exact", "dtype": options.dtype}
-        found = in_new_process(time_updates, samples, options.updates, settings)
-        default = default or found
-        print(
-            f"{name:8} {found['seconds']:6.2f} s  {found['seconds'] / default['seconds']:.2f}x  "
-            f"peak {found['peak']:.2f} GiB  gradient norm {found['grad_norm']:.6f}"
-        )
+    rows = (on_one_rank if options.dp == 1 else sharded)(options, 8 if options.quick else 1)
+    print("| | default | exact | ratio |\n| --- | --- | --- | --- |")
+    for name, (default, exact) in rows.items():
+        print(f"| {name} | {default:.2f} | {exact:.2f} | {exact / default:.2f} |")
 
 
 if __name__ == "__main__":

@@ -32,11 +32,14 @@ def in_new_process(work: Callable[..., dict], *arguments: object) -> dict:
 
 
 def _with_peak(work: Callable[..., dict], *arguments: object) -> dict:
+    return work(*arguments) | {"peak": peak_memory()}
+
+
+def peak_memory() -> float:
     import torch
 
-    results = work(*arguments)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return results | {"peak": (torch.cuda.max_memory_allocated() or resident) / 2**30}
+    return (torch.cuda.max_memory_allocated() or resident) / 2**30
 
 
 def time_updates(samples: list[Sample], updates: int, settings: dict) -> dict:

@@ -15,7 +15,6 @@ with without_notices(), contextlib.ExitStack() as _stack:
     from megatron.core.distributed import (
         DistributedDataParallel,
         DistributedDataParallelConfig,
-        finalize_model_grads,
     )
     from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
     from megatron.core.models.gpt import GPTModel
@@ -45,7 +44,6 @@ __all__ = [
     "TransformerConfig",
     "TransformerLayer",
     "TransformerLayerSubmodules",
-    "finalize_model_grads",
     "get_bias_dropout_add",
     "get_forward_backward_func",
     "get_megatron_optimizer",

@@ -49,6 +49,7 @@ def join(layout: Layout) -> Ranks:
     check_world_size(layout, dist.get_world_size())
     cpu.adapt_megatron()
     cpu.keep_freed_memory()
+    on_gpu = torch.cuda.is_available()
     if not parallel_state.model_parallel_is_initialized():
         with without_stdout(), without_notices():
             parallel_state.initialize_model_parallel(
@@ -58,8 +59,9 @@ def join(layout: Layout) -> Ranks:
                 context_parallel_size=layout.cp,
                 distributed_timeout_minutes=group_timeout().total_seconds() / 60,
             )
-        tensor_parallel.model_parallel_cuda_manual_seed(0)
-    on_gpu = torch.cuda.is_available()
+        # Megatron's own generators need a seed, and giving it would reseed the caller's too.
+        with torch.random.fork_rng([torch.cuda.current_device()] if on_gpu else []):
+            tensor_parallel.model_parallel_cuda_manual_seed(0)
     ranks = Ranks(
         device=torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"),
         dp=parallel_state.get_data_parallel_group(),

@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rl_detcollective import matmul
 from rl_megatron._batch.micro_batch import MicroBatch
 from rl_megatron._config import TrainerConfig
 from rl_megatron._dist.agree import together
@@ -17,17 +16,18 @@ from rl_megatron._dist.megatron import (
     get_forward_backward_func,
     tensor_parallel,
 )
+from rl_megatron._dist.notices import warn_once
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families.spec import ModelSpec
+from rl_megatron._learner.gradients import GradientReducer
 from rl_megatron._learner.optimizer import ShardedAdam
-from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix
+from rl_megatron._model.arithmetic import Arithmetic, Chunks
 from rl_megatron._model.build import build_stages
 from rl_megatron._model.exact import ExactArithmetic
 from rl_megatron._model.hf_files import load_weights
 from rl_megatron._model.layers import Context, Row
 from rl_megatron._model.rotary import Rotary
 from rl_megatron._model.weights import map_weights
-from rl_ppo_fused import FixedOrder
 
 # From a micro-batch and its trained tokens' outputs, on the last stage, to their summed loss.
 Finish = Callable[[MicroBatch, Tensor], Tensor | None]
@@ -57,6 +57,8 @@ class Network:
             if config.exact
             else Arithmetic(ranks)
         )
+        if ranks.device.type == "cuda" and config.dtype == "float32":
+            warn_once('float32 products use no tensor cores; dtype = "bfloat16" is far faster')
         self._context = Context(self.math, ranks.device)
         self._rotary = Rotary(spec, ranks.device)
         self.stages = build_stages(spec, config, ranks, self._context, critic=critic)
@@ -77,13 +79,10 @@ class Network:
 
     def head(self, trained_bounds: Sequence[int]) -> dict[str, Any]:
         """The output layer, as rl-ppo-fused's `weight`, `group` and `order`."""
-        weight, order = self.stages[-1].shared_embedding_or_output_weight(), None
+        weight = self.stages[-1].shared_embedding_or_output_weight()
         if not self.spec.tied:
             weight = self.stages[-1].output_layer.weight
-        if isinstance(math := self.math, ExactArithmetic):
-            total = math.total(Matrix(weight)) if torch.is_grad_enabled() else None
-            add = None if total is None else lambda row, term: total.add(term, start=row)
-            order = FixedOrder(trained_bounds, self.spec.leaves, add, product=matmul)
+        order = self.math.head_order(weight, trained_bounds)
         return {"weight": weight, "group": self.ranks.tp, "order": order}
 
     def head_arguments(self, batch: MicroBatch) -> dict[str, Any]:
@@ -139,19 +138,21 @@ class TrainedNetwork(Network):
         ]
         lr = config.optimizer.critic_lr if critic else config.optimizer.lr
         self.optimizer = ShardedAdam(self._scheduled, self.weights, self.math, config, lr)
+        self._reducer = GradientReducer(
+            self.weights, self.math, ranks, sharded=self.optimizer.is_sharded
+        )
         self.has_gradients = False
 
     def accumulate(self, micro_batches: Sequence[MicroBatch], finish: Finish) -> None:
         """Add the gradient of this rank's summed losses to those since the last `step`."""
-        if not self.has_gradients:
-            for stage in self._scheduled:
-                stage.zero_grad_buffer()
-            self.has_gradients = True
-        with torch.enable_grad():
+        is_first, self.has_gradients = not self.has_gradients, True
+        for stage in self._scheduled if is_first else ():
+            stage.zero_grad_buffer()
+        with self._reducer.during_pass(micro_batches, is_first=is_first), torch.enable_grad():
             self._run_schedule(micro_batches, finish, forward_only=False)
 
     def step(self) -> float:
         """One optimizer step on the sum of all ranks' gradients. Returns that sum's norm."""
         self.has_gradients = False
-        self.math.finish_gradients(self._scheduled, self.weights)
+        self._reducer.finish()
         return self.optimizer.step()

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from rl_megatron._config import TrainerConfig
 from rl_megatron._dist import cpu
 from rl_megatron._dist.megatron import OptimizerConfig, get_megatron_optimizer
+from rl_megatron._model import kernels
 from rl_megatron._model.arithmetic import Arithmetic, main_grad
 from rl_megatron._model.weights import Weight
 
@@ -79,12 +79,11 @@ class ShardedAdam:
         norm, settings = self._arithmetic.gradient_norm(self._weights), self._settings
         if not math.isfinite(norm):
             return norm
-        if 0 < settings.max_grad_norm < norm + 1e-6:
-            for shard in self.shards:
-                shard.grad.mul_(settings.max_grad_norm / (norm + 1e-6))
+        is_clipped = 0 < settings.max_grad_norm < norm + 1e-6
         self.steps += 1
         for adam in self._adams:
             adam.steps = self.steps
+            adam.grad_scale = settings.max_grad_norm / (norm + 1e-6) if is_clipped else 1.0
             adam.lr = self._lr * min(1, self.steps / max(1, settings.warmup_steps))
         self._megatron.step_with_ready_grads()
         return norm
@@ -114,45 +113,23 @@ def _shard(weight: Weight, span: slice) -> Shard:
 class _Adam:
     def __init__(self, shards: Sequence[Shard], param_groups: Any, config: TrainerConfig) -> None:
         self._shards = [shard for shard in shards if len(shard.master)]
-        self._settings, self._exact = config.optimizer, config.exact
+        self._settings = config.optimizer
         self.param_groups = param_groups
-        self.steps, self.lr = 0, 0.0
+        self.steps, self.lr, self.grad_scale = 0, 0.0, 1.0
 
     def step(self) -> None:
-        update = self._update_exactly if self._exact else self._update_fused
-        for is_matrix, decay in ((True, self._settings.weight_decay), (False, 0.0)):
-            update([s for s in self._shards if (s.weight.param.dim() == 2) == is_matrix], decay)
-
-    def _update_fused(self, shards: list[Shard], decay: float) -> None:
-        masters = [shard.master for shard in shards]
-        adamw(
-            masters,
-            [shard.grad for shard in shards],
-            [shard.exp_avg for shard in shards],
-            [shard.exp_avg_sq for shard in shards],
-            [],
-            [master.new_full((), self.steps - 1) for master in masters],
-            fused=True,
-            amsgrad=False,
-            beta1=self._settings.betas[0],
-            beta2=self._settings.betas[1],
-            lr=self.lr,
-            weight_decay=decay,
-            eps=self._settings.eps,
-            maximize=False,
-        )
-
-    def _update_exactly(self, shards: list[Shard], decay: float) -> None:
-        """One rounding an operation. Fused kernels round a shard's tail unlike its body."""
-        beta1, beta2 = self._settings.betas
-        rate, unbias = self.lr / (1 - beta1**self.steps), (1 - beta2**self.steps) ** -0.5
-        for shard in shards:
-            size = 1 << (26 if shard.master.is_cuda else 18)  # pieces that stay in a CPU's cache
-            tensors = (shard.master, shard.grad, shard.exp_avg, shard.exp_avg_sq)
-            for master, grad, mean, square in zip(*(t.split(size) for t in tensors), strict=True):
-                mean.mul_(beta1).add_(grad * (1 - beta1))
-                square.mul_(beta2).add_((grad * grad).mul_(1 - beta2))
-                change = square.sqrt().mul_(unbias).add_(self._settings.eps)
-                if decay:
-                    master.mul_(1 - self.lr * decay)
-                master.sub_(torch.div(mean, change, out=change).mul_(rate))
+        beta1, beta2 = map(float, self._settings.betas)
+        for shard in self._shards:
+            decay = self._settings.weight_decay if shard.weight.param.dim() == 2 else 0.0
+            step = kernels.AdamStep(
+                grad_scale=self.grad_scale,
+                beta1=beta1,
+                gain1=1 - beta1,
+                beta2=beta2,
+                gain2=1 - beta2,
+                rate=self.lr / (1 - beta1**self.steps),
+                unbias=(1 - beta2**self.steps) ** -0.5,
+                eps=float(self._settings.eps),
+                keep=1.0 - self.lr * decay,
+            )
+            kernels.adam(shard.master, shard.grad, shard.exp_avg, shard.exp_avg_sq, step)

@@ -5,7 +5,7 @@ weight-sized temporary.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rl_detcollective import matmul
-from rl_megatron._dist.megatron import finalize_model_grads
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._model.weights import Weight
+from rl_ppo_fused import FixedOrder
 
 Chunks = Sequence[slice]
 # Up to this many rows, as in decoding, `matmul` is faster than a CPU's BLAS.
@@ -44,8 +44,11 @@ def widened(x: Tensor) -> Tensor:
     return x if x.is_cuda else x.float()
 
 
-def product32(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
+def owned_gradients(weights: Sequence[Weight], ranks: Ranks) -> list[Tensor]:
+    """Flat pieces that, over all ranks, hold each element of the summed gradient once."""
+    counted = (weight for weight in weights if weight.is_counted_here(ranks))
+    pieces = (main_grad(weight.param).view(-1)[weight.owned] for weight in counted)
+    return [piece for piece in pieces if len(piece)]
 
 
 def _as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -57,12 +60,20 @@ class Arithmetic:
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
+        # Told of each weight whose gradient has had one more micro-batch's product added.
+        self.after_product: Callable[[nn.Parameter], None] = lambda _: None
 
     def product(self, a: Tensor, b: Tensor, parts: int = 0) -> Tensor:
         """`a @ b`, perhaps in float32. With `parts`, TP has cut the inner sum."""
         if a.is_cpu and len(a) <= _FEW_ROWS:
             return matmul(a, b)
         return widened(a) @ widened(b)
+
+    def head_order(self, weight: nn.Parameter, bounds: Sequence[int]) -> FixedOrder | None:
+        """How rl-ppo-fused is to take the output layer's sums. The sampler gives no bounds."""
+        if weight.is_cpu and not bounds:
+            return FixedOrder((), self.ranks.tp.size(), product=matmul)
+        return None
 
     def expand(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`[tokens, whole]` to this rank's `[tokens, split]`."""
@@ -77,11 +88,15 @@ class Arithmetic:
     def add_product(self, matrix: Matrix, split: Tensor, whole: Tensor, chunks: Chunks) -> None:
         """Add `split.T @ whole` to the weight's gradient."""
         left, right = (whole, split) if matrix.split_dim else (split, whole)
-        left, right, grad = widened(left).T, widened(right), main_grad(matrix.param)
+        self.add_outer(matrix.param, left, right, chunks)
+        self.after_product(matrix.param)
+
+    def add_outer(self, param: nn.Parameter, left: Tensor, right: Tensor, chunks: Chunks) -> None:
+        left, right, grad = widened(left).T, widened(right), main_grad(param)
         if left.dtype == grad.dtype:
             grad.addmm_(left, right)
         else:
-            grad.add_(product32(left, right))
+            torch.addmm(grad, left, right, out_dtype=grad.dtype, out=grad)
 
     def add_rows(self, param: nn.Parameter, terms: Tensor) -> None:
         """Add each row of `terms` to a vector's gradient."""
@@ -89,8 +104,9 @@ class Arithmetic:
 
     def add_lookups(self, param: nn.Parameter, rows: Tensor, terms: Tensor, chunks: Chunks) -> None:
         """Add each term to its row of an embedding's gradient, if this rank holds that row."""
-        held = (rows >= 0) & (rows < len(param))
-        main_grad(param).index_add_(0, rows[held], terms[held].float())
+        nearest = rows.clamp(0, len(param) - 1)
+        held = terms.float().masked_fill((nearest != rows)[:, None], 0)
+        main_grad(param).index_add_(0, nearest, held)
 
     def gather_tokens(self, share: Tensor) -> Tensor:
         if (size := self.ranks.tp.size()) == 1:
@@ -107,17 +123,36 @@ class Arithmetic:
         dist.reduce_scatter_tensor(share, partial.contiguous(), group=self.ranks.tp)
         return share
 
-    def finish_gradients(self, stages: Sequence[nn.Module], weights: Sequence[Weight]) -> None:
-        """Add up the ranks' gradients. With no token count, Megatron divides by nothing."""
-        finalize_model_grads(list(stages), None)
+    def reduce(
+        self,
+        weight: Weight,
+        group: dist.ProcessGroup,
+        sizes: Sequence[int] | None = None,
+        most_terms: int | None = None,
+    ) -> None:
+        """Add up the group's gradients. With `sizes`, each rank gets only its share of elements."""
+        grad = main_grad(weight.param).view(-1)
+        if sizes is None:
+            dist.all_reduce(grad, group=group)
+            return
+        for rank, share in enumerate(grad.split(list(sizes))):
+            if len(share):
+                dist.reduce(share, group=group, group_dst=rank)
+
+    def keep_owned(self, weight: Weight) -> None:
+        """After `reduce` over the replicas, forget the elements that another of them owns."""
+        grad = main_grad(weight.param).view(-1)
+        grad[: weight.owned.start] = grad[weight.owned.stop :] = 0
+
+    def settle(self, weight: Weight) -> None:
+        """Leave the gradient in `main_grad`, as float32."""
+        return
 
     def gradient_norm(self, weights: Sequence[Weight]) -> float:
         total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
-        for weight in weights:
-            if weight.is_counted_here(self.ranks):
-                owned = main_grad(weight.param).view(-1)[weight.owned]
-                # One long float32 sum, as in Megatron's own norm, loses several digits on a CPU.
-                for piece in owned.split(1 << (26 if owned.is_cuda else 16)):
-                    total += piece @ piece
+        for owned in owned_gradients(weights, self.ranks):
+            # One long float32 sum, as in Megatron's own norm, loses several digits on a CPU.
+            for piece in owned.split(1 << (26 if owned.is_cuda else 16)):
+                total += piece @ piece
         dist.all_reduce(total)
         return math.sqrt(total.item())

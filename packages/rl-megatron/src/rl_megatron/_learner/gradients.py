@@ -1,0 +1,103 @@
+"""Adding up the ranks' gradients, each weight's as soon as the backward pass has finished it."""
+
+import contextlib
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from rl_megatron._batch.micro_batch import MicroBatch
+from rl_megatron._dist.ranks import Ranks
+from rl_megatron._model.arithmetic import Arithmetic
+from rl_megatron._model.weights import Weight
+
+
+class GradientReducer:
+    """Every pass reduces the matrices' gradients over the replicas; `finish` reduces the rest.
+
+    Before a further pass, each replica forgets the elements that it does not own. So the ranks'
+    gradients always add up to the whole, however many passes there are.
+    """
+
+    def __init__(
+        self, weights: Sequence[Weight], math: Arithmetic, ranks: Ranks, *, sharded: bool
+    ) -> None:
+        self._weights, self._math, self._ranks = weights, math, ranks
+        self._sizes = _owned_sizes(weights, ranks) if sharded else {}
+        # In the order of the backward pass, which is the same on all replicas.
+        self._early = [weight for weight in reversed(weights) if self._is_early(weight)]
+        self._waiting: deque[Weight] = deque()
+        self._to_come: Counter[nn.Parameter] = Counter()
+        self._most_terms = 0
+        on_gpu = ranks.device.type == "cuda" and self._early
+        self._stream = torch.cuda.Stream(ranks.device) if on_gpu else None
+
+    @contextlib.contextmanager
+    def during_pass(self, micro_batches: Sequence[MicroBatch], *, is_first: bool) -> Iterator[None]:
+        if not self._early:
+            yield
+            return
+        for weight in () if is_first else self._early:
+            self._math.keep_owned(weight)
+        if self._math.exact_chunk is not None:
+            earlier = 0 if is_first else self._most_terms * self._ranks.replicas.size()
+            self._most_terms = earlier + self._count_terms(micro_batches)
+        self._waiting = deque(self._early)
+        self._to_come = Counter({weight.param: len(micro_batches) for weight in self._early})
+        self._math.after_product = self._count_product
+        yield
+        self._reduce_up_to(None)
+        if self._stream is not None:
+            torch.cuda.current_stream(self._ranks.device).wait_stream(self._stream)
+
+    def finish(self) -> None:
+        """Leave the whole gradient in the owned part of each `main_grad`."""
+        ranks, math = self._ranks, self._math
+        # The tied embedding goes last, so that stages wait for each other only once they are done.
+        for weight in sorted(self._weights, key=lambda weight: weight.is_tied_across_stages):
+            if weight.has_partial_gradient and ranks.tp.size() > 1:
+                math.reduce(weight, ranks.tp)
+            if weight.is_tied_across_stages and ranks.embedding is not None:
+                math.reduce(weight, ranks.embedding)
+            if ranks.replicas.size() > 1 and not self._is_early(weight):
+                math.reduce(weight, ranks.replicas, self._sizes.get(weight.param))
+            math.settle(weight)
+
+    def _is_early(self, weight: Weight) -> bool:
+        is_own_sum = not (weight.has_partial_gradient or weight.is_tied_across_stages)
+        return self._ranks.replicas.size() > 1 and is_own_sum and weight.param.dim() == 2
+
+    def _count_terms(self, micro_batches: Sequence[MicroBatch]) -> int:
+        """The most terms that this pass adds to one matrix on any replica, a tied one included."""
+        terms = sum(len(batch.chunks) + len(batch.trained_bounds) for batch in micro_batches)
+        most = torch.tensor(terms, device=self._ranks.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX, self._ranks.replicas)
+        return int(most)
+
+    def _count_product(self, param: nn.Parameter) -> None:
+        self._to_come[param] -= 1
+        if self._to_come[param] == 0:
+            self._reduce_up_to(param)
+
+    def _reduce_up_to(self, last: nn.Parameter | None) -> None:
+        """On CUDA this only queues the work, on a stream beside the backward pass."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._ranks.device))
+        with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            while self._waiting:
+                weight = self._waiting.popleft()
+                sizes = self._sizes.get(weight.param)
+                self._math.reduce(weight, self._ranks.replicas, sizes, self._most_terms)
+                if weight.param is last:
+                    return
+
+
+def _owned_sizes(weights: Sequence[Weight], ranks: Ranks) -> dict[nn.Parameter, Sequence[int]]:
+    """How many of each parameter's elements each replica owns. They lie in the replicas' order."""
+    everyone: list[Any] = [None] * ranks.replicas.size()
+    own = [weight.owned.stop - weight.owned.start for weight in weights]
+    dist.all_gather_object(everyone, own, ranks.replicas)
+    return dict(zip((weight.param for weight in weights), zip(*everyone, strict=True), strict=True))
