@@ -21,7 +21,7 @@ def gym():
     return pytest.importorskip("reasoning_gym")
 
 
-@pytest.mark.parametrize("name", ["basic_arithmetic", "word_sorting", "graph_color"])
+@pytest.mark.parametrize("name", ["basic_arithmetic", "rearc", "graph_color"])
 def test_reasoning_gym_scores_as_it_does_itself(gym, tmp_path, name):
     write_prompts(tmp_path / "p.jsonl", name, size=3, seed=1)
     prompts, task = read_prompts(tmp_path / "p.jsonl"), Task(SCORE)
@@ -34,6 +34,12 @@ def test_reasoning_gym_scores_as_it_does_itself(gym, tmp_path, name):
         assert prompt.content == entry["question"]
         wrong = [dataset.score_answer(text, entry) for text in ("", "no")]
         assert task.score(prompt, texts) == [1, 1, *wrong]
+
+
+def test_an_answer_that_the_task_cannot_read_scores_0(gym, tmp_path):
+    write_prompts(tmp_path / "p.jsonl", "prime_factorization", size=1, seed=3)
+    [prompt] = read_prompts(tmp_path / "p.jsonl")
+    assert Task(SCORE).score(prompt, ["no", prompt.label]) == [0, 1]
 
 
 def test_every_task_whose_scoring_evaluates_the_answer_is_refused(gym):

@@ -187,13 +187,17 @@ def test_a_plain_reward_has_the_main_thread_wherever_the_loop_is():
             jobs.put((future := Future(), function, arguments))
             return future
 
-    def sample():
-        episodes.extend(play(Task(with_an_alarm), script(), main_thread=MainThread()))
+    async def needs_no_main_thread(response):
+        return 0
 
-    (thread := threading.Thread(target=sample)).start()
+    def sample():
+        task = Task([needs_no_main_thread, with_an_alarm])
+        episodes.extend(play(task, script(), main_thread=MainThread()))
+
+    (thread := threading.Thread(target=sample, daemon=True)).start()
     future, function, arguments = jobs.get(timeout=20)
     future.set_result(function(*arguments))
-    thread.join()
+    thread.join(20)
     assert episodes[0].reward == 1
 
 

@@ -83,6 +83,8 @@ def test_regex(pattern, label, response, score):
         (42, r"<answer>It is 42</answer> after 3 tries", 1),
         (r"2\sqrt{3}", r"\boxed{2} <answer>\sqrt{12}</answer>", 1),
         (42, "\\boxed{42}. This answer is right in 3 ways.\n#### 1. Check", 1),
+        (r"2\sqrt{3}", "Answer: 2\\sqrt{3}.\nDone", 1),
+        (2, r"Answer: 2\sqrt{3}", 0),
         # Numbers compare relatively.
         *((label, "4 × 10⁻⁷", 0) for label in ("0.0000001", 1e-7, "1e-7", "4", "0")),
         *((label, r"\boxed{4 \times 10^{-7}}", 0) for label in ("0.0000001", 1e-7, "10^{-7}")),

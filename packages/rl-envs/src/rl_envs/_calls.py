@@ -78,7 +78,9 @@ class Calls:
 
     async def reward(self, function: Callable[[], Any], site: Site) -> Any:
         """A plain function is called on the main thread, and so one at a time."""
-        if self._main_thread is None:
+        if inspect.iscoroutinefunction(function):
+            result = self.here(function, site)
+        elif self._main_thread is None:
             with outside_any_loop():  # It may call asyncio.run.
                 result = self.here(function, site)
         else:

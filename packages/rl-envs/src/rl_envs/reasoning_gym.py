@@ -69,7 +69,12 @@ class Score(Rule):
         label = lookup(prompt.extra, "answer", prompt.label)
         entry = {"question": prompt.content, "answer": label, "metadata": metadata}
         answer = response.plain_final.strip() if tagged is None else tagged
-        return _scorer(metadata["source_dataset"])(answer, entry)
+        if metadata["source_dataset"] in ("arc_agi", "rearc"):  # They compare grids as tuples.
+            metadata["output"] = tuple(map(tuple, metadata["output"]))
+        try:
+            return _scorer(metadata["source_dataset"])(answer, entry)
+        except ValueError:  # As prime_factorization does on an answer that is no number.
+            return 0.0
 
 
 class ScoreWithEval(Score):

@@ -98,7 +98,13 @@ def _final_answer(text: str) -> str:
     if not (marks := list(_MARK.finditer(text))):
         return text
     rest = text[marks[-1].end() :]
-    return rest if "\\boxed" in rest else f"The final answer is {rest}"
+    if "\\boxed" in rest:
+        return rest
+    line = rest.partition("\n")[0].rstrip(". *")
+    is_bare_latex = re.search(r"\\[a-z]{2}", line) and not re.search(
+        r"(?<![\\\w{])[A-Za-z]{2}", line
+    )
+    return _marked(line) if is_bare_latex else f"The final answer is {rest}"
 
 
 def _agree(expected: list[Any], given: list[Any], seconds: int | None, limited: Any) -> bool:
