@@ -13,6 +13,7 @@ from rl_attention import CacheStep, KVCache, cached_attention
 from rl_megatron._generate.pages import PAGE, pages_for
 from rl_megatron._generate.scheduler import Draft, Step
 from rl_megatron._learner.network import Network
+from rl_megatron._model.inference import BareStage
 
 _CPU_CACHE_BYTES = 2 << 30
 
@@ -50,7 +51,8 @@ class Runner:
         self._network, self._vocab_size = network, vocab_size
         spec, ranks = network.spec, network.ranks
         self._dtype = getattr(torch, network.config.dtype)
-        numbers = [layer.layer_number - 1 for x in network.stages for layer in x.decoder.layers]
+        self._stages = [BareStage(stage, network.math) for stage in network.stages]
+        numbers = [layer.number for stage in self._stages for layer in stage.layers]
         self._slots = {number: slot for slot, number in enumerate(numbers)}
         shape = (len(numbers), pages, PAGE, spec.kv_heads // ranks.tp.size(), spec.head_dim)
         self._cache = KVCache(*shape, dtype=self._dtype, device=ranks.device)
@@ -67,22 +69,22 @@ class Runner:
             return None
         if not (drawing := step.drawing):
             return []
-        hidden = self._network.math.gather_tokens(hidden.squeeze(0))
+        hidden = self._network.math.gather_tokens(hidden)
         return self._draw(hidden.index_select(0, rows.drawing), drawing)
 
     def _through_stages(self, rows: "_Rows") -> Tensor | None:
         network, ranks = self._network, self._network.ranks
-        params, pipeline = network.start_row(rows), dist.get_process_group_ranks(ranks.pp)
-        here, shape = ranks.pp.rank(), (len(rows.tokens) // ranks.tp.size(), 1, network.spec.width)
-        for stage in network.stages:
-            if not stage.pre_process:
-                received = torch.empty(shape, dtype=self._dtype, device=ranks.device)
-                dist.recv(received, pipeline[here - 1], ranks.pp)
-                stage.set_input_tensor(received)
-            hidden = stage(rows.tokens[None], None, None, packed_seq_params=params)
-            if stage.post_process:
+        row, pipeline = network.start_row(rows).row, dist.get_process_group_ranks(ranks.pp)
+        here, shape = ranks.pp.rank(), (len(rows.tokens) // ranks.tp.size(), network.spec.width)
+        for stage in self._stages:
+            given = rows.tokens
+            if not stage.is_first:
+                given = torch.empty(shape, dtype=self._dtype, device=ranks.device)
+                dist.recv(given, pipeline[here - 1], ranks.pp)
+            hidden = stage(given, row)
+            if stage.is_last:
                 return hidden
-            dist.send(hidden.contiguous(), pipeline[(here + 1) % len(pipeline)], ranks.pp)
+            dist.send(hidden, pipeline[(here + 1) % len(pipeline)], ranks.pp)
         return None
 
     def _draw(self, hidden: Tensor, drafts: Sequence[Draft]) -> list[Token]:
