@@ -31,7 +31,7 @@ def test_a_loss_a_family_and_a_logger_are_each_one_file(tmp_path):
         if named := re.match(r"# (\w+\.py)\n", block.text):
             (tmp_path / named[1]).write_text(block.text)
     (tmp_path / "run.toml").write_text(page[-1].text)
-    preload = ("rl_megatron._commands.preload",)
+    preload = ("rl_megatron._commands.preload", "transformers.models.llama.modeling_llama")
     (history,) = run_ranks(train_with_the_page_s_files, 1, args=(tmp_path,), preload=preload)
     # The clipped loss would be 0 here: every ratio is 1, and a group's advantages add up to 0.
     assert history[0]["loss"] != pytest.approx(0, abs=1e-4)

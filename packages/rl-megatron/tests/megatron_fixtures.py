@@ -141,6 +141,11 @@ def on_ranks(function, config, *args):
     return [torch.load(io.BytesIO(result), "cpu", weights_only=True) for result in results]
 
 
+def slow(*values):
+    """A case of a wide matrix, which `make test-slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def layout_id(value):
     if isinstance(value, dict):
         return (

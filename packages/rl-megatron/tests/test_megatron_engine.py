@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from megatron_fixtures import add_tokenizer, layout_id, make_config, make_model, on_ranks
+from megatron_fixtures import add_tokenizer, layout_id, make_config, make_model, on_ranks, slow
 from transformers import AutoModelForCausalLM
 
 import rl_megatron
@@ -161,9 +161,9 @@ def on_one_rank(exact_configs):
     [
         {"tp": 2, "cp": 2},
         {"dp": 2, "pp": 2, "max_tokens": 9},
-        pytest.param({"tp": 4}, marks=pytest.mark.slow),
-        pytest.param({"dp": 3, "distributed_optimizer": True}, marks=pytest.mark.slow),
-        pytest.param({"tp": 2, "pp": 2, "vpp": 2, "recompute": True}, marks=pytest.mark.slow),
+        slow({"tp": 4}),
+        slow({"dp": 3, "distributed_optimizer": True}),
+        slow({"tp": 2, "pp": 2, "vpp": 2, "recompute": True}),
     ],
     ids=layout_id,
 )

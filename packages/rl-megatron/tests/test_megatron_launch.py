@@ -203,6 +203,7 @@ def two_hosts():
         yield hosts
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_hosts_gives_the_bits_of_one_rank(inputs, tmp_path, two_hosts):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "cable", "CUDA_VISIBLE_DEVICES": ""}
     step = ["step", *inputs, "--exact", "--lr", "1e-3", "--out"]

@@ -22,6 +22,12 @@ PPO = ("--algorithm", "ppo", "--lr", "2e-3", "--set", "optimizer.eps=1e-3")
 PPO += ("--exact",) * torch.cuda.is_available()  # a CPU repeats its bits without
 
 
+@pytest.fixture
+def tiny(tiny):
+    """A save's time grows with the number of tensors, which is nothing that these tests check."""
+    return lambda name: tiny(name, num_hidden_layers=1)
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -237,7 +243,7 @@ def test_a_write_that_fails_on_one_rank_ends_all_with_the_cause(step, tmp_path):
 def test_a_full_disk_keeps_the_last_checkpoint(step, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", disk]
+    mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk]
     if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("mounting a small file system is not allowed here")
     try:

@@ -7,7 +7,15 @@ import random
 
 import pytest
 import torch
-from megatron_fixtures import VOCAB, layout_id, make_config, make_model, make_samples, on_ranks
+from megatron_fixtures import (
+    VOCAB,
+    layout_id,
+    make_config,
+    make_model,
+    make_samples,
+    on_ranks,
+    slow,
+)
 from megatron_reference import Reference, mask_of
 
 import rl_megatron
@@ -66,19 +74,19 @@ def check_against_reference(config, batches, results, bound=1e-4):
     [
         ("llama", {}),
         ("qwen2", {}),
-        ("qwen3", {"recompute": True}),
-        ("llama", {"dp": 2}),
-        ("llama", {"tp": 2}),
-        ("llama", {"cp": 2}),
+        slow("qwen3", {"recompute": True}),
+        slow("llama", {"dp": 2}),
+        slow("llama", {"tp": 2}),
+        slow("llama", {"cp": 2}),
         ("llama", {"pp": 2, "recompute": True, "max_tokens": 32}),
         ("qwen3", {"pp": 2, "vpp": 2, "max_tokens": 32}),
         ("qwen2", {"tp": 2, "dp": 2, "distributed_optimizer": True}),
-        ("qwen3", {"cp": 4, "distributed_optimizer": True}),
+        slow("qwen3", {"cp": 4, "distributed_optimizer": True}),
         ("odd", {"tp": 3}),
-        ("odd", {"cp": 3}),
+        slow("odd", {"cp": 3}),
         ("odd", {"dp": 3, "distributed_optimizer": True}),
-        ("odd", {"pp": 3, "vpp": 2}),
-        ("qwen3", {"tp": 2, "cp": 2, "pp": 2}),
+        slow("odd", {"pp": 3, "vpp": 2}),
+        slow("qwen3", {"tp": 2, "cp": 2, "pp": 2}),
     ],
     ids=layout_id,
 )
