@@ -142,9 +142,11 @@ async def test_log_probabilities_are_after_temperature_and_seeds_repeat(server):
         assert (await client.check(model.probe))[server.url] < 1e-4
         await check_sampling(client, model, None)
         draws = [(seed, 1.3) for seed in (-1, 2**64 - 2, 5, -1)] + [(0, 0)]
-        answers = await asyncio.gather(
-            *(client.generate(PROMPT, seed=s, max_new_tokens=12, temperature=t) for s, t in draws)
-        )
+        calls = [
+            client.generate(PROMPT, seed=s, max_new_tokens=12, temperature=t) for s, t in draws
+        ]
+        # Apart, since SGLang uses a seed in another way in a batch with a greedy request.
+        answers = [*await asyncio.gather(*calls[:4]), await calls[4]]
     assert answers[0].tokens == answers[3].tokens
     assert len({tuple(answer.tokens) for answer in answers}) == 4
     for answer, (_, temperature) in zip(answers, draws, strict=True):
@@ -178,7 +180,7 @@ async def test_each_reason_for_stopping(server):
 
 
 async def test_top_k_and_top_p_are_replayed_or_refused(server):
-    options = {"seed": 2, "max_new_tokens": 10, "temperature": 0.8, "top_k": 9, "top_p": 0.6}
+    options = {"seed": 2, "max_new_tokens": 10, "temperature": 0.8, "top_k": 9, "top_p": 0.3}
     async with server.client() as client:
         if server.engine == "vllm":  # Its kept ids need a GPU.
             with pytest.raises(ServerError, match="--return-sampling-mask"):

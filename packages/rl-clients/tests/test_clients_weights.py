@@ -283,7 +283,10 @@ async def test_bad_weights_never_reach_a_server(tmp_path):
 
 
 @both
-async def test_another_ranks_client_waits_for_the_version_that_it_expects(engine, tmp_path):
+async def test_another_ranks_client_waits_for_the_version_that_it_expects(
+    engine, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("rl_clients._pool._HEARTBEAT_SECONDS", 0.05)
     server = await fake.start(engine)
     async with Client(engine, server.url) as sender, Client(engine, server.url) as other:
         await other.expect_weights(version=1)
@@ -291,3 +294,5 @@ async def test_another_ranks_client_waits_for_the_version_that_it_expects(engine
         await fake.until(lambda: [3, 4] in server.prompts)
         await sender.load_weights(fake.saved(tmp_path / "1", 1), version=1)
         await step
+        server.tensors, server.label, server.cache = fake.weights(0), "default", {}  # A restart.
+        await check_sampling(other, 1, 1)

@@ -14,6 +14,7 @@ from rl_clients._server import Server, Weights
 log = logging.getLogger("rl_clients")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_HEARTBEAT_SECONDS = 5.0
 _MOST_KEYS = 1 << 16
 
 Step = Callable[[Server], Awaitable[object]]
@@ -124,15 +125,25 @@ class Pool:
         """Whenever the server is out of service, try to bring it in."""
         failures = 0
         while True:
-            while server.serving:
-                failures = 0
-                await self._changed.wait()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_HEARTBEAT_SECONDS):
+                    while server.serving:
+                        failures = 0
+                        await self._changed.wait()
             async with server.changing:
                 if not server.serving:
                     await self.on_each([server], self._bring_in)
+                elif self.weights.ours:
+                    await self.on_each([server], self._look_for_restart)
             if not server.serving:
                 await asyncio.sleep(_pause(failures))
                 failures += 1
+
+    async def _look_for_restart(self, server: Server) -> None:
+        """Other ranks may be waiting for its weights while this one has no request to notice."""
+        weights = self.weights
+        if not server.holds(weights, await server.engine.label()):
+            raise Unavailable(f"{server.url} no longer has version {weights.version}")
 
     async def _bring_in(self, server: Server) -> None:
         weights = self.weights
