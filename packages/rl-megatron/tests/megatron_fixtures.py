@@ -176,10 +176,8 @@ def command(*arguments, ranks=None, before=None):
 def read_metrics(out):
     """Each step's logged numbers, apart from the speed and the plan's balance."""
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    return [
-        {key: row[key] for key in row.keys() - {"tokens_per_second", "balance", "tokens_saved"}}
-        for row in rows
-    ]
+    others = ("_per_second", "_seconds", "balance", "tokens_saved")
+    return [{key: row[key] for key in row if not key.endswith(others)} for row in rows]
 
 
 def model_bytes(out):

@@ -198,8 +198,8 @@ def test_a_damaged_or_newer_checkpoint_is_refused(step, tmp_path):
     assert "damaged" in step("out", "--resume", status=2)
     os.truncate(tensors, 100)
     assert "cut short" in step("out", "--resume", status=2)
-    (checkpoint / "manifest.json").write_text('{"version": 2}')
-    assert "checkpoint version 2" in step("out", "--resume", status=2)
+    (checkpoint / "manifest.json").write_text('{"version": 3}')
+    assert "checkpoint version 3" in step("out", "--resume", status=2)
     assert len(read_metrics(tmp_path / "out")) == 1
 
 

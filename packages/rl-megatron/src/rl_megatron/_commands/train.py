@@ -20,6 +20,8 @@ from rl_megatron._run.task import Inputs, gather_inputs, load_task, read_prompt_
 if TYPE_CHECKING:
     from rl_megatron._algorithm.losses import CustomLoss
 
+_LOWEST_SERVER_TEMPERATURE = 0.01
+
 
 def train(
     config: RunConfig,
@@ -51,6 +53,8 @@ def train(
             "exact cannot vouch for another sampler's answers; sample them yourself and call "
             "Trainer.update, which is exact for the same samples"
         )
+    if config.sampling.uses_servers:
+        _check_servers(config, make_sampler)
 
     def prepare() -> Inputs:
         check_code(config)
@@ -71,6 +75,25 @@ def train(
     return launch(config.layout, work)
 
 
+def _check_servers(config: RunConfig, make_sampler: object) -> None:
+    from rl_clients import Client
+
+    engine: Any = config.sampling.engine
+    if make_sampler is not None:
+        raise InputError(f"make_sampler and sampling.engine = {engine!r} both name a sampler")
+    if config.exact:
+        raise InputError(
+            f"exact needs the built-in engine: {engine}'s answers depend on its own arithmetic and "
+            "on how it batches requests"
+        )
+    if config.temperature < _LOWEST_SERVER_TEMPERATURE:
+        raise InputError(f"temperature: servers need at least {_LOWEST_SERVER_TEMPERATURE}")
+    try:
+        Client(engine, config.sampling.urls)
+    except ValueError as error:
+        raise InputError(f"sampling.urls: {error}") from None
+
+
 def _train_on_rank(
     config: RunConfig,
     inputs: Inputs,
@@ -83,7 +106,7 @@ def _train_on_rank(
     from rl_megatron._dist.agree import on_first_rank, together
     from rl_megatron._dist.ranks import join
     from rl_megatron._run.episodes import EpisodeSource
-    from rl_megatron._run.generators import choose_generator
+    from rl_megatron._run.generators import choose_source
     from rl_megatron._run.loggers import TensorBoard, UsersLogger
     from rl_megatron._run.loop import run_loop
     from rl_megatron._run.run import start_run
@@ -95,11 +118,9 @@ def _train_on_rank(
         for name in config.loggers:
             run.add_logger(functools.partial(UsersLogger, name, config))
         policy, task = run.trainer.policy, together(lambda: load_task(config, reward))
-        generator = together(
-            lambda: choose_generator(config, policy, inputs.tokenizer, make_sampler)
-        )
-        with closing(EpisodeSource(config, inputs, task, generator)) as episodes:
-            return run_loop(config, run, episodes)
+        source = together(lambda: choose_source(config, policy, inputs.tokenizer, make_sampler))
+        with closing(source):
+            return run_loop(config, run, EpisodeSource(config, inputs, task, source))
 
 
 def _dated(config: RunConfig, resume: bool | str | Path, overwrite: bool) -> RunConfig:

@@ -17,7 +17,7 @@ from rl_megatron._errors import InputError
 
 CONFIG_VERSION = 1
 _MAX_BYTES = 1 << 20
-_FILE_KEYS = ("data.prompts", "data.eval_prompts")
+_FILE_KEYS = ("data.prompts", "data.eval_prompts", "sampling.weights_folder")
 # These may be `file.py` or `file.py:name`.
 _CODE_KEYS = ("algorithm.loss", "data.env", "data.reward", "data.tools", "family", "loggers")
 

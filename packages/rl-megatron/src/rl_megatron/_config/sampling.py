@@ -1,8 +1,9 @@
 """The `[sampling]` table."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rl_megatron._config.section import Count, Positive, Section
 
@@ -19,3 +20,30 @@ class Sampling(Section):
     top_k: Count | None = None
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     cache_gib: Positive | None = None
+    lag: Annotated[int, Field(ge=0, strict=True)] = 0
+    engine: Literal["built-in", "vllm", "sglang"] = "built-in"
+    urls: tuple[str, ...] = ()
+    weights_folder: Path | None = None
+    stream_weights: bool = False
+    probe_tolerance: Positive | None = None
+    timeout: Positive = 1200.0
+    patience: Positive = 120.0
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> "Sampling":
+        if self.uses_servers and not self.urls:
+            raise ValueError(f"engine = {self.engine!r} needs the servers' addresses in urls")
+        if self.urls and not self.uses_servers:
+            raise ValueError('urls needs engine = "vllm" or "sglang"')
+        if self.stream_weights and self.engine != "sglang":
+            raise ValueError('stream_weights needs engine = "sglang"')
+        if self.uses_servers and self.top_p < 1 and self.top_k is None:
+            raise ValueError(
+                "on servers top_p needs a top_k too, such as 1024, or they do not return the ids "
+                "that they kept, which training needs"
+            )
+        return self
+
+    @property
+    def uses_servers(self) -> bool:
+        return self.engine != "built-in"

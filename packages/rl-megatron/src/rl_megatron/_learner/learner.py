@@ -68,8 +68,11 @@ class Learner:
         network = self._network
         return network.optimizer.steps if isinstance(network, TrainedNetwork) else 0
 
-    def forward(self, samples: Sequence[Sample]) -> Tensor:
-        """Each response token's log-probability, or value, sample after sample; 0 where masked."""
+    def forward(self, samples: Sequence[Sample], *, temperature: float | None = None) -> Tensor:
+        """Each response token's log-probability, or value, sample after sample; 0 where masked.
+
+        `temperature` replaces the config's.
+        """
         network = self._network
         batch = accept(samples, network.spec)
         column = batch.new_column().to(network.ranks.device)
@@ -79,6 +82,8 @@ class Learner:
         def record(micro_batch: MicroBatch, outputs: Tensor) -> None:
             if not network.is_critic:
                 arguments = network.head_arguments(micro_batch)
+                if temperature is not None:
+                    arguments["temperature"] = temperature
                 outputs = rl_ppo_fused.linear_log_probs(outputs, **arguments).log_probs
             if network.ranks.holds_results:
                 column[micro_batch.places] = outputs.flatten()

@@ -6,12 +6,13 @@ and in Hugging Face's arrangement, so nothing in the files depends on the layout
 
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint import planner
@@ -19,6 +20,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from rl_megatron._dist.agree import from_all, merge_disjoint, on_first_rank, together
+from rl_megatron._dist.notices import warn_once
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._dist.shared_folder import check_shared
 from rl_megatron._errors import InputError, RunError
@@ -27,7 +29,8 @@ from rl_megatron._learner.network import TrainedNetwork
 from rl_megatron._learner.optimizer import STATE, Shard
 from rl_megatron._model.hf_files import whole_tensors
 from rl_megatron._model.weights import Piece
-from rl_megatron._run.manifest import MANIFEST, Manifest, read_manifest
+from rl_megatron._run.ahead import AHEAD, Drawn, read_ahead, write_ahead
+from rl_megatron._run.manifest import MANIFEST, Manifest, checksum, read_manifest
 
 _FILE_BYTES = 256 << 20  # torch builds each file in memory
 
@@ -82,19 +85,30 @@ class _Loader(dcp.DefaultLoadPlanner):
 
 
 def save(
-    folder: Path, networks: Mapping[str, TrainedNetwork], step: int, prompts_drawn: int = 0
+    folder: Path,
+    networks: Mapping[str, TrainedNetwork],
+    step: int,
+    prompts_drawn: int = 0,
+    ahead: Sequence[Drawn] = (),
 ) -> None:
     ranks = networks["policy"].ranks
     check_shared(folder.parent)
     staging = on_first_rank(lambda: start_folder(folder, "checkpoint"))
 
-    def finish() -> None:
+    def list_files() -> dict[str, int]:
+        with writing(folder):
+            if ahead:
+                write_ahead(staging, ahead)
+            return {path.name: path.stat().st_size for path in sorted(staging.iterdir())}
+
+    def finish(sizes: dict[str, int], checksums: dict[str, int]) -> None:
         manifest = Manifest(
             step=step,
             prompts_drawn=prompts_drawn,
             optimizer_steps={name: net.optimizer.steps for name, net in networks.items()},
             shapes=networks["policy"].spec.shapes(),
-            files={path.name: path.stat().st_size for path in sorted(staging.iterdir())},
+            files=sizes,
+            checksums=checksums,
         )
         with writing(folder):
             (staging / MANIFEST).write_text(manifest.model_dump_json())
@@ -112,21 +126,46 @@ def save(
             lambda: dcp.save({}, storage_writer=writer, planner=_Saver(boxes)),
             lambda cause: RunError(f"cannot write {folder}: {cause}"),
         )
-        on_first_rank(finish)
+        sizes = on_first_rank(list_files)
+        checksums = _checksums(staging, list(sizes), RunError)
+        on_first_rank(lambda: finish(sizes, checksums))
     except RunError:
         shutil.rmtree(staging, ignore_errors=True)  # on a full disk, give the room back
         raise
 
 
-def load(folder: Path, networks: Mapping[str, TrainedNetwork]) -> Manifest:
-    """Fill the networks and their optimizers."""
+def load(
+    folder: Path, networks: Mapping[str, TrainedNetwork], ahead: list[Drawn] | None = None
+) -> Manifest:
+    """Fill the networks and their optimizers, and add to `ahead` the steps drawn in advance."""
     shapes = networks["policy"].spec.shapes()
     manifest = together(lambda: read_manifest(folder, shapes, "critic" in networks))
+    known = [name for name in manifest.files if name in manifest.checksums]
+    for name, found in _checksums(folder, known, InputError).items():
+        if found != manifest.checksums[name]:
+            raise InputError(f"{folder / name}: the checkpoint is damaged: its checksum differs")
+    if AHEAD in manifest.files and ahead is not None:
+        ahead += together(lambda: read_ahead(folder))
+    elif AHEAD in manifest.files:
+        warn_once("%s also holds episodes drawn ahead, which only `train` goes on with", folder)
     for name, network in networks.items():
         for state in STATE:
             _load_state(folder, f"{name}.{state}.", network.optimizer.shards, state)
         network.optimizer.steps = manifest.optimizer_steps[name]
     return manifest
+
+
+def _checksums(folder: Path, names: list[str], failure: type[Exception]) -> dict[str, int]:
+    """The ranks share the reading."""
+
+    def of_share() -> dict[str, int]:
+        share = names[dist.get_rank() :: dist.get_world_size()]
+        try:
+            return {name: checksum(folder / name) for name in share}
+        except OSError as error:
+            raise failure(f"cannot read {error.filename or folder}: {error.strerror}") from None
+
+    return dict(sorted(item for share in from_all(together(of_share)) for item in share.items()))
 
 
 def whole_state(network: TrainedNetwork, state: str) -> Iterator[tuple[str, Tensor]]:

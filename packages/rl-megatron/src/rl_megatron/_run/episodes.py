@@ -4,8 +4,8 @@ import asyncio
 import dataclasses
 import itertools
 import math
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
@@ -14,30 +14,22 @@ from rl_envs import Episode, Generate, Prompt, Segment, Task, summarize
 from rl_envs.support import all_of
 from rl_megatron._config import RunConfig
 from rl_megatron._data.sample import Sample
-from rl_megatron._dist.agree import from_all, together
+from rl_megatron._dist.agree import from_all
 from rl_megatron._errors import InputError
-from rl_megatron._generate.event_loop import EventLoop
-from rl_megatron._generate.interface import Answer, Generator, Request
+from rl_megatron._generate.interface import Answer, Request
+from rl_megatron._generate.sources import Source
+from rl_megatron._run.ahead import Drawn
 from rl_megatron._run.run import say
 from rl_megatron._run.task import Inputs, make_runner, prompt_at
 
 _ALWAYS_LOGGED = ("no_verdict", "errors", "timeouts")
 
 
-@dataclass(frozen=True)
-class Drawn:
-    """One step's data."""
-
-    prompts: int
-    samples: list[Sample]
-    rows: list[dict[str, Any]]  # for samples.jsonl
-    metrics: dict[str, float]
-
-
 class EpisodeSource:
-    def __init__(self, config: RunConfig, inputs: Inputs, task: Task, generator: Generator) -> None:
-        self._config, self._inputs, self._generator = config, inputs, generator
-        self._runner, self._events = make_runner(config, task, inputs), EventLoop()
+    def __init__(self, config: RunConfig, inputs: Inputs, task: Task, source: Source) -> None:
+        self._config, self._inputs, self._source = config, inputs, source
+        self._runner = make_runner(config, task, inputs, source.main_thread)
+        self._idle, self._idle_since = 0.0, time.perf_counter()
         self._has_turns = config.data.env is not None or config.data.tools is not None
         sampling = config.sampling
         self._sampled = Request(
@@ -46,16 +38,20 @@ class EpisodeSource:
         self._greedy = Request((), (), 0, 0, 1, stop=sampling.stop)
         self.has_held_out = bool(inputs.held_out)
 
-    def draw(self, step: int, prompts_drawn: int) -> Drawn:
-        """The data of the update that follows `step` updates."""
-        config, size = self._config, self._config.sampling.group_size
-        episodes = self._play(
-            step,
+    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
+        """Begin a step's episodes with the present weights. Call the result to wait for them."""
+        config = self._config
+        finish = self._start(
+            version,
             range(prompts_drawn, prompts_drawn + config.sampling.prompts_per_step),
             lambda count: prompt_at(self._inputs.prompts, config, count),
-            size,
+            config.sampling.group_size,
             self._sampled,
         )
+        return lambda: self._drawn(version, step, finish())
+
+    def _drawn(self, version: int, step: int, episodes: list[Episode]) -> Drawn:
+        sampling, size = self._config.sampling, self._config.sampling.group_size
         samples = [
             _sample(
                 segment, episode.reward, index // size, index if len(episode.segments) > 1 else None
@@ -66,41 +62,50 @@ class EpisodeSource:
         ]
         if not samples:
             raise InputError(
-                f"step {step + 1}: no episode has a reward, so there is nothing to train on. "
+                f"step {step}: no episode has a reward, so there is nothing to train on. "
                 f"The first: {_why_unscored(episodes[0])}"
             )
-        self._tell_faults(f"step {step + 1}", episodes)
-        rows = [self._row(step + 1, index // size, one) for index, one in enumerate(episodes)]
-        return Drawn(config.sampling.prompts_per_step, samples, rows, self._metrics(episodes))
+        self._tell_faults(f"step {step}", episodes)
+        rows = [self._row(index // size, one) for index, one in enumerate(episodes)]
+        return Drawn(version, sampling.prompts_per_step, samples, rows, self._metrics(episodes))
 
     def evaluate(self, step: int) -> float:
         """The mean reward of one greedy episode for each held-out prompt. NaN if none has one."""
         held_out = self._inputs.held_out
         # Counts below zero, so that an environment's seeds are never those of training.
-        episodes = self._play(step, range(-len(held_out), 0), held_out.__getitem__, 1, self._greedy)
+        counts = range(-len(held_out), 0)
+        episodes = self._start(step, counts, held_out.__getitem__, 1, self._greedy)()
         self._tell_faults(f"step {step}, held out", episodes)
         rewards = [episode.reward for episode in episodes if episode.reward is not None]
         return math.fsum(rewards) / len(rewards) if rewards else math.nan
 
-    def close(self) -> None:
-        self._events.close()
+    def take_idle(self) -> float:
+        """The seconds between one draw's end and the next one's start, since the last call."""
+        idle, self._idle = self._idle, 0.0
+        return idle
 
-    def _play(
-        self, step: int, counts: range, prompt: Callable[[int], Prompt], size: int, like: Request
-    ) -> list[Episode]:
+    def _start(
+        self, version: int, counts: range, prompt: Callable[[int], Prompt], size: int, like: Request
+    ) -> Callable[[], list[Episode]]:
         """The episodes of each prompt in turn, never in the order in which they end."""
         ranks = dist.get_world_size()
 
         async def play(count: int) -> list[Episode]:
-            generate = _batched(self._generator, like, 1 if self._has_turns else size)
+            generate = _batched(self._source, count, like, 1 if self._has_turns else size)
             return await self._runner.play(prompt(count), generate, count=count, group_size=size)
 
         async def play_share() -> list[list[Episode]]:
-            async with self._generator.serving(step):
-                return await all_of(map(play, counts[dist.get_rank() :: ranks]))
+            share = await all_of(map(play, counts[dist.get_rank() :: ranks]))
+            self._idle_since = time.perf_counter()
+            return share
 
-        shares = from_all(together(lambda: self._events.run(play_share())))
-        return [one for at in range(len(counts)) for one in shares[at % ranks][at // ranks]]
+        def gather() -> list[Episode]:
+            shares = from_all(wait())
+            return [one for at in range(len(counts)) for one in shares[at % ranks][at // ranks]]
+
+        self._idle += time.perf_counter() - self._idle_since
+        wait = self._source.start(version, play_share)
+        return gather
 
     def _tell_faults(self, when: str, episodes: Sequence[Episode]) -> None:
         if errors := [episode.error for episode in episodes if episode.error is not None]:
@@ -117,9 +122,8 @@ class EpisodeSource:
             or name in _ALWAYS_LOGGED
         }
 
-    def _row(self, step: int, group: int, episode: Episode) -> dict[str, Any]:
-        row = {
-            "step": step,
+    def _row(self, group: int, episode: Episode) -> dict[str, Any]:
+        row: dict[str, Any] = {
             "group_index": group,
             "prompt": episode.prompt.content,
             "label": episode.prompt.label,
@@ -135,7 +139,7 @@ class EpisodeSource:
         return row
 
 
-def _batched(generator: Generator, like: Request, size: int) -> Generate:
+def _batched(source: Source, key: int, like: Request, size: int) -> Generate:
     """Join each `size` calls into one request. A `Sampler` gets a prompt with all of its seeds."""
     waiting: list[tuple[int, asyncio.Future[Answer]]] = []
 
@@ -147,7 +151,7 @@ def _batched(generator: Generator, like: Request, size: int) -> Generate:
         request = dataclasses.replace(
             like, prompt=tokens, seeds=seeds, max_new_tokens=max_new_tokens
         )
-        *others, own = await generator.generate(request)
+        *others, own = await source.generate(request, key)
         for (_, answer), other in zip(waiting, others, strict=True):
             answer.set_result(other)
         return own

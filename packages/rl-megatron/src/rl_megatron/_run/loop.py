@@ -5,13 +5,17 @@ from tqdm import tqdm
 
 from rl_megatron._algorithm.ppo import Metrics
 from rl_megatron._config import RunConfig
+from rl_megatron._errors import RunError
+from rl_megatron._generate.sources import SourceFailed
 from rl_megatron._run.episodes import EpisodeSource
+from rl_megatron._run.lag import Schedule
 from rl_megatron._run.run import Run, say
 
 
 def run_loop(config: RunConfig, run: Run, episodes: EpisodeSource) -> list[Metrics]:
     """Draw, update, log and save until the run has made its steps. Returns their metrics."""
     trainer, history, before = run.trainer, [], {}
+    schedule = Schedule(run, episodes, config.sampling.lag)
     if episodes.has_held_out and trainer.step == 0:
         before = {"eval_reward_before": episodes.evaluate(0)}
         say(f"step 0: eval_reward {before['eval_reward_before']:.3f}")
@@ -19,21 +23,36 @@ def run_loop(config: RunConfig, run: Run, episodes: EpisodeSource) -> list[Metri
     def is_due(every: int) -> bool:
         return trainer.step % every == 0 or trainer.step == config.steps
 
-    hidden = True if dist.get_rank() else None  # None: shown on a terminal only
-    with tqdm(total=config.steps, initial=trainer.step, unit="step", disable=hidden) as bar:
-        while trainer.step < config.steps:
-            drawn = episodes.draw(trainer.step, run.prompts_drawn)
-            run.prompts_drawn += drawn.prompts
-            if config.save_rollouts:
-                run.save_rollouts(drawn.samples)
-            metrics, before = trainer.update(drawn.samples) | drawn.metrics | before, {}
+    def make_step(metrics: Metrics) -> None:
+        drawn = schedule.next_step()
+        if config.save_rollouts:
+            run.save_rollouts(drawn.samples)
+        metrics, failure = trainer.update(drawn.samples) | drawn.metrics | metrics, None
+        try:
             if episodes.has_held_out and is_due(config.eval_every):
+                schedule.catch_up()
                 metrics["eval_reward"] = episodes.evaluate(trainer.step)
-            run.report(metrics, drawn.rows)
-            history.append(metrics)
-            if is_due(config.save_every):
-                run.save()
-            bar.update()
+        except SourceFailed as error:
+            failure = error  # the step was made, so it is logged first
+        history.append(metrics | schedule.waits())
+        run.report(history[-1], drawn.rows)
+        if failure is not None:
+            raise failure
+        if is_due(config.save_every):
+            schedule.catch_up()
+            run.save()
+
+    hidden = True if dist.get_rank() else None  # None: shown on a terminal only
+    try:
+        with tqdm(total=config.steps, initial=trainer.step, unit="step", disable=hidden) as bar:
+            while trainer.step < config.steps:
+                make_step({} if history else before)
+                bar.update()
+    except SourceFailed as error:
+        if not history:
+            raise
+        run.save()
+        raise RunError(f"{error}\nStep {trainer.step} is saved; go on with --resume") from None
     if history:
         say(f"saved the model to {run.folder.model}")
     else:

@@ -1,23 +1,34 @@
 """A checkpoint's `manifest.json`. It needs no torch, so it is checked before ranks start."""
 
 import json
+import zlib
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from rl_megatron._errors import InputError
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
+_READABLE = (1, CHECKPOINT_VERSION)
 MANIFEST = "manifest.json"
 
 
 class Manifest(BaseModel):
     version: int = CHECKPOINT_VERSION
     step: int
-    prompts_drawn: int = 0  # by `train`, over all epochs
+    prompts_drawn: int = 0  # by the steps that `train` has made, over all epochs
     optimizer_steps: dict[str, int]  # for "policy", and perhaps "critic"
     shapes: dict[str, tuple[int, ...]]  # of the policy's tensors
     files: dict[str, int]  # sizes in bytes
+    checksums: dict[str, int] = {}  # the files' CRC-32s, from version 2 on
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+    return crc
 
 
 def read_manifest(folder: Path, shapes: dict[str, tuple[int, ...]], has_critic: bool) -> Manifest:
@@ -27,9 +38,9 @@ def read_manifest(folder: Path, shapes: dict[str, tuple[int, ...]], has_critic: 
     except (OSError, ValueError) as error:
         raise InputError(f"{folder}: not a checkpoint: {error}") from None
     version = raw.get("version") if isinstance(raw, dict) else None
-    if version != CHECKPOINT_VERSION:
+    if version not in _READABLE:
         raise InputError(
-            f"{folder}: checkpoint version {version}; this release reads {CHECKPOINT_VERSION}"
+            f"{folder}: checkpoint version {version}; this release reads up to {CHECKPOINT_VERSION}"
         )
     try:
         manifest = Manifest.model_validate(raw)

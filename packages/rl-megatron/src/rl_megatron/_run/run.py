@@ -8,13 +8,14 @@ import torch.distributed as dist
 
 import rl_ppo_fused
 from rl_megatron._algorithm.losses import CustomLoss
-from rl_megatron._config import Algorithm, TrainerConfig
+from rl_megatron._config import Algorithm, RunConfig, TrainerConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import on_first_rank
 from rl_megatron._dist.ranks import join
 from rl_megatron._dist.shared_folder import check_shared
 from rl_megatron._learner.learner import network_of
 from rl_megatron._run import checkpoint
+from rl_megatron._run.ahead import Drawn
 from rl_megatron._run.folder import RunFolder
 from rl_megatron._run.loggers import Console, Episodes, JsonLines, Logger, write
 from rl_megatron._run.rollout_files import save_rollouts
@@ -55,6 +56,7 @@ class Run:
         loss: CustomLoss | None,
     ) -> None:
         self.trainer, self.folder, self.prompts_drawn = Trainer(config, loss=loss), folder, 0
+        self.ahead: list[Drawn] = []  # the coming steps, as far as they are drawn
         self._loggers: list[Logger] = [JsonLines(folder.path), Console()]
         device, layout = network_of(self.trainer.policy).ranks.device, config.layout
         preset = Algorithm(name=config.algorithm.name)
@@ -68,11 +70,20 @@ class Run:
         )
         say(f"log-probability kernel: {rl_ppo_fused.kernel_name(device)}")
         if origin is not None:
-            manifest = checkpoint.load(origin, trained_networks(self.trainer))
+            manifest = checkpoint.load(origin, trained_networks(self.trainer), self.ahead)
             self.trainer.step, self.prompts_drawn = manifest.step, manifest.prompts_drawn
             say(f"resumed from {origin}")
         if changes := on_first_rank(lambda: folder.begin(config, origin, self.trainer.step)):
             say("settings that differ from before: " + "; ".join(changes))
+        if self.ahead:
+            told = f"the checkpoint holds {len(self.ahead)} step(s) of episodes, drawn ahead"
+            if any(change.startswith(("sampling.", "temperature")) for change in changes):
+                told += " with the earlier settings"
+            trains = isinstance(config, RunConfig)
+            say(
+                told
+                + ("; the run trains on those first" if trains else "; they are kept for train")
+            )
 
     def add_logger(self, make: Callable[[], Logger]) -> None:
         on_first_rank(lambda: self._loggers.append(make()))
@@ -92,7 +103,8 @@ class Run:
         # The checkpoint comes last: a run cut short here repeats the step and writes both again.
         step, networks = self.trainer.step, trained_networks(self.trainer)
         self.trainer.save_model(self.folder.model)
-        checkpoint.save(self.folder.checkpoint(step), networks, step, self.prompts_drawn)
+        folder = self.folder.checkpoint(step)
+        checkpoint.save(folder, networks, step, self.prompts_drawn, self.ahead)
         on_first_rank(self.folder.after_saving)
 
     def close(self) -> None:

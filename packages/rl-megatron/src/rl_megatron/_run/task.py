@@ -4,6 +4,7 @@ import datetime
 import functools
 import random
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +63,9 @@ def gather_inputs(
     return inputs
 
 
-def make_runner(config: RunConfig, task: Task, inputs: Inputs) -> Runner:
+def make_runner(
+    config: RunConfig, task: Task, inputs: Inputs, main_thread: Executor | None = None
+) -> Runner:
     data = config.data
     chat = Chat(
         inputs.tokenizer,
@@ -82,6 +85,7 @@ def make_runner(config: RunConfig, task: Task, inputs: Inputs) -> Runner:
         timeout=data.reward_timeout,
         on_error=data.on_reward_error,
         concurrency=data.concurrency,
+        main_thread=main_thread,
     )
 
 

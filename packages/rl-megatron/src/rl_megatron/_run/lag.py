@@ -1,0 +1,59 @@
+"""The schedule of a lag: step `n` trains on episodes from the weights after step `n - 1 - lag`."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from rl_megatron._dist.agree import from_all
+from rl_megatron._run.ahead import Drawn
+from rl_megatron._run.episodes import EpisodeSource
+from rl_megatron._run.run import Run
+
+
+class Schedule:
+    """Keeps `run.ahead` filled. At most one draw is under way, and it is the last in line."""
+
+    def __init__(self, run: Run, episodes: EpisodeSource, lag: int) -> None:
+        self._run, self._episodes, self._lag = run, episodes, lag
+        self._under_way: Callable[[], Drawn] | None = None
+        self._waited = 0.0
+
+    def next_step(self) -> Drawn:
+        """Start whatever the present weights must draw, and give the coming update's data."""
+        run, version = self._run, self._run.trainer.step
+        with self._waiting():
+            self._finish()
+            while len(run.ahead) + bool(self._under_way) <= self._lag:
+                self._finish()
+                count = run.prompts_drawn + sum(drawn.prompts for drawn in run.ahead)
+                self._under_way = self._episodes.draw(version, version + 1 + len(run.ahead), count)
+            if not run.ahead:
+                self._finish()
+        drawn = run.ahead.pop(0)
+        run.prompts_drawn += drawn.prompts
+        lag = {"lag": version - drawn.version} if self._lag or version > drawn.version else {}
+        rows = [{"step": version + 1} | row for row in drawn.rows]
+        return replace(drawn, rows=rows, metrics=drawn.metrics | lag)
+
+    def catch_up(self) -> None:
+        """Wait for the draw under way, as an evaluation or a checkpoint must."""
+        with self._waiting():
+            self._finish()
+
+    def waits(self) -> dict[str, float]:
+        """How long each side has waited for the other, since the last call."""
+        trainer, sampler = zip(*from_all((self._waited, self._episodes.take_idle())), strict=True)
+        self._waited = 0.0
+        return {"trainer_wait_seconds": min(trainer), "sampler_wait_seconds": min(sampler)}
+
+    def _finish(self) -> None:
+        finish, self._under_way = self._under_way, None
+        if finish is not None:
+            self._run.ahead.append(finish())
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - started

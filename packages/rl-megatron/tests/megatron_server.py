@@ -1,0 +1,124 @@
+"""A server with vLLM's routes around a transformers model, and a run that can use it."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import torch
+from megatron_fixtures import add_tokenizer, make_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+WORDS = 12
+CONFIG = """
+model = "model"
+out = "out"
+steps = 3
+temperature = 0.7
+exact_chunk = 2
+optimizer.lr = 2e-3
+data = { prompts = "prompts.jsonl", reward = "rewards.py:echoes" }
+sampling = { prompts_per_step = 2, group_size = 4, max_new_tokens = 4 }
+"""
+REWARD = """
+import threading
+
+def echoes(response, label):
+    assert threading.current_thread() is threading.main_thread()
+    return response.split().count(label) + len(response) / 100
+"""
+
+
+def write_run(folder):
+    """Everything that `train run.toml` needs."""
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2}
+    plain = {"tie_word_embeddings": False, "rope_parameters": None}
+    add_tokenizer(make_model(folder / "model", "llama", vocab_size=WORDS, **shape | plain), WORDS)
+    rows = [{"prompt": f"w3 w{word}", "label": f"w{word}"} for word in range(5, WORDS)]
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "rewards.py").write_text(REWARD)
+    (folder / "run.toml").write_text(CONFIG)
+    return folder / "run.toml"
+
+
+def settings(**values):
+    """`--set` flags. A double underscore in a name stands for a dot."""
+    pairs = (f"{key.replace('__', '.')}={json.dumps(value)}" for key, value in values.items())
+    return [word for pair in pairs for word in ("--set", pair)]
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+class Server(ThreadingHTTPServer):
+    """`dies_at` is the version at whose first request it goes away for good."""
+
+    request_queue_size = 64
+
+    def __init__(self, model, dies_at=None, key=None):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.model, self.lock = AutoModelForCausalLM.from_pretrained(model), threading.Lock()
+        self.label, self.dies_at, self.key, self.is_dead = "default", dies_at, key, False
+        self.requests, self.returns_kept_ids, self.skips = [], False, ()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def reply(self, path, body):
+        if path == "/inference/v1/generate":
+            return self.generate(body["token_ids"], **body["sampling_params"])
+        if path == "/update_weight_version":
+            self.label = body["new_version"]
+        if path == "/collective_rpc":
+            for file in Path(body["kwargs"]["weights_path"]).iterdir():
+                tensors = {k: v for k, v in load_file(file).items() if k not in self.skips}
+                self.model.load_state_dict(tensors, strict=False)
+        model = {"logprobs_mode": "processed_logprobs", "logits_processors": None}
+        model |= {"skip_tokenizer_init": False, "return_sampling_mask": self.returns_kept_ids}
+        config = {"model_config": model, "speculative_config": None, "watermark_config": None}
+        return {"weight_version": self.label, "vllm_config": config}
+
+    @torch.no_grad()
+    def generate(self, prompt, max_tokens, top_k, seed=None, temperature=1.0, **more):
+        if seed is None:
+            table = self.model(torch.tensor([prompt])).logits[0].log_softmax(-1)
+            rows = [{str(t): {"logprob": table[i, t].item()}} for i, t in enumerate(prompt[1:])]
+            return {"prompt_logprobs": [None, *rows]}
+        self.is_dead |= self.label == str(self.dies_at)
+        self.requests.append((int(self.label), prompt[-1], temperature))
+        tokens, entries, kept, random = [], [], [], torch.Generator().manual_seed(seed)
+        while len(tokens) < max_tokens and not set(tokens) & set(more["stop_token_ids"]):
+            logits = self.model(torch.tensor([prompt + tokens])).logits[0, -1]
+            best, ids = (logits / (temperature or 1)).topk(top_k or WORDS)
+            at = torch.multinomial(best.softmax(0), 1, generator=random).item() * bool(temperature)
+            tokens.append(ids[at].item())
+            entries.append({"logprob": best.log_softmax(0)[at].item()})
+            kept.append(ids.tolist())
+        choice = {"token_ids": tokens, "logprobs": {"content": entries}, "stop_reason": None}
+        choice["finish_reason"] = "stop" if tokens[-1] in more["stop_token_ids"] else "length"
+        choice["sampling_mask"] = kept if self.returns_kept_ids else None
+        return {"choices": [choice | {"weight_versions": [{"version": self.label}]}]}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if server.key and self.headers["Authorization"] != f"Bearer {server.key}":
+            return self.send_error(401)
+        with server.lock:
+            reply = server.is_dead or server.reply(self.path, json.loads(body or "{}"))
+        if not server.is_dead:
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
