@@ -6,13 +6,13 @@ tokens, and one sample a turn. The trainers take turns, and each one's best upda
 
 import argparse
 import dataclasses
-import os
 import random
+import sys
 import time
 
 from workloads import MODEL
 
-from rl_megatron import Sample
+from rl_megatron import Sample, Trainer, TrainerConfig
 
 
 def agent_turns(scale):
@@ -34,23 +34,18 @@ def agent_turns(scale):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], help="by default a GPU if there is one"
-    )
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--updates", type=int, default=2)
     parser.add_argument("--quick", action="store_true", help="an eighth of the tokens, once")
     options = parser.parse_args()
-    if options.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from rl_megatron import Trainer, TrainerConfig
-
     settings = {
         "plain": {"layout": {"share_prompts": False}},
         "trees": {},
         "exact trees": {"exact": True},
     }
     trainers = {
-        name: Trainer(TrainerConfig(model=options.model, **each)) for name, each in settings.items()
+        name: Trainer(TrainerConfig(model=options.model, dtype=options.dtype, **each))
+        for name, each in settings.items()
     }
     scale = 8 if options.quick else 1
     turns = agent_turns(scale)
@@ -68,6 +63,7 @@ def main():
             start = time.perf_counter()
             saved[data, name] = trainers[name].update(samples)["tokens_saved"]
             seconds = time.perf_counter() - start
+            print(f"{data}, {name}: {seconds:.2f} s", file=sys.stderr)
             best[data, name] = min(seconds, best.get((data, name), seconds))
     for (data, name), seconds in best.items():
         print(
