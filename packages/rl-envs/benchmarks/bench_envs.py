@@ -97,7 +97,10 @@ def main():
     parser.add_argument("--quick", action="store_true", help="toy sizes")
     options = parser.parse_args()
     count, rows, repeats = (16, 1000, 1) if options.quick else (1024, 10**6, 2)
-    tokenizer, tools = AutoTokenizer.from_pretrained(options.model), Task(tools=[look])
+    tokenizer, tools = (
+        AutoTokenizer.from_pretrained(options.model, model_max_length=10**6),
+        Task(tools=[look]),
+    )
 
     print(f"{'':<44}{'rl-envs':>10}{'by hand':>12}")
     times = best_seconds(

@@ -1,6 +1,7 @@
 import datetime
 import random
 
+import jinja2
 import pytest
 from envs_models import (
     CHATML,
@@ -17,6 +18,7 @@ from envs_models import (
 )
 
 from rl_envs import Chat, InputError, Prompt, Runner, Task
+from rl_envs._chat.vocabulary import Vocabulary
 
 NUMBERED = CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index if m.role == 'user' }}")
 FORGETFUL = CHATML.replace("in messages", "in messages[-9:]")
@@ -106,24 +108,26 @@ def test_each_turn_is_a_segment_where_the_template_rewrites_history(template, re
 
 
 def test_a_turn_costs_the_same_however_long_the_conversation(monkeypatch):
-    tokenizer, sizes = make_tokenizer(QWEN2), []
+    sizes = []
 
-    def watch(name):
-        method = getattr(tokenizer, name)
+    def watch(owner, name):
+        method = getattr(owner, name)
 
-        def watched(value, **options):
-            sizes.append(len(str(value)))
-            return method(value, **options)
+        def watched(*values, **options):
+            result = method(*values, **options)
+            sizes.append(len(result))
+            return result
 
-        monkeypatch.setattr(tokenizer, name, watched, raising=False)
+        monkeypatch.setattr(owner, name, watched)
 
     def work(turns):
         sizes.clear()
-        play(saying(*["Wrong"] * turns), Script(tokenizer, "hello"), max_turns=99)
+        play(saying(*["Wrong"] * turns), Script(make_tokenizer(QWEN2), "hello"), max_turns=99)
         return sum(sizes)
 
-    for name in "apply_chat_template", "encode", "decode":
-        watch(name)
+    watch(jinja2.Template, "render")
+    watch(Vocabulary, "encode")
+    watch(Vocabulary, "decode")
     assert work(60) - work(40) == work(40) - work(20) > 0
 
 

@@ -3,16 +3,15 @@
 import asyncio
 import functools
 import inspect
-import queue
-import threading
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rl_envs._errors import CallError, CallTimeout, described
+from rl_envs._threads import Threads
 from rl_envs._watchdog import Overdue, run_within
 
 T = TypeVar("T")
@@ -29,45 +28,10 @@ class Site:
         return kind(f"{self.subject} {what}{self.detail}")
 
 
-class Worker:
-    """A thread for one episode's plain functions. If one hangs, the process can still end."""
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Any] | None = None
-        self._is_busy = False
-
-    def run(self, function: Callable[[], T]) -> "asyncio.Future[T]":
-        if self._jobs is None or self._is_busy:  # Busy with a call that was given up.
-            self.stop()
-            self._jobs = queue.SimpleQueue()
-            threading.Thread(target=self._work, args=(self._jobs,), daemon=True).start()
-        future = asyncio.get_running_loop().create_future()
-        self._is_busy = True
-        self._jobs.put((function, future))
-        return future
-
-    def stop(self) -> None:
-        if self._jobs is not None:
-            self._jobs.put(None)
-
-    def _work(self, jobs: "queue.SimpleQueue[Any]") -> None:
-        for function, future in iter(jobs.get, None):
-            try:
-                outcome = future.set_result, function()
-            except BaseException as error:
-                outcome = future.set_exception, error
-            with suppress(RuntimeError):  # The loop has closed.
-                future.get_loop().call_soon_threadsafe(self._settle, future, *outcome)
-
-    def _settle(self, future: "asyncio.Future[Any]", setter: Any, value: Any) -> None:
-        if not future.cancelled():
-            self._is_busy = False
-            setter(value)
-
-
 class Calls:
     def __init__(self, timeout: float, concurrency: int, main_thread: Executor | None) -> None:
         self._timeout, self._main_thread = timeout, main_thread
+        self.shared_threads = Threads()
         self._lateness = f"did not return within {timeout:g} s (reward_timeout)"
         self._slots_of = functools.lru_cache(maxsize=1)(lambda loop: asyncio.Semaphore(concurrency))
 
@@ -94,12 +58,12 @@ class Calls:
             if inspect.iscoroutine(result):  # It may have been cancelled before its turn.
                 result.close()
 
-    async def beside(self, function: Callable[[], Any], site: Site, worker: Worker) -> Any:
-        """A plain function is called on the worker's thread, where it holds up no other."""
+    async def beside(self, function: Callable[[], Any], site: Site, threads: Threads) -> Any:
+        """A plain function is called on one of the threads, where it holds up no other."""
         if inspect.iscoroutinefunction(function):
             result = self.here(function, site)
         else:
-            result = await self._wait(worker.run(lambda: self.here(function, site)), site)
+            result = await self._wait(threads.run(lambda: self.here(function, site)), site)
         if inspect.isawaitable(result):
             return await self._wait(self._stepped(result, site), site)
         return result

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rl_envs._calls import Calls, Site, Worker
+from rl_envs._calls import Calls, Site
 from rl_envs._chat.conversation import Response
 from rl_envs._episode import Episode
 from rl_envs._errors import CallError, InputError, shown
 from rl_envs._prompts.messages import Message, checked_messages
 from rl_envs._rewards.base import as_verdict
+from rl_envs._threads import Threads
 from rl_envs._tools.formats import ToolFormat
 from rl_envs._tools.toolbox import Toolbox
 
@@ -53,7 +54,6 @@ class Session:
 class ToolSession(Session):
     def __init__(self, episode: Episode, tools: Toolbox, form: ToolFormat, calls: Calls) -> None:
         self._episode, self._tools, self._format, self._calls = episode, tools, form, calls
-        self._worker = Worker()
 
     async def step(self, response: Response, turn: int, is_last: bool) -> Step:
         found, replies = self._format.parse(response), []
@@ -63,14 +63,11 @@ class ToolSession(Session):
             else:
                 site = Site(f"{self._episode.prompt.source}: turn {turn}: the tool {call.name!r}")
                 bound, name = self._tools.bound(call.name, call.arguments), {"name": call.name}
-                text, failed = await self._calls.beside(bound, site, self._worker)
+                text, failed = await self._calls.beside(bound, site, self._calls.shared_threads)
             self._episode.tool_calls += 1
             self._episode.tool_errors += failed
             replies.append({"role": "tool", **name, "content": text})
         return Step(self._format.as_observation(_encodable(replies)), not found)
-
-    async def close(self) -> None:
-        self._worker.stop()
 
 
 class EnvSession(Session):
@@ -80,7 +77,7 @@ class EnvSession(Session):
         self, episode: Episode, make: Callable[[], Any], is_async: bool, calls: Calls
     ) -> None:
         self._episode, self._make, self._is_async, self._calls = episode, make, is_async, calls
-        self._worker = Worker()
+        self._thread = Threads()
         self._env: Any = None
         self._is_closed = False
 
@@ -97,20 +94,20 @@ class EnvSession(Session):
         if self._is_async:
             self._calls.here(self._construct, self._site("constructor"))
         else:
-            await self._calls.beside(self._construct, self._site("constructor"), self._worker)
+            await self._calls.beside(self._construct, self._site("constructor"), self._thread)
         self._episode.rewards[ENV_REWARD] = 0.0
         if not callable(getattr(self._env, "step", None)):
             raise self._site("constructor").fault(f"gave {shown(self._env)}, which has no step")
         if not hasattr(self._env, "reset"):
             return None
         site = self._site("reset")
-        opening = await self._calls.beside(self._env.reset, site, self._worker)
+        opening = await self._calls.beside(self._env.reset, site, self._thread)
         return None if opening is None else _observation(opening, site)
 
     async def step(self, response: Response, turn: int, is_last: bool) -> Step:
         site = self._site("step", turn, f", for the response {shown(response.text)}")
         bound = functools.partial(self._env.step, response.text)
-        result = await self._calls.beside(bound, site, self._worker)
+        result = await self._calls.beside(bound, site, self._thread)
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise site.fault(f"returned {shown(result)}, not (observation, reward, done)")
         observation, reward, done = result
@@ -131,9 +128,9 @@ class EnvSession(Session):
         self._is_closed = True
         try:
             if hasattr(self._env, "close"):
-                await self._calls.beside(self._env.close, self._site("close"), self._worker)
+                await self._calls.beside(self._env.close, self._site("close"), self._thread)
         finally:
-            self._worker.stop()
+            self._thread.stop()
 
 
 def is_async_env(env: Callable[..., Any]) -> bool:

@@ -72,7 +72,7 @@ class Conversation:
 
         last = tokens[-1] if tokens else -1
         says_end = getattr(answer, "stop_reason", None) == "end"
-        has_ended = says_end or last == self._codec.tokenizer.eos_token_id
+        has_ended = says_end or last == self._vocabulary.end
         self._ending = self._vocabulary.special.get(last, "") if has_ended else ""
         body = tokens[:-1] if self._ending else tokens
         whole, text = self._codec.decode(body)

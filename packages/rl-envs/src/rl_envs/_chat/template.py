@@ -4,7 +4,8 @@ import datetime
 import functools
 import json
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rl_envs._chat.reasoning import opens_reasoning
@@ -13,6 +14,7 @@ from rl_envs._prompts.messages import Message
 
 _STAND_IN = [{"role": "user", "content": "?"}]
 _PROBE_TURNS = 12
+_PLAIN_KEYS = {"role", "content", "name"}
 
 # transformers hands templates no function of ours, so the date is a macro over a table.
 _STRFTIME = (
@@ -73,7 +75,7 @@ class Template:
 
     def _text_after(self, response: str, observation: Sequence[Message]) -> str | None:
         turn = [*_STAND_IN, {"role": "assistant", "content": response}, *observation]
-        text = self.render(turn, tools=None)
+        text = self._render_turn(turn)
         if not text.startswith(self.shortest):
             return None
         rest = text[len(self.shortest) :]
@@ -81,6 +83,24 @@ class Template:
         for spelling in (response, response.strip(), response.lstrip(), response.rstrip()):
             if rest.startswith(spelling):
                 return rest[len(spelling) :]
+        return None
+
+    def _render_turn(self, messages: Sequence[Message]) -> str:
+        """As `render`, less its costly tidying. `_only_appends` checks that the two agree."""
+        is_plain = all(key in _PLAIN_KEYS and type(m[key]) is str for m in messages for key in m)
+        if is_plain and self._compiled is not None:
+            with suppress(Exception):  # `render` will say what is wrong.
+                return self._compiled(messages=messages)
+        return self.render(messages, tools=None)
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., str] | None:
+        from transformers.utils import chat_template_utils
+
+        if compiler := getattr(chat_template_utils, "_compile_jinja_template", None):
+            names = {**self._tokenizer.special_tokens_map, "documents": None, **self._options}
+            names |= {"tools": None, "add_generation_prompt": True}
+            return functools.partial(compiler(self.source).render, names)
         return None
 
     def _only_appends(self, opening: Sequence[str], observation: Sequence[str]) -> bool:

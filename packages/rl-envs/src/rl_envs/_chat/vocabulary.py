@@ -17,6 +17,9 @@ def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 class Vocabulary:
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._tokenizer = tokenizer
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._cleans_up = getattr(tokenizer, "clean_up_tokenization_spaces", False)
+        self.end = tokenizer.eos_token_id
         added, named = tokenizer.added_tokens_decoder, set(tokenizer.all_special_ids)
         self.special = {
             id_: token.content for id_, token in added.items() if token.special or id_ in named
@@ -71,10 +74,16 @@ class Vocabulary:
 
     def _continuation(self, text: str) -> list[int]:
         # SentencePiece adds a space at the start of a text, and none after a special token.
-        return self._encode(self._anchor + text)[self._anchor_size :]
+        text, backend = self._anchor + text, self._backend
+        # For the short text of one turn, transformers' wrapper costs more than the work.
+        if backend is None or backend.truncation or backend.padding:
+            return self._encode(text)[self._anchor_size :]
+        return backend.encode(text, add_special_tokens=False).ids[self._anchor_size :]
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, tokens: Sequence[int], *, skip_special: bool) -> str:
+        if self._backend is not None and not self._cleans_up:
+            return self._backend.decode(tokens, skip_special_tokens=skip_special)
         return self._tokenizer.decode(list(tokens), skip_special_tokens=skip_special)
