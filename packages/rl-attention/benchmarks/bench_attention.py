@@ -1,130 +1,137 @@
-"""Forward and backward beside PyTorch's own attention; memory; what views save.
+"""Attention beside PyTorch's own: on packed samples, on a tree and in decoding; and its memory.
 
 With no arguments it runs every section. On a GPU it adds `varlen_attn` and FlashAttention.
 """
 
-import argparse
-import time
 from collections.abc import Callable
 from functools import partial
+from inspect import signature
 from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
+from attention_bench_tools import (
+    Setting,
+    Step,
+    agent_tree,
+    dense_mask,
+    log_normal,
+    run_sections,
+    training_step,
+)
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from rl_attention import PackedAttention, Packing, attention, select_backend
-
-HEADS, GROUPS, HEAD_DIM = 9, 3, 64
-ON_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if ON_GPU else "cpu"
-DTYPE = torch.bfloat16 if ON_GPU else torch.float32
-
-Step = Callable[[], object]
+from rl_attention import CacheStep, KVCache, PackedAttention, Packing, attention, cached_attention
 
 
-def log_normal(count: int, mu: float = 5.5, sigma: float = 0.8) -> list[int]:
-    draws = torch.empty(count).log_normal_(mu, sigma, generator=torch.Generator().manual_seed(0))
-    return draws.ceil().long().tolist()
+def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    tiles = (x.transpose(0, 1)[None] for x in (q, k, v))
+    out = F.scaled_dot_product_attention(*tiles, mask, is_causal=mask is None, enable_gqa=True)
+    return out.squeeze(0).transpose(0, 1)
 
 
-def operands(
-    tokens: int, dtype: torch.dtype, heads=(HEADS, GROUPS), width=HEAD_DIM
-) -> list[Tensor]:
-    counts = heads[0], heads[1], heads[1], heads[0]
-    return [torch.randn(tokens, count, width, dtype=dtype, device=DEVICE) for count in counts]
+def per_sample(*qkv: Tensor, lengths: list[int]) -> Tensor:
+    samples = zip(*(x.split(lengths) for x in qkv), strict=True)
+    return torch.cat([sdpa(*sample) for sample in samples])
 
 
-def training_step(function: Callable[..., Tensor], tensors: list[Tensor]) -> Step:
-    qkv = [x.detach().requires_grad_() for x in tensors[:3]]
-    return lambda: torch.autograd.grad(function(*qkv), qkv, tensors[3])
-
-
-def sdpa(*qkv: Tensor) -> Tensor:
-    heads_first = (x.transpose(1, 2) for x in qkv)
-    out = F.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
-    return out.transpose(1, 2)
-
-
-def contestants(lengths: list[int], dtype: torch.dtype, padded: bool) -> dict[str, Step]:
-    tensors = operands(sum(lengths), dtype)
-    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=DEVICE)
-
-    def per_sample(*qkv: Tensor) -> Tensor:
-        samples = zip(*(x[None].split(lengths, 1) for x in qkv), strict=True)
-        return torch.cat([sdpa(*sample) for sample in samples], 1).squeeze(0)
-
-    # Raw boundaries, so that checking and planning are timed too.
-    ours = partial(attention, cu_seqlens=bounds)
-    functions = {"rl-attention": ours, "SDPA, a call a sample": per_sample}
-    if ON_GPU:
-        functions |= gpu_contestants(bounds, max(lengths))
-    steps = {name: training_step(function, tensors) for name, function in functions.items()}
-    if padded:  # Padding is not timed, and a causal mask alone hides it.
-        batch = [pad_sequence(list(x.split(lengths)), batch_first=True) for x in tensors]
-        steps["SDPA, padded"] = training_step(sdpa, batch)
-    return steps
-
-
-def gpu_contestants(bounds: Tensor, longest: int) -> dict[str, Callable[..., Tensor]]:
-    from inspect import signature
-
+def gpu_contestants(edges: list[int], longest: int, device: str) -> dict[str, Callable]:
     from torch.nn.attention.varlen import varlen_attn
 
+    bounds = torch.tensor(edges, dtype=torch.int32, device=device)
     sizes, accepted = (bounds, bounds, longest, longest), signature(varlen_attn).parameters
     causal = {"is_causal": True} if "is_causal" in accepted else {"window_size": (-1, 0)}
 
     def varlen(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if "enable_gqa" in accepted:
             return varlen_attn(q, k, v, *sizes, **causal, enable_gqa=True)
-        k, v = (x.repeat_interleave(HEADS // GROUPS, 1) for x in (k, v))
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         return varlen_attn(q, k, v, *sizes, **causal)
 
-    prepared = partial(attention, cu_seqlens=Packing(bounds))
-    functions = {
-        "rl-attention, prepared": prepared,
-        "rl-attention, prepared, Triton": partial(prepared, backend="triton"),
-        "varlen_attn": varlen,
-    }
+    exact = partial(attention, cu_seqlens=Packing(edges), exact_chunk=256)
+    functions = {"rl-attention, exact": exact, "varlen_attn": varlen}
     try:
         from flash_attn import flash_attn_varlen_func
     except ImportError:
-        print("  FlashAttention is not installed")
-    else:
-        functions["FlashAttention"] = lambda *x: flash_attn_varlen_func(*x, *sizes, causal=True)
-    return functions
+        return functions
+    return functions | {
+        "FlashAttention": lambda *x: flash_attn_varlen_func(*x, *sizes, causal=True)
+    }
 
 
-def race(title: str, steps: dict[str, Step], rounds: int) -> None:
-    best = dict.fromkeys(steps, float("inf"))
-    for _ in range(rounds * (10 if ON_GPU else 1)):
-        for name, step in steps.items():
-            start = time.perf_counter()
-            step()
-            if ON_GPU:
-                torch.cuda.synchronize()
-            best[name] = min(best[name], time.perf_counter() - start)
-    print(title)
-    first = next(iter(best.values()))
-    for name, seconds in best.items():
-        print(f"  {name:32}{seconds * 1e3:9.1f} ms {seconds / first:6.2f}x", flush=True)
+def packed(setting: Setting) -> None:
+    batches = [
+        (log_normal(32), setting.dtype),
+        (log_normal(512, 3.0, 0.5), setting.dtype),
+        ([1000], setting.dtype),
+        ([4096], setting.dtype),
+        *([] if setting.on_gpu else [(log_normal(32), torch.bfloat16)]),
+    ]
+    for lengths, dtype in [(log_normal(4, 3.0), setting.dtype)] if setting.quick else batches:
+        edges, tensors = [0, *accumulate(lengths)], setting.operands(sum(lengths), dtype)
+        functions: dict[str, Callable] = {
+            "rl-attention": partial(attention, cu_seqlens=Packing(edges)),
+            "rl-attention, planning included": partial(attention, cu_seqlens=edges),
+            "SDPA, a call a sample": partial(per_sample, lengths=lengths),
+        }
+        if setting.on_gpu:
+            functions |= gpu_contestants(edges, max(lengths), setting.device)
+        title = f"{len(lengths)} samples, {sum(lengths)} tokens, longest {max(lengths)}, {dtype}"
+        steps = {name: training_step(function, tensors) for name, function in functions.items()}
+        setting.race(title, steps, 3)
 
 
-def speed() -> None:
-    lengths = log_normal(32)
-    title = f"32 log-normal lengths ({sum(lengths)} tokens, longest {max(lengths)})"
-    race(title, contestants(lengths, DTYPE, padded=True), 7)
-    short = log_normal(512, 3.0, 0.5)
-    race(f"512 short samples ({sum(short)} tokens)", contestants(short, DTYPE, padded=False), 7)
-    race("One sample of 4096", contestants([4096], DTYPE, padded=False), 3)
-    if not ON_GPU:
-        race(f"{title}, bfloat16", contestants(lengths, torch.bfloat16, padded=False), 2)
+def tree(setting: Setting) -> None:
+    for prompt, episodes in [(16, 1)] if setting.quick else [(224, 4), (224, 16)]:
+        ends, paths = agent_tree(prompt, episodes)
+        lengths, tensors = [len(path) for path in paths], setting.operands(len(ends))
+        ours = partial(attention, cu_seqlens=Packing([0, len(ends)], subtree_ends=ends))
+        masked = partial(sdpa, mask=dense_mask(ends, setting.device))
+        samples = partial(per_sample, lengths=lengths)
+        steps = {
+            "rl-attention": training_step(ours, tensors),
+            "SDPA, a dense mask": training_step(masked, tensors),
+            "SDPA, a call a sample": training_step(samples, setting.operands(sum(lengths))),
+        }
+        setting.race(f"A tree of {len(ends)} tokens, {sum(lengths)} as samples", steps, 3)
 
 
-def peak_and_total_bytes(step: Step) -> tuple[int, int]:
+def decoding(setting: Setting) -> None:
+    for count, keys in [(2, 20)] if setting.quick else [(64, 100), (1, 1000), (1, 1)]:
+        layers = 2 if setting.quick else 16
+        title = f"Decoding {count} sequences of {keys} keys, {layers} layers"
+        setting.race(title, decoders(setting, layers, count, keys), 15)
+
+
+def decoders(setting: Setting, layers: int, count: int, keys: int) -> dict[str, Step]:
+    pages, place = -(-keys // 16), {"dtype": setting.dtype, "device": setting.device}
+    cache = KVCache(layers, count * pages, 16, setting.groups, setting.head_dim, **place)
+    tables = torch.randperm(count * pages).view(count, pages).tolist()
+    prefill = CacheStep(tables, [0] * count, [keys] * count, 16, setting.device)
+    prompts = setting.operands(count * keys)[:3]
+    for layer in range(layers):
+        cached_attention(*prompts, cache, layer, prefill)
+    step = CacheStep(tables, [keys - 1] * count, [1] * count, 16, setting.device)
+    q, k, v, _ = setting.operands(count)
+    # The best case for SDPA: equal lengths, no pages, no mask, and a group's heads as its rows.
+    dense = torch.ones(layers, 2, count, setting.groups, keys, setting.head_dim, **place)
+    grouped = q.unflatten(1, (setting.groups, -1))
+
+    def with_sdpa() -> None:
+        for stored_k, stored_v in dense:
+            stored_k[:, :, -1], stored_v[:, :, -1] = k, v
+            F.scaled_dot_product_attention(grouped, stored_k, stored_v)
+
+    return {
+        "rl-attention": lambda: [cached_attention(q, k, v, cache, i, step) for i in range(layers)],
+        "SDPA on a dense cache": with_sdpa,
+        "reading the cache once": dense.sum,
+    }
+
+
+def peak_and_total_bytes(step: Step, setting: Setting) -> tuple[int, int]:
     """What `step` allocates at once and in all, the kernels' scratch space included."""
-    if ON_GPU:
+    if setting.on_gpu:
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.reset_accumulated_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -138,47 +145,31 @@ def peak_and_total_bytes(step: Step) -> tuple[int, int]:
     return max(accumulate(changes)), sum(size for size in changes if size > 0)
 
 
-def memory() -> None:
+def memory(setting: Setting) -> None:
     print("Peak memory beyond the inputs")
-    pool = list(accumulate(log_normal(400)))
-    for tokens in (4096, 40960):
-        bounds = [0, *(edge for edge in pool if edge < tokens), tokens]
-        for name, edges, tensors in (
-            ("log-normal lengths", bounds, operands(tokens, DTYPE)),
-            ("one sample, one head of 16", [0, tokens], operands(tokens, DTYPE, (1, 1), 16)),
+    batches = [[40]] if setting.quick else [log_normal(32), [4096]]
+    for lengths in batches:
+        tensors, packing = setting.operands(sum(lengths)), Packing([0, *accumulate(lengths)])
+        for name, function in (
+            ("rl-attention", partial(attention, cu_seqlens=packing)),
+            ("SDPA, a call a sample", partial(per_sample, lengths=lengths)),
         ):
-            step = training_step(partial(attention, cu_seqlens=edges), tensors)
-            peak, _ = peak_and_total_bytes(step)
-            print(
-                f"  {tokens:6} tokens, {name:28}{peak / 2**20:7.1f} MiB {peak // tokens:6} B/token"
-            )
+            peak, _ = peak_and_total_bytes(training_step(function, tensors), setting)
+            batch = f"{len(lengths):3} samples, {packing.tokens} tokens"
+            print(f"  {batch}, {name:24}{peak / 2**20:7.1f} MiB")
 
-
-def views() -> None:
-    lengths = log_normal(32)
-    packing = Packing([0, *accumulate(lengths)])
-    layer = PackedAttention(HEADS * HEAD_DIM, HEADS, num_kv_heads=GROUPS).to(DEVICE, DTYPE)
-    x = torch.randn(packing.tokens, HEADS * HEAD_DIM, dtype=DTYPE, device=DEVICE)
+    width = setting.heads * setting.head_dim
+    layer = PackedAttention(width, setting.heads, num_kv_heads=setting.groups)
+    layer.to(setting.device, setting.dtype)
+    x = torch.randn(packing.tokens, width, dtype=setting.dtype, device=setting.device)
 
     def allocated(strided: bool) -> int:
         layer.pass_strided_qkv = strided
-        return peak_and_total_bytes(lambda: layer(x, packing))[1]
+        return peak_and_total_bytes(lambda: layer(x, packing), setting)[1]
 
     layer(x, packing)
-    saved = allocated(False) - allocated(True)
-    print(f"Views save a layer {saved / 2**20:.1f} MiB of copies, {saved // len(x)} B/token")
-
-
-def main() -> None:
-    sections = {"speed": speed, "memory": memory, "views": views}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("section", nargs="?", choices=sections)
-    chosen = parser.parse_args().section
-    backend = select_backend(operands(1, DTYPE)[0]).name
-    print(f"{DEVICE}, {torch.get_num_threads()} threads, {DTYPE}, back end {backend}")
-    for name in [chosen] if chosen else sections:
-        sections[name]()
+    print(f"Views save a layer {(allocated(False) - allocated(True)) // len(x)} bytes a token")
 
 
 if __name__ == "__main__":
-    main()
+    run_sections(__doc__, packed, tree, decoding, memory)

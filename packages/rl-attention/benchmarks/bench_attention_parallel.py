@@ -3,13 +3,13 @@
 Each rank has one thread, and is timed by that thread's CPU time, so that ranks may share cores.
 """
 
+import argparse
 import time
 from itertools import accumulate
 
 import torch
 import torch.distributed as dist
-from bench_attention import log_normal, operands, training_step
-from torch.utils.flop_counter import FlopCounterMode
+from attention_bench_tools import Setting, log_normal, training_step
 
 from rl_attention import Packing, attention
 from rl_testing import run_ranks
@@ -32,7 +32,7 @@ def zigzag(lengths: list[int], unit: int) -> Packing:
 
 def time_rank(lengths: list[int], unit: int, chunks: list[int | None]) -> list[float]:
     packing = zigzag(lengths, unit)
-    tensors = [x.cpu() for x in operands(packing.tokens, torch.float32)]
+    tensors = Setting().operands(packing.tokens)
     steps = [
         training_step(lambda *qkv, c=chunk: attention(*qkv, packing, exact_chunk=c), tensors)
         for chunk in chunks
@@ -46,29 +46,21 @@ def time_rank(lengths: list[int], unit: int, chunks: list[int | None]) -> list[f
     return best
 
 
-def count_scores(lengths: list[int]) -> int:
-    """How many scores this rank's forward pass asks of the kernel."""
-    from torch import ops, zeros  # cloudpickle cannot send a function that names `torch.ops`
-
-    packing = zigzag(lengths, 1)
-    kernel = ops.aten._scaled_dot_product_flash_attention_for_cpu
-    formula = {kernel: lambda q, k, *args, **kwargs: q[0] * q[1] * q[2] * k[2]}
-    with FlopCounterMode(display=False, custom_mapping=formula) as counter:
-        attention(*zeros(3, packing.tokens, 1, 4), packing)
-    return counter.get_total_flops()
-
-
 def main() -> None:
-    print("32 log-normal lengths: the busiest rank over the mean")
-    lengths = log_normal(32)
-    for size in (2, 3, 4):
-        scores = torch.tensor(run_ranks(count_scores, size, args=[lengths])).double()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="toy sizes")
+    quick = parser.parse_args().quick
+    sizes, lengths = ([2], log_normal(2, 3.0)) if quick else ([2, 4], log_normal(16))
+    # Compiled here, so that the ranks find the kernels in numba's cache.
+    training_step(lambda *qkv: attention(*qkv, [0, 1]), Setting().operands(1))()
+    print(f"{len(lengths)} log-normal lengths: the busiest rank's time over the mean")
+    for size in sizes:
         seconds = torch.tensor(run_ranks(time_rank, size, args=[lengths, 1, [None]]))
-        work, took = (x.max() / x.mean() for x in (scores, seconds))
-        print(f"  CP {size}: {work:.2f}x the scores, {took:.2f}x the time")
-    print(f"4 samples of 1000: exact_chunk={CHUNK} over the default, summed over the ranks")
-    for size in (1, 2, 4):
-        times = run_ranks(time_rank, size, args=[[1000] * 4, CHUNK, [None, CHUNK]])
+        print(f"  CP {size}: {seconds.max() / seconds.mean():.2f}x")
+    lengths = [300] if quick else [1000] * 2
+    print(f"Samples of {lengths[0]}: exact_chunk={CHUNK} over the default, summed over the ranks")
+    for size in sizes:
+        times = run_ranks(time_rank, size, args=[lengths, CHUNK, [None, CHUNK]])
         default, exact = torch.tensor(times).sum(0)
         print(f"  CP {size}: {exact / default:.2f}x of {default * 1e3:.0f} ms")
 

@@ -1,10 +1,15 @@
 """A dense float64 oracle, token layouts and trees, written apart from the package."""
 
+from functools import partial
 from itertools import accumulate
 
 import torch
 
+import rl_testing
 from rl_attention import CacheStep, KVCache, cached_attention
+
+# The same preload throughout, so that the fork server starts once.
+run_ranks = partial(rl_testing.run_ranks, preload=["rl_attention._cpu.launch"])
 
 # The largest error, as a share of the largest value (or of 1, if that is larger).
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

@@ -1,11 +1,16 @@
 """Exact mode on one rank. Its bits under context parallelism are in test_attention_parallel."""
 
+import os
+import platform
+import subprocess
+import sys
+
 import pytest
 import torch
 from attention_reference import MASKS, assert_same_bits, bounds, differentiate, inputs
 
 from rl_attention import attention
-from rl_testing import run_ranks
+from rl_attention._cpu import job, launch
 
 # Odd tails are where a product changes its block and scratch space loses its alignment.
 LENGTHS = [5, 257, 1, 100, 263, 5, 3]
@@ -40,16 +45,39 @@ def test_bits_ignore_other_samples_other_groups_strides_and_grad_mode(heads, mas
     assert_same_bits([scored], whole[:1])
 
 
-def compare_thread_counts():
-    for heads in [*HEADS, (3, 1, 64), (1, 1, 64)]:
-        for dtype, mask in zip(DTYPES * 2, [MASKS[0], MASKS[0], MASKS[1], MASKS[2]], strict=True):
-            tensors = inputs(LENGTHS, *heads, dtype=dtype)
-            torch.set_num_threads(1)
-            expected = exact(tensors, LENGTHS, **mask)
-            for threads in (2, 3, 8):
-                torch.set_num_threads(threads)
-                assert_same_bits(exact(tensors, LENGTHS, **mask), expected, (heads, mask, threads))
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
 
 
-def test_bits_ignore_the_thread_count():
-    run_ranks(compare_thread_counts, 1, timeout=100)
+@pytest.mark.parametrize("heads", [*HEADS, (3, 1, 64), (1, 1, 64)], ids=str)
+def test_bits_ignore_the_threads_and_the_size_of_their_tasks(heads, set_threads, monkeypatch):
+    for dtype, mask in zip(DTYPES * 2, [MASKS[0], MASKS[0], MASKS[1], MASKS[2]], strict=True):
+        tensors = inputs(LENGTHS, *heads, dtype=dtype)
+        set_threads(1)
+        expected = exact(tensors, LENGTHS, **mask)
+        for threads, rows in ((2, 1000), (3, 50), (8, 7)):
+            set_threads(threads)
+            with monkeypatch.context() as patch:
+                patch.setattr(launch, "TASK_ROWS", rows)
+                if threads == 3:
+                    patch.setattr(job, "_openmp", lambda: None)
+                assert_same_bits(exact(tensors, LENGTHS, **mask), expected, (mask, threads))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for AVX2")
+def test_avx2_gives_the_same_bits(tmp_path):
+    tensors, file = inputs(LENGTHS, 9, 3, 64), tmp_path / "tensors.pt"
+    torch.save(tensors, file)
+    script = f"""
+import sys, torch, rl_attention
+*qkv, d_out = torch.load(sys.argv[1])
+out = rl_attention.attention(*(x.requires_grad_() for x in qkv), {bounds(LENGTHS).tolist()})
+torch.save([out.detach(), *torch.autograd.grad(out, qkv, d_out)], sys.argv[1])
+"""
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    subprocess.run([sys.executable, "-c", script, file], env=os.environ | target, check=True)
+    assert_same_bits(torch.load(file), exact(tensors, LENGTHS))

@@ -1,4 +1,8 @@
-"""The FlashAttention back end: against the library on a GPU, elsewhere against its docs."""
+"""The FlashAttention back end: against the library on a GPU.
+
+Elsewhere it meets only our own reading of the library's docstring. That checks how we cut and
+order the calls, and says nothing of the library, so the README calls this back end untried.
+"""
 
 from itertools import pairwise
 
@@ -43,7 +47,7 @@ def check_flash(dtype, device, mask):
 
 
 @pytest.mark.parametrize("mask", MASKS, ids=str)
-def test_calls_follow_the_documented_interface(mask, monkeypatch):
+def test_our_calls_against_a_stand_in(mask, monkeypatch):
     monkeypatch.setattr(_flash, "_varlen_func", lambda: documented_varlen)
     monkeypatch.setattr(_flash.FlashBackend, "refusal", lambda *args: None)
     check_flash(torch.float32, "cpu", mask)

@@ -18,11 +18,11 @@ from attention_reference import (
     merge,
     oracle,
     random_samples,
+    run_ranks,
     shard,
 )
 
 from rl_attention import PackedAttention, Packing, attention
-from rl_testing import run_ranks
 
 pytestmark = pytest.mark.usefixtures("compiled")
 
@@ -44,13 +44,13 @@ def run_sharded(tensors, lengths, kind, group, unit=1, **options):
     return rows, differentiate(attention, own, edges, positions=positions, group=group, **options)
 
 
-def compare_with_the_oracle():
+def compare_with_the_oracle(groups):
     cases = [(torch.float32, mask) for mask in MASKS]
     cases += [(torch.bfloat16, MASKS[0]), (torch.float16, MASKS[3])]
     tensors = [inputs(LENGTHS, dtype=dtype) for dtype, _ in cases]
     expected = [oracle(x, LENGTHS, **mask) for x, (_, mask) in zip(tensors, cases, strict=True)]
     checked = 0
-    for group in groups_of_every_size():
+    for group in groups:
         for kind, (index, (dtype, mask)) in product(KINDS, enumerate(cases)):
             rows, got = run_sharded(tensors[index], LENGTHS, kind, group, **mask)
             assert_close(got, [x[rows] for x in expected[index]], (group.size(), kind, dtype, mask))
@@ -62,11 +62,7 @@ def compare_with_the_oracle():
     return checked
 
 
-def test_cp_1_to_4_match_float64():
-    assert run_ranks(compare_with_the_oracle, 4, timeout=100) == [24, 48, 72, 96]
-
-
-def compare_bits_with_one_rank():
+def compare_bits_with_one_rank(groups):
     cases = [(LENGTHS, 16, torch.float32, mask) for mask in MASKS]
     cases += [(LENGTHS, 16, torch.bfloat16, {}), ([23, 7], 3, torch.float32, {"window": 5})]
     cases += [([1100, 257], 256, torch.float32, {}), ([700], 128, torch.bfloat16, {"window": 200})]
@@ -75,7 +71,7 @@ def compare_bits_with_one_rank():
         tensors = inputs(lengths, dtype=dtype)
         whole = differentiate(attention, tensors, bounds(lengths), exact_chunk=chunk, **mask)
         wholes.append((tensors, whole))
-    for group in groups_of_every_size():
+    for group in groups:
         for kind, (index, (lengths, chunk, dtype, mask)) in product(KINDS, enumerate(cases)):
             tensors, whole = wholes[index]
             rows, got = run_sharded(tensors, lengths, kind, group, chunk, exact_chunk=chunk, **mask)
@@ -83,11 +79,6 @@ def compare_bits_with_one_rank():
     tensors = inputs(LENGTHS)
     rows, got = run_sharded(tensors, LENGTHS, "zigzag", dist.group.WORLD, 16)
     return torch.equal(got[2], differentiate(attention, tensors, bounds(LENGTHS))[2][rows])
-
-
-def test_exact_mode_has_the_same_bits_at_cp_1_to_4():
-    same_without_exact_mode = run_ranks(compare_bits_with_one_rank, 4, timeout=100)
-    assert not all(same_without_exact_mode)
 
 
 def count_received_rows():
@@ -109,12 +100,8 @@ def count_received_rows():
     return counts
 
 
-def test_only_visible_keys_and_values_travel():
-    assert run_ranks(count_received_rows, 2, timeout=60) == [[32, 0, 0], [32, 32, 4]]
-
-
-def compare_trees_with_one_rank():
-    random, groups = Random(0), list(groups_of_every_size())
+def compare_trees_with_one_rank(groups):
+    random = Random(0)
     # The first has one long node, which spans all ranks.
     forests = [[0] * 100 + [mark] * 9 for mark in (1, 2)], random_samples(random, 9, 40), [[5]]
     trees = Trees(*forests)
@@ -134,8 +121,16 @@ def compare_trees_with_one_rank():
             assert_same_bits(exact, [x[rows] for x in whole], label)
 
 
-def test_trees_at_cp_1_to_4():
-    run_ranks(compare_trees_with_one_rank, 4, timeout=100)
+def on_four_ranks():
+    groups = list(groups_of_every_size())
+    compare_trees_with_one_rank(groups)
+    return compare_with_the_oracle(groups), compare_bits_with_one_rank(groups)
+
+
+def test_cp_1_to_4_match_float64_and_in_exact_mode_one_rank_s_bits():
+    checked, same_without_exact_mode = zip(*run_ranks(on_four_ranks, 4, timeout=400), strict=True)
+    assert checked == (24, 48, 72, 96)
+    assert not all(same_without_exact_mode)
 
 
 def count_rows_of_a_tree():
@@ -147,8 +142,30 @@ def count_rows_of_a_tree():
     return exchange.call_args.args[2]
 
 
-def test_only_ancestors_travel():
-    assert run_ranks(count_rows_of_a_tree, 2, timeout=60) == [[32, 0], [4, 32]]
+def count_comparisons(backend):
+    """For each of two Packings on a new group, over two calls."""
+    group, counts = dist.new_group(), []
+    for _ in range(2):
+        packing = Packing([0, 1], positions=[group.rank()], group=group)
+        with (
+            mock.patch.object(dist, "get_backend", return_value=backend),
+            mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather,
+        ):
+            for _ in range(2):
+                attention(*inputs([1])[:3], packing)
+        counts.append(gather.call_count)
+    return counts
+
+
+def count_traffic():
+    assert [count_comparisons("gloo"), count_comparisons("nccl")] == [[1, 1], [1, 0]]
+    return count_received_rows(), count_rows_of_a_tree()
+
+
+def test_only_visible_keys_and_values_travel():
+    plain, tree = zip(*run_ranks(count_traffic, 2, timeout=60), strict=True)
+    assert plain == ([32, 0, 0], [32, 32, 4])
+    assert tree == ([32, 0], [4, 32])
 
 
 def fail_on_one_rank():
@@ -179,10 +196,6 @@ def fail_on_one_rank():
     return tuple(attention(**good, group=group).shape)
 
 
-def test_a_fault_on_one_rank_raises_on_all_and_leaves_the_group_usable():
-    assert run_ranks(fail_on_one_rank, 2, timeout=60) == [(4, 4, 16)] * 2
-
-
 def fail_in_one_ranks_layer():
     group, rank = dist.group.WORLD, dist.get_rank()
     torch.manual_seed(0)
@@ -206,5 +219,9 @@ def fail_in_one_ranks_layer():
         torch.testing.assert_close(layer(**good, **split), layer(x, [0, 8], tuple(tables))[rows])
 
 
-def test_a_fault_before_attention_in_one_ranks_layer_raises_on_all():
-    run_ranks(fail_in_one_ranks_layer, 2, timeout=20)
+def test_a_fault_on_one_rank_raises_on_all_and_leaves_the_group_usable():
+    def fail():
+        fail_in_one_ranks_layer()
+        return fail_on_one_rank()
+
+    assert run_ranks(fail, 2, timeout=60) == [(4, 4, 16)] * 2

@@ -6,10 +6,9 @@ from random import Random
 import pytest
 import torch
 import torch.distributed as dist
-from attention_reference import Trees, random_samples, shard
+from attention_reference import Trees, random_samples, run_ranks, shard
 
 from rl_attention import Packing, use_in_transformers
-from rl_testing import run_ranks
 
 transformers = pytest.importorskip("transformers")
 
@@ -78,6 +77,7 @@ def compare_on_ranks():
         compare("qwen3", as_trees, dist.group.WORLD)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("compiled")
 def test_context_parallelism():
     run_ranks(compare_on_ranks, 2, timeout=200)

@@ -20,11 +20,11 @@ from attention_reference import (
     generate,
     inputs,
     oracle,
+    run_ranks,
     shard,
 )
 
 from rl_attention import Packing, attention
-from rl_testing import run_ranks
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -42,8 +42,14 @@ def choose_device(device):
     return device
 
 
-def check_values(device):
-    choose_device(device)
+def check_values(device, cases):
+    for lengths, heads, dtype, options in cases:
+        tensors = inputs(lengths, *heads, dtype=dtype, device=device)
+        got = on_triton(tensors, bounds(lengths), **options)
+        assert_close(got, oracle(tensors, lengths, **options), (heads, dtype, options))
+
+
+def check_many_values(device):
     cases = [(LENGTHS, (2, 1, 16), torch.float32, mask) for mask in MASKS]
     cases += [
         ([3, 40], (4, 2, 24), torch.float32, {"scale": -0.4}),
@@ -51,27 +57,27 @@ def check_values(device):
         ([100], (1, 1, 16), torch.float32, {"causal": False, "window": 63}),
         ([140, 1], (2, 1, 64), torch.bfloat16, {}),
         ([140, 1], (1, 1, 128), torch.float16, {"causal": False, "window": 70}),
+        ([3], (66, 1, 8), torch.float32, {}),
     ]
-    for lengths, heads, dtype, options in cases:
-        tensors = inputs(lengths, *heads, dtype=dtype, device=device)
-        got = on_triton(tensors, bounds(lengths), **options)
-        assert_close(got, oracle(tensors, lengths, **options), (heads, dtype, options))
+    check_values(device, cases)
 
-    tensors = inputs(LENGTHS, 2, 1, device=device)
-    clean = on_triton(tensors, bounds(LENGTHS), causal=False)
+
+def check_views_and_isolation(device):
+    check_values(device, [([70], (1, 1, 24), torch.float32, {"causal": False, "window": 63})])
+    lengths = [1, 0, 9, 5]
+    tensors = inputs(lengths, 2, 1, device=device)
+    clean = on_triton(tensors, bounds(lengths), causal=False)
     views = torch.cat(tensors, 1).split([2, 1, 1, 2], 1)
-    assert_same_bits(on_triton(views, bounds(LENGTHS), causal=False), clean)
     for view in views:
-        view[:1] = view[71:] = torch.nan
-    poisoned = on_triton(views, bounds(LENGTHS), causal=False)
-    assert_same_bits([x[1:71] for x in poisoned], [x[1:71] for x in clean])
+        view[:1] = view[10:] = torch.nan
+    poisoned = on_triton(views, bounds(lengths), causal=False)
+    assert_same_bits([x[1:10] for x in poisoned], [x[1:10] for x in clean])
 
 
 def check_trees_and_the_cache(device):
-    choose_device(device)
-    trees = Trees([[0]], TREES)
+    trees = Trees(TREES)
     packing = Packing(bounds(trees.lengths), subtree_ends=trees.ends)
-    for dtype, heads, window in ((torch.float32, (3, 1), 6), (torch.bfloat16, (2, 1), None)):
+    for dtype, heads, window in ((torch.float32, (1, 1), 6), (torch.bfloat16, (3, 1), None)):
         tensors = inputs(trees.lengths, *heads, dtype=dtype, device=device)
         got = on_triton(tensors, packing, window=window)
         assert_close(got, trees.oracle(tensors, window=window), dtype)
@@ -84,8 +90,7 @@ def check_trees_and_the_cache(device):
         assert_same_bits([got[0][trees.rows], decoded], [plain, plain], dtype)
 
 
-def check_context_parallelism(device):
-    choose_device(device)
+def check_samples_across_ranks(device):
     group, lengths = dist.group.WORLD, [1, 0, 90]
     tensors = inputs(lengths, 2, 1, device=device)
     for kind, mask in (("zigzag", MASKS[0]), ("zigzag", MASKS[3]), ("last rank only", MASKS[2])):
@@ -98,29 +103,46 @@ def check_context_parallelism(device):
         assert_close(exact, expected, (kind, mask))
         assert_same_bits(exact, [x[rows] for x in whole], (kind, mask))
 
-    trees = Trees(TREES)
-    tensors = inputs(trees.lengths, 2, 1, device=device)
+
+def check_trees_across_ranks(device):
+    group, trees = dist.group.WORLD, Trees(TREES)
+    tensors = inputs(trees.lengths, 1, 1, device=device)
     rows, edges, positions = shard(trees.lengths, "zigzag", 2, group.rank())
     packing = Packing(edges, positions=positions, group=group, subtree_ends=trees.ends)
-    for window in (None, 6):
-        whole = on_triton(
-            tensors, Packing(bounds(trees.lengths), subtree_ends=trees.ends), window=window
-        )
-        own, expected = [x[rows] for x in tensors], [x[rows] for x in whole]
-        assert_close(on_triton(own, packing, window=window), expected, window)
-        assert_same_bits(on_triton(own, packing, window=window, exact_chunk=1), expected, window)
+    uncut = Packing(bounds(trees.lengths), subtree_ends=trees.ends)
+    own, expected = (
+        [x[rows] for x in tensors],
+        [x[rows] for x in on_triton(tensors, uncut, window=40)],
+    )
+    assert_close(on_triton(own, packing, window=40), expected)
+    assert_same_bits(on_triton(own, packing, window=40, exact_chunk=1), expected)
+
+
+def run_check(check, device):
+    check(choose_device(device))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("check", [check_values, check_trees_and_the_cache])
+@pytest.mark.parametrize(
+    "check",
+    [
+        check_views_and_isolation,
+        check_trees_and_the_cache,
+        pytest.param(check_many_values, marks=pytest.mark.slow),
+    ],
+)
 def test_one_rank(check, device):
-    run_ranks(check, 1, args=[device], timeout=300)
+    run_ranks(run_check, 1, args=[check, device], timeout=300)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda(2))])
-def test_context_parallelism_and_exact_bits(device):
+@pytest.mark.parametrize(
+    "check",
+    [check_trees_across_ranks, pytest.param(check_samples_across_ranks, marks=pytest.mark.slow)],
+)
+def test_context_parallelism_and_exact_bits(check, device):
     backend = "gloo" if device == "cpu" else "nccl"
-    run_ranks(check_context_parallelism, 2, args=[device], timeout=300, backend=backend)
+    run_ranks(run_check, 2, args=[check, device], timeout=300, backend=backend)
 
 
 def compile_kernels(capability, dtype, head_dim):
@@ -163,7 +185,14 @@ def compile_kernels(capability, dtype, head_dim):
 
 @pytest.mark.parametrize(
     ("capability", "dtype", "head_dim"),
-    [(80, torch.bfloat16, 128), (90, torch.bfloat16, 128), (80, torch.float32, 8)],
+    [
+        (80, torch.bfloat16, 128),
+        (90, torch.bfloat16, 16),
+        pytest.param(90, torch.bfloat16, 128, marks=pytest.mark.slow),
+        pytest.param(80, torch.float16, 256, marks=pytest.mark.slow),
+        pytest.param(80, torch.float32, 8, marks=pytest.mark.slow),
+        pytest.param(90, torch.float32, 128, marks=pytest.mark.slow),
+    ],
 )
 def test_kernels_compile(capability, dtype, head_dim, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

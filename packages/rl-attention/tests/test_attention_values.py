@@ -16,6 +16,7 @@ from attention_reference import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -207,6 +208,22 @@ def test_one_gradient_alone(wanted):
     assert_same_bits([qkv[wanted].grad], [expected])
 
 
+def test_torch_compile_goes_around_it():
+    def note(graph, _):
+        traced.extend(node.name for node in graph.graph.nodes if node.op.startswith("call"))
+        return graph
+
+    tensors, traced = inputs([3, 9]), []
+    compiled = torch.compile(lambda q, k, v: attention(2 * q, k, v, [0, 3, 12]), backend=note)
+    assert_close(differentiate(compiled, tensors), oracle(tensors, [3, 9], scale=0.5))
+    assert traced == ["mul"]
+
+
+def test_a_tensor_without_memory_is_refused():
+    with pytest.raises(TypeError, match="TwoTensor has no memory"):
+        attention(*(TwoTensor(x, x) for x in inputs([3])[:3]), [0, 3])
+
+
 def test_scores_far_apart():
     tensors = inputs(LENGTHS)
     tensors[:2] = [(10 * x).round() for x in tensors[:2]]  # so that float32 scores are exact
@@ -243,6 +260,7 @@ def test_the_cpu_uses_numba(asked):
         ({"cu_seqlens": [0, 4, 3, 6]}, ValueError, "must rise.*entry 2 is 3 after 4"),
         ({"cu_seqlens": [0, 2, 5]}, ValueError, "ends at 5 and q has 6 tokens"),
         ({"cu_seqlens": [0, 7]}, ValueError, "ends at 7 and q has 6 tokens"),
+        ({"cu_seqlens": [0, 10**9]}, ValueError, "ends at 1000000000 and q has 6 tokens"),
         ({"cu_seqlens": [1, 6]}, ValueError, "start at 0"),
         ({"cu_seqlens": []}, ValueError, "start at 0"),
         ({"cu_seqlens": [0, 2**40]}, ValueError, "the limit is"),

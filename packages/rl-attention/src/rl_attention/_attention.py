@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._backend import Backend
 from ._checks import check_options, check_tensors, positive_scale, reach_of
+from ._eager import never_compiled
 from ._exchange import FetchKeys
 from ._invariant import InvariantAttention, InvariantBackend
 from ._packing import Integers, Packing, from_every_rank
@@ -18,6 +19,7 @@ from ._registry import select_backend
 _compared: WeakSet[dist.ProcessGroup | None] = WeakSet()
 
 
+@never_compiled
 def attention(
     q: Tensor,
     k: Tensor,
@@ -57,12 +59,12 @@ def attention(
         packing = Packing(cu_seqlens, positions=positions, group=group)
     layout = packing._layout
 
-    invariant = exact_chunk is not None or not layout.forest.is_plain
+    invariant = exact_chunk is not None or layout.has_trees
 
     def check() -> dict[str, object]:
         if prepared and (positions is not None or group is not None):
             raise ValueError("a Packing already has its positions and group; do not pass them too")
-        if not causal and not layout.forest.is_plain:
+        if not causal and layout.has_trees:
             raise ValueError("attention over trees is causal: a token sees its ancestors")
         check_tensors(
             q, k, v, packing.tokens, "cu_seqlens must end at the token count, but it ends at"

@@ -11,6 +11,7 @@ from torch import Tensor
 from ._backend import Backend
 from ._blocks import Blocks, cut_evenly, make_blocks, ranges, upload
 from ._checks import DTYPES, check_count, check_options, check_tensors, positive_scale, reach_of
+from ._eager import never_compiled
 from ._packing import read_integers
 from ._plan import UNBOUNDED
 from ._registry import select_backend
@@ -139,6 +140,7 @@ class _Window:
         return self._blocks[size]
 
 
+@never_compiled
 def cached_attention(
     q: Tensor,
     k: Tensor,

@@ -26,11 +26,6 @@ class Forest:
         #: For each token, the index just past its last descendant.
         self.ends = limits
         if subtree_ends is not None:
-            if len(subtree_ends) != self.tokens:
-                raise ValueError(
-                    f"subtree_ends needs one integer for each of the whole batch's {self.tokens} "
-                    f"tokens, but it has {len(subtree_ends)}"
-                )
             self.ends = subtree_ends + np.repeat(self.offsets, sizes)
             outside = (self.ends <= index) | (self.ends > limits)
             self._refuse(np.flatnonzero(outside), "must lie after it and within the sample")

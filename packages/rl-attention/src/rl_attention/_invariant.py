@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ._backend import Backend, Queries
+from ._eager import never_compiled
 from ._layout import Route
 from ._pairing import Pairing
 from ._plan import Plan
@@ -68,6 +69,7 @@ class InvariantAttention(torch.autograd.Function):
         return out
 
     @staticmethod
+    @never_compiled
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, out, stats, k, v, *own = ctx.saved_tensors

@@ -1,6 +1,7 @@
 """Where every token is, and from that what each call computes and fetches."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -37,9 +38,19 @@ class Layout:
             raise ValueError(
                 f"the ranks hold {sum(self.lengths)} tokens; the limit is {UNBOUNDED - 1}"
             )
-        self.forest = Forest(self.lengths, subtree_ends)
+        if subtree_ends is not None and len(subtree_ends) != sum(self.lengths):
+            raise ValueError(
+                "subtree_ends needs one integer for each of the whole batch's "
+                f"{sum(self.lengths)} tokens, but it has {len(subtree_ends)}"
+            )
+        self._subtree_ends = subtree_ends
+        self.has_trees = subtree_ends is not None and not self.forest.is_plain
         self.tokens = sum(run.length for run in held[self.rank])
         self._routes: dict[tuple[int, int, torch.device, bool], Route] = {}
+
+    @cached_property
+    def forest(self) -> Forest:
+        return Forest(self.lengths, self._subtree_ends)
 
     def route(self, before: int, after: int, device: torch.device, mirrored: bool = False) -> Route:
         """How this rank's queries meet the keys up to `before` and `after` them.
@@ -65,7 +76,7 @@ class Layout:
 
     def _reach(self, run: Run, before: int, after: int, mirrored: bool) -> list[Run]:
         """The positions that `run` sees, or that see it, with no rows yet."""
-        if not self.forest.is_plain:
+        if self.has_trees:
             relatives = self.forest.with_descendants if mirrored else self.forest.with_ancestors
             return relatives(run, before)
         back, ahead = (after, before) if mirrored else (before, after)

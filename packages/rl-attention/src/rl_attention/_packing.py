@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._eager import never_compiled
 from ._layout import Layout
 from ._plan import UNBOUNDED, Run
 
@@ -31,6 +32,7 @@ class Packing:
     past the token's last descendant. Token `j` then sees token `i` if `i <= j < subtree_ends[i]`.
     """
 
+    @never_compiled
     def __init__(
         self,
         cu_seqlens: Integers,
@@ -106,7 +108,7 @@ def read_integers(name: str, values: Integers) -> np.ndarray:
         raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
     if tensor.dim() != 1:
         raise ValueError(f"{name} must have one dimension, not shape {list(tensor.shape)}")
-    return tensor.long().numpy()
+    return tensor.long().numpy().copy()
 
 
 def _read_bounds(cu_seqlens: Integers) -> list[int]:

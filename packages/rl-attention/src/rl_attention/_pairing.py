@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._blocks import Blocks, cut_evenly, make_blocks, upload
 from ._forest import PAGE, Forest
-from ._plan import Plan, Run, Span
+from ._plan import UNBOUNDED, Plan, Run, Span
 
 
 class KeyBlocks(NamedTuple):
@@ -74,22 +74,35 @@ class Pairing:
     def key_blocks(self, size: int, step: int) -> KeyBlocks:
         """Steps start at multiples of `step` from their tree's root, on every rank alike."""
         if (size, step) not in self._key_blocks:
-            forest = self.forest
-            query_rows, rows = forest.rows_of(self._queries), forest.rows_of(self._keys)
-            held = np.flatnonzero(query_rows >= 0)
-            steps = np.unique(held - (held - forest.root_of(held)) % step)
-            first, count = _cut(rows, forest.roots, size)
-            root = forest.root_of(first)
-            start = np.maximum(root, first - self.after)
-            edges = np.stack([first, first + count], 1).ravel()
-            stop = np.maximum.reduceat(np.append(forest.ends, 0), edges)[::2]
-            if forest.is_plain:
-                stop = np.minimum(stop, first + count + self.before)
-            reach = np.searchsorted(steps, [start - (start - root) % step, stop])
-            keys = np.stack([first, count, rows[first], *reach, forest.ends[root]], 1)
-            tables = keys, steps, [query_rows, forest.depths, forest.ends]
-            self._key_blocks[size, step] = KeyBlocks(*(upload(x, self._device) for x in tables))
+            self._key_blocks[size, step] = self._list_key_blocks(size, step)
         return self._key_blocks[size, step]
+
+    def _list_key_blocks(self, size: int, step: int) -> KeyBlocks:
+        forest = self.forest
+        query_rows, rows = forest.rows_of(self._queries), forest.rows_of(self._keys)
+        held = np.flatnonzero(query_rows >= 0)
+        steps = np.unique(held - (held - forest.root_of(held)) % step)
+        first, count = _cut(rows, forest.roots, size)
+        root = forest.root_of(first)
+        start = np.maximum(root, first - self.after)
+        edges = np.stack([first, first + count], 1).ravel()
+        stop = np.maximum.reduceat(np.append(forest.ends, 0), edges)[::2]
+        if forest.is_plain:
+            stop = np.minimum(stop, first + count + self.before)
+        reach = list(np.searchsorted(steps, [start - (start - root) % step, stop]))
+        if not forest.is_plain and self.before < UNBOUNDED and len(steps):
+            # A tree's deep stretches lie between the queries that see a key through a window.
+            nearest = np.minimum.reduceat(forest.depths[held], np.searchsorted(held, steps))
+            deepest = np.maximum.reduceat(np.append(forest.depths, 0), edges)[::2] + self.before
+            seeing = [
+                steps[low:high][nearest[low:high] <= limit]
+                for low, high, limit in zip(*reach, deepest, strict=True)
+            ]
+            bounds = np.cumsum([0, *map(len, seeing)])
+            steps, reach = np.concatenate([steps[:0], *seeing]), [bounds[:-1], bounds[1:]]
+        keys = np.stack([first, count, rows[first], *reach, forest.ends[root]], 1)
+        tables = keys, steps, [query_rows, forest.depths, forest.ends]
+        return KeyBlocks(*(upload(x, self._device) for x in tables))
 
 
 def _cut(rows: np.ndarray, edges: np.ndarray, size: int) -> tuple[np.ndarray, ...]:

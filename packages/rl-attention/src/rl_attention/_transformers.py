@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ._attention import attention
 from ._blocks import upload
+from ._eager import never_compiled
 from ._packing import Packing
 
 NAME = "rl_attention"
@@ -42,6 +43,7 @@ def use_in_transformers(model: Any) -> None:
         decoder.register_forward_pre_hook(_prepare, with_kwargs=True)
 
 
+@never_compiled
 def _prepare(decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
     """Gives a packed call its position ids, and keeps the model from building a mask or a cache."""
     packing = kwargs.get("packing")

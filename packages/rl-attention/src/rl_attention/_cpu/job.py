@@ -50,6 +50,8 @@ NEXT_TASK, NEXT_WORKER, _WORKERS = range(3)
 
 
 def describe(x: Tensor) -> tuple[int, int, int, int]:
+    if not x.data_ptr() and x.numel():
+        raise TypeError(f"attention needs plain tensors, but a {type(x).__name__} has no memory")
     token, head, _ = x.stride()
     size = x.element_size()
     return x.data_ptr(), token * size, head * size, _STORAGE[x.dtype]

@@ -29,11 +29,10 @@ def forward(
     total_m = tl.zeros([OWN], tl.float32)
     out_md = tl.zeros([OWN, WIDTH], tl.float32)
     for step in range(first // STEP * STEP, stop, STEP):
-        depths_n = step + tl.arange(0, STEP)
-        rows_n, held_n = key_rows_at(depths_n, path, first, stop, key_rows, PAGE)
+        rows_n, held_n = key_rows_at(step + tl.arange(0, STEP), path, first, stop, key_rows, PAGE)
         k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
         v_nd = load(v + group * v_head, rows_n * v_token, held_n, DIM, WIDTH)
-        s_mn = visible_scores(q_md, k_nd, depths_m, depths_n, held_n, before, after, scale)
+        s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after, scale)
         new_peak_m = tl.maximum(peak_m, tl.max(s_mn, 1))
         # A row may have seen nothing yet, and -inf minus -inf is NaN.
         shift_m = tl.where(new_peak_m == -float("inf"), 0.0, new_peak_m)
@@ -87,11 +86,10 @@ def query_grads(
 
     dq_md = tl.zeros([OWN, WIDTH], tl.float32)
     for step in range(first // STEP * STEP, stop, STEP):
-        depths_n = step + tl.arange(0, STEP)
-        rows_n, held_n = key_rows_at(depths_n, path, first, stop, key_rows, PAGE)
+        rows_n, held_n = key_rows_at(step + tl.arange(0, STEP), path, first, stop, key_rows, PAGE)
         k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
         v_nd = load(v + group * v_head, rows_n * v_token, held_n, DIM, WIDTH)
-        s_mn = visible_scores(q_md, k_nd, depths_m, depths_n, held_n, before, after, scale)
+        s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after, scale)
         dp_mn = tl.dot(do_md, tl.trans(v_nd), input_precision="ieee")
         ds_mn = tl.exp2(s_mn - lse_m[:, None]) * (dp_mn - delta_m[:, None])
         dq_md = tl.dot(ds_mn.to(k_nd.dtype), k_nd, dq_md, "ieee")
@@ -120,29 +118,27 @@ def key_grads(
 
     dk_nd = tl.zeros([OWN, WIDTH], tl.float32)
     dv_nd = tl.zeros([OWN, WIDTH], tl.float32)
-    for step in range(tl.load(block + 3), tl.load(block + 4)):
-        indices_m = tl.load(steps + step) + tl.arange(0, STEP)
+    # One loop over steps and heads, since only an innermost loop's loads are pipelined.
+    steps += tl.load(block + 3)
+    for turn in range((tl.load(block + 4) - tl.load(block + 3)) * members):
+        head = group * members + turn % members
+        indices_m = tl.load(steps + turn // members) + tl.arange(0, STEP)
         rows_m = tl.load(query_rows + indices_m, indices_m < tree_end, -1).to(tl.int64)
         held_m = rows_m >= 0
         depths_m = tl.load(depths + indices_m, held_m, 0)
-        seen_nm = (indices_m[None, :] >= indices_n[:, None] - after) & held_m[None, :]
-        seen_nm &= (indices_m[None, :] < ends_n[:, None]) & (
-            depths_m[None, :] <= deepest_n[:, None]
-        )
-        # Under a window, a tree's deep stretches lie between queries that see these keys.
-        nearest = tl.min(tl.where(held_m, depths_m, 2**31 - 1), 0)
-        for member in range(tl.where(nearest <= tl.max(deepest_n, 0), members, 0)):
-            head = group * members + member
-            q_md = load(q + head * q_head, rows_m * q_token, held_m, DIM, WIDTH)
-            do_md = load(d_out + head * d_out_head, rows_m * d_out_token, held_m, DIM, WIDTH)
-            lse_m = tl.load(lse + rows_m * heads + head, held_m, 0.0)
-            delta_m = tl.load(delta + rows_m * heads + head, held_m, 0.0)
-            s_nm = tl.dot(k_nd, tl.trans(q_md), input_precision="ieee") * (scale * LOG2_E)
-            p_nm = tl.exp2(tl.where(seen_nm, s_nm, -float("inf")) - lse_m[None, :])
-            dv_nd = tl.dot(p_nm.to(do_md.dtype), do_md, dv_nd, "ieee")
-            dp_nm = tl.dot(v_nd, tl.trans(do_md), input_precision="ieee")
-            ds_nm = p_nm * (dp_nm - delta_m[None, :])
-            dk_nd = tl.dot(ds_nm.to(q_md.dtype), q_md, dk_nd, "ieee")
+        q_md = load(q + head * q_head, rows_m * q_token, held_m, DIM, WIDTH)
+        do_md = load(d_out + head * d_out_head, rows_m * d_out_token, held_m, DIM, WIDTH)
+        lse_m = tl.load(lse + rows_m * heads + head, held_m, float("inf"))
+        delta_m = tl.load(delta + rows_m * heads + head, held_m, 0.0)
+        seen_nm = indices_m[None, :] >= indices_n[:, None] - after
+        seen_nm &= indices_m[None, :] < ends_n[:, None]
+        seen_nm &= depths_m[None, :] <= deepest_n[:, None]
+        s_nm = tl.dot(k_nd, tl.trans(q_md), input_precision="ieee") * (scale * LOG2_E)
+        p_nm = tl.exp2(tl.where(seen_nm, s_nm, -float("inf")) - lse_m[None, :])
+        dv_nd = tl.dot(p_nm.to(do_md.dtype), do_md, dv_nd, "ieee")
+        dp_nm = tl.dot(v_nd, tl.trans(do_md), input_precision="ieee")
+        ds_nm = p_nm * (dp_nm - delta_m[None, :])
+        dk_nd = tl.dot(ds_nm.to(q_md.dtype), q_md, dk_nd, "ieee")
 
     store(dk, (rows_n * groups + group) * DIM, held_n, dk_nd * scale, DIM)
     store(dv, (rows_n * groups + group) * DIM, held_n, dv_nd, DIM)

@@ -52,11 +52,17 @@ def key_rows_at(depths, path, first, stop, key_rows, PAGE: tl.constexpr):
 
 
 @triton.jit
-def visible_scores(q_md, k_nd, depths_m, depths_n, held_n, before, after, scale):
+def visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after, scale):
+    """Scaled scores, with -inf for hidden keys. Most steps have none, and skip the mask."""
     s_mn = tl.dot(q_md, tl.trans(k_nd), input_precision="ieee") * (scale * LOG2_E)
-    ahead_mn = depths_n[None, :] - depths_m[:, None]
-    seen_mn = (ahead_mn >= -before) & (ahead_mn <= after) & held_n[None, :]
-    return tl.where(seen_mn, s_mn, -float("inf"))
+    depth = tl.load(block + _DEPTH)
+    earliest, latest = depth + tl.load(block + _COUNT) - 1 - before, depth + after
+    if (step < earliest) | (step + k_nd.shape[0] > tl.minimum(latest + 1, stop)):
+        depths_n = (step + tl.arange(0, k_nd.shape[0]))[None, :]
+        ahead_mn = depths_n - depths_m[:, None]
+        seen_mn = (ahead_mn >= -before) & (ahead_mn <= after) & (depths_n < stop)
+        s_mn = tl.where(seen_mn, s_mn, -float("inf"))
+    return s_mn
 
 
 @triton.jit
