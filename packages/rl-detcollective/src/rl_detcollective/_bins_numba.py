@@ -1,6 +1,6 @@
 """The operations of `_bins` as vectorised CPU loops, with the same bits.
 
-numba's disk cache watches this file only: edit it too after changing what it imports.
+numba's disk cache watches this file only: edit it too after a change to what it imports.
 """
 
 from typing import Any

@@ -1,11 +1,13 @@
 """Adding float32 terms to the compact format's counts, in vector code with the bits of `_bins`."""
 
+import functools
+import math
 from typing import Any
 
 from llvmlite import ir
 
 from ._bins import COMPACT, LOWEST
-from ._llvm import F32, I8, I32, I64, LANES, at, fma, loop, operation, read, write
+from ._llvm import F32, I8, I32, I64, LANES, at, call, fma, loop, operation, read, write
 
 # Adding this to a float32 rounds it to a whole number, and leaves that number in the low bits.
 _ROUNDER = 1.5 * 2**23
@@ -23,39 +25,74 @@ def add_run(b: Any, terms: Any, length: Any, windows: Any, highs: Any, lows: Any
 
 
 def _add(b: Any, term: Any, windows: Any, highs: Any, lows: Any) -> None:
-    floats, lanes = term.type, term.type.count
+    lanes = term.type.count
     ints, octets = ir.VectorType(I32, lanes), ir.VectorType(I8, lanes)
+    old = b.zext(read(b, windows, octets), ints)
+    counts = read(b, highs, ints), read(b, lows, ints)
+    scaled = _scaled(b, term, old)
+    size = call(b, f"llvm.fabs.v{lanes}f32", term.type, scaled)
+    rank = b.sub(old, _like(old, LOWEST))
+    fits = b.and_(
+        b.fcmp_ordered("<", size, _like(term, COMPACT.largest_digit)),
+        b.icmp_unsigned("<=", rank, _like(old, COMPACT.highest - LOWEST)),
+    )
+    mask = ir.IntType(lanes)
+    with b.if_else(b.icmp_signed("==", b.bitcast(fits, mask), mask(-1))) as (in_place, otherwise):
+        with in_place:
+            for address, count, digit in zip(
+                (highs, lows), counts, _digits(b, scaled), strict=True
+            ):
+                write(b, address, b.add(count, digit))
+        with otherwise:
+            window, high, low = _add_anywhere(b, term, old, *counts)
+            write(b, windows, b.trunc(window, octets))
+            write(b, highs, high)
+            write(b, lows, low)
 
-    def every(value: float) -> Any:
-        return ir.Constant(ints if isinstance(value, int) else floats, [value] * lanes)
+
+def _add_anywhere(b: Any, term: Any, old: Any, high: Any, low: Any) -> tuple[Any, Any, Any]:
+    """The window and counts after a term that may move the window, or be infinite."""
 
     def larger(x: Any, y: Any) -> Any:
         return b.select(b.icmp_signed(">", x, y), x, y)
 
-    bits, offset = COMPACT.bin_bits, COMPACT.field_offset - (1023 - 127)
-    field = b.and_(b.lshr(b.bitcast(term, ints), every(23)), every(0xFF))
-    # A division by `bits`, for numbers this small.
-    needed = b.lshr(b.mul(b.sub(field, every(offset)), every(-(-(1 << 16) // bits))), every(16))
+    every = functools.partial(_like, old)
+    field = b.and_(b.lshr(b.bitcast(term, old.type), every(23)), every(0xFF))
+    above = b.sub(field, every(COMPACT.field_offset - (1023 - 127)))
+    # A division by the bin's bits, for numbers this small.
+    needed = b.lshr(b.mul(above, every(-(-(1 << 16) // COMPACT.bin_bits))), every(16))
     needed = b.select(b.icmp_signed("==", field, every(0xFF)), every(COMPACT.non_finite), needed)
-    old = b.zext(read(b, windows, octets), ints)
     window = larger(larger(needed, every(LOWEST)), old)
     stays, steps = (b.icmp_signed("==", b.sub(window, old), every(step)) for step in (0, 1))
-    high, low = read(b, highs, ints), read(b, lows, ints)
-    low = b.select(stays, low, b.select(steps, high, every(0)))
-    high = b.select(stays, high, every(0))
+    moved = b.select(stays, high, every(0)), b.select(stays, low, b.select(steps, high, every(0)))
 
-    scale = b.sub(every((127 - COMPACT.unit_offset) << 23), b.mul(window, every(bits << 23)))
-    scale = b.bitcast(scale, floats)
-    rounded = fma(b, term, scale, every(_ROUNDER))
-    rest = fma(b, term, scale, b.fsub(every(_ROUNDER), rounded))
-    rest = fma(b, rest, every(2.0**bits), every(_ROUNDER))
     is_finite = b.icmp_signed("!=", window, every(COMPACT.non_finite))
-    infinite = (
-        b.fcmp_unordered("==", term, every(float("inf"))),
-        b.fcmp_unordered("==", term, every(float("-inf"))),
+    marks = [b.fcmp_unordered("==", term, _like(term, end)) for end in (math.inf, -math.inf)]
+    high, low = (
+        b.add(count, b.select(is_finite, digit, b.zext(mark, old.type)))
+        for count, digit, mark in zip(
+            moved, _digits(b, _scaled(b, term, window)), marks, strict=True
+        )
     )
-    parts = zip((highs, lows), (high, low), (rounded, rest), infinite, strict=True)
-    for address, count, digit, mark in parts:
-        digit = b.sub(b.bitcast(digit, ints), every(_ROUNDER_BITS))
-        write(b, address, b.add(count, b.select(is_finite, digit, b.zext(mark, ints))))
-    write(b, windows, b.trunc(window, octets))
+    return window, high, low
+
+
+def _scaled(b: Any, term: Any, window: Any) -> Any:
+    """The term, in units of the window's high count."""
+    steps = b.mul(window, _like(window, COMPACT.bin_bits << 23))
+    scale = b.sub(_like(window, (127 - COMPACT.unit_offset) << 23), steps)
+    return b.fmul(term, b.bitcast(scale, term.type))
+
+
+def _digits(b: Any, scaled: Any) -> list[Any]:
+    rounder = _like(scaled, _ROUNDER)
+    high = b.fadd(scaled, rounder)
+    rest = b.fsub(scaled, b.fsub(high, rounder))
+    low = fma(b, rest, _like(scaled, 1 << COMPACT.bin_bits), rounder)
+    bits = [b.bitcast(x, ir.VectorType(I32, scaled.type.count)) for x in (high, low)]
+    return [b.sub(x, _like(x, _ROUNDER_BITS)) for x in bits]
+
+
+def _like(vector: Any, value: float) -> Any:
+    number = float(value) if vector.type.element == F32 else value
+    return ir.Constant(vector.type, [number] * vector.type.count)

@@ -17,7 +17,7 @@ from ._collective import DeterministicCollective
 from ._tree import uses_triton
 
 # Two arrays at the same offset in their pages contend for the cache, which halves the speed.
-_STAGGER = 264
+_STAGGER = 1088
 # Up to this size, a sum on a GPU would rather take memory for carries than make the host wait.
 _SMALL = 1 << 20
 # Elements that a reduce-scatter copies at a time: for a CPU's cache, and for a GPU's network.
@@ -41,7 +41,10 @@ def _empty_bins(size: int, device: torch.device, form: Format, high: Tensor | No
         if device.type != "cpu" or size <= _STAGGER:
             return torch.zeros(size, dtype=form.dtype, device=device)
         # NumPy asks for huge pages, which are faster to touch for the first time.
-        return torch.from_numpy(np.zeros(size + skipped, f"i{form.dtype.itemsize}")[skipped:])
+        length = size * form.dtype.itemsize
+        memory = np.zeros(length + skipped + 64, np.uint8)
+        first = skipped + -memory.ctypes.data % 64  # a vector must not straddle two lines
+        return torch.from_numpy(memory[first : first + length].view(f"i{form.dtype.itemsize}"))
 
     # Later calls may come from threads that are not in inference mode.
     with torch.inference_mode(False):

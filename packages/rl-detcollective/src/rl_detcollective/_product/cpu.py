@@ -109,12 +109,13 @@ def _plan(
     is_thin = mode == loops.STORE_THIN
     share_rows, share_columns = _share(rows, columns, threads, is_thin)
     # A left operand that must be turned is turned once for each block of columns, so use few.
-    wanted = min(share_columns, (3 if left.k == left.size else 9) * PANEL)
-    most = min(_PACKED // _round_up(wanted, LANES), _LONGEST_GROUP) // steps.GRAIN * steps.GRAIN
+    panels, room = (3, _PACKED) if left.k == left.size else (9, _PACKED * 5 // 4)
+    wanted = _round_up(min(share_columns, panels * PANEL), LANES)
+    most = min(room // wanted, _LONGEST_GROUP) // steps.GRAIN * steps.GRAIN
     table = steps.table(order, most)
     pieces = [steps.Step(*row) for row in table.tolist()]
     group_length = _round_up(max(step.offset + step.length for step in pieces), LANES)
-    widest = max(min(_PACKED // group_length, 16 * PANEL) // PANEL, 1) * PANEL
+    widest = max(min(room // group_length, 16 * PANEL) // PANEL, 1) * PANEL
     block_columns = _even_part(share_columns, widest, PANEL)
 
     stack = (max(step.slot for step in pieces) + 1) * SLOT

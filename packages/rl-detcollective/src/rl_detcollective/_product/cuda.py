@@ -114,7 +114,7 @@ def terms_kernel(
         new = tl.maximum(tl.maximum(needed, LOWEST), window)
         high, low = moved(high, low, new - window)
         window = new
-        scaled = term * ((127 - UNIT - window * BITS) << 23).to(tl.float32, bitcast=True)
+        scaled = term * ((window * -BITS + (127 - UNIT)) << 23).to(tl.float32, bitcast=True)
         rounded = scaled + ROUNDER
         rest = (scaled - (rounded - ROUNDER)) * (1 << BITS) + ROUNDER
         up = ((term == float("inf")) | (term != term)).to(tl.int32)

@@ -111,6 +111,25 @@ def _pack_right(job: Job, step: int, left_edge: int, right_edge: int, panels: in
 
 
 @_inner
+def _next_rows(job: Job, left: int, row: int, is_packed: bool) -> Any:
+    """What a tile at this row of a slab asks for of the left operand, as `tiles.tile` takes it."""
+    if job.left_k == job.left_size:
+        later = left + (SLAB if is_packed else ROWS) * job.left_row
+        return later, job.left_k, job.left_row // 2 - job.left_k, job.left_row
+    # One of the next slab's lines, at every other k.
+    turn = row // ROWS
+    line = (SLAB - row) * job.left_row + turn // 2 * 64
+    return left + line + turn % 2 * job.left_k, job.left_k, 0, 2 * job.left_k
+
+
+@_inner
+def _next_outputs(job: Job, place: int) -> Any:
+    """Likewise for its own outputs, or both their counts: a row for every sixteen k."""
+    first, pair = (job.highs, job.lows - job.highs) if job.mode == ADD_TERMS else (job.out, 0)
+    return first + place, job.out_row // 16, PANEL // 4 - job.out_row // 16, pair
+
+
+@_inner
 def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: int) -> None:
     """One group of steps, for up to `SLAB` rows against the packed panels."""
     (top, bottom), (left_edge, right_edge) = rows, columns
@@ -122,6 +141,8 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
         shape = bottom - top, peek(step, _LENGTH)
         to = scratch + job.slab_at + 4 * peek(step, _OFFSET)
         _copy(source, job.left_row, job.left_k, job.left_size, shape, to, left_row)
+    ends = peek(steps[1] - _STEP_BYTES, _FINISHES) != 0
+    writes = job.mode == ADD_TERMS or (job.mode == STORE and ends)
     for row in range(top, bottom, ROWS):
         height = min(ROWS, bottom - row)
         for column in range(left_edge, right_edge, PANEL):
@@ -129,14 +150,8 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
             vectors = (width + LANES - 1) // LANES
             panel = scratch + 4 * (column - left_edge) * job.group_length
             place = row * job.out_row + 4 * column
-            for i in range(height if job.mode != STORE_TURNED else 0):
-                for line in range(place + i * job.out_row, place + i * job.out_row + 4 * width, 64):
-                    if job.mode == ADD_TERMS:
-                        prefetch(job.out + line // 4)
-                        prefetch(job.highs + line)
-                        prefetch(job.lows + line)
-                    elif peek(steps[1] - _STEP_BYTES, _FINISHES):
-                        prefetch(job.out + line)
+            for i in range(height if job.mode == ADD_TERMS else 0):
+                prefetch(job.out + (place + i * job.out_row) // 4)
             for step in range(steps[0], steps[1], _STEP_BYTES):
                 offset, length, merges = (
                     peek(step, _OFFSET),
@@ -144,16 +159,12 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
                     peek(step, _MERGES),
                 )
                 left = job.left + row * job.left_row + peek(step, _FIRST) * job.left_k
-                ahead = panel, 0, 0, 0
-                if job.left_k != job.left_size:
-                    # Each tile of a slab asks for one of the next slab's lines, at every other k.
-                    turn = (row - top) // ROWS
-                    line = (SLAB - turn * ROWS) * job.left_row + turn // 2 * 64
-                    if column == left_edge:
-                        ahead = left + line + turn % 2 * job.left_k, job.left_k, 0, 2 * job.left_k
-                elif column == left_edge:
-                    later = left + (SLAB if is_packed else ROWS) * job.left_row
-                    ahead = later, job.left_k, job.left_row // 2 - job.left_k, job.left_row
+                if column == left_edge:
+                    ahead = _next_rows(job, left, row - top, is_packed)
+                elif writes and step == steps[0]:
+                    ahead = _next_outputs(job, place)
+                else:
+                    ahead = panel, 0, 0, 0
                 if is_packed:
                     left = scratch + job.slab_at + (row - top) * left_row + 4 * offset
                 slot = stack + peek(step, _SLOT) * SLOT
@@ -178,7 +189,7 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
                     terms = target + i * SLOT_ROW
                     add_run(terms, width, job.out + at // 4, job.highs + at, job.lows + at)
             stack += job.stack_bytes
-    if job.mode == STORE_TURNED and peek(steps[1] - _STEP_BYTES, _FINISHES):
+    if job.mode == STORE_TURNED and ends:
         four, shape = numba.int64(4), (right_edge - left_edge, bottom - top)
         to = job.out + left_edge * job.out_row + 4 * top
         _copy(turned, four, turned_row, four, shape, to, job.out_row)
