@@ -18,16 +18,17 @@ CASES = {
     "qwen3": ("float32", {"name": "ppo", "mini_batches": 2}),
     "odd": ("bfloat16", {"name": "ppo"}),
 }
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 EVERY_AXIS = [
     {"max_tokens": 1},
     {"dp": 2, "distributed_optimizer": True},
-    {"dp": 3},
+    slow({"dp": 3}),
     {"tp": 2},
-    {"tp": 4},
+    slow({"tp": 4}),
     {"cp": 2},
-    {"cp": 4, "distributed_optimizer": True},
+    slow({"cp": 4, "distributed_optimizer": True}),
     {"pp": 2},
-    {"dp": 2, "tp": 2, "cp": 2, "distributed_optimizer": True},
+    slow({"dp": 2, "tp": 2, "cp": 2, "distributed_optimizer": True}),
 ]
 
 
@@ -76,7 +77,7 @@ def test_every_family_has_the_same_bits_at(tiny, layout):
 
 @pytest.mark.parametrize(
     "layout",
-    [{"tp": 3}, {"cp": 3}, {"pp": 2, "vpp": 2, "dp": 2, "recompute": True, "max_tokens": 40}],
+    [{"tp": 3}, slow({"cp": 3}), {"pp": 2, "vpp": 2, "dp": 2, "recompute": True, "max_tokens": 40}],
     ids=layout_id,
 )
 def test_odd_sizes_and_virtual_stages(tiny, layout):
@@ -100,6 +101,7 @@ def test_the_thread_count_does_not_matter(tmp_path):
     assert not differences(three, one)
 
 
+@pytest.mark.slow
 def test_sequence_level_losses(tiny):
     algorithm = {
         "name": "gspo",
@@ -116,7 +118,7 @@ def test_sequence_level_losses(tiny):
     assert not differences(split, one)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["llama", slow("qwen2"), "qwen3"])
 def test_exact_mode_is_still_correct(tiny, name):
     config = make_config(tiny(name), {}, {"name": "ppo"}, exact=True, exact_chunk=CHUNK)
 

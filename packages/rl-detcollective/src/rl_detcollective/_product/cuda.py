@@ -17,6 +17,7 @@ from .._bins_triton import LOWEST, moved
 BITS, UNIT, HIGHEST = (tl.constexpr(number) for number in COMPACT[1:])
 # Neighbouring programs share this many tiles of rows, which then stay in the L2 cache.
 BAND = tl.constexpr(8)
+BASE = tl.constexpr(2.0**COMPACT.bin_bits)
 ROUNDER, ROUNDER_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B40_0000)
 
 
@@ -116,7 +117,7 @@ def terms_kernel(
         window = new
         scaled = term * ((window * -BITS + (127 - UNIT)) << 23).to(tl.float32, bitcast=True)
         rounded = scaled + ROUNDER
-        rest = (scaled - (rounded - ROUNDER)) * (1 << BITS) + ROUNDER
+        rest = (scaled - (rounded - ROUNDER)) * BASE + ROUNDER
         up = ((term == float("inf")) | (term != term)).to(tl.int32)
         under = ((term == float("-inf")) | (term != term)).to(tl.int32)
         high += tl.where(window > HIGHEST, up, rounded.to(tl.int32, bitcast=True) - ROUNDER_BITS)

@@ -1,0 +1,259 @@
+"""A CUDA device on the CPU: tensors claim to be on it, and raise where CUDA would.
+
+Triton kernels run under the interpreter. The device also counts kernel launches, and notes where
+the host would have waited for it.
+"""
+
+import contextlib
+import functools
+import os
+import traceback
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+# Their results' values or sizes go to the host.
+WAITING = {"_local_scalar_dense", "nonzero", "_unique2", "masked_select", "equal", "bincount"}
+INDEXING = {"index", "index_put_", "index_put", "_index_put_impl_"}
+NO_KERNEL = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "lift_fresh"}
+
+
+class DeviceFault(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def as_it_is():
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def tensors_in(*values):
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
+def is_on_device(x):
+    with torch._C.DisableTorchFunction():
+        # A sparse tensor has no storage to mark. The only one is the head's stand-in gradient.
+        return x.is_sparse or getattr(x.untyped_storage(), "is_simulated", False)
+
+
+def mark(result):
+    with torch._C.DisableTorchFunction():
+        for x in tensors_in(result):
+            if not x.is_sparse:
+                x.untyped_storage().is_simulated = True
+    return result
+
+
+def names_cuda(device):
+    return isinstance(device, int) or torch.device(device).type == "cuda"
+
+
+class Device:
+    def __init__(self):
+        self.launches, self.waits_in_layers, self.layers_entered = 0, [], 0
+        # Where the Python call in progress makes new tensors. Autograd's own are on the device.
+        self.makes_on_device = True
+
+    def wait(self, what="synchronize"):
+        if self.layers_entered:
+            ours = [frame for frame in traceback.extract_stack() if "/src/rl_" in frame.filename]
+            self.waits_in_layers.append(f"{what} at {ours[-1].filename}:{ours[-1].lineno}")
+
+    def enter_layer(self, _=None):
+        self.layers_entered += 1
+
+    def leave_layer(self, _=None):
+        self.layers_entered -= 1
+
+    def watch(self, layer):
+        def before(_, args, kwargs):
+            self.enter_layer()
+            if kwargs["hidden_states"].requires_grad:
+                kwargs["hidden_states"].register_hook(self.leave_layer)
+
+        def after(_, args, output):
+            self.leave_layer()
+            if output[0].requires_grad:
+                output[0].register_hook(self.enter_layer)
+
+        layer.register_forward_pre_hook(before, with_kwargs=True)
+        layer.register_forward_hook(after)
+
+
+class Operators(TorchDispatchMode):
+    """Sees every operator, those of the backward pass too."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device = device
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunction():
+            return self._run(func, func.__name__.split(".")[0], args, kwargs or {})
+
+    def _run(self, func, name, args, kwargs):
+        given = tensors_in(args, kwargs)
+        placed = [is_on_device(x) for x in given]
+        on_host = [x for x, there in zip(given, placed, strict=True) if not there and x.dim()]
+        if func.namespace == "c10d":
+            if on_host and name != "barrier":
+                raise DeviceFault(f"NCCL cannot take a host tensor in {name}")
+        elif any(placed) and on_host:
+            if name != "copy_" and not (name in INDEXING and placed[0]):
+                raise DeviceFault(f"{name} got tensors on both the CPU and CUDA")
+            self.device.wait(f"a copy for {name}")
+        if any(placed):
+            masks = name in INDEXING and any(x.dtype == torch.bool for x in tensors_in(args[1]))
+            if name in WAITING or masks:
+                self.device.wait(name)
+            self.device.launches += not func.is_view and name not in NO_KERNEL
+        result = func(*args, **kwargs)
+        is_new = not func.is_view and not func._schema.is_mutable
+        return (
+            mark(result)
+            if is_new and (any(placed) or (not given and self.device.makes_on_device))
+            else result
+        )
+
+
+class Calls(TorchFunctionMode):
+    """Sees every call from Python, and so whatever names or asks for a device."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), func.__name__
+        if name == "__get__":
+            there = func.__self__.__name__ in ("device", "is_cuda", "is_cpu") and is_on_device(
+                args[0]
+            )
+            answers = {"device": CUDA, "is_cuda": True, "is_cpu": False}
+            return answers[func.__self__.__name__] if there else func(*args)
+        given = tensors_in(args, kwargs)
+        there = any(map(is_on_device, given))
+        if name in ("to", "cuda", "cpu"):
+            return self._moved(name, *args, **kwargs)
+        if there and name in ("numpy", "__array__"):
+            raise DeviceFault("a CUDA tensor cannot become a NumPy array")
+        if there and name == "tolist":
+            self.device.wait(name)
+        if there and name == "type" and len(args) == 1 and not kwargs:
+            return func(*args).replace("torch.", "torch.cuda.")
+        if name == "pin_memory":
+            return args[0]
+        if kwargs.pop("out_dtype", None):  # which only CUDA has
+            args = [x.float() for x in args]
+        if kwargs.get("device") is not None:
+            return self._made_on(func, args, kwargs, there)
+        return self._call(there, func, args, kwargs)
+
+    def _call(self, there, func, args, kwargs):
+        with mock.patch.object(self.device, "makes_on_device", there):
+            result = func(*args, **kwargs)
+        return mark(result) if there and func.__name__ == "new_tensor" else result
+
+    def _made_on(self, func, args, kwargs, is_from_device):
+        wanted = names_cuda(kwargs["device"])
+        kwargs = kwargs | {"device": CPU} if wanted else kwargs
+        if func.__name__ in ("tensor", "as_tensor") or (
+            wanted != is_from_device and tensors_in(args)
+        ):
+            result = self._call(is_from_device, func, args, kwargs)
+            return self._moved("cuda" if wanted else "cpu", result)
+        return self._call(wanted, func, args, kwargs)
+
+    def _moved(self, name, x, *args, **kwargs):
+        there = wanted = is_on_device(x)
+        dtype = x.dtype
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Tensor):
+                wanted, dtype = is_on_device(value), value.dtype
+            elif isinstance(value, torch.dtype):
+                dtype = value
+            elif isinstance(value, str | torch.device) or type(value) is int:
+                wanted = names_cuda(value)
+        wanted = wanted if name == "to" else name == "cuda"
+        if wanted == there:
+            return x.to(dtype, copy=kwargs.get("copy", False))
+        if not kwargs.get("non_blocking"):
+            self.device.wait("a copy")
+        copy = x.to(dtype, copy=True)
+        copy.untyped_storage().is_simulated = wanted
+        return copy
+
+
+def interpret_triton():
+    """For the rest of this process. Megatron has imported Triton's own helpers as compiled ones."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    interpreted = functools.cache(InterpretedFunction)
+    JITFunction.__call__ = lambda self, *args, **kwargs: interpreted(self.fn)(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def simulated_cuda():
+    interpret_triton()
+    from megatron.core.tensor_parallel import random
+    from triton.runtime.interpreter import GridExecutor
+
+    device, interpret = Device(), GridExecutor.__call__
+    calls, run_backward = Calls(device), torch.autograd._engine_run_backward
+
+    def launch(executor, *args, **kwargs):
+        if not all(map(is_on_device, tensors_in(args, kwargs))):
+            raise DeviceFault(f"the kernel {executor.fn.__name__} got a host tensor")
+        device.launches += 1
+        with as_it_is():
+            return interpret(executor, *args, **kwargs)
+
+    def backward(*args, **kwargs):  # a mode is off during a call that it handles
+        is_on = calls in torch.overrides._get_current_function_mode_stack()
+        with (
+            contextlib.nullcontext() if is_on else calls,
+            mock.patch.object(device, "makes_on_device", True),
+        ):
+            return run_backward(*args, **kwargs)
+
+    def no_state(*_, **__):
+        return torch.zeros(0, dtype=torch.uint8)
+
+    def nothing(*_, **__):
+        return contextlib.nullcontext()
+
+    stream = mock.Mock(synchronize=device.wait, device=CUDA)
+    cuda = {
+        "is_available": lambda: True,
+        "device_count": lambda: 8,
+        "current_device": lambda: 0,
+        "get_device_capability": lambda *_: (9, 0),
+        "get_device_properties": lambda *_: mock.Mock(multi_processor_count=132),
+        "is_current_stream_capturing": lambda: False,
+        "synchronize": stream.synchronize,
+        "get_rng_state": no_state,
+        **dict.fromkeys(["Stream", "current_stream"], lambda *_, **__: stream),
+        **dict.fromkeys(["device", "device_of", "stream", "manual_seed", "set_rng_state"], nothing),
+    }
+    objects = {name: as_it_is()(getattr(dist, name)) for name in dir(dist) if "_object" in name}
+    with (
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.multiple(dist, **objects),
+        mock.patch.multiple(random, _get_cuda_rng_state=no_state, _set_cuda_rng_state=nothing),
+        mock.patch.object(Tensor, "record_stream", nothing),
+        mock.patch.object(GridExecutor, "__call__", launch),
+        mock.patch.object(torch.autograd, "_engine_run_backward", backward),
+        Operators(device),
+        calls,
+    ):
+        yield device
