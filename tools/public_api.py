@@ -149,7 +149,9 @@ def module_lines(module_name: str) -> Iterator[str]:
     module = importlib.import_module(module_name)
     for name in sorted(module.__all__):
         value = getattr(module, name)
-        if inspect.isclass(value):
+        if typing.get_origin(value) is not None:
+            yield f"{name} = {type_text(value)}"
+        elif inspect.isclass(value):
             bases = [base.__name__ for base in value.__bases__ if base is not object]
             shown = ", ".join(base for base in bases if not base.startswith("_"))
             yield f"class {name}({shown})" if shown else f"class {name}"
