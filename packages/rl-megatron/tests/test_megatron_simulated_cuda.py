@@ -1,0 +1,82 @@
+"""Whole updates on a simulated CUDA device: its Triton kernels, its launches and its waits."""
+
+import importlib.util
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron_fixtures import make_config, on_ranks
+from megatron_simulated_cuda import DeviceFault, simulated_cuda
+
+import rl_megatron
+from rl_megatron._learner.learner import network_of
+
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available() or not importlib.util.find_spec("triton"),
+    reason="needs Triton and no GPU",
+)
+# The interpreter takes a while for each row.
+SHAPE = {
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "vocab_size": 60,
+}
+SAMPLES = [
+    rl_megatron.Sample([(7 * at + length) % 60 for at in range(length)], 3, 0.0, 0)
+    for length in (9, 4)
+]
+
+
+def two_steps(config, device=None):
+    """The gradient norms. The second step has nothing left to set up, and is the one watched."""
+    learner, norms = rl_megatron.Learner(config), []
+    for step in range(2):
+        if device and step:
+            device.launches = 0
+            for layer in network_of(learner).stages[0].decoder.layers:
+                device.watch(layer)
+        learner.forward_backward(SAMPLES, lambda tokens: -tokens.scores)
+        norms.append(learner.optimizer_step())
+    return norms
+
+
+def both_modes_on_cuda(_, configs):
+    found = []
+    with simulated_cuda() as device:
+        for config in configs:
+            found.append((two_steps(config, device), device.launches))
+        assert device.layers_entered == 0
+        assert not device.waits_in_layers
+
+        # The device notices what it should.
+        x = torch.ones(2, device="cuda")
+        for fault in (x.numpy, lambda: x + torch.ones(2), lambda: dist.all_reduce(x.cpu())):
+            with pytest.raises(DeviceFault):
+                fault()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(device, "wait", (waits := []).append)
+            x[0].item(), x[x > 0], x.tolist(), torch.tensor([1], device="cuda")
+        assert len(waits) == 4
+    return found
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype"),
+    [
+        ({}, "float32"),
+        pytest.param({"dp": 2, "distributed_optimizer": True}, "float32", marks=pytest.mark.slow),
+        pytest.param({}, "bfloat16", marks=pytest.mark.slow),
+    ],
+)
+def test_updates_have_no_fault_no_wait_in_a_layer_and_few_launches(tiny, layout, dtype):
+    model = tiny("qwen3", **SHAPE)
+    configs = [
+        make_config(model, layout, dtype=dtype, exact=x, exact_chunk=4) for x in (False, True)
+    ]
+    expected = on_ranks(two_steps, configs[0])[0]
+    for (default, few), (exact, more) in on_ranks(both_modes_on_cuda, configs[0], configs):
+        assert 50 < more <= 2 * few
+        if dtype == "float32":  # the interpreter multiplies bfloat16 wrongly
+            assert default == pytest.approx(expected, rel=1e-4)
+            assert exact == pytest.approx(expected, rel=1e-4)
