@@ -58,12 +58,13 @@ def _json_rows(text: str, names: tuple[str, ...]) -> Rows:
     """The rows of JSON Lines, or the entries of a single JSON document."""
     documents = _json_documents(text)
     first = list(islice(documents, 2))
-    entries = first[0][1]
+    entries: Any = first[0][1]
     if len(first) == 1 and isinstance(whole := entries, dict):
         fields = ("total_lengths", "lengths", "samples", *(names if len(names) == 1 else ()))
         name = next((name for name in fields if isinstance(_field(whole, name), list)), None)
-        entries, ids = name and _field(whole, name), _field(whole, "rollout_ids", "rollout_indices")
-        if name not in (None, "samples") and ids is not None:
+        entries = None if name is None else _field(whole, name)
+        ids = _field(whole, "rollout_ids", "rollout_indices")
+        if entries is not None and name != "samples" and ids is not None:
             if not isinstance(ids, list) or len(ids) != len(entries):
                 raise ValueError(f"there is not one rollout id for each entry of {name}")
             entries = [{names[0]: n, "rollout_id": i} for n, i in zip(entries, ids, strict=True)]
