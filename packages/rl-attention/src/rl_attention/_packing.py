@@ -98,7 +98,7 @@ def from_every_rank(compute: Callable[[], T], group: dist.ProcessGroup | None) -
     return [result for result, _ in reports]
 
 
-def read_integers(name: str, values: Integers) -> np.ndarray:
+def read_integers(name: str, values: Integers | np.ndarray) -> np.ndarray:
     try:
         tensor = torch.as_tensor(values, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
