@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import itertools
 import json
 import os
@@ -149,3 +150,18 @@ def _megatron(folder):
 
 def test_a_stock_megatron_model_at_dp_2_and_tp_2(folder):
     on_ranks(_megatron, folder)
+
+
+def _gains():
+    with contextlib.redirect_stdout(io.StringIO()) as table:
+        flags = ["--quick", "--device", "cpu", "--rounds", "1", "--layers", "1"]
+        example("grpo_transformers_gains").main(flags)
+    return [line.strip("| ").split(" | ") for line in table.getvalue().splitlines()[2:]]
+
+
+def test_the_benchmark_times_steps_with_the_same_gradient():
+    (rows,) = on_ranks(_gains, ranks=1)
+    plain = {row[0]: float(row[-1]) for row in rows if row[1] == "plain"}
+    assert len(rows) == 5
+    for row in rows:
+        assert float(row[-1]) == pytest.approx(plain[row[0]], rel=1e-4)

@@ -18,7 +18,7 @@ from ppo_bench_timing import (
 
 import rl_ppo_fused
 
-BARE = "three bare products"
+BARE, BY_ROW = "three bare products", "  with a row-invariant product"
 
 
 def contestants_for(tokens, width, vocab, dtype, compile_too):
@@ -77,7 +77,7 @@ def contestants_for(tokens, width, vocab, dtype, compile_too):
                 total.add_(product(grad_logits.T, hidden))
 
         by_row = rl_ppo_fused.FixedOrder(order.chunks, 1, product=product, add_weight_product=add)
-        contestants["  with a row-invariant product"] = step(fused, order=by_row)
+        contestants[BY_ROW] = step(fused, order=by_row)
     contestants["linear_log_probs"] = step(unfused)
     if compile_too and (ON_GPU or dtype == torch.float32):
         contestants["torch.compile, logits stored"] = step(torch.compile(stored))
@@ -91,7 +91,7 @@ def contestants_for(tokens, width, vocab, dtype, compile_too):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, parents=[COMMON])
-    parser.add_argument("--tokens", type=int, default=size(32, 1024, 8192))
+    parser.add_argument("--tokens", type=int, default=size(32, 768, 8192))
     parser.add_argument("--width", type=int, default=size(32, 576, 4096))
     parser.add_argument("--vocab", type=int, default=size(2048, 49_152, 151_936))
     parser.add_argument(
@@ -108,8 +108,12 @@ def main():
     print(f"{' x '.join(map(str, shape))}, {options.dtype}, {machine()}")
     print("Memory is the peak beyond the inputs and one gradient for each.")
     for name, seconds in times.items():
-        memory = "" if name == BARE else f"{peak_mib(contestants[name]) - gradient_mib:8.0f} MiB"
-        print(f"  {name:<32}{seconds * 1e3:9.1f} ms{seconds / times[BARE]:7.2f} x{memory}")
+        memory = ""
+        if name not in (BARE, BY_ROW):  # whose gradients are allocated beforehand
+            memory = f"{peak_mib(contestants[name]) - gradient_mib:8.0f} MiB"
+        print(
+            f"  {name:<32}{seconds * 1e3:9.1f} ms{seconds / times[BARE]:7.2f} x{memory}", flush=True
+        )
 
 
 if __name__ == "__main__":

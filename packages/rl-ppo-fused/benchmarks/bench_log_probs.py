@@ -18,18 +18,21 @@ def compare(tokens, vocab, dtype, rounds, compile_too):
     logits = (3 * torch.randn(tokens, vocab, device=DEVICE)).to(dtype).requires_grad_()
     targets = torch.randint(vocab, (tokens,), device=DEVICE)
     upstream = torch.randn(2, tokens, device=DEVICE).unbind()
-    buffer = torch.zeros_like(logits)
+    buffer, scratch = torch.zeros_like(logits), logits.detach().clone().requires_grad_()
     kept = rl_ppo_fused.KeptIds(
         torch.randint(vocab, (50 * tokens,), device=DEVICE),
         50 * torch.arange(tokens + 1, device=DEVICE),
     )
     mask = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, kept.ids.view(tokens, -1), True)
 
-    def step(function, **options):
+    def step(function, logits=logits, **options):
         return lambda: torch.autograd.grad(function(logits, targets, **options), logits, upstream)
 
     contestants = {
         "log_probs": step(rl_ppo_fused.log_probs, entropy=True),
+        "  overwriting the logits": step(
+            rl_ppo_fused.log_probs, scratch, entropy=True, overwrite_logits=True
+        ),
         "  with a dense mask": step(rl_ppo_fused.log_probs, entropy=True, keep_mask=mask),
         "  with 50 kept ids": step(rl_ppo_fused.log_probs, entropy=True, keep_mask=kept),
         "  with a soft cap": step(rl_ppo_fused.log_probs, entropy=True, soft_cap=30.0),
@@ -41,11 +44,7 @@ def compare(tokens, vocab, dtype, rounds, compile_too):
     if HAS_LIGER:
         from liger_kernel.transformers import LigerCrossEntropyLoss
 
-        # Liger writes its gradient over its input, so it gets a tensor of its own.
-        scratch, liger = (
-            logits.detach().clone().requires_grad_(),
-            LigerCrossEntropyLoss(reduction="none"),
-        )
+        liger = LigerCrossEntropyLoss(reduction="none")  # it overwrites its input too
         contestants["Liger, without entropy"] = lambda: torch.autograd.grad(
             liger(scratch, targets), scratch, upstream[0]
         )
@@ -64,7 +63,7 @@ def compare(tokens, vocab, dtype, rounds, compile_too):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, parents=[COMMON])
-    parser.add_argument("--tokens", type=int, default=size(8, 512, 8192))
+    parser.add_argument("--tokens", type=int, default=size(8, 256, 8192))
     parser.add_argument("--vocab", type=int, default=size(2048, 151_936, 151_936))
     parser.add_argument("--rounds", type=int, default=size(1, 5, 5))
     parser.add_argument("--threads", type=int, nargs="+", default=[torch.get_num_threads()])

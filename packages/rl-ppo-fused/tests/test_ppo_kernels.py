@@ -14,7 +14,7 @@ from ppo_fused_ranks import run_ranks
 from ppo_fused_reference import FLOAT_TYPES, Case
 from ppo_fused_value_checks import KEEPS, compare_head, compare_logits
 
-from rl_ppo_fused import FixedOrder, draw, kernel_name, log_probs
+from rl_ppo_fused import FixedOrder, KeptIds, draw, kernel_name, linear_draw, linear_loss, log_probs
 
 CHECKS = ppo_fused_value_checks.CHECKS + ppo_fused_draw_checks.CHECKS
 each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
@@ -36,16 +36,31 @@ def test_on_a_gpu(check):
     check("cuda")
 
 
-def _interpret_triton():
+def _interpret_triton(checks):
     os.environ.update(TRITON_INTERPRET="1", RL_PPO_FUSED_KERNEL="triton")
     assert kernel_name("cpu") == "triton"
-    for check in CHECKS:
+    for check in checks:
         check("cpu")
 
 
+# The interpreter is slow. These reach every kernel, with and without a cap, a mask and leaves.
+QUICK_CHECKS = [
+    ppo_fused_value_checks.a_scale_a_soft_cap_and_a_bias,
+    ppo_fused_value_checks.a_row_that_keeps_all_has_the_bits_of_no_mask,
+    ppo_fused_draw_checks.masked_tied_and_shifted_logits,
+    ppo_fused_draw_checks.the_layer_draws_with_the_bits_of_training,
+]
+OTHER_CHECKS = [check for check in CHECKS if check not in QUICK_CHECKS]
+
+
 @needs_triton
-def test_under_the_triton_interpreter():
-    run_ranks(_interpret_triton, 1, timeout=300)
+@pytest.mark.parametrize(
+    "checks",
+    [QUICK_CHECKS, pytest.param(OTHER_CHECKS, marks=pytest.mark.slow)],
+    ids=["few", "rest"],
+)
+def test_under_the_triton_interpreter(checks):
+    run_ranks(_interpret_triton, 1, args=(checks,), timeout=900)
 
 
 def _compile_triton(capability, variants):
@@ -101,6 +116,43 @@ def test_triton_kernels_compile(capability, variants):
     (compiled,) = run_ranks(_compile_triton, 1, args=(capability, variants), timeout=300)
     names = {name.removesuffix("_kernel") for name, size in compiled.items() if size}
     assert names == {"partials", "gradient", "kept_gradient", "floors", "kept_ids", "choose"}
+
+
+def _on_a_device_without_values():
+    """The CUDA path on the meta device, where reading a value is an error. Returns its launches."""
+    import triton
+
+    from rl_ppo_fused import _kernels
+
+    launches, counts = [], []
+    triton.JITFunction.run = lambda kernel, **_: launches.append(kernel.__name__)
+    _kernels.kernel_name = lambda device: "triton"
+
+    def product(a, b, leaves=1, out=None):
+        launches.append("product")
+        return torch.mm(a, b, out=out)
+
+    hidden, weight = (torch.empty(n, 8, device="meta", requires_grad=True) for n in (12, 64))
+    ids = torch.empty(13, dtype=torch.int64, device="meta")
+    options = {"keep_mask": KeptIds(ids, ids), "vocab_size": ids[1:], "entropy": True}
+    for chunks, leaves in (([0, 12], 1), (range(13), 16)):
+        order = FixedOrder(chunks, leaves, None, product, lambda *_: launches.append("hook"))
+        linear_loss(
+            hidden, weight, ids[1:], lambda _, x, y: x + y, order=order, grad_scale=1.0,
+            validate=False, **options,
+        ).loss.backward()  # fmt: skip
+        for rule in ({"top_p": torch.rand(12)}, {"top_k": ids[1:], "temperature": hidden[:, 0]}):
+            linear_draw(hidden, weight, torch.arange(12), ids[1:], order=order, **rule)
+        counts.append((len(launches), launches.count("product"), launches.count("hook")))
+        launches.clear()
+    with pytest.raises(RuntimeError, match="meta"):
+        linear_loss(hidden, weight, ids[1:], lambda _, x, y: x, order=order)
+    return counts
+
+
+@needs_triton
+def test_nothing_waits_for_the_device_or_loops_over_chunks_and_leaves():
+    assert run_ranks(_on_a_device_without_values, 1) == [[(17, 4, 1)] * 2]
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)

@@ -5,11 +5,11 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from ppo_fused_ranks import run_ranks
 from ppo_fused_reference import Case, assert_within, shard
 
 from rl_ppo_fused import linear_log_probs, linear_loss
 from rl_ppo_fused.compat import calculate_log_probs_and_entropy
-from rl_testing import run_ranks
 
 needs_megatron = pytest.mark.skipif(
     not importlib.util.find_spec("megatron"), reason="needs megatron-core"

@@ -1,4 +1,4 @@
-"""Fused log-probabilities, entropy, advantages and PPO losses."""
+"""Fused log-probabilities, entropy, sampling, advantages and PPO losses."""
 
 from ._advantages import (
     GaeResult,

@@ -1,7 +1,7 @@
 """The caller's per-token arguments, and the checks on them that read no tensor's values."""
 
 import numbers
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,17 +12,20 @@ from ._group import Group, size_of
 ALL_IDS = -1
 
 
-class KeptIds(NamedTuple):
+class _KeptFields(NamedTuple):
+    ids: Tensor
+    offsets: Tensor
+
+
+class KeptIds(_KeptFields, tuple):
     """The sparse form of `keep_mask`: token `i` keeps `ids[offsets[i]:offsets[i + 1]]`.
 
     Ids are those of the whole vocabulary, the same on every rank, in any order. Repeats count once.
     A token that lists `KeptIds.ALL`, which is -1, keeps every id and gets the bits of no mask.
     """
 
-    ids: Tensor
-    offsets: Tensor
-
-    ALL = ALL_IDS  # type: ignore[misc]
+    __slots__ = ()
+    ALL: ClassVar[int] = ALL_IDS
 
 
 class RowArguments(NamedTuple):

@@ -48,7 +48,8 @@ def choose(logits: Tensor, rows: Sampling, floors: Tensor | None) -> Tensor:
 
 def _launch(kernel: Any, logits: Tensor, rows: Sampling, *own: Tensor | None) -> None:
     run_job(
-        *(kernel, len(logits), logits.numel(), 0, *logits.shape, rows.first_id, float(rows.cap)),
+        *(kernel, len(logits), logits.numel()),
+        *(0, *logits.shape, rows.first_id, float(rows.cap)),
         *(rows.seeds, rows.positions, rows.greedy, rows.scale, rows.top_p, rows.top_k, rows.limits),
         *(*describe(logits), *own),
     )

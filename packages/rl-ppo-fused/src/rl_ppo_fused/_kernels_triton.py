@@ -1,4 +1,4 @@
-"""The CUDA kernels."""
+"""Launches the CUDA kernels, and holds that of the forward pass."""
 
 from typing import Any
 
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from . import _softmax
 from ._rows import Rows
-from ._triton_blocks import on_device, read_logits, shifted
+from ._triton_blocks import kept_range, on_device, read_logits, reads_whole_row, row_kernel, shifted
+from ._triton_gradient import gradient_kernel, kept_gradient_kernel
 
 BLOCK = 4096
 KEPT_BLOCK = 256
@@ -78,34 +79,6 @@ def _dense_arguments(rows: Rows) -> dict[str, Any]:
     }
 
 
-# Values that change from call to call must not each get a compiled kernel of their own.
-_kernel = triton.jit(
-    do_not_specialize=["tokens", "first_id"],
-    do_not_specialize_on_alignment=["targets", "scales", "limits", "kept_offsets", "per_row"],
-)
-
-
-@triton.jit
-def _through_cap(grad: tl.tensor, x: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    if cap is not None:
-        grad *= 1 - (x / cap) * (x / cap)
-    return grad
-
-
-@triton.jit
-def _reads_whole_row(
-    mask: tl.tensor,
-    kept_ids: tl.tensor,
-    kept_offsets: tl.tensor,
-    row: tl.tensor,
-    ENTROPY: tl.constexpr,
-) -> tl.tensor:
-    whole = tl.full([], ENTROPY or mask is None, tl.int1)
-    if not ENTROPY and kept_offsets is not None:
-        whole = tl.load(kept_ids + tl.load(kept_offsets + row)) < 0  # KeptIds.ALL
-    return whole
-
-
 @triton.jit
 def _accumulate(
     top: tl.tensor, masses: tl.tensor, moments: tl.tensor, x: tl.tensor, scale: tl.tensor
@@ -128,7 +101,7 @@ def _pairwise_sum(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     return tl.sum(x, 0)
 
 
-@_kernel
+@row_kernel
 def partials_kernel(
     logits: tl.tensor,
     logits_stride: tl.tensor,
@@ -164,7 +137,7 @@ def partials_kernel(
 
     stop = real
     if mask is None:
-        stop = tl.where(_reads_whole_row(mask, kept_ids, kept_offsets, row, ENTROPY), real, 0)
+        stop = tl.where(reads_whole_row(mask, kept_ids, kept_offsets, row, ENTROPY), real, 0)
     for start in range(0, stop, BLOCK):
         column = start + tl.arange(0, BLOCK)
         # Loads are only vectorised under a bound that is known to be aligned, as `real` is not.
@@ -181,7 +154,7 @@ def partials_kernel(
         kept_mass = _pairwise_sum(kept_masses, BLOCK)
     else:
         # Counted from the first id in these columns, so that lanes do not depend on other shards.
-        low, high = _kept_range(kept_ids, kept_offsets, row, first_id, real)
+        low, high = kept_range(kept_ids, kept_offsets, row, first_id, real)
         lanes = tl.zeros([KEPT_BLOCK], tl.float32)
         for first in range(low, high, KEPT_BLOCK):
             index = first + tl.arange(0, KEPT_BLOCK)
@@ -198,122 +171,3 @@ def partials_kernel(
     tl.store(per_row + row + 3 * tokens, kept_top)
     tl.store(per_row + row + 4 * tokens, kept_mass)
     tl.store(per_row + row + 5 * tokens, at_target)
-
-
-@triton.jit
-def _kept_from(ids: tl.tensor, low: tl.tensor, high: tl.tensor, first_id: tl.tensor) -> tl.tensor:
-    """The first index in `[low, high)` of the ascending `ids` that has `first_id` or more."""
-    while low < high:
-        middle = (low + high) >> 1
-        below = tl.load(ids + middle) < first_id
-        low = tl.where(below, middle + 1, low)
-        high = tl.where(below, high, middle)
-    return low
-
-
-@triton.jit
-def _kept_range(
-    ids: tl.tensor, offsets: tl.tensor, row: tl.tensor, first_id: tl.tensor, columns: tl.tensor
-) -> tuple:
-    end = tl.load(offsets + row + 1)
-    low = _kept_from(ids, tl.load(offsets + row), end, first_id)
-    return low, _kept_from(ids, low, end, first_id + columns)
-
-
-@triton.jit
-def _whole_row_term(
-    x: tl.tensor, per_row: tl.tensor, tokens: tl.tensor, scale: tl.tensor
-) -> tl.tensor:
-    d = shifted(x, tl.load(per_row), scale)
-    return tl.exp(d) * (tl.load(per_row + tokens) + tl.load(per_row + 2 * tokens) * d)
-
-
-@triton.jit
-def _kept_term(x: tl.tensor, per_row: tl.tensor, tokens: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    return tl.exp(shifted(x, tl.load(per_row + 3 * tokens), scale)) * tl.load(per_row + 4 * tokens)
-
-
-@_kernel
-def gradient_kernel(
-    logits: tl.tensor,
-    logits_stride: tl.tensor,
-    tokens: tl.tensor,
-    columns: tl.tensor,
-    first_id: tl.tensor,
-    targets: tl.tensor,
-    scales: tl.tensor,
-    limits: tl.tensor,
-    cap: tl.tensor,
-    kept_ids: tl.tensor,
-    kept_offsets: tl.tensor,
-    per_row: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    mask: tl.tensor,
-    mask_stride: tl.tensor,
-    ENTROPY: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """One block of one row. With sparse kept ids, their columns are put right afterwards."""
-    blocks = tl.cdiv(columns, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = column < columns
-    is_target = column == (tl.load(targets + row) - first_id).to(tl.int32)
-    scale = tl.load(scales + row)
-
-    grad = tl.zeros([BLOCK], tl.float32)
-    if _reads_whole_row(mask, kept_ids, kept_offsets, row, ENTROPY) | (mask is not None):
-        x = read_logits(logits + row * logits_stride + column, inside, cap)
-        if ENTROPY or mask is None:
-            grad = _whole_row_term(x, per_row + row, tokens, scale)
-        if mask is not None:
-            kept = (tl.load(mask + row * mask_stride + column, inside, 0) != 0) | is_target
-            grad += _kept_term(tl.where(kept, x, float("-inf")), per_row + row, tokens, scale)
-        grad += tl.where(is_target, tl.load(per_row + row + 5 * tokens), 0.0)
-        real = column < (tl.load(limits + row) - first_id).to(tl.int32)
-        grad = tl.where(real, _through_cap(grad, x, cap), 0.0)
-    tl.store(out + row * out_stride + column, grad.to(out.dtype.element_ty), inside)
-
-
-@_kernel
-def kept_gradient_kernel(
-    logits: tl.tensor,
-    logits_stride: tl.tensor,
-    tokens: tl.tensor,
-    columns: tl.tensor,
-    first_id: tl.tensor,
-    targets: tl.tensor,
-    scales: tl.tensor,
-    limits: tl.tensor,
-    cap: tl.tensor,
-    kept_ids: tl.tensor,
-    kept_offsets: tl.tensor,
-    per_row: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    staged: tl.tensor,
-    ENTROPY: tl.constexpr,
-    SCATTER: tl.constexpr,
-    KEPT_BLOCK: tl.constexpr,
-) -> None:
-    """Puts the whole gradient of a row's kept ids in `staged`, or scatters it from there."""
-    row = tl.program_id(0).to(tl.int64)
-    scale = tl.load(scales + row)
-    real = tl.minimum(columns, (tl.load(limits + row) - first_id).to(tl.int32))
-    low, high = _kept_range(kept_ids, kept_offsets, row, first_id, real)
-    for first in range(low, high, KEPT_BLOCK):
-        index = first + tl.arange(0, KEPT_BLOCK)
-        inside = index < high
-        ids = tl.load(kept_ids + index, inside, 0)
-        if SCATTER:
-            grad = tl.load(staged + index, inside, 0.0).to(out.dtype.element_ty)
-            tl.store(out + row * out_stride + (ids - first_id), grad, inside)
-        else:
-            x = read_logits(logits + row * logits_stride + (ids - first_id), inside, cap)
-            grad = _kept_term(x, per_row + row, tokens, scale)
-            if ENTROPY:
-                grad += _whole_row_term(x, per_row + row, tokens, scale)
-            at_target = tl.load(per_row + row + 5 * tokens)
-            grad += tl.where(ids == tl.load(targets + row), at_target, 0.0)
-            tl.store(staged + index, _through_cap(grad, x, cap), inside)

@@ -1,7 +1,6 @@
 """The head fused with a token-wise loss: three matrix products instead of four."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,19 +9,17 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ._arguments import KeptIds, RowArguments
-from ._checks import LOGIT_DTYPES, check_tensor
 from ._group import Group
 from ._head import Head, HeadInputs
 from ._head_call import HeadOptions, check_head
 from ._head_grads import HeadGrads
+from ._loss_fn import LossFunction, check_losses, evaluate
 from ._operators import fits_in_graph, outside_graph, score_in_graph
 from ._order import FixedOrder
 from ._refusal import SharedRefusal
 from ._settings import Settings
 from ._softmax import NORMALIZERS
 from ._verdict import Verdict
-
-LossFunction = Callable[[slice, Tensor, Any], Tensor]
 
 
 class HeadLoss(NamedTuple):
@@ -96,14 +93,9 @@ def _run_in_graph(
     """An operator cannot call `loss_fn` between its tiles, so this pays the fourth product."""
     values, entropies = score_in_graph(*inputs, arguments, settings)
     losses = loss_fn(slice(0, len(values)), values, entropies if settings.entropy else None)
-    _check_losses(losses, values)
+    check_losses(losses, values)
     entropy = entropies.detach() if settings.entropy else None
     return HeadLoss(losses.float().sum(), losses.detach().float(), values.detach(), entropy)
-
-
-def _check_losses(losses: Tensor, like: Tensor) -> None:
-    dtypes = (torch.float64, *LOGIT_DTYPES)
-    check_tensor("the result of loss_fn", losses, tuple(like.shape), dtypes, like.device)
 
 
 @dataclass(frozen=True)
@@ -143,41 +135,6 @@ def _run(
     return HeadLoss(loss, losses, values, entropies if settings.entropy else None)
 
 
-def _evaluate(plan: _Plan, tile: slice, inputs: list[Tensor]) -> tuple[Tensor, list[Tensor | None]]:
-    """A tile's losses, and their scaled gradients by its log-probabilities and its entropy."""
-    with torch.set_grad_enabled(plan.differentiate), _own_saved_tensors():
-        inputs = [x.requires_grad_(plan.differentiate) for x in inputs]
-        losses = plan.loss_fn(tile, inputs[0], inputs[1] if len(inputs) > 1 else None)
-    _check_losses(losses, inputs[0])
-    slopes: list[Tensor | None] = [None, None]
-    if plan.differentiate and losses.requires_grad:
-        _check_depends_only_on(losses, inputs)
-        upstream = torch.full_like(losses, plan.scale)
-        slopes[: len(inputs)] = torch.autograd.grad(losses, inputs, upstream, allow_unused=True)
-    return losses.detach(), slopes
-
-
-def _own_saved_tensors() -> torch.autograd.graph.saved_tensors_hooks:
-    """Hides the small graph of `loss_fn` from activation checkpointing and offloading."""
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-
-
-def _check_depends_only_on(losses: Tensor, inputs: list[Tensor]) -> None:
-    pending = [torch.autograd.graph.get_gradient_edge(losses).node]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        leaf = getattr(node, "variable", None)
-        if leaf is not None and not any(leaf is x for x in inputs):
-            raise ValueError(
-                "loss_fn uses a tensor that requires a gradient and would not get one; "
-                "detach it, or use linear_log_probs"
-            )
-        parents = {parent for parent, _ in node.next_functions if parent is not None} - seen
-        seen |= parents
-        pending += parents
-
-
 class _LinearLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -203,7 +160,9 @@ class _LinearLoss(torch.autograd.Function):
             tile_values, tile_entropy, normalizers[:, tile] = head.score(tile)
             values[tile], entropies[tile] = tile_values, tile_entropy
             inputs = [tile_values, tile_entropy] if settings.entropy else [tile_values]
-            losses[tile], (by_value, by_entropy) = _evaluate(plan, tile, inputs)
+            losses[tile], (by_value, by_entropy) = evaluate(
+                plan.loss_fn, tile, inputs, plan.differentiate, plan.scale
+            )
             if by_value is not None:
                 slopes[0, tile] = by_value
             if by_entropy is not None:

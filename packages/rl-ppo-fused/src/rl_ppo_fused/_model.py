@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from ._arguments import KeptIds
 from ._checks import ID_DTYPES, check_tensor
 from ._linear import linear_log_probs
-from ._linear_loss import HeadLoss, LossFunction, linear_loss
+from ._linear_loss import HeadLoss, linear_loss
 from ._log_probs import LogProbs
+from ._loss_fn import LossFunction
 from ._model_head import run_with_head
 
 
@@ -47,11 +48,11 @@ def model_log_probs(
         model_arguments: Passed to the model.
     """
     scored = _Scored(input_ids, mask, rows, targets, model_arguments.get("attention_mask"))
-    options = {"temperature": temperature, "keep_mask": keep_mask, "vocab_size": vocab_size}
+    options: dict[str, Any] = {"targets": scored.targets, "temperature": temperature}
+    options |= {"keep_mask": keep_mask, "vocab_size": vocab_size, "entropy": entropy}
 
     def score(hidden: Tensor, layer: dict[str, Any]) -> Tensor:
-        keywords = layer | options | {"targets": scored.targets, "entropy": entropy}
-        scores = linear_log_probs(scored.pick(hidden), **keywords)
+        scores = linear_log_probs(scored.pick(hidden), **layer, **options)
         return torch.stack([x for x in scores if x is not None])
 
     model_arguments["input_ids"] = input_ids
@@ -80,12 +81,12 @@ def model_loss(
     `loss_fn` is that of `linear_loss`. Its slices count the scored tokens only, in order.
     """
     scored = _Scored(input_ids, mask, rows, targets, model_arguments.get("attention_mask"))
-    options = {"temperature": temperature, "keep_mask": keep_mask, "vocab_size": vocab_size}
+    options: dict[str, Any] = {"targets": scored.targets, "temperature": temperature}
+    options |= {"keep_mask": keep_mask, "vocab_size": vocab_size, "entropy": entropy}
     per_token: list[Tensor] = []
 
     def score(hidden: Tensor, layer: dict[str, Any]) -> Tensor:
-        keywords = layer | options | {"targets": scored.targets, "entropy": entropy}
-        loss, *rest = linear_loss(scored.pick(hidden), loss_fn=loss_fn, **keywords)
+        loss, *rest = linear_loss(scored.pick(hidden), loss_fn=loss_fn, **layer, **options)
         per_token[:] = [scored.spread(x) for x in rest if x is not None]
         return loss
 

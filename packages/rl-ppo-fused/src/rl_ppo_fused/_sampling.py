@@ -120,5 +120,5 @@ def _per_row(name: str, value: Any, tokens: int, kind: type, device: torch.devic
         wanted = "an integer" if kind is int else "a number"
         raise TypeError(f"{name} must be {wanted} or a tensor, not {value!r}")
     if kind is int:
-        return np.full(tokens, min(max(int(value), -1), 1 << 62), np.int64)
+        return np.full(tokens, min(max(math.trunc(value), -1), 1 << 62), np.int64)
     return np.full(tokens, float(value))
