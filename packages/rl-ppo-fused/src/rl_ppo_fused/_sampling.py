@@ -116,9 +116,9 @@ def _per_row(name: str, value: Any, tokens: int, kind: type, device: torch.devic
         check_tensor(name, value, (tokens,), dtypes, None if value.is_cpu else device)
         value = value.long() if kind is int else value.to(precise_dtype(value.device))
         return value.numpy() if value.is_cpu else value
-    if not isinstance(value, numbers.Integral if kind is int else numbers.Real):
-        wanted = "an integer" if kind is int else "a number"
-        raise TypeError(f"{name} must be {wanted} or a tensor, not {value!r}")
-    if kind is int:
-        return np.full(tokens, min(max(math.trunc(value), -1), 1 << 62), np.int64)
-    return np.full(tokens, float(value))
+    if kind is int and isinstance(value, numbers.Integral):
+        return np.full(tokens, min(max(int(value), -(1 << 62)), 1 << 62), np.int64)
+    if kind is float and isinstance(value, numbers.Real):
+        return np.full(tokens, float(value))
+    wanted = "an integer" if kind is int else "a number"
+    raise TypeError(f"{name} must be {wanted} or a tensor, not {value!r}")
