@@ -163,8 +163,8 @@ class _Scratch(threading.local):
         # NumPy puts 4 MiB and more on huge pages, where the panels cannot collide in the cache.
         size = max(size, 4 << 20)
         memory = np.empty(size + _JOB_BYTES + (2 << 20), np.uint8)
-        self.memory = memory[-memory.ctypes.data % (2 << 20) :]
-        self.address, self.size = self.memory.ctypes.data, size
+        memory = memory[-memory.ctypes.data % (2 << 20) :]
+        self.memory, self.address, self.size = memory.data, memory.ctypes.data, size
 
 
 def _find_openmp() -> Any:
