@@ -1,4 +1,4 @@
-"""Run the `cuda` tests, `verify` and every benchmark on one GPU, and write one Markdown report.
+"""Run the `cuda` tests, `verify` and the benchmarks on one GPU, and write one Markdown report.
 
 It needs no network: the model has random weights in the shapes of Qwen3-0.6B. It ends within ten
 minutes, as each part has its share of the time that is left.
@@ -33,6 +33,22 @@ QWEN3 = {
     "max_position_embeddings": 40_960,
     "tie_word_embeddings": True,
 }
+# The other benchmarks need several GPUs, or measure nothing that a GPU does.
+TRAINER_BENCHMARKS = [
+    f"rl-megatron/benchmarks/bench_{name}.py" for name in ("engine", "exact", "trees", "trl")
+]
+KERNEL_BENCHMARKS = [
+    "rl-attention/benchmarks/bench_attention.py",
+    "rl-attention/benchmarks/bench_attention_transformers.py",
+    "rl-cp/benchmarks/bench_reductions.py",
+    "rl-detcollective/benchmarks/bench_detcollective_exact_sum.py",
+    "rl-detcollective/benchmarks/bench_detcollective_matmul.py",
+    "rl-dpsched/benchmarks/bench_padded.py",
+    "rl-ppo-fused/benchmarks/bench_draw.py",
+    "rl-ppo-fused/benchmarks/bench_gae.py",
+    "rl-ppo-fused/benchmarks/bench_head.py",
+    "rl-ppo-fused/benchmarks/bench_log_probs.py",
+]
 
 
 class Part(NamedTuple):
@@ -55,13 +71,12 @@ def parts(folder: Path, toy: bool) -> Iterator[Part]:
     rollouts = ["--rollouts", str(folder / "rollouts.jsonl")]
     layouts = ["--layouts", "dp=1", "max_tokens=1,recompute=true"]
     yield Part("verify", ["-m", "rl_megatron", "verify", *model, *rollouts, *layouts], 3)
-    for path in sorted(ROOT.glob("packages/*/benchmarks/bench_*.py")):
-        source, script = path.read_text(), str(path.relative_to(ROOT))
-        if '"--dtype"' in source and path.parts[-3] == "rl-megatron":
-            yield Part(path.stem, [script, *model, *["--quick"] * toy], 2)
-        elif '"--device"' in source:  # the others measure nothing that a GPU does
-            size = ["--device", "cpu", "--quick"] if toy else ["--device", "cuda"]
-            yield Part(path.stem, [script, *size])
+    quick = ["--quick"] if toy else []
+    for script in TRAINER_BENCHMARKS:
+        yield Part(Path(script).stem, [f"packages/{script}", *model, *quick], 2)
+    for script in KERNEL_BENCHMARKS:
+        device = ["--device", "cpu" if toy else "cuda"]
+        yield Part(Path(script).stem, [f"packages/{script}", *device, *quick])
 
 
 def run(part: Part, seconds: float) -> Outcome:

@@ -123,7 +123,7 @@ def main():
         options.groups, options.length, options.trl_batch_sizes = 1, 4, [4]
     rng, count = random.Random(0), options.groups * GROUP_SIZE
     lengths = [max(1, int(rng.lognormvariate(4.5, 0.8))) for _ in range(count)]
-    samples = make_samples(lengths, PROMPT, GROUP_SIZE)
+    samples = make_samples([4] * count if options.quick else lengths, PROMPT, GROUP_SIZE)
 
     def row(name, work, prompts, setting):
         found = in_new_process(work, options, samples, prompts, setting)
@@ -132,7 +132,10 @@ def main():
         return found
 
     for title, prompts in (
-        (f"An update on {sum(lengths):,} response tokens", None),
+        (
+            f"An update on {sum(sample.response_length for sample in samples):,} response tokens",
+            None,
+        ),
         (
             f"A step of {count} × {options.length} tokens",
             stable_prompts(options.model, options.groups),

@@ -15,7 +15,7 @@ def make_samples(response_lengths: list[int], prompt_length: int, group_size: in
     generator, samples = random.Random(0), []
 
     def draw(count: int) -> list[int]:
-        return [generator.randrange(20, 40_000) for _ in range(count)]
+        return [generator.randrange(20, 1000) for _ in range(count)]
 
     for index, length in enumerate(response_lengths):
         if index % group_size == 0:
@@ -40,17 +40,3 @@ def peak_memory() -> float:
 
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return (torch.cuda.max_memory_allocated() or resident) / 2**30
-
-
-def time_updates(samples: list[Sample], updates: int, settings: dict) -> dict:
-    """The best time of `updates` updates, and the first one's gradient norm."""
-    from rl_megatron._dist.quiet import quiet_libraries
-
-    quiet_libraries()
-    from rl_megatron import Trainer, TrainerConfig
-
-    trainer = Trainer(TrainerConfig(model=MODEL, **settings))
-    metrics = [trainer.update(samples) for _ in range(updates)]
-    tokens = sum(len(sample.tokens) for sample in samples)
-    seconds = tokens / max(step["tokens_per_second"] for step in metrics)
-    return {"seconds": seconds, "grad_norm": metrics[0]["grad_norm"]}

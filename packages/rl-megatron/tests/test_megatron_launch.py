@@ -97,18 +97,19 @@ def linger_on_rank_one(inputs):
     return inputs.log_probs
 
 
-def test_a_rank_waits_only_as_long_as_it_is_told(tiny, tmp_path, step):
-    def run(rank_loss):
-        os.environ["RL_MEGATRON_TIMEOUT_MINUTES"] = "0.05"
-        rl_megatron.Trainer(make_config(tiny("llama"), {"dp": 2}), loss=rank_loss).update(
-            make_samples()
-        )
+def test_a_rank_waits_only_as_long_as_it_is_told(tiny, step):
+    def set_minutes(minutes):
+        return lambda: os.environ.update(RL_MEGATRON_TIMEOUT_MINUTES=minutes)
+
+    def run(config):
+        set_minutes("0.1")()
+        rl_megatron.Trainer(config, loss=linger_on_rank_one).update(make_samples())
 
     skip_without_devices(2)
-    with pytest.raises(RankError, match=r"(?si)rank 0.*time.*3000 ?m"):
-        run_ranks(run, 2, args=(linger_on_rank_one,), backend=BACKEND, preload=PRELOAD)
-    bad = lambda: os.environ.update(RL_MEGATRON_TIMEOUT_MINUTES="2h")  # noqa: E731
-    assert "number of minutes, not '2h'" in step("out", before=bad, status=2)
+    config = make_config(tiny("llama"), {"dp": 2})
+    with pytest.raises(RankError, match=r"(?si)rank 0.*time.*6000 ?m"):
+        run_ranks(run, 2, args=(config,), backend=BACKEND, preload=PRELOAD, timeout=90)
+    assert "number of minutes, not '2h'" in step("out", before=set_minutes("2h"), status=2)
 
 
 def die_on_rank_one(inputs):

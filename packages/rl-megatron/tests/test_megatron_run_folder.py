@@ -243,7 +243,7 @@ def test_a_write_that_fails_on_one_rank_ends_all_with_the_cause(step, tmp_path):
 def test_a_full_disk_keeps_the_last_checkpoint(step, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk]
+    mount = ["mount", "-t", "tmpfs", "-o", "size=1600k", "tmpfs", disk]
     if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("mounting a small file system is not allowed here")
     try:

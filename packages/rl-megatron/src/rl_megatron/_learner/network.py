@@ -91,6 +91,7 @@ class Network:
             "targets": batch.targets,
             "temperature": self.config.temperature,
             "keep_mask": batch.kept,
+            "validate": False,  # the samples are checked, and this would wait for the device
             "vocab_size": self.spec.vocab_size if batch.vocab_sizes is None else batch.vocab_sizes,
         }
 

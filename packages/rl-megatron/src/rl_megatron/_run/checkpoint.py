@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from rl_megatron._dist.agree import from_all, merge_disjoint, on_first_rank, together
 from rl_megatron._dist.notices import warn_once
+from rl_megatron._dist.quiet import without_notices
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._dist.shared_folder import check_shared
 from rl_megatron._errors import InputError, RunError
@@ -229,7 +230,8 @@ def _load_state(folder: Path, prefix: str, shards: list[Shard], state: str) -> N
 def _explained(work: Callable[[], object], error: Callable[[str], Exception]) -> None:
     """torch raises one rank's failure on all, wrapped in tracebacks; keep only the cause."""
     try:
-        work()
+        with without_notices():  # torch warns of its own use of a deprecated class
+            work()
     except dcp.CheckpointException as failure:
         cause, _ = next(iter(failure.failures.values()))
         raise error(getattr(cause, "strerror", None) or repr(cause)) from None
