@@ -5,7 +5,6 @@ Each mode has a process of its own. They take turns, and each one's best update 
 
 import argparse
 import contextlib
-import functools
 import random
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -19,6 +18,7 @@ LENGTHS = {
     "2 samples of about 1,000 tokens": [980, 1040],
     "12 samples of 30 to 600 tokens": [30, 40, 52, 68, 90, 117, 154, 202, 265, 348, 457, 600],
 }
+TRAINERS = {}  # this process's, kept between the calls that it is sent
 
 
 def samples_of(lengths, scale):
@@ -30,11 +30,7 @@ def samples_of(lengths, scale):
     return samples
 
 
-@functools.cache
 def trainer(model, dtype, exact, dp):
-    from rl_megatron._dist.quiet import quiet_libraries
-
-    quiet_libraries()
     from rl_megatron import Trainer, TrainerConfig
 
     layout = {"dp": dp, "distributed_optimizer": dp > 1}
@@ -42,8 +38,10 @@ def trainer(model, dtype, exact, dp):
 
 
 def update(settings, samples):
-    own, start = trainer(*settings), time.perf_counter()
-    own.update(samples)
+    if settings not in TRAINERS:
+        TRAINERS[settings] = trainer(*settings)
+    start = time.perf_counter()
+    TRAINERS[settings].update(samples)
     return time.perf_counter() - start
 
 
