@@ -28,7 +28,7 @@ demo: uv  ## Train SmolLM2-135M-Instruct with PPO, replacing runs/demo
 	$(RUN) rl-megatron train examples/demo.toml --overwrite
 
 test: install  ## Run the tests; ARGS="packages/rl-cp -x" narrows them
-	$(RUN) pytest -m "not slow" $(ARGS)
+	$(RUN) pytest -m "not slow" -n 2 --dist loadfile $(ARGS)
 
 test-slow: install  ## Run the other tests: wide matrices, real models and real servers
 	RL_CLIENTS_TEST_SERVE=$(CURDIR)/tools/servers/serve PATH=$(CURDIR)/.tools:$$PATH \

@@ -75,8 +75,8 @@ def check_contents(environment: Environment, package: str) -> None:
     installed = environment.installed()
     shown = sorted(installed.keys() & map(name_of, third_parties(package)))
     print(f"{package} with", ", ".join(f"{n} {installed[n].version}" for n in shown), flush=True)
-    unwanted = {name: {"torch", "megatron-core"} for name in WITHOUT_TORCH} | {TRAINER: set()}
-    if found := installed.keys() & unwanted.get(package, {"megatron-core"}):
+    unwanted = {"megatron-core", "torch"} if package in WITHOUT_TORCH else {"megatron-core"}
+    if package != TRAINER and (found := installed.keys() & unwanted):
         sys.exit(f"{package} pulls in {', '.join(sorted(found))}")
     for name in [package, *siblings(package)]:
         origin = json.loads(installed[name].read_text("direct_url.json") or "{}").get("url", "")

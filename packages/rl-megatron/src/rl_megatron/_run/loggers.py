@@ -43,6 +43,7 @@ class Logger(Protocol):
 
     def close(self) -> None:
         """Called once, however the run ends. A logger with nothing to close may leave it out."""
+        return None
 
 
 class JsonLines(Logger):
