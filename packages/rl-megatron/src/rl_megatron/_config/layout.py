@@ -15,6 +15,7 @@ class Layout(Section):
     distributed_optimizer: bool = False
     recompute: bool = False
     share_prompts: bool = True
+    ep: Count = 1  # of the ranks that the other sizes give
 
     @property
     def world_size(self) -> int:

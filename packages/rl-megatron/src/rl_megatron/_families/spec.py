@@ -24,6 +24,10 @@ class ModelSpec:
     context_length: int
     norm_eps: float
     tied: bool
+    experts: int = 0  # in each of `expert_layers`
+    top_k: int = 0
+    expert_width: int = 0
+    expert_layers: tuple[int, ...] = ()
 
     @property
     def leaves(self) -> int:

@@ -17,6 +17,7 @@ from rl_megatron._dist.quiet import without_notices
 from rl_megatron._dist.ranks import join
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_model
+from rl_megatron._families.spec import ModelSpec
 from rl_megatron._learner.network import Network, TrainedNetwork
 from rl_megatron._learner.token_loss import Loss, SampleTerms, TokenLoss
 from rl_megatron._model.hf_files import save_model, whole_weights
@@ -56,11 +57,9 @@ class Learner:
     def __init__(
         self, config: TrainerConfig, *, critic: bool = False, frozen: bool = False
     ) -> None:
-        ranks = join(config.layout)
+        join(config.layout)
         spec = together(lambda: find_model(config.model, "--model", config))
-        with without_notices():
-            kind = Network if frozen else TrainedNetwork
-            self._network = kind(spec, config, ranks, critic=critic)
+        self._network = _build(spec, config, critic, frozen)
 
     @property
     def steps(self) -> int:
@@ -132,6 +131,30 @@ class Learner:
         if network.is_critic:
             raise InputError("transformers has no class for a critic; save its weights() instead")
         save_model(network.weights, network.spec, network.ranks, Path(folder).expanduser())
+
+
+def learner_for(
+    spec: ModelSpec, config: TrainerConfig, *, critic: bool = False, frozen: bool = False
+) -> Learner:
+    """A learner of a model that has been found and checked already."""
+    return _around(_build(spec, config, critic, frozen))
+
+
+def reference_for(policy: Learner, spec: ModelSpec) -> Learner:
+    """The frozen model `spec`. If that is the policy's own, it is the policy as the run began."""
+    return learner_for(spec, network_of(policy).config, frozen=True)
+
+
+def _build(spec: ModelSpec, config: TrainerConfig, critic: bool, frozen: bool) -> Network:
+    ranks, kind = join(config.layout), Network if frozen else TrainedNetwork
+    with without_notices():
+        return kind(spec, config, ranks, critic=critic)
+
+
+def _around(network: Network) -> Learner:
+    learner = object.__new__(Learner)
+    vars(learner).update(_network=network)
+    return learner
 
 
 def network_of(learner: Learner) -> Network:

@@ -1,0 +1,33 @@
+"""The `[lora]` table."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, model_validator
+
+from rl_megatron._config.section import Count, Positive, Section
+
+
+class Lora(Section):
+    """Train low-rank adapters on frozen weights. It is off without a `rank` or an `adapter`.
+
+    Attributes:
+        alpha: An adapter's output is scaled by `alpha / rank`. By default, twice the rank.
+        targets: Projections under their last name in the model, such as `q_proj`. By default, all.
+        adapter: A PEFT adapter's folder to start from, which brings the other three settings.
+    """
+
+    rank: Count | None = None
+    alpha: Positive | None = None
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    adapter: Path | None = None
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> "Lora":
+        if not self.is_on and (self.alpha or self.targets):
+            raise ValueError("alpha and targets need a rank")
+        return self
+
+    @property
+    def is_on(self) -> bool:
+        return self.rank is not None or self.adapter is not None
