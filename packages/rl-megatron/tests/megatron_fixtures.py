@@ -12,6 +12,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from rl_megatron import Sample, TrainerConfig
+from rl_megatron._run.metrics import depends_on_machine
 from rl_megatron.cli import main
 from rl_testing import run_ranks
 
@@ -174,10 +175,13 @@ def command(*arguments, ranks=None, before=None):
 
 
 def read_metrics(out):
-    """Each step's logged numbers, apart from the speed and the plan's balance."""
+    """Each step's logged numbers, apart from those of time, memory and the plan."""
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    others = ("_per_second", "_seconds", "balance", "tokens_saved")
-    return [{key: row[key] for key in row if not key.endswith(others)} for row in rows]
+    return [results(row) for row in rows]
+
+
+def results(metrics):
+    return {name: value for name, value in metrics.items() if not depends_on_machine(name)}
 
 
 def model_bytes(out):

@@ -29,6 +29,7 @@ _LAYOUT_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--cp": ("layout.cp", {"type": int, "help": "context-parallel size"}),
     "--pp": ("layout.pp", {"type": int, "help": "pipeline stages"}),
     "--vpp": ("layout.vpp", {"type": int, "help": "virtual stages on each pipeline rank"}),
+    "--ep": ("layout.ep", {"type": int, "help": "ranks that the experts are spread over"}),
     "--max-tokens": ("layout.max_tokens", {"type": int, "help": "per device in a micro-batch"}),
     "--distributed-optimizer": (
         "layout.distributed_optimizer",
@@ -90,7 +91,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 
     def at(layout: str) -> TrainerConfig:
         # From one rank, as the file's own sizes would keep an axis from ever varying.
-        keys = ["dp=1", "tp=1", "cp=1", "pp=1", "vpp=1", *layout.split(",")]
+        keys = ["dp=1", "tp=1", "cp=1", "pp=1", "vpp=1", "ep=1", *layout.split(",")]
         return _settings(TrainerConfig, arguments, [f"layout.{key}" for key in keys])
 
     configs = {layout: at(layout) for layout in arguments.layouts or default_layouts(at("dp=1"))}

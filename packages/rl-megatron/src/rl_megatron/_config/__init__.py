@@ -3,15 +3,18 @@
 from rl_megatron._config.algorithm import PRESETS, Algorithm
 from rl_megatron._config.data import Data
 from rl_megatron._config.layout import Layout
+from rl_megatron._config.lora import Lora
+from rl_megatron._config.optimizer import Optimizer
 from rl_megatron._config.run import RunConfig
 from rl_megatron._config.sampling import Sampling
-from rl_megatron._config.trainer import Optimizer, TrainerConfig
+from rl_megatron._config.trainer import TrainerConfig
 
 __all__ = [
     "PRESETS",
     "Algorithm",
     "Data",
     "Layout",
+    "Lora",
     "Optimizer",
     "RunConfig",
     "Sampling",

@@ -78,3 +78,7 @@ class Algorithm(Section):
     @property
     def has_critic(self) -> bool:
         return self.advantage == "gae"
+
+
+def needs_rewards(algorithm: Algorithm) -> bool:
+    return algorithm.name not in ("sft", "distill")

@@ -17,7 +17,7 @@ from rl_megatron._errors import InputError
 
 CONFIG_VERSION = 1
 _MAX_BYTES = 1 << 20
-_FILE_KEYS = ("data.prompts", "data.eval_prompts", "sampling.weights_folder")
+_FILE_KEYS = ("data.prompts", "data.eval_prompts", "lora.adapter", "sampling.weights_folder")
 # These may be `file.py` or `file.py:name`.
 _CODE_KEYS = ("algorithm.loss", "data.env", "data.reward", "data.tools", "family", "loggers")
 
@@ -145,7 +145,7 @@ def _read_table(path: Path) -> dict[str, Any]:
 
 def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
     """Make the paths of input files absolute, counting from `folder`."""
-    for key in ("model", "reference_model"):
+    for key in ("model", "reference_model", "teacher_model"):
         name = table.get(key)
         if isinstance(name, str) and name and (folder / name).is_dir():
             table[key] = str(folder / name)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from rl_megatron._config.section import Count, Positive, Section
+from rl_megatron._config.section import Count, Positive, Section, Whole
 
 
 class Sampling(Section):
@@ -20,7 +20,7 @@ class Sampling(Section):
     top_k: Count | None = None
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     cache_gib: Positive | None = None
-    lag: Annotated[int, Field(ge=0, strict=True)] = 0
+    lag: Whole = 0
     engine: Literal["built-in", "vllm", "sglang"] = "built-in"
     urls: tuple[str, ...] = ()
     weights_folder: Path | None = None

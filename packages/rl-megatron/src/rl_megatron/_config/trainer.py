@@ -6,19 +6,9 @@ from pydantic import Field
 
 from rl_megatron._config.algorithm import Algorithm
 from rl_megatron._config.layout import Layout
-from rl_megatron._config.section import CodeName, Count, Decay, NonNegative, Positive, Section
-
-
-class Optimizer(Section):
-    """Adam with decoupled weight decay. A `max_grad_norm` of 0 switches clipping off."""
-
-    lr: NonNegative = 1e-6
-    critic_lr: NonNegative = 1e-5
-    betas: tuple[Decay, Decay] = (0.9, 0.999)
-    eps: Positive = 1e-8
-    weight_decay: NonNegative = 0.0
-    max_grad_norm: NonNegative = 1.0
-    warmup_steps: Annotated[int, Field(ge=0, strict=True)] = 0
+from rl_megatron._config.lora import Lora
+from rl_megatron._config.optimizer import Optimizer
+from rl_megatron._config.section import CodeName, Count, NonNegative, Positive, Section, Whole
 
 
 class TrainerConfig(Section):
@@ -28,11 +18,14 @@ class TrainerConfig(Section):
     reference_model: str | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     temperature: Positive = 1.0
-    seed: Annotated[int, Field(ge=0, strict=True)] = 0
+    seed: Whole = 0
     exact: bool = False
     exact_chunk: Count = 256
     layout: Layout = Layout()
     algorithm: Algorithm = Algorithm()
     optimizer: Optimizer = Optimizer()
     family: CodeName | None = None
-    exact_tree_tokens: Annotated[int, Field(ge=0, strict=True)] = 2048
+    exact_tree_tokens: Whole = 2048
+    lora: Lora = Lora()
+    expert_balance_coef: NonNegative = 0.0
+    teacher_model: str | None = None

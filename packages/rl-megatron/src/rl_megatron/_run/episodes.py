@@ -79,6 +79,13 @@ class EpisodeSource:
         rewards = [episode.reward for episode in episodes if episode.reward is not None]
         return math.fsum(rewards) / len(rewards) if rewards else math.nan
 
+    def evaluation(self, step: int) -> dict[str, float]:
+        """The metrics of the held-out prompts. Those of step 0 go into the first step's row."""
+        reward = self.evaluate(step)
+        if step == 0:
+            say(f"step 0: eval_reward {reward:.3f}")
+        return {"eval_reward" if step else "eval_reward_before": reward}
+
     def take_idle(self) -> float:
         """The seconds between one draw's end and the next one's start, since the last call."""
         idle, self._idle = self._idle, 0.0

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from tqdm import tqdm
 
 from rl_envs.support import described, load_named
-from rl_megatron._config import RunConfig
+from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._errors import InputError
 from rl_megatron._files import writing
 
@@ -89,6 +89,9 @@ class TensorBoard(Logger):
 
 
 class Console(Logger):
+    def __init__(self, config: TrainerConfig | None = None) -> None:
+        self._config = config
+
     def log(self, metrics: Mapping[str, float], episodes: Episodes) -> None:
         shown = [f"{k} {form.format(metrics[k])}" for k, form in _SHOWN.items() if k in metrics]
         write(f"step {metrics['step']}: " + ", ".join(shown))
