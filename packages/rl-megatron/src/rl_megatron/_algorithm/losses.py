@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 import rl_ppo_fused as ppo
+from rl_megatron._batch.token_batch import TokenBatch
 from rl_megatron._config import Algorithm
 from rl_megatron._learner.token_loss import Outputs, SampleTerms, check_per_token
 
 T = TypeVar("T")
-
-TOKEN_MEANS = ("entropy", "kl", "clip_fraction", "reference_kl")
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ CustomLoss = Callable[[LossInputs], Tensor]
 
 @dataclass(frozen=True)
 class PolicyLoss:
-    """The loss of one optimizer step, and `TOKEN_MEANS`, from the columns of a whole batch.
+    """The loss of one optimizer step, and what it logs, from the columns of a whole batch.
 
     Where `old` or `reference` is `None`, that model is the policy as it stands.
     """
@@ -59,38 +58,44 @@ class PolicyLoss:
 
     def __call__(self, outputs: Outputs) -> dict[str, Tensor]:
         algorithm, places, new = self.algorithm, outputs.places, outputs.scores.detach()
+        old = _at(self.old, places, new)
         inputs = LossInputs(
             outputs.scores,
             outputs.entropy,
-            _at(self.old, places, new),
-            self.advantages[places],
+            old,
+            self.advantages_at(places, old),
             _at(self.reference, places, new) if algorithm.kl_coef else None,
             _at(self.sampled, places, None),
         )
         sums = outputs.sample_sums
         drift = torch.zeros_like(new) if sums is None else sums[:, 0] / sums[:, 2]
         losses, clipped = self._objective(inputs, drift)
+        logged = {
+            "entropy": inputs.entropy,
+            "kl": ppo.kl_estimate(old, new),
+            "clip_fraction": clipped,
+            "zero_advantages": inputs.advantages == 0,
+        }
         if algorithm.correction != "none" and inputs.rollout_log_probs is not None:
-            gap = inputs.old_log_probs - inputs.rollout_log_probs
-            losses = losses * ppo.importance_weights(
+            gap = old - inputs.rollout_log_probs
+            corrections = ppo.importance_weights(
                 sums[:, 1] if sums is not None and self._corrects_sequences else gap,
                 mode=algorithm.correction,
                 low=algorithm.correction_low,
                 high=algorithm.correction_high,
             )
-        reference_kl = torch.zeros_like(new)
+            losses, logged["masked_by_correction"] = losses * corrections, corrections == 0
         if (reference := inputs.reference_log_probs) is not None:
-            reference_kl = ppo.kl_estimate(inputs.log_probs, reference, algorithm.kl_estimator)
-            losses = losses + algorithm.kl_coef * reference_kl
+            kl = ppo.kl_estimate(inputs.log_probs, reference, algorithm.kl_estimator)
+            logged["reference_kl"] = kl
+            if not algorithm.kl_in_reward:
+                losses = losses + algorithm.kl_coef * kl
         if algorithm.entropy_coef:
             losses = losses - algorithm.entropy_coef * inputs.entropy
-        return {
-            "loss": losses * self.weights[places],
-            "entropy": inputs.entropy,
-            "kl": ppo.kl_estimate(inputs.old_log_probs, new),
-            "clip_fraction": clipped,
-            "reference_kl": reference_kl,
-        }
+        return {"loss": losses * self.weights[places]} | logged
+
+    def advantages_at(self, places: Tensor, old: Tensor) -> Tensor:
+        return self.advantages[places]
 
     @property
     def _corrects_sequences(self) -> bool:
@@ -114,6 +119,14 @@ class PolicyLoss:
             return ppo.gspo_loss(log_probs, drift, inputs.advantages, **clip)
         if algorithm.loss == "cispo":
             return ppo.cispo_loss(log_probs, inputs.old_log_probs, inputs.advantages, **clip)
+        if algorithm.loss == "sapo":
+            return ppo.sapo_loss(
+                log_probs,
+                inputs.old_log_probs,
+                inputs.advantages,
+                tau_positive=algorithm.sapo_tau_positive,
+                tau_negative=algorithm.sapo_tau_negative,
+            )
         return ppo.ppo_loss(
             log_probs,
             inputs.old_log_probs,
@@ -135,6 +148,12 @@ class ValueLoss:
     def __call__(self, outputs: Outputs) -> Tensor:
         weights, old, returns = (x[outputs.places] for x in (self.weights, self.old, self.returns))
         return ppo.value_loss(outputs.scores, old, returns, clip=self.clip).loss * weights
+
+
+def sampler_gap(batch: TokenBatch, sampled: Tensor | None, old: Tensor) -> dict[str, float]:
+    if sampled is None or not batch.trained:
+        return {}
+    return {"sampler_gap": (sampled - old.cpu())[batch.lengths.loss_mask.bool()].abs().max().item()}
 
 
 def _at(column: Tensor | None, places: Tensor, default: T) -> Tensor | T:

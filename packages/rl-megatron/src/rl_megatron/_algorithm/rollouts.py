@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,10 +35,29 @@ class Rollouts:
             for indices in self._members
         ]
 
-    def advantages(self, algorithm: Algorithm, values: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The columns of advantages and of returns, which are a critic's targets."""
+    def metrics(self) -> dict[str, float]:
+        groups: dict[object, set[float]] = {}
+        for indices, reward in zip(self._members, self.rewards, strict=True):
+            groups.setdefault(self.batch[indices[0]].group_index, set()).add(reward)
+        return {
+            "reward": math.fsum(self.rewards) / len(self.rewards),
+            "equal_groups": sum(len(rewards) == 1 for rewards in groups.values()) / len(groups),
+        }
+
+    def advantages(
+        self, algorithm: Algorithm, values: Tensor | None, penalties: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The columns of advantages and of returns, which are a critic's targets.
+
+        A token pays its penalty where it stands. Where groups are compared, its rollout pays.
+        """
         given, firsts, unit_of = self._ranked(algorithm)
         rewards = torch.tensor(given, dtype=torch.float64)
+        paid = None if penalties is None else -penalties.cpu()
+        if paid is not None and algorithm.advantage not in ("return", "gae"):
+            units = torch.tensor(unit_of).repeat_interleave(self.batch.lengths.response_lengths)
+            rewards += torch.from_numpy(np.bincount(units.numpy(), paid.numpy(), len(given)))
+            paid = None
         numbers: dict[object, int] = {}
         groups = [numbers.setdefault(self.batch[at].group_index, len(numbers)) for at in firsts]
         if algorithm.advantage in ("normalized", "centered"):
@@ -48,9 +68,10 @@ class Rollouts:
         # Without a critic, GAE on zero values with lambda 1 is the discounted return.
         advantages, returns = rl_ppo_fused.gae(
             rewards[unit_of].float(),
-            self.batch.new_column() if values is None else values,
+            self.batch.new_column() if values is None else values.cpu(),
             self.batch.lengths.response_lengths,
             mask=self.batch.lengths.loss_mask,
+            token_rewards=paid,
             gamma=algorithm.gamma,
             lam=1.0 if values is None else algorithm.gae_lambda,
         )

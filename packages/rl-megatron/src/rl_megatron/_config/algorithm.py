@@ -4,9 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from rl_megatron._config.section import Count, Fraction, NonNegative, Positive, Section, names_code
+from rl_megatron._config.section import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Whole,
+    names_code,
+)
 
-_LOSSES = ("clip", "gspo", "cispo")
+_LOSSES = ("clip", "gspo", "cispo", "sapo")
 
 # Each preset lists what it changes in Algorithm's defaults, which are GRPO's.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -19,6 +27,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rloo": {"advantage": "leave_one_out"},
     "reinforce_pp": {"advantage": "return", "average": "token", "whiten": True},
     "reinforce_pp_baseline": {"advantage": "centered", "average": "token", "whiten": True},
+    "sapo": {"loss": "sapo"},
+    "sft": {"average": "token"},
+    "distill": {"average": "token"},
+}
+# What the recipes that learn from no reward have no use for.
+_OF_REWARDS = ("advantage", "whiten", "gamma", "kl_coef", "kl_in_reward")
+_UNUSED = {
+    "sft": (*_OF_REWARDS, "loss", "dual_clip", "entropy_coef", "correction"),
+    "distill": _OF_REWARDS,
 }
 
 
@@ -47,6 +64,10 @@ class Algorithm(Section):
     correction_low: NonNegative = 0.0
     correction_high: Positive = 2.0
     mixed_rewards: Literal["warn", "average", "keep"] = "warn"
+    kl_in_reward: bool = False
+    critic_warmup: Whole = 0
+    sapo_tau_positive: Positive = 1.0
+    sapo_tau_negative: Positive = 1.05
 
     @model_validator(mode="before")
     @classmethod
@@ -56,7 +77,8 @@ class Algorithm(Section):
         name = given.get("name", "grpo")
         if not isinstance(name, str) or name not in PRESETS:
             raise ValueError(f"there is no algorithm {name!r}; choose from {', '.join(PRESETS)}")
-        return PRESETS[name] | given
+        estimator = {"kl_estimator": "k1"} if given.get("kl_in_reward") else {}
+        return PRESETS[name] | estimator | given
 
     @field_validator("loss")
     @classmethod
@@ -73,6 +95,11 @@ class Algorithm(Section):
             raise ValueError("correction_low is above correction_high")
         if self.dual_clip is not None and self.loss != "clip":
             raise ValueError(f'dual_clip belongs to loss = "clip", not to {self.loss!r}')
+        if self.critic_warmup and not self.has_critic:
+            raise ValueError('critic_warmup needs a critic, which advantage = "gae" brings')
+        for key in _UNUSED.get(self.name, ()):
+            if getattr(self, key) != Algorithm.model_fields[key].default:
+                raise ValueError(f"{self.name} has no use for {key} = {getattr(self, key)!r}")
         return self
 
     @property
@@ -81,4 +108,4 @@ class Algorithm(Section):
 
 
 def needs_rewards(algorithm: Algorithm) -> bool:
-    return algorithm.name not in ("sft", "distill")
+    return algorithm.name not in _UNUSED

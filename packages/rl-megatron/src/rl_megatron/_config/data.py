@@ -30,6 +30,8 @@ class Data(Section):
     concurrency: Count = 1024
     date: datetime.date | None = None
     encoding: str | None = None
+    long_prompts: Literal["stop", "skip"] = "stop"
+    max_prompt_tokens: Count | None = None
 
     @field_validator("reward", mode="before")
     @classmethod
@@ -38,8 +40,3 @@ class Data(Section):
         if not all(isinstance(name, str) for name in names):
             raise ValueError(f"the value should be a name or a list of names, not {given!r}")
         return given
-
-
-def uses_reward(data: Data) -> bool:
-    """An environment gives its own rewards. Beside one, `reward` counts only if it is written."""
-    return data.env is None or "reward" in data.model_fields_set

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from rl_envs.support import UserFile
 from rl_megatron._config import PRESETS, Algorithm, RunConfig, TrainerConfig
-from rl_megatron._config.data import uses_reward
+from rl_megatron._config.run import uses_reward
 from rl_megatron._config.section import names_code
 from rl_megatron._errors import InputError
 
@@ -63,7 +63,7 @@ def resolve(
 def dump_config(config: TrainerConfig) -> str:
     """The settings with every default filled in, as a file that works from any folder."""
     table = config.model_dump(mode="json", exclude_none=True)
-    if isinstance(config, RunConfig) and not uses_reward(config.data):
+    if isinstance(config, RunConfig) and not uses_reward(config):
         del table["data"]["reward"]
     _anchor_paths(table, Path.cwd())
     if "out" in table:

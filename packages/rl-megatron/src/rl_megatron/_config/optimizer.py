@@ -30,6 +30,7 @@ class Optimizer(Section):
     # Never taken from the run's `steps`, which a resume may raise and a `Trainer` does not have.
     decay_steps: Count | None = None
     min_lr_ratio: Fraction = 0.0
+    max_skipped: Count = 5
 
     @model_validator(mode="after")
     def _decay_has_a_length(self) -> "Optimizer":

@@ -1,13 +1,23 @@
 """The settings of a whole run."""
 
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
+from rl_megatron._config.algorithm import needs_rewards
 from rl_megatron._config.data import Data
 from rl_megatron._config.sampling import Sampling
-from rl_megatron._config.section import CodeName, Count
+from rl_megatron._config.section import Count, NonNegative, Whole, names_code
 from rl_megatron._config.trainer import TrainerConfig
+
+DASHBOARDS = ("wandb", "mlflow")
+
+
+def _check_logger(name: str) -> str:
+    if name not in DASHBOARDS and not names_code(name):
+        raise ValueError(f"{name!r} is not {', '.join(DASHBOARDS)} or of the form 'file.py:name'")
+    return name
 
 
 class RunConfig(TrainerConfig):
@@ -20,10 +30,37 @@ class RunConfig(TrainerConfig):
     data: Data
     sampling: Sampling = Sampling()
     save_rollouts: bool = False
-    loggers: tuple[CodeName, ...] = ()
+    loggers: tuple[Annotated[str, AfterValidator(_check_logger)], ...] = ()
+    keep_last: Count = 1
+    keep_every: Count | None = None
+    keep_best: Whole = 0
+    eval_answers: Count = 1
+    eval_temperature: NonNegative | None = None
+    eval_pass_reward: float = 1.0
 
     @model_validator(mode="after")
     def _correct_for_a_lag(self) -> "RunConfig":
-        if self.sampling.lag and "correction" not in self.algorithm.model_fields_set:
+        lags = self.sampling.lag and self.algorithm.name != "sft"
+        if lags and "correction" not in self.algorithm.model_fields_set:
             vars(self)["algorithm"] = self.algorithm.model_copy(update={"correction": "truncate"})
         return self
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> "RunConfig":
+        name = self.algorithm.name
+        if self.keep_best and (self.data.eval_prompts is None or name == "sft"):
+            raise ValueError(
+                "keep_best ranks checkpoints by their held-out reward, "
+                + ("and sft has none" if name == "sft" else "so it needs data.eval_prompts")
+            )
+        for key in ("dynamic", "overlong_tokens"):
+            if getattr(self.sampling, key) and not needs_rewards(self.algorithm):
+                raise ValueError(f"sampling.{key} works on rewards, which {name} does not use")
+        return self
+
+
+def uses_reward(config: RunConfig) -> bool:
+    """Whether `data.reward` counts. Where none is needed, it does only if it is written."""
+    data, name = config.data, config.algorithm.name
+    is_needed = needs_rewards(config.algorithm) or (name == "distill" and bool(data.eval_prompts))
+    return (is_needed and data.env is None) or "reward" in data.model_fields_set

@@ -28,6 +28,11 @@ class Sampling(Section):
     probe_tolerance: Positive | None = None
     timeout: Positive = 1200.0
     patience: Positive = 120.0
+    dynamic: bool = False
+    dynamic_limit: Count = 10
+    overlong_tokens: Whole = 0
+    overlong_penalty: Positive = 1.0
+    mask_truncated: bool = False
 
     @model_validator(mode="after")
     def _settings_agree(self) -> "Sampling":
@@ -42,6 +47,10 @@ class Sampling(Section):
                 "on servers top_p needs a top_k too, such as 1024, or they do not return the ids "
                 "that they kept, which training needs"
             )
+        if self.overlong_tokens > self.max_new_tokens:
+            raise ValueError("overlong_tokens is the last part of max_new_tokens, and is above it")
+        if self.dynamic and self.group_size == 1:
+            raise ValueError("dynamic keeps groups whose rewards differ, and group_size is 1")
         return self
 
     @property

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rl_megatron._config.algorithm import Algorithm
 from rl_megatron._config.layout import Layout
@@ -29,3 +29,9 @@ class TrainerConfig(Section):
     lora: Lora = Lora()
     expert_balance_coef: NonNegative = 0.0
     teacher_model: str | None = None
+
+    @model_validator(mode="after")
+    def _distill_has_a_teacher(self) -> "TrainerConfig":
+        if self.algorithm.name == "distill" and not self.teacher_model:
+            raise ValueError("distill needs teacher_model, a Hugging Face folder or hub name")
+        return self

@@ -10,7 +10,7 @@ from typing import Any
 
 from rl_envs import Chat, Prompt, Runner, Task, read_prompts
 from rl_megatron._config import RunConfig
-from rl_megatron._config.data import uses_reward
+from rl_megatron._config.run import uses_reward
 from rl_megatron._errors import InputError
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tokenizer import load_tokenizer
@@ -33,7 +33,7 @@ def load_task(config: RunConfig, function: Callable[..., Any] | None) -> Task:
     if function is not None:
         return Task(function, env=data.env, tools=data.tools)
     return Task(
-        data.reward if uses_reward(data) else None,
+        data.reward if uses_reward(config) else None,
         reward_weights=data.reward_weights,
         pattern=data.pattern,
         env=data.env,

@@ -7,26 +7,38 @@ from pathlib import Path
 from torch import Tensor
 
 from rl_envs.support import load_named
+from rl_megatron._algorithm.distill import Distill
 from rl_megatron._algorithm.losses import CustomLoss
-from rl_megatron._algorithm.ppo import PPO, Metrics
+from rl_megatron._algorithm.ppo import PPO
+from rl_megatron._algorithm.recipe import Metrics, Recipe, Update
 from rl_megatron._algorithm.rollouts import check_for_algorithm
-from rl_megatron._batch.token_batch import accept
+from rl_megatron._algorithm.sft import SFT
+from rl_megatron._batch.token_batch import TokenBatch, accept
 from rl_megatron._config import RunConfig, Sampling, TrainerConfig
 from rl_megatron._config.section import names_code
-from rl_megatron._data.sample import Sample
+from rl_megatron._data.sample import Sample, check_samples
 from rl_megatron._dist.agree import from_all, together
+from rl_megatron._dist.memory import memory_explained, peak_gib
 from rl_megatron._dist.ranks import join
+from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_models
 from rl_megatron._families.tokenizer import load_tokenizer
 from rl_megatron._generate.engine import Engine
 from rl_megatron._generate.interface import Answer, Request
-from rl_megatron._learner.learner import Learner, network_of, trained_network_of
+from rl_megatron._learner.learner import (
+    Learner,
+    learner_for,
+    network_of,
+    reference_for,
+    trained_network_of,
+)
 from rl_megatron._learner.network import TrainedNetwork
 from rl_megatron._run import checkpoint
+from rl_megatron._run.digest import weights_digest
 
 
 class Trainer:
-    """Makes PPO updates from scored samples, inside a job of your own.
+    """Makes the algorithm's updates from samples, inside a job of your own.
 
     Every rank of the job builds one and makes the same calls with the same arguments. It uses the
     job's process groups, and makes those that are missing. `loss` replaces the preset's policy
@@ -34,28 +46,36 @@ class Trainer:
 
     Attributes:
         step: The number of updates so far.
-        policy, critic, reference: Its `Learner`s; `None` for one that the algorithm does not have.
+        policy, critic, reference, teacher: Its `Learner`s; `None` where the algorithm has none.
     """
 
     def __init__(self, config: TrainerConfig, *, loss: CustomLoss | None = None) -> None:
         self.config, self.step = config, 0
         join(config.layout)
-        self._spec, reference = together(lambda: find_models(config))
-        if loss is None and names_code(config.algorithm.loss):
-            loss = together(lambda: load_named(config.algorithm.loss, "loss", Callable))
+        self._spec, other = together(lambda: find_models(config))
+        algorithm = config.algorithm
+        if loss is None and names_code(algorithm.loss):
+            loss = together(lambda: load_named(algorithm.loss, "loss", Callable))
+        if loss is not None and algorithm.name == "sft":
+            raise InputError("sft has its own loss; for another, use a Learner")
 
-        def learner(folder: Path, **role: bool) -> Learner:
-            return Learner(config.model_copy(update={"model": str(folder)}), **role)
-
-        self.policy = learner(self._spec.folder)
-        has_critic = config.algorithm.has_critic
-        self.critic = learner(self._spec.folder, critic=True) if has_critic else None
-        self.reference = None if reference is None else learner(reference.folder, frozen=True)
+        self.policy = learner_for(self._spec, config)
+        self.critic = learner_for(self._spec, config, critic=True) if algorithm.has_critic else None
+        self.reference: Learner | None = None
+        self.teacher: Learner | None = None
         self._engine: Engine | None = None
-        same_start = reference is self._spec
-        self._ppo = PPO(
-            config.algorithm, self.policy, self.critic, self.reference, same_start, loss
-        )
+        self._recipe: Recipe
+        if algorithm.name == "sft":
+            self._recipe = SFT(algorithm, self.policy)
+        elif algorithm.name == "distill" and other is not None:
+            self.teacher = learner_for(other, config, frozen=True)
+            self._recipe = Distill(algorithm, self.policy, self.teacher, loss)
+        else:
+            self.reference = None if other is None else reference_for(self.policy, other)
+            same_start = other is self._spec
+            self._recipe = PPO(
+                algorithm, self.policy, self.critic, self.reference, same_start, loss
+            )
 
     def update(self, samples: Sequence[Sample]) -> Metrics:
         """Train on the whole batch, which every rank passes. All get the same metrics.
@@ -63,12 +83,28 @@ class Trainer:
         An optimizer step whose gradient is not finite changes nothing, and counts in `skipped`.
         """
         started, batch = time.perf_counter(), accept(samples, self._spec)
-        together(lambda: check_for_algorithm(batch, self.config.algorithm))
-        metrics = self._ppo.update(batch, f"{self.config.seed}/{self.step}")
+        together(lambda: self._check(batch))
+        config, algorithm = self.config, self.config.algorithm
+        # Counted in optimizer steps, so that an update with nothing to train leaves no trace.
+        made = (self.critic or self.policy).steps // (algorithm.epochs * algorithm.mini_batches)
+        work = Update(self.step, f"{config.seed}/{made}")
+        with memory_explained(config):
+            own = self._recipe.update(batch, work)
         self.step += 1
-        seconds = max(from_all(time.perf_counter() - started))
-        speed = int(batch.lengths.total_lengths.sum()) / seconds
-        return {"step": self.step, **metrics, "tokens_per_second": speed}
+        metrics = {"step": self.step, **work.metrics(), **own}
+        metrics["response_length"] = int(batch.lengths.response_lengths.sum()) / len(batch)
+        metrics["trained_tokens"] = batch.trained_tokens
+        if config.exact:
+            metrics["samples_digest"] = batch.fingerprint()
+            metrics["weights_digest"] = weights_digest(trained_networks(self).values())
+        costs = work.seconds | {
+            "update_seconds": time.perf_counter() - started,
+            "peak_memory_gib": peak_gib(network_of(self.policy).ranks.device),
+        }
+        everyone = from_all(costs)
+        metrics |= {name: max(each[name] for each in everyone) for name in costs}
+        tokens = int(batch.lengths.total_lengths.sum())
+        return metrics | {"tokens_per_second": tokens / metrics["update_seconds"]}
 
     def sample(self, requests: Sequence[Request]) -> list[Sequence[Answer]]:
         """Draw each request's answers from the policy. Every rank passes all, and gets all.
@@ -102,6 +138,16 @@ class Trainer:
     def load_checkpoint(self, folder: str | Path) -> None:
         """Go on from a checkpoint that was saved at any layout."""
         self.step = checkpoint.load(Path(folder).expanduser(), trained_networks(self)).step
+
+    def _check(self, batch: TokenBatch) -> None:
+        check_for_algorithm(batch, self.config.algorithm)
+        if self.teacher is not None:
+            spec, own = network_of(self.teacher).spec, self._spec
+            if spec.vocab_size < own.vocab_size or spec.context_length < own.context_length:
+                try:
+                    check_samples(batch, vocab_size=spec.vocab_size, max_length=spec.context_length)
+                except InputError as error:
+                    raise InputError(f"teacher_model cannot score {error}") from None
 
 
 def trained_networks(trainer: Trainer) -> dict[str, TrainedNetwork]:
