@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from rl_megatron._data.checks import check_samples
 from rl_megatron._data.rollouts import read_rollouts
-from rl_megatron._data.sample import Sample, check_samples
+from rl_megatron._data.sample import Sample
 from rl_megatron._errors import InputError
 
 LIMITS = {"vocab_size": 10, "max_length": 8}

@@ -39,7 +39,7 @@ def logged_steps(out):
 def die_before_the_checkpoint():
     from rl_megatron._run import checkpoint
 
-    checkpoint.save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    checkpoint.copy = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_resume_never_starts_afresh_over_results(step, tmp_path):

@@ -23,6 +23,8 @@ class Answer:
         kept_ids: With top-p or top-k, the ids that each token was drawn from.
         stop_reason: An end token, a stop string, or the limit of new tokens.
         version: Which weights drew it.
+        routed_experts: For a mixture of experts, an array with a row for every token of the
+            context and the answer but the last.
     """
 
     tokens: Sequence[int]
@@ -30,6 +32,7 @@ class Answer:
     kept_ids: Sequence[Sequence[int]] | None = None
     stop_reason: Literal["end", "stop", "length"] | None = None
     version: int | None = None
+    routed_experts: Any = None
 
 
 class Generate(Protocol):
@@ -70,6 +73,23 @@ class Segment:
     def kept_ids(self) -> list[Sequence[int]] | None:
         """Empty where masked. `None` if the generator gave none."""
         return self.spread(lambda answer: getattr(answer, "kept_ids", None), ())
+
+    @property
+    def routed_experts(self) -> Any:
+        """An array with a row for each of `tokens` but the last. `None` if the generator gave none.
+
+        A token's row is from the first turn that read it, as a later one may route it otherwise.
+        """
+        import numpy
+
+        parts, covered = [], 0
+        for _, answer in self.answers:
+            if (rows := getattr(answer, "routed_experts", None)) is not None:
+                parts.append(rows[covered:])
+                covered = len(rows)
+        if not parts or covered != len(self.tokens) - 1:
+            return None
+        return numpy.concatenate([part for part in parts if len(part)] or parts)
 
     def spread(self, of_answer: Callable[[Any], Iterable[Any] | None], masked: Any) -> Any:
         """Lay out any per-token values of the answers over the response, or give `None`."""

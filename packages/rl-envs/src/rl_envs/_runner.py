@@ -1,6 +1,7 @@
 """Play a prompt's episodes side by side, and score them."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
@@ -12,7 +13,7 @@ from rl_envs._chat.chat import Chat, Codec
 from rl_envs._chat.conversation import Conversation, Response, is_too_long
 from rl_envs._chat.template import Template
 from rl_envs._episode import Episode, Generate
-from rl_envs._errors import CallError, InputError
+from rl_envs._errors import CallError, InputError, shown
 from rl_envs._prompts.file import to_check
 from rl_envs._prompts.messages import Message, as_messages
 from rl_envs._prompts.prompt import Prompt
@@ -77,6 +78,10 @@ class Runner:
             for prompt in to_check(file):
                 self._opening(prompt)
 
+    def length(self, prompt: Prompt) -> int:
+        """How many tokens the prompt has, fitting or not. 0 if a `reset` may replace it."""
+        return len(self._encoded(prompt).tokens or ())
+
     async def play(
         self, prompt: Prompt, generate: Generate, *, count: int, group_size: int = 1
     ) -> list[Episode]:
@@ -100,7 +105,7 @@ class Runner:
         await self._rules.score(group, self._calls, skips=self._skips)
         return episodes
 
-    def _opening(self, prompt: Prompt) -> _Opening:
+    def _encoded(self, prompt: Prompt) -> _Opening:
         content, options = prompt.content, prompt.chat_template_kwargs
         if self._format is not None and self._rules.tools is not None:
             content = self._format.introduced(content)
@@ -109,16 +114,19 @@ class Runner:
             template = self._codec.template(options)
             if hasattr(self._rules.env, "reset"):
                 return _Opening(template, content, None)
-            tokens = self._codec.encode(content, template)
+            return _Opening(template, content, self._codec.encode(content, template))
         except InputError as error:
             raise InputError(f"{prompt.source}: {error}") from None
-        if not 0 < len(tokens) <= self._codec.max_length - self._max_new_tokens:
+
+    def _opening(self, prompt: Prompt) -> _Opening:
+        opening, room = self._encoded(prompt), self._codec.max_length - self._max_new_tokens
+        if (tokens := opening.tokens) is not None and not 0 < len(tokens) <= room:
             raise InputError(
                 f"{prompt.source}: the prompt has {len(tokens):,} tokens. It needs at least one, "
                 f"and with max_new_tokens ({self._max_new_tokens:,}) must fit the model's context "
                 f"of {self._codec.max_length:,}"
             )
-        return _Opening(template, content, tokens)
+        return opening
 
     def _session(self, episode: Episode, place: tuple[int, ...]) -> Session:
         rules = self._rules
@@ -183,7 +191,7 @@ class Runner:
             answer = await generate(conversation.context.copy(), _seed_of(*place, turn), limit)
             turn += 1
             where = f"{episode.prompt.source}: turn {turn}"
-            _check_answer(answer, where)
+            _check_answer(answer, len(conversation.context), where)
             response = conversation.add_answer(answer)
             episode.response = response.text
             episode.messages.append({"role": "assistant", "content": response.text})
@@ -205,10 +213,27 @@ def _seed_of(*path: int) -> int:
     return int.from_bytes(hashlib.sha256(repr(tuple(map(int, path))).encode()).digest()[:7])
 
 
-def _check_answer(answer: Any, where: str) -> None:
+def _check_answer(answer: Any, context: int, where: str) -> None:
     for name in ("log_probs", "kept_ids"):
         values = getattr(answer, name, None)
         if values is not None and len(values) != len(answer.tokens):
             raise InputError(
                 f"{where}: the sampler gave {len(answer.tokens)} tokens, but {len(values)} {name}"
             )
+    log_probs = getattr(answer, "log_probs", None)
+    if log_probs is not None and not all(map(_is_finite, log_probs)):
+        at = list(map(_is_finite, log_probs)).index(False)
+        raise InputError(
+            f"{where}: the sampler gave its token {at + 1} the log-probability "
+            f"{shown(log_probs[at])}, which is not finite"
+        )
+    routed, rows = getattr(answer, "routed_experts", None), context + len(answer.tokens) - 1
+    if routed is not None and len(routed) != rows:
+        raise InputError(
+            f"{where}: the sampler gave {len(routed)} rows of routed_experts, but the context and "
+            f"the answer need {rows}: one for each token but the last"
+        )
+
+
+def _is_finite(value: Any) -> bool:
+    return value is not None and math.isfinite(value)

@@ -45,6 +45,14 @@ def run_within(seconds: float, function: Callable[[], T], complaint: str) -> T:
     return result
 
 
+def in_user_code() -> bool:
+    """Whether the main thread is inside a reward, a tool or an environment.
+
+    A signal's handler may then raise `asyncio.CancelledError` to end that call.
+    """
+    return _call is not None
+
+
 @functools.cache
 def _start_watching(process: int) -> None:
     signal.signal(_SIGNAL, _interrupt)

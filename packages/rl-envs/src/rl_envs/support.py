@@ -1,24 +1,31 @@
 """For a trainer's other inputs, such as rollouts or a loss: the readers and loader used here."""
 
 from rl_envs._calls import all_of, outside_any_loop
+from rl_envs._chat.chat import Codec
 from rl_envs._errors import described, escaped, listed, shown, suggestion
 from rl_envs._files.columns import canonical, check_distinct, lookup
 from rl_envs._files.json_rows import JsonRows
 from rl_envs._files.parquet_rows import ParquetRows
 from rl_envs._files.reading import UserFile, read_file
 from rl_envs._files.rows import Row
+from rl_envs._prompts.file import to_check
+from rl_envs._prompts.messages import as_messages
 from rl_envs._user_code import load_named
+from rl_envs._watchdog import in_user_code
 
 __all__ = [
+    "Codec",
     "JsonRows",
     "ParquetRows",
     "Row",
     "UserFile",
     "all_of",
+    "as_messages",
     "canonical",
     "check_distinct",
     "described",
     "escaped",
+    "in_user_code",
     "listed",
     "load_named",
     "lookup",
@@ -26,4 +33,5 @@ __all__ = [
     "read_file",
     "shown",
     "suggestion",
+    "to_check",
 ]

@@ -1,9 +1,11 @@
 """Writing so that a crash or a full disk leaves the last whole result."""
 
+import ctypes
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +17,7 @@ from rl_megatron._errors import InputError, RunError
 _SCRATCH = ".rl-megatron-"
 # transformers takes a folder with both for a sharded checkpoint of its own.
 _TENSOR_FILES = {"model": "model*.safetensors*", "checkpoint": "shard-*.safetensors"}
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
 
 Kind = Literal["model", "checkpoint"]
 
@@ -29,12 +32,25 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def replace_text(path: Path, text: str) -> None:
-    staging = _scratch(path, "partial")
+def replace_text(path: Path, text: str | Iterable[str]) -> None:
+    staging = scratch(path, "partial")
     with writing(path):
-        staging.write_text(text, encoding="utf-8")
-        _flush(staging)
-        staging.replace(path)
+        try:
+            with staging.open("w", encoding="utf-8") as file:
+                file.writelines([text] if isinstance(text, str) else text)
+            flush(staging)
+            staging.replace(path)
+        finally:
+            staging.unlink(missing_ok=True)
+
+
+def checksum(path: Path) -> int:
+    """The file's CRC-32."""
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            crc = zlib.crc32(block, crc)
+    return crc
 
 
 def start_folder(folder: Path, kind: Kind) -> Path:
@@ -50,7 +66,7 @@ def start_folder(folder: Path, kind: Kind) -> Path:
     for other, pattern in _TENSOR_FILES.items():
         if other != kind and any(folder.glob(pattern)):
             raise InputError(f"{folder} holds a {other}; save the {kind} in another folder")
-    staging = _scratch(folder, "partial")
+    staging = scratch(folder, "partial")
     with writing(folder):
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)
@@ -58,14 +74,14 @@ def start_folder(folder: Path, kind: Kind) -> Path:
 
 
 def replace_folder(staging: Path, folder: Path, kind: Kind) -> None:
-    """Put a finished folder in place. `folder` is never seen half written or half removed.
+    """Put a finished folder in place. `folder` is never missing, half written or half removed.
 
     What it held stays, apart from the new files' namesakes and an earlier save's tensors.
     """
     folder = folder.resolve()
     with writing(folder):
         for path in staging.iterdir():
-            _flush(path)
+            flush(path)
         if folder.exists():
             outdated = folder.glob(_TENSOR_FILES[kind])
             dropped = {path.name for path in (*staging.iterdir(), *outdated)}
@@ -77,10 +93,12 @@ def replace_folder(staging: Path, folder: Path, kind: Kind) -> None:
                 copy_function=_link_or_copy,
                 dirs_exist_ok=True,
             )
-        _flush(staging)
-        old = _set_aside(folder)
-        staging.rename(folder)
-        _flush(folder.parent)
+        flush(staging)
+        old = staging
+        if not _exchange(staging, folder):
+            old = _set_aside(folder, "replaced")  # for `put_back`, after a kill
+            staging.rename(folder)
+        flush(folder.parent)
         shutil.rmtree(old, ignore_errors=True)
 
 
@@ -88,21 +106,37 @@ def remove_folder(folder: Path) -> None:
     with writing(folder):
         if folder.is_symlink():
             folder.unlink()
-        shutil.rmtree(_set_aside(folder), ignore_errors=True)
+        shutil.rmtree(_set_aside(folder, "old"), ignore_errors=True)
 
 
 def remove_scratch(parent: Path) -> None:
     """Clear away what killed saves left."""
+    put_back(parent)
     for path in parent.glob(f".*{_SCRATCH}*"):
-        shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def _scratch(path: Path, use: str) -> Path:
+def put_back(parent: Path) -> None:
+    """Restore a folder that was set aside, if a kill came before the new one took its place."""
+    for path in parent.glob(f".*{_SCRATCH}replaced"):
+        if not (folder := parent / path.name[1:].rpartition(_SCRATCH)[0]).exists():
+            path.rename(folder)
+
+
+def scratch(path: Path, use: str) -> Path:
     return path.with_name(f".{path.name}{_SCRATCH}{use}")
 
 
-def _set_aside(folder: Path) -> Path:
-    old = _scratch(folder, "old")
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two folders in one step, if both exist and the file system can. NFS cannot."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    arguments = _AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE
+    return swap is not None and swap(*arguments) == 0
+
+
+def _set_aside(folder: Path, use: str) -> Path:
+    old = scratch(folder, use)
     if folder.exists():
         shutil.rmtree(old, ignore_errors=True)
         folder.rename(old)
@@ -116,7 +150,7 @@ def _link_or_copy(source: str, target: str) -> None:
         shutil.copy2(source, target)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

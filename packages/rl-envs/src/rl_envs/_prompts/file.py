@@ -61,10 +61,12 @@ def read_prompts(
     prompt_key: str | None = None,
     label_key: str | None = None,
     encoding: str | None = None,
+    whole: bool = False,
 ) -> Sequence[Prompt]:
     """The prompts of a JSON Lines, Parquet or CSV file, in the file's order.
 
     The keys name the columns where the usual names do not; `a.b` reaches into a nested one.
+    With `whole`, a conversation keeps the assistant's last turn, as supervised training needs.
     Raises `InputError` with the file, line and cause of the first fault. Past 100,000 rows, about
     2,000 are checked now and the others when they are used.
     """
@@ -77,7 +79,7 @@ def read_prompts(
     if not seen:
         raise InputError(f"{file.name}: there are no prompts in the file")
 
-    columns = Columns(_present(seen, prompt_tiers), _present(seen, label_tiers), kind)
+    columns = Columns(_present(seen, prompt_tiers), _present(seen, label_tiers), kind, whole)
     if not columns.prompt_keys:
         raise _no_column(seen[0], "prompt", prompt_key)
     if not columns.label_keys and label_key is not None:

@@ -47,6 +47,7 @@ class Columns:
     prompt_keys: Sequence[str]
     label_keys: Sequence[str]
     format: Literal["json", "csv", "parquet"]
+    whole: bool = False  # whether a conversation keeps its last answer
 
     def prompt(self, row: Row) -> Prompt:
         try:
@@ -84,11 +85,12 @@ class Columns:
             raise InputError(f"the prompt must be text or a list of messages, not {shown(content)}")
         messages = checked_messages(self._as_written(content))
         # A whole conversation ends with the answer, which the model must not be shown.
-        if is_conversation and len(messages) > 1 and messages[-1]["role"] == "assistant":
+        is_answered = len(messages) > 1 and messages[-1]["role"] == "assistant"
+        if is_conversation and is_answered and not self.whole:
             answer = messages.pop()["content"]
             if not self.label_keys and not _is_blank(answer):
                 label = answer
-        if messages[-1]["role"] == "assistant":
+        if messages[-1]["role"] == "assistant" and not self.whole:
             raise InputError(
                 "the prompt ends with the assistant's turn, which the model is to write"
             )

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,8 @@ class MicroBatch:
         targets: The trained tokens here, in the order of the rows that score them.
         places: Where each of them lies in a column of the `TokenBatch`.
         kept, vocab_sizes: The ids that each of them was drawn from.
+        routed: The experts that the sampler sent each of `positions` to, as int16 of shape
+            `[positions, expert layers, top k]`, or `None`. A sample's last token has -1.
         chunks: In exact mode, the rows of each chunk of a sequence.
         trained_bounds: The same chunks, as boundaries among the trained tokens.
     """
@@ -77,6 +80,7 @@ class MicroBatch:
             for start, forest in zip(starts, forests, strict=False)
             for path in forest.paths
         ]
+        self._uses = np.bincount(_joined(paths), minlength=len(tokens)).astype(np.int32)[held]
         self._lengths = [sample.response_length for sample in samples]
         tails = [path[-count - 1 :] for path, count in zip(paths, self._lengths, strict=True)]
         places = batch.places(indices)
@@ -91,6 +95,12 @@ class MicroBatch:
         self.places = self._moved(places.numpy()[here])
 
         self.kept = self._kept_ids(samples) if batch.has_top_p and samples else None
+        self.routed = None
+        if batch.routing_shape is not None:
+            routed = np.full((len(tokens), *batch.routing_shape), -1, np.int16)
+            for sample, path in zip(samples, paths, strict=True):
+                routed[path[:-1]] = sample.rollout_routed_experts
+            self.routed = self._moved(routed[held])
         drawn_from = [sample.rollout_vocab_size or vocab_size for sample in samples]
         self.vocab_sizes: Tensor | int = max(drawn_from, default=vocab_size)
         if len(set(drawn_from)) > 1:
@@ -105,9 +115,14 @@ class MicroBatch:
             spans = itertools.pairwise(np.searchsorted(scorers[here], edges).tolist())
             self.trained_bounds = [*(at for span in spans for at in range(*span, chunk)), len(here)]
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """Each token's attention to its ancestors, across CP ranks."""
-        return attention(q, k, v, self._packing, exact_chunk=self._exact_chunk)
+        return attention(q, k, v, self._packing, exact_chunk=self._exact_chunk, **options)
+
+    @functools.cached_property
+    def uses(self) -> Tensor:
+        """For each of `positions`, the number of samples that it belongs to."""
+        return self._moved(self._uses).long()
 
     def sample_sums(self, terms: Tensor) -> Tensor:
         """For each trained token, the sum of the terms of its whole sample, across CP ranks."""
@@ -126,11 +141,9 @@ class MicroBatch:
         shard = rl_cp.Shard(responses, rl_cp.Layout(), device=self._device)
         return shard, self._moved(self._mask.numpy().cumsum()[self._here] - 1)
 
-    def _kept_ids(self, samples: Sequence[Sample]) -> KeptIds:
-        ids = _joined(_on_host(sample.rollout_top_p_token_ids) for sample in samples)
-        counts = _joined(
-            np.diff(_on_host(sample.rollout_top_p_token_offsets)) for sample in samples
-        )
+    def _kept_ids(self, samples: Sequence[Any]) -> KeptIds:
+        ids = np.concatenate([sample.rollout_top_p_token_ids for sample in samples], dtype=np.int32)
+        counts = _joined(np.diff(sample.rollout_top_p_token_offsets) for sample in samples)
         firsts, counts = (counts.cumsum() - counts)[self._here], counts[self._here]
         offsets = np.concatenate([[0], counts.cumsum()])
         sources = np.repeat(firsts - offsets[:-1], counts) + np.arange(offsets[-1])
@@ -142,7 +155,3 @@ class MicroBatch:
 
 def _joined(arrays: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *arrays])
-
-
-def _on_host(values: Sequence[int] | None) -> np.ndarray:
-    return np.asarray(values.cpu() if isinstance(values, Tensor) else values, np.int64)

@@ -23,7 +23,7 @@ def plan_batch(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, rank
         hidden_size=spec.width,
         num_layers=spec.layers,
         num_heads=spec.heads,
-        ffn_hidden_size=spec.mlp_width,
+        ffn_hidden_size=spec.top_k * spec.expert_width or spec.mlp_width,
         vocab_size=spec.vocab_size,
         num_query_groups=spec.kv_heads,
         head_dim=spec.head_dim,
@@ -47,13 +47,16 @@ def _plan(
         chunk=config.exact_chunk if config.exact and layout.cp > 1 else 1,
     )
 
-    def build(sequences: list[list[int]]) -> MicroBatch:
-        indices = [samples.trained[at] for at in itertools.chain(*sequences)]
-        forests = [trees.forest(sequence) for sequence in sequences]
-        return MicroBatch(samples, indices, forests, cost.vocab_size, config, ranks)
+    def build(mine: list[list[list[int]]]) -> list[MicroBatch]:
+        indices = [[samples.trained[at] for at in itertools.chain(*some)] for some in mine]
+        whole = samples.with_held(list(itertools.chain(*indices)))
+        return [
+            MicroBatch(whole, chosen, list(map(trees.forest, some)), cost.vocab_size, config, ranks)
+            for chosen, some in zip(indices, mine, strict=True)
+        ]
 
     if not samples.trained:
-        return Plan([build([])] * limits.micro_batch_group, {"balance": 1.0, "tokens_saved": 0.0})
+        return Plan(build([[]]) * limits.micro_batch_group, {"balance": 1.0, "tokens_saved": 0.0})
     if config.exact:
         fixed = exact_sequences(trees, config)
         sizes = list(map(int, trees.costs(fixed)))
@@ -63,4 +66,4 @@ def _plan(
         (step,) = rl_dpsched.plan(trees, limits, cost=cost).steps
         mine = [trees.cut(None, some) for some in step.ranks[ranks.dp.rank()]]
     saved = 1 - step.tokens / int(samples.lengths.total_lengths[samples.trained].sum())
-    return Plan(list(map(build, mine)), {"balance": step.balance, "tokens_saved": saved})
+    return Plan(build(mine), {"balance": step.balance, "tokens_saved": saved})

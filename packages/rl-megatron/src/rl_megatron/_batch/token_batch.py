@@ -1,37 +1,51 @@
 """A whole batch of samples, as every rank holds it before any cut."""
 
+import bisect
 import copy
 import itertools
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import rl_cp
-from rl_megatron._data.sample import Sample, check_samples, plain
+from rl_megatron._batch.fetching import fetched
+from rl_megatron._data.arrays import in_arrays
+from rl_megatron._data.checks import checked, no_samples, numbered
+from rl_megatron._data.held import ROUTING, Held
+from rl_megatron._data.routing import checked_routing, routing_keys
+from rl_megatron._data.sample import Sample, plain
 from rl_megatron._dist.agree import from_all, together
-from rl_megatron._errors import InputError
+from rl_megatron._dist.exchange import from_all_large
+from rl_megatron._errors import InputError, RunError
 from rl_megatron._families.spec import ModelSpec
 
 
 class TokenBatch(Sequence[Sample]):
-    """Checked samples. A *column* has one value for each response token, sample after sample.
+    """Checked samples, in arrays. A *column* has one value for each response token, in order.
 
     Attributes:
         lengths: Each sample's lengths, and the column of loss masks.
         trained: The samples to compute. One with no trained token would change no result.
+        routing_shape: The layers with experts and the top k, if the samples carry their routing.
         plans: Where learners of one shape keep the micro-batches that they share.
     """
 
     def __init__(self, samples: Sequence[Sample], names: Sequence[str] | None = None) -> None:
+        samples = list(map(in_arrays, samples))
         self._samples, self._names = samples, names
         self._starts = [0, *itertools.accumulate(sample.response_length for sample in samples)]
         self.lengths = lengths_of(samples)
         counts = self.lengths.trained_counts.tolist()
         self.trained = [index for index, count in enumerate(counts) if count]
         self.has_top_p = self._all_or_none("rollout_top_p_token_ids")
+        self._is_routed = self._all_or_none(ROUTING)
+        self._keys: dict[int, np.ndarray] = {}
+        self.routing_shape: tuple[int, int] | None = None
         self.plans: dict[object, Any] = {}
 
     def __len__(self) -> int:
@@ -53,6 +67,38 @@ class TokenBatch(Sequence[Sample]):
         part.trained, part.plans = chosen, {}
         return part
 
+    def with_held(self, indices: Sequence[int]) -> "TokenBatch":
+        """The batch in which these samples have their large fields. All ranks call it together."""
+        whole = copy.copy(self)
+        whole._samples = fetched(self._samples, indices)  # noqa: SLF001 (this class)
+        return whole
+
+    def replay_routing(self, spec: ModelSpec) -> None:
+        """Let micro-batches carry the samples' routing, if any. All ranks call it together."""
+        if not self._is_routed:
+            return
+        self.routing_shape = len(spec.expert_layers), spec.top_k
+        given = {index: self[index].rollout_routed_experts for index in self.trained}
+        held = {at: ids.values for at, ids in given.items() if isinstance(ids, Held)}
+        self._keys = {at: routing_keys(ids) for at, ids in given.items() if at not in held}
+        mine = {at: routing_keys(ids) for at, ids in held.items() if ids is not None}
+        for keys in from_all_large(mine) if held else ():
+            self._keys |= keys
+
+    def routing_keys(self) -> list[np.ndarray] | None:
+        """For each of `trained`, a key for every token, equal where the routing is."""
+        return [self._keys[index] for index in self.trained] if self._keys else None
+
+    def check_finite(self, column: Tensor, subject: str) -> None:
+        """Stop at log-probabilities that are not finite. Every rank has the same column."""
+        if not column.isfinite().all():
+            place = int(column.isfinite().logical_not().nonzero()[0])
+            index = bisect.bisect_right(self._starts, place) - 1
+            raise RunError(
+                f"{self.name(index)}: {subject} gives token {place - self._starts[index]} of the "
+                f"response the log-probability {column[place].item()}, which is not finite"
+            )
+
     def name(self, index: int) -> str:
         return f"samples[{index}]" if self._names is None else self._names[index]
 
@@ -68,18 +114,17 @@ class TokenBatch(Sequence[Sample]):
         """The column of `rollout_log_probs`, if every trained sample has them."""
         if any(self[index].rollout_log_probs is None for index in self.trained):
             return None
-        column = self.new_column()
+        column = np.zeros(self._starts[-1], np.float32)
         for index in self.trained:
-            given = self[index].rollout_log_probs
-            column[self._starts[index] : self._starts[index + 1]] = torch.as_tensor(given)
-        return column
+            column[self._starts[index] : self._starts[index + 1]] = self[index].rollout_log_probs
+        return torch.from_numpy(column)
 
     def fingerprint(self) -> int:
         """Differs, almost surely, between batches with other tokens, masks or rewards."""
         scores = [(float(plain(sample.reward)), str(sample.rollout_id)) for sample in self]
         checksum = zlib.crc32(repr((scores, self._starts)).encode())
-        for part in (self.lengths.loss_mask, *(sample.tokens for sample in self)):
-            checksum = zlib.crc32(torch.as_tensor(part).cpu().long().numpy().tobytes(), checksum)
+        for part in (self.lengths.loss_mask.numpy(), *(sample.tokens for sample in self)):
+            checksum = zlib.crc32(np.ascontiguousarray(part).data, checksum)
         return checksum
 
     def _all_or_none(self, field: str) -> bool:
@@ -99,18 +144,46 @@ def accept(samples: Sequence[Sample], spec: ModelSpec) -> TokenBatch:
         return samples
 
     def check() -> TokenBatch:
-        check_samples(samples, vocab_size=spec.vocab_size, max_length=spec.context_length)
-        return TokenBatch(samples)
+        if not (valid := [sample for _, sample in prepared(numbered(samples), spec)]):
+            raise no_samples()
+        return TokenBatch(valid)
 
     batch = together(check)
     if len(set(from_all(batch.fingerprint()))) > 1:
         raise InputError("the ranks passed different samples; each must pass the whole batch")
+    batch.replay_routing(spec)
     return batch
 
 
+def prepared(named: Iterable[tuple[str, Sample]], spec: ModelSpec) -> Iterator[tuple[str, Sample]]:
+    """Each sample in arrays, once it has been checked against the model."""
+    for name, sample in checked(named, vocab_size=spec.vocab_size, max_length=spec.context_length):
+        try:
+            yield name, _with_checked_routing(in_arrays(sample), spec)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+
+
+def _with_checked_routing(sample: Sample, spec: ModelSpec) -> Sample:
+    given = sample.rollout_routed_experts
+    if (ids := given.values if isinstance(given, Held) else given) is None:
+        return sample
+    ids = checked_routing(
+        ids,
+        len(sample.tokens),
+        experts=spec.experts,
+        top_k=spec.top_k,
+        layers=spec.layers,
+        expert_layers=spec.expert_layers,
+    )
+    routing = Held(given.rank, ids) if isinstance(given, Held) else ids
+    return replace(sample, rollout_routed_experts=routing)
+
+
 def lengths_of(samples: Sequence[Sample]) -> rl_cp.Batch:
+    masks = [sample.loss_mask for sample in samples]
     return rl_cp.Batch(
         [len(sample.tokens) for sample in samples],
         [sample.response_length for sample in samples],
-        [sample.loss_mask for sample in samples],
+        None if all(mask is None for mask in masks) else masks,
     )

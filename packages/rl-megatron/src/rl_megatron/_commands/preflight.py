@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from rl_envs.support import load_named
+from rl_envs.support import escaped, load_named
 from rl_megatron._config import RunConfig, TrainerConfig
+from rl_megatron._config.algorithm import needs_rewards
 from rl_megatron._config.section import names_code
+from rl_megatron._data.checks import no_samples, numbered
 from rl_megatron._data.rollouts import read_named_rollouts
-from rl_megatron._data.sample import Sample, check_samples
+from rl_megatron._data.sample import Sample
 from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._errors import InputError
 from rl_megatron._families.spec import ModelSpec
@@ -21,16 +23,25 @@ T = TypeVar("T")
 
 def checked(prepare: Callable[[], T]) -> T:
     """Run the checks. Under `torchrun` or in a caller's job, a rank's refusal is raised on all."""
-    dist = sys.modules.get("torch.distributed")
-    is_joined = dist is not None and dist.is_initialized()
-    if not is_joined and not launched_size():
+    if place_in_job() is None:
         return prepare()
     from rl_megatron._dist.agree import together
+
+    return together(prepare)
+
+
+def place_in_job() -> tuple[int, int] | None:
+    """This process's rank and the number of ranks, unless the command is to start its own."""
+    loaded = sys.modules.get("torch.distributed")
+    if not (loaded is not None and loaded.is_initialized()) and not launched_size():
+        return None
+    import torch.distributed as dist
+
     from rl_megatron._dist.ranks import connect
 
-    if not is_joined:
+    if not dist.is_initialized():
         connect()
-    return together(prepare)
+    return dist.get_rank(), dist.get_world_size()
 
 
 def check_code(config: TrainerConfig) -> None:
@@ -38,7 +49,8 @@ def check_code(config: TrainerConfig) -> None:
     if names_code(config.algorithm.loss):
         load_named(config.algorithm.loss, "loss", Callable)
     for name in config.loggers if isinstance(config, RunConfig) else ():
-        load_named(name, "logger", Callable)
+        if names_code(name):
+            load_named(name, "logger", Callable)
 
 
 def find_samples(
@@ -47,18 +59,45 @@ def find_samples(
     config: TrainerConfig,
     reward_key: str | None,
 ) -> Sequence[Sample]:
-    from rl_megatron._algorithm.rollouts import check_for_algorithm
-    from rl_megatron._batch.token_batch import TokenBatch
+    """All the samples, checked and in arrays."""
+    named = read_part(rollouts, spec, config, reward_key)
+    check_whole(rollouts, named, spec, config)
+    return [sample for _, sample in named]
 
-    limits = {"vocab_size": spec.vocab_size, "max_length": spec.context_length}
+
+def read_part(
+    rollouts: str | Path | Sequence[Sample],
+    spec: ModelSpec,
+    config: TrainerConfig,
+    reward_key: str | None,
+    part: int = 0,
+    parts: int = 1,
+) -> list[tuple[str, Sample]]:
+    """One of a file's equal parts, in arrays, so that only one row is ever held as lists."""
+    from rl_megatron._batch.token_batch import prepared
+
+    named: Iterable[tuple[str, Sample]]
     if isinstance(rollouts, str | Path):
-        named = read_named_rollouts(Path(rollouts), reward_key=reward_key, **limits)
-        names, samples = zip(*named, strict=True)
+        scored = needs_rewards(config.algorithm)
+        named = read_named_rollouts(
+            rollouts, reward_key=reward_key, scored=scored, part=part, parts=parts
+        )
     else:
-        names, samples = None, tuple(rollouts)
-        check_samples(samples, **limits)
+        named = numbered(rollouts)
+    return list(prepared(named, spec))
+
+
+def check_whole(
+    rollouts: object, named: Sequence[tuple[str, Sample]], spec: ModelSpec, config: TrainerConfig
+) -> None:
+    """Refuse samples that are each valid, but cannot make one update."""
+    from rl_megatron._algorithm.rollouts import check_for_algorithm
+    from rl_megatron._batch.token_batch import TokenBatch, prepared
+
+    if not named:
+        raise no_samples(rollouts if isinstance(rollouts, str | Path) else None)
+    names, samples = zip(*prepared(named, spec), strict=True)
     check_for_algorithm(TokenBatch(samples, names), config.algorithm)
-    return samples
 
 
 def check_out(
@@ -67,10 +106,11 @@ def check_out(
     overwrite: bool,
     config: TrainerConfig,
     models: tuple[ModelSpec, ModelSpec | None],
-    files: Iterable[Path | None],
+    files: Sequence[Path | None],
 ) -> None:
     """Check that the run may write to `out`, and can load the checkpoint that it starts from."""
     (policy, reference), folder = models, RunFolder(out)
+    _check_names([out, *files, policy.folder])
     checkpoint = folder.starting_point(resume, overwrite)
     inputs = [*files, reference.folder if reference else None]
     # A run that goes on here takes only the config from the model, and writes it back.
@@ -83,3 +123,13 @@ def check_out(
             )
     if checkpoint is not None:
         read_manifest(checkpoint, policy.shapes(), config.algorithm.has_critic)
+
+
+def _check_names(paths: Iterable[Path | None]) -> None:
+    for path in paths:
+        name = "" if path is None else str(path.expanduser().resolve())
+        if name != name.encode(errors="replace").decode():
+            raise InputError(
+                f"{escaped(name)}: the name is not UTF-8, which the settings' file and safetensors "
+                "need; rename it"
+            )

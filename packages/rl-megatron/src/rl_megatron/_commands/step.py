@@ -5,13 +5,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rl_megatron._commands.preflight import check_code, check_out, checked, find_samples
+from rl_megatron._commands.preflight import (
+    check_code,
+    check_out,
+    check_whole,
+    checked,
+    place_in_job,
+    read_part,
+)
 from rl_megatron._config import TrainerConfig
+from rl_megatron._data.held import held_by
 from rl_megatron._data.sample import Sample
+from rl_megatron._dist.signals import stopped_by
 from rl_megatron._families.find import find_models
+from rl_megatron._families.spec import ModelSpec
 
 if TYPE_CHECKING:
     from rl_megatron._algorithm.losses import CustomLoss
+
+_Named = list[tuple[str, Sample]]
 
 
 def step(
@@ -29,36 +41,61 @@ def step(
     It starts the layout's ranks, or joins them if the job has them already. `resume` is `True` to
     go on from the run in `out`, if there is one, or the folder of another run or checkpoint.
     """
+    source, place = Path(rollouts) if isinstance(rollouts, str | Path) else None, place_in_job()
 
-    def prepare() -> Sequence[Sample]:
+    def prepare() -> tuple[ModelSpec, _Named]:
         check_code(config)
         models = find_models(config)
-        samples = find_samples(rollouts, models[0], config, reward_key)
-        source = Path(rollouts) if isinstance(rollouts, str | Path) else None
+        named = read_part(source or rollouts, models[0], config, reward_key, *place or ())
+        if place is None:
+            check_whole(source, named, models[0], config)
         check_out(Path(out), resume, overwrite, config, models, [source])
-        return samples
+        return models[0], named
 
-    samples = checked(prepare)
+    spec, named = checked(prepare)
 
     from rl_megatron._dist.launch import launch
 
-    work = functools.partial(_step_on_rank, config, samples, Path(out), resume, overwrite, loss)
-    return launch(config.layout, work)
+    work = functools.partial(_step_on_rank, config, Path(out), resume, overwrite, loss)
+    if place is None:
+        count, ranks = len(named), config.layout.world_size
+        shares = [named[count * at // ranks : count * (at + 1) // ranks] for at in range(ranks)]
+        return launch(config.layout, functools.partial(work, is_part=True), shares=shares)
+    whole = named if source is None else _with_other_parts(named)
+    checked(lambda: check_whole(source, whole, spec, config))
+    return launch(config.layout, functools.partial(work, whole, is_part=False))
+
+
+def _with_other_parts(part: _Named) -> _Named:
+    """All ranks' samples. Each keeps the large fields of its own."""
+    import torch.distributed as dist
+
+    from rl_megatron._dist.exchange import from_all_large
+
+    own = [(name, held_by(dist.get_rank(), sample)) for name, sample in part]
+    return [each for some in from_all_large(own) for each in some]
 
 
 def _step_on_rank(
     config: TrainerConfig,
-    samples: Sequence[Sample],
     out: Path,
     resume: bool | str | Path,
     overwrite: bool,
     loss: "CustomLoss | None",
+    named: _Named,
+    *,
+    is_part: bool,
 ) -> dict[str, float]:
     from rl_megatron._run.run import say, start_run
 
     with start_run(config, out, resume, overwrite, loss) as run:
-        metrics = run.trainer.update(samples)
-        run.report(metrics)
+        if run.unlogged:  # `train` was stopped in an evaluation
+            run.report({})
+        if number := run.told_to_stop():
+            raise stopped_by(number)
+        named = _with_other_parts(named) if is_part else named
+        run.update([sample for _, sample in named], {}, [])
+        metrics = run.report({})
         run.save()
     say(f"saved the model to {run.folder.model}")
     return metrics

@@ -9,11 +9,14 @@ from functools import lru_cache
 from typing import Any
 
 from rl_envs.support import JsonRows, ParquetRows, Row, canonical, check_distinct, lookup, read_file
-from rl_megatron._data.sample import Sample, all_finite_floats, checked, is_finite, plain
-from rl_megatron._data.slime_dump import dump_rows
+from rl_megatron._data.checks import checked, no_samples
+from rl_megatron._data.held import ROUTING
+from rl_megatron._data.sample import Sample, all_finite_floats, is_finite, plain
+from rl_megatron._data.slime_dump import as_stored, dump_rows
 from rl_megatron._errors import InputError, listed, shown
 
 _REQUIRED = ("tokens", "response_length", "reward", "group_index")
+_UNSCORED = {"reward": 0.0, "group_index": 0}
 _FIELDS = (*(field.name for field in dataclasses.fields(Sample)), "remove_sample", "status")
 _UNFINISHED = ("pending", "aborted", "failed")
 # Optional fields that must not go unnoticed under a misspelling, or under these other names.
@@ -22,6 +25,7 @@ _CHANGES_THE_LOSS = {
     "rollout_id": (),
     "rollout_log_probs": (),
     "rollout_vocab_size": (),
+    ROUTING: ("routed_experts",),
     "remove_sample": (),
 }
 
@@ -36,40 +40,51 @@ def read_rollouts(
     `reward_key` picks the entry of a reward that is a dict. Raises `InputError` with the file,
     line and cause of the first fault.
     """
-    named = read_named_rollouts(
-        path, vocab_size=vocab_size, max_length=max_length, reward_key=reward_key
-    )
-    return [sample for _, sample in named]
-
-
-def read_named_rollouts(
-    path: str | os.PathLike[str], *, vocab_size: int, max_length: int, reward_key: str | None
-) -> list[tuple[str, Sample]]:
-    """Each sample after its file and line."""
-    named = _samples(_rows(path), reward_key)
-    samples = list(checked(named, vocab_size=vocab_size, max_length=max_length))
+    named = read_named_rollouts(path, reward_key=reward_key)
+    samples = [one for _, one in checked(named, vocab_size=vocab_size, max_length=max_length)]
     if not samples:
-        raise InputError(f"{os.fspath(path)}: there are no samples to train on")
+        raise no_samples(path)
     return samples
 
 
-def _rows(path: str | os.PathLike[str]) -> Iterable[Row]:
+def read_named_rollouts(
+    path: str | os.PathLike[str],
+    *,
+    reward_key: str | None,
+    scored: bool = True,
+    part: int = 0,
+    parts: int = 1,
+) -> Iterator[tuple[str, Sample]]:
+    """Each sample of one of the file's equal parts, unchecked, after its file and line.
+
+    Unless `scored`, a row needs no reward or group.
+    """
+    rows = _rows(path)
+    mine = range(len(rows) * part // parts, len(rows) * (part + 1) // parts)
+    return _samples(rows if parts == 1 else (rows[at] for at in mine), reward_key, scored)
+
+
+def _rows(path: str | os.PathLike[str]) -> JsonRows | ParquetRows | list[Row]:
     file = read_file(path)
     if file.format == "torch":
-        return dump_rows(file)
+        return list(dump_rows(file))
     return ParquetRows(file) if file.format == "parquet" else JsonRows(file.name, file.lines())
 
 
-def _samples(rows: Iterable[Row], reward_key: str | None) -> Iterator[tuple[str, Sample]]:
+def _samples(
+    rows: Iterable[Row], reward_key: str | None, scored: bool
+) -> Iterator[tuple[str, Sample]]:
     unscored = []
     for source, row in rows:
         try:
-            fields = _fields(row)
+            fields = _fields(row, scored)
             removed = _removed(fields.pop("remove_sample", None))
             unfinished = str(fields.pop("status", None)).lower() in _UNFINISHED
-            if fields["reward"] is None and (removed or unfinished):
+            if fields.get("reward") is None and (removed or unfinished):
                 unscored.append(source)
                 continue
+            if not scored:
+                fields |= {key: _UNSCORED[key] for key in _UNSCORED if fields.get(key) is None}
             sample = _sample(fields, removed, reward_key)
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
@@ -83,7 +98,7 @@ def _samples(rows: Iterable[Row], reward_key: str | None) -> Iterator[tuple[str,
 
 
 @lru_cache(maxsize=64)
-def _spellings(names: tuple[str, ...]) -> dict[str, str]:
+def _spellings(names: tuple[str, ...], scored: bool) -> dict[str, str]:
     """The name under which a row holds each of our fields. Most rows of a file share theirs."""
     check_distinct(name for name in names if canonical(name) in _FIELDS)
     found = {canonical(name): name for name in names if canonical(name) in _FIELDS}
@@ -94,7 +109,8 @@ def _spellings(names: tuple[str, ...]) -> dict[str, str]:
             "again need not give the tokens that were sampled, so it cannot be trained on; "
             f"write rows with {listed(_REQUIRED)}"
         )
-    if missing := [field for field in _REQUIRED if field not in found]:
+    optional = () if scored else _UNSCORED
+    if missing := [field for field in _REQUIRED if field not in (*found, *optional)]:
         raise InputError(f"the row lacks {listed(missing)}; its fields are {listed(names)}")
     for field, synonyms in _CHANGES_THE_LOSS.items():
         close = [*difflib.get_close_matches(field, others, 1, 0.88), *(others.keys() & synonyms)]
@@ -106,11 +122,14 @@ def _spellings(names: tuple[str, ...]) -> dict[str, str]:
     return found
 
 
-def _fields(row: dict[str, Any]) -> dict[str, Any]:
-    spellings = _spellings(tuple(name for name in row if isinstance(name, str)))
+def _fields(row: dict[str, Any], scored: bool) -> dict[str, Any]:
+    spellings = _spellings(tuple(name for name in row if isinstance(name, str)), scored)
     if isinstance(media := row.get("multimodal_train_inputs"), dict) and media:
         raise InputError("the sample has images or other media, and only text can be trained on")
-    return {field: plain(row[name]) for field, name in spellings.items()}
+    return {
+        field: as_stored(row[name]) if field == ROUTING else plain(row[name])
+        for field, name in spellings.items()
+    }
 
 
 def _removed(value: object) -> bool:
@@ -121,7 +140,7 @@ def _removed(value: object) -> bool:
 
 def _sample(fields: dict[str, Any], removed: bool, reward_key: str | None) -> Sample:
     reward, log_probs = fields.pop("reward"), fields.pop("rollout_log_probs", None)
-    fields = {field: _integral(value) for field, value in fields.items()}
+    fields |= {field: _integral(value) for field, value in fields.items() if field != ROUTING}
     length, tokens = fields["response_length"], fields["tokens"]
     if removed and type(length) is int and isinstance(tokens, list):
         fields["loss_mask"] = [0] * min(length, len(tokens))

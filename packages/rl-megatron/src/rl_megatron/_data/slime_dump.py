@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rl_envs.support import Row, UserFile
+from rl_megatron._data.sample import plain
 from rl_megatron._errors import InputError, shown
 
 
@@ -25,6 +26,11 @@ def dump_rows(file: UserFile) -> Iterator[Row]:
         if not isinstance(sample, dict):
             raise InputError(f"{source}: a sample must be a dict, not {shown(sample)}")
         yield source, sample
+
+
+def as_stored(value: Any) -> Any:
+    """A value of a row, where one of NumPy's stays an array."""
+    return value.array() if isinstance(value, _Array) else value
 
 
 def _load(file: UserFile) -> Any:
@@ -82,6 +88,9 @@ class _Array:
         self.state = state
 
     def tolist(self) -> Any:
+        return plain(self.array())
+
+    def array(self) -> Any:
         import numpy
 
         try:
@@ -91,7 +100,7 @@ class _Array:
             code = dtype.byte_order + dtype.code
             if re.fullmatch(r"[<>=|][biufU]\d+", code):
                 values = numpy.frombuffer(data, code)
-                return values.reshape(shape, order="F" if fortran else "C").tolist()
+                return values.reshape(shape, order="F" if fortran else "C")
         except (ValueError, TypeError, AttributeError):
             pass
         raise InputError("a NumPy value in the sample holds neither numbers nor text")

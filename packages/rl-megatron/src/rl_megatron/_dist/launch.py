@@ -1,121 +1,123 @@
 """Run a command's work on the ranks of a layout."""
 
 import contextlib
-import logging
+import functools
 import multiprocessing
-import os
-import pickle
 import signal
-import sys
 import tempfile
-import threading
 import time
-import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import ProcessContext, ProcessException, start_processes
-from tqdm import tqdm
 
 from rl_megatron._config import Layout
-from rl_megatron._dist.quiet import quiet_libraries
+from rl_megatron._dist import signals
+from rl_megatron._dist.memory import ESTIMATE
+from rl_megatron._dist.rank_process import RankProcess, Report
 from rl_megatron._dist.torchrun import launched_size
-from rl_megatron._dist.world import check_gpus, start_process_group
-from rl_megatron._errors import InputError, RunError
+from rl_megatron._dist.world import check_gpus
+from rl_megatron._errors import Halt, RunError, Stopped
 
 T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class _Report:
-    time: float
-    result: Any = None
-    error: Exception | None = None
+_POLL_SECONDS = 0.1
+# After one rank's failure: for the others' causes, or, if all are sound, for them to close.
+_GRACE_SECONDS, _CLOSING_SECONDS = 0.5, 60
 
 
-def launch(layout: Layout, work: Callable[[], T], *, isolated: bool = False) -> T:
+def launch(
+    layout: Layout,
+    work: Callable[..., T],
+    *,
+    isolated: bool = False,
+    shares: Sequence[object] | None = None,
+) -> T:
     """Run `work` on each rank of the layout, and return this rank's or rank 0's result.
 
     It joins the job's ranks if there are any. A single rank is this process, unless `isolated`
-    asks for a new one.
+    asks for a new one. Ranks that it starts may each get one of `shares` as an argument.
     """
-    if dist.is_initialized() or launched_size():
-        return work()
-    gpus, size = check_gpus(layout), layout.world_size
-    if size == 1 and not isolated:
-        from rl_megatron._dist.ranks import leave
-
-        try:
+    calls = [functools.partial(work, share) for share in shares or ()] or [work] * layout.world_size
+    try:
+        if dist.is_initialized() or launched_size():
             return work()
-        finally:
-            leave()  # so that the next call can have another layout
+        gpus = check_gpus(layout)
+        return _in_this_process(*calls) if len(calls) == 1 and not isolated else _apart(calls, gpus)
+    except Stopped as stop:
+        if stop.number == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise
+
+
+def _in_this_process(work: Callable[[], T]) -> T:
+    from rl_megatron._dist.ranks import leave
+
+    try:
+        return work()
+    finally:
+        leave()  # so that the next call can have another layout
+
+
+def _apart(calls: Sequence[Callable[[], T]], gpus: int) -> T:
     # Importing Megatron may start CUDA, which does not survive a fork.
     multiprocessing.set_forkserver_preload(["torch" if gpus else "rl_megatron._commands.preload"])
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # we name the cause
-    with tempfile.TemporaryDirectory(prefix="rl-megatron-") as folder:
-        arguments = (work, Path(folder), size, max(1, torch.get_num_threads() // size))
-        ranks = start_processes(_run_rank, arguments, size, join=False, start_method="forkserver")
-        try:
-            return _outcome(ranks, Path(folder))
-        finally:
-            for process in ranks.processes:
-                process.kill()
-                process.join()
+    threads, ranks = max(1, torch.get_num_threads() // len(calls)), []
+
+    def give_up(number: int, _: object) -> NoReturn:
+        raise signals.stopped_by(number)
+
+    with signals.handling(signals.NOTICES, give_up), contextlib.ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rl-megatron-")))
+        for rank, work in enumerate(calls):
+            ranks.append(RankProcess(rank, work, folder, len(calls), threads))
+            cleanup.callback(ranks[-1].end)
+        with signals.listening():
+            return _outcome(ranks, _reports(ranks))
 
 
-def _run_rank(rank: int, work: Callable[[], Any], folder: Path, size: int, threads: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks on Ctrl-C
-    quiet_libraries()
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed rank would leak
-    torch.set_num_threads(threads)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    result, error = None, None
-    try:
-        start_process_group(str(folder / "store"), rank, size)
-        result = work()
-    except (InputError, RunError) as expected:
-        error = expected
-    except BaseException:
-        error = RunError(f"rank {rank} failed:\n{traceback.format_exc()}")
-    (partial := folder / f"{rank}.partial").write_bytes(
-        pickle.dumps(_Report(time.monotonic(), result, error))
-    )
-    partial.rename(folder / f"{rank}.report")
-    sys.stdout.flush()
-    if error is None:
-        with contextlib.suppress(RuntimeError):
-            dist.barrier()  # another rank may still be reading from this one
-    os._exit(0 if error is None else 1)  # without waiting for any thread of the user's
+def _reports(ranks: list[RankProcess]) -> dict[int, Report | None]:
+    """Wait for all ranks, or for a little longer than the first failure. `None` is a death."""
+    reports: dict[int, Report | None] = {}
+    deadline, has_told = float("inf"), False
+    while len(reports) < len(ranks) and time.monotonic() < deadline:
+        if not has_told and (number := signals.received()):
+            has_told = True
+            for rank in ranks:
+                rank.send(signal.SIGUSR1 if number == signal.SIGINT else number)
+        waiting = {at: rank for at, rank in enumerate(ranks) if at not in reports}
+        wait([rank.pipe for rank in waiting.values()], _POLL_SECONDS)
+        for at, rank in waiting.items():
+            if rank.is_alive() and not rank.pipe.poll():
+                continue
+            report = reports[at] = rank.report()
+            if report is None or report.error is not None:
+                is_sound = report is not None and isinstance(report.error, Halt)
+                patience = _CLOSING_SECONDS if is_sound else _GRACE_SECONDS
+                deadline = min(deadline, time.monotonic() + patience)
+    return reports
 
 
-def _end_with_parent() -> None:
-    """torch watches only the fork server, which lives as long as the ranks do."""
-    parent = multiprocessing.parent_process()
-    if parent is not None:
-        parent.join()
-        os._exit(1)
-
-
-def _outcome(ranks: ProcessContext, folder: Path) -> Any:
+def _outcome(ranks: list[RankProcess], reports: dict[int, Report | None]) -> Any:
     """Rank 0's result, or the first cause of a failure: the others follow from it."""
-    first_to_fail = None
-    try:
-        while not ranks.join(grace_period=0.5):
-            pass
-    except ProcessException as failure:
-        first_to_fail = failure.error_index
-    reports = {int(path.stem): pickle.loads(path.read_bytes()) for path in folder.glob("*.report")}
-    for rank, process in enumerate(ranks.processes):
-        code = process.exitcode
-        stopped_by_torch = code == -signal.SIGTERM and rank != first_to_fail
-        if rank not in reports and not stopped_by_torch:
-            how = f"of {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
-            raise RunError(f"rank {rank} died {how}")
-    for report in sorted(reports.values(), key=lambda report: report.time):
+    number = signals.received()
+    for at, report in reports.items():
+        if report is not None:
+            continue
+        code = ranks[at].end()
+        if number is not None and code != -signal.SIGKILL:  # before it had begun to listen
+            raise signals.stopped_by(number)
+        how = f"of {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
+        if code == -signal.SIGKILL:
+            how += f". If memory ran out, lower --max-tokens or try --recompute; {ESTIMATE}"
+        raise RunError(f"rank {at} died {how}")
+    told = {at: report for at, report in reports.items() if report is not None}
+    for report in sorted(told.values(), key=lambda report: report.time):
+        if isinstance(report.error, Stopped) and number == signal.SIGINT:
+            raise KeyboardInterrupt
         if report.error is not None:
             raise report.error
-    return reports[0].result
+    return told[0].result

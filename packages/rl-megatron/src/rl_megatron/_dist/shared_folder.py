@@ -7,14 +7,14 @@ from pathlib import Path
 
 from rl_megatron._dist.agree import on_first_rank, together
 from rl_megatron._errors import InputError
-from rl_megatron._files import writing
+from rl_megatron._files import scratch, writing
 
 _PATIENCE_SECONDS = 60.0  # how long NFS may go on believing that a path does not exist
 
 
 def check_shared(folder: Path) -> None:
     """Make the folder, and raise on every rank unless each sees a file that rank 0 puts there."""
-    probe = folder / on_first_rank(lambda: f".probe-{uuid.uuid4().hex}")
+    probe = scratch(folder / "probe", on_first_rank(lambda: uuid.uuid4().hex))
 
     def leave() -> None:
         with writing(folder):

@@ -2,6 +2,8 @@
 
 import math
 import os
+import time
+import uuid
 from datetime import timedelta
 
 import torch
@@ -10,20 +12,20 @@ import torch.distributed as dist
 from rl_megatron._config import Layout
 from rl_megatron._dist.quiet import without_stdout
 from rl_megatron._dist.torchrun import launched_size
-from rl_megatron._errors import InputError
+from rl_megatron._errors import InputError, RunError
 
-_TIMEOUT_VARIABLE = "RL_MEGATRON_TIMEOUT_MINUTES"
+TIMEOUT_VARIABLE = "RL_MEGATRON_TIMEOUT_MINUTES"
 
 
 def group_timeout() -> timedelta:
     """How long a rank waits for the others. NCCL's ten minutes are less than sampling can take."""
-    text = os.environ.get(_TIMEOUT_VARIABLE, "120")
+    text = os.environ.get(TIMEOUT_VARIABLE, "120")
     try:
         minutes = float(text)
     except ValueError:
         minutes = math.nan
     if not 0 < minutes < 10**6:
-        raise InputError(f"{_TIMEOUT_VARIABLE} must be a positive number of minutes, not {text!r}")
+        raise InputError(f"{TIMEOUT_VARIABLE} must be a positive number of minutes, not {text!r}")
     return timedelta(minutes=minutes)
 
 
@@ -53,13 +55,36 @@ def start_process_group(rendezvous: str | None = None, rank: int = 0, world_size
         backend = "nccl"
         torch.cuda.set_device(local_rank)
     if rendezvous is None and launched_size():
-        dist.init_process_group(backend, timeout=group_timeout())
-        return
-    store = dist.FileStore(rendezvous, world_size) if rendezvous else dist.HashStore()
+        store, rank, world_size = next(dist.rendezvous("env://", timeout=group_timeout()))
+        store = dist.PrefixStore(_name_this_attempt(store, rank, world_size), store)
+    else:
+        store = dist.FileStore(rendezvous, world_size) if rendezvous else dist.HashStore()
     store.set_timeout(group_timeout())  # a file store would give up after its own five minutes
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=group_timeout()
     )
+
+
+def _name_this_attempt(store: dist.Store, rank: int, world_size: int) -> str:
+    """A prefix that no earlier start has used.
+
+    `torchrun --max-restarts` keeps its store, in which new ranks would find dead ones' addresses.
+    Its count of restarts can differ between hosts, so rank 0 answers a ticket of each rank.
+    """
+    tickets = "rl-megatron/tickets"
+    if rank:
+        name = store.get(f"{tickets}/{store.add(tickets, 1)}").decode()
+        store.add(name, 1)
+        return name
+    name, answered = f"rl-megatron/{uuid.uuid4().hex}", 0
+    deadline = time.monotonic() + group_timeout().total_seconds()
+    while (joined := 1 + store.add(name, 0)) < world_size:
+        if time.monotonic() > deadline:
+            raise RunError(f"only {joined} of {world_size} ranks started ({TIMEOUT_VARIABLE})")
+        for _ in range(store.add(tickets, 0) - answered):
+            store.set(f"{tickets}/{(answered := answered + 1)}", name)
+        time.sleep(0.01)
+    return name
 
 
 def _describe(layout: Layout) -> str:

@@ -4,12 +4,14 @@ import asyncio
 import functools
 import queue
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError, Executor, Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from rl_envs.support import outside_any_loop
+from rl_envs.support import in_user_code, outside_any_loop
+from rl_megatron._dist import signals
+from rl_megatron._errors import InputError
 
 T = TypeVar("T")
 
@@ -37,6 +39,36 @@ async def settle() -> None:
         await asyncio.sleep(0)
 
 
+async def until_stopped(work: Awaitable[T]) -> T:
+    """Await it on the main thread. A signal to stop cancels it, and raises `Stopped`."""
+    task = asyncio.ensure_future(work)
+
+    def cancel() -> None:
+        task.cancel()
+        task.get_loop().call_soon_threadsafe(lambda: None)  # wakes the loop
+
+    with _stoppable(cancel):
+        if signals.received():
+            cancel()
+        return await task
+
+
+@contextmanager
+def _stoppable(cancel: Callable[[], object]) -> Iterator[None]:
+    def react() -> None:
+        cancel()
+        if in_user_code():  # a plain reward may keep the main thread for minutes
+            raise asyncio.CancelledError
+
+    try:
+        with signals.reacting(react):
+            yield
+    except (asyncio.CancelledError, CancelledError, InputError):
+        signals.raise_if_received()  # a scheduler's signal also ends the processes that rewards use
+        raise
+    signals.raise_if_received()  # likewise, faults that were skipped
+
+
 class BackgroundLoop(Executor):
     """A loop on a thread of its own, which goes on while the main thread trains.
 
@@ -56,13 +88,22 @@ class BackgroundLoop(Executor):
         return future
 
     def wait(self, future: Future[T]) -> T:
-        while not future.done():
-            if (job := self._jobs.get()) is not None:
-                self._do(*job)
-        return future.result()
+        """For work that can be given up. A signal to stop does that, and raises `Stopped`."""
+        if future.done() and future.exception() is None:
+            return future.result()
+        with _stoppable(lambda: self._jobs.put(None)):
+            self._serve(lambda: future.done() or bool(signals.received()))
+            signals.raise_if_received()
+            return future.result()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return self.wait(self.start(work))
+        self._serve((future := self.start(work)).done)
+        return future.result()
+
+    def _serve(self, is_over: Callable[[], bool]) -> None:
+        while not is_over():
+            if (job := self._jobs.get()) is not None:
+                self._do(*job)
 
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         result: Future[T] = Future()

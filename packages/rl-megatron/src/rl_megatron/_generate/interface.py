@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,6 +43,8 @@ class Answer:
             `"stop"` for anything else, such as a stop string.
         version: The number of updates behind the weights that drew it.
         vocab_size: Only ids below this could be drawn: a `Sample`'s `rollout_vocab_size`.
+        routed_experts: The experts of every token of prompt and answer but the last, as an array
+            in the shape of a `Sample`'s `rollout_routed_experts`.
     """
 
     tokens: Sequence[int]
@@ -51,6 +53,7 @@ class Answer:
     stop_reason: StopReason | None = None
     version: int | None = None
     vocab_size: int | None = None
+    routed_experts: Any = None
 
 
 class Generator(Protocol):

@@ -5,14 +5,14 @@ from concurrent.futures import Executor
 from typing import Protocol, TypeVar
 
 from rl_megatron._dist.agree import together
-from rl_megatron._errors import RunError
-from rl_megatron._generate.event_loop import EventLoop
+from rl_megatron._errors import Halt
+from rl_megatron._generate.event_loop import EventLoop, until_stopped
 from rl_megatron._generate.interface import Answer, Generator, Request
 
 T = TypeVar("T")
 
 
-class SourceFailed(RunError):
+class SourceFailed(Halt):
     """No more answers can be had, but the trainer is sound, so the run can still save."""
 
 
@@ -41,7 +41,7 @@ class InTurn:
     def start(self, version: int, play: Callable[[], Awaitable[T]]) -> Callable[[], T]:
         async def served() -> T:
             async with self._generator.serving(version):
-                return await play()
+                return await until_stopped(play())
 
         result = together(lambda: self._events.run(served()))
         return lambda: result

@@ -1,15 +1,25 @@
-"""Episodes that are drawn and not yet trained on, and their file in a checkpoint."""
+"""Episodes that are drawn and not yet trained on, or not yet logged, and their checkpoint files."""
 
 import json
+import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rl_megatron._data.sample import Sample
-from rl_megatron._errors import InputError
+import numpy as np
+import torch.distributed as dist
 
-AHEAD = "episodes.json"
+from rl_megatron._data.held import Held, held_by, held_values, holder
+from rl_megatron._data.sample import Sample
+from rl_megatron._dist.agree import together
+from rl_megatron._dist.exchange import from_all_large
+from rl_megatron._dist.folders import Files
+from rl_megatron._run.manifest import damaged
+
+AHEAD, UNLOGGED = "episodes.json", "unlogged.json"
+_ARRAYS = "tokens-{:05d}.npz"  # one from each rank, with the per-token fields of some samples
+_FAULTS = (OSError, LookupError, RecursionError, TypeError, ValueError, zipfile.BadZipFile)
 
 
 @dataclass(frozen=True)
@@ -23,21 +33,79 @@ class Drawn:
     metrics: dict[str, float]
 
 
-def write_ahead(folder: Path, steps: Sequence[Drawn]) -> None:
-    def simpler(value: Any) -> Any:
-        if isinstance(value, Drawn | Sample):
-            return vars(value)
-        # A sampler may give arrays. A row's other values become text, as they do in its log.
-        return value.tolist() if hasattr(value, "tolist") else str(value)
+@dataclass(frozen=True)
+class Unlogged:
+    """A step that has been made, and is logged once it has its evaluation."""
 
-    (folder / AHEAD).write_text(json.dumps(list(steps), default=simpler))
+    metrics: dict[str, float]
+    rows: list[dict[str, Any]]
+
+
+def episode_files(steps: Sequence[Drawn], unlogged: Unlogged | None) -> Files:
+    """This rank's files. What they refer to is never changed, so it needs no copy."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    arrays, described, number = {}, [], 0
+    for drawn in steps:
+        samples = []
+        for sample in drawn.samples:
+            fields = vars(sample) | held_values(sample)
+            names = [k for k, v in vars(sample).items() if isinstance(v, np.ndarray | Held)]
+            writer = number % ranks if (held := holder(sample)) is None else held
+            if writer == rank:
+                arrays |= {f"{number}.{name}": fields[name] for name in names}
+            stored = {"file": _ARRAYS.format(writer + 1), "names": names} if names else None
+            samples.append({k: v for k, v in fields.items() if k not in names} | {"arrays": stored})
+            number += 1
+        described.append(vars(drawn) | {"samples": samples})
+    files: dict[str, Any] = {}
+    if arrays:
+        files[_ARRAYS.format(rank + 1)] = lambda path: np.savez(path, **arrays)
+    if steps and rank == 0:
+        files[AHEAD] = lambda path: _write_json(path, described)
+    if unlogged is not None and rank == 0:
+        files[UNLOGGED] = lambda path: _write_json(path, vars(unlogged))
+    return files
 
 
 def read_ahead(folder: Path) -> list[Drawn]:
-    try:
-        return [
-            Drawn(**drawn | {"samples": [Sample(**fields) for fields in drawn["samples"]]})
-            for drawn in json.loads((folder / AHEAD).read_bytes())
-        ]
-    except (OSError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(f"{folder / AHEAD}: the checkpoint is damaged: {error!r}") from None
+    """All ranks call it. Each reads some samples, and keeps their large fields."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+
+    def read() -> tuple[list[Drawn], list[Sample]]:
+        try:
+            steps = [Drawn(**drawn) for drawn in json.loads((folder / AHEAD).read_bytes())]
+            every = list(enumerate(fields for drawn in steps for fields in drawn.samples))
+            share = every[len(every) * rank // ranks : len(every) * (rank + 1) // ranks]
+            return steps, [held_by(rank, sample) for sample in _read_samples(folder, share)]
+        except _FAULTS as error:
+            raise damaged(folder, AHEAD, repr(error)) from None
+
+    steps, share = together(read)
+    samples = (sample for some in from_all_large(share) for sample in some)
+    return [replace(drawn, samples=[next(samples) for _ in drawn.samples]) for drawn in steps]
+
+
+def read_unlogged(folder: Path) -> Unlogged:
+    return Unlogged(**json.loads((folder / UNLOGGED).read_bytes()))
+
+
+def _read_samples(folder: Path, share: Sequence[tuple[int, Any]]) -> list[Sample]:
+    """Version 2 has all of a sample in its JSON."""
+    by_file: dict[str, list[tuple[int, str, dict[str, Any]]]] = {}
+    for number, fields in share:
+        if stored := fields.pop("arrays", None):
+            wanted = by_file.setdefault(Path(stored["file"]).name, [])
+            wanted += [(number, name, fields) for name in stored["names"]]
+    for file, wanted in by_file.items():
+        with np.load(folder / file, allow_pickle=False) as arrays:
+            for number, name, fields in wanted:
+                fields[name] = arrays[f"{number}.{name}"]
+    return [Sample(**fields) for _, fields in share]
+
+
+def _write_json(path: Path, content: object) -> None:
+    def simpler(value: Any) -> Any:
+        # A row's other values become text, as they do in its log.
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    path.write_text(json.dumps(content, default=simpler))

@@ -9,11 +9,13 @@ from typing import IO
 from rl_megatron._config import TrainerConfig
 from rl_megatron._config.files import changed_settings, dump_config
 from rl_megatron._errors import InputError
-from rl_megatron._files import remove_folder, remove_scratch, replace_text, writing
-from rl_megatron._run.manifest import MANIFEST
+from rl_megatron._files import flush, put_back, remove_folder, remove_scratch, replace_text, writing
+from rl_megatron._run.keeping import Keeping
+from rl_megatron._run.manifest import MANIFEST, saved_steps
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
-_RESULTS = (*_LOGS, "checkpoints", "hf", "tensorboard")
+_FOLDERS = ("hf", "adapter", "tensorboard")
+_RESULTS = (*_LOGS, "checkpoints", *_FOLDERS)
 _CONFIG = "resolved.toml"
 # Exists until a run's first save is whole, and names the checkpoint that it began from, if any.
 _UNSAVED = ".unsaved"
@@ -30,9 +32,7 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """The whole checkpoints, oldest first."""
-        paths = self.path.glob("checkpoints/step-*")
-        whole = [path for path in paths if re.fullmatch(r"step-\d+", path.name)]
-        return sorted(whole, key=lambda path: int(path.name.removeprefix("step-")))
+        return list(saved_steps(self.path / "checkpoints").values())
 
     def starting_point(self, resume: bool | str | Path, overwrite: bool) -> Path | None:
         """The checkpoint to go on from, if any. Refuses to disturb another run; writes nothing."""
@@ -47,7 +47,7 @@ class RunFolder:
                 f"--out {self.path} already holds a run. Go on with --resume, discard it with "
                 "--overwrite, or choose another folder"
             )
-        return None if isinstance(resume, bool) else _find_checkpoint(resume)
+        return None if isinstance(resume, bool) else find_checkpoint(resume)
 
     def lock(self) -> None:
         """Keep other processes out, until `close` or this one's death."""
@@ -58,6 +58,8 @@ class RunFolder:
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):  # else the file system has no locks
                 raise InputError(f"--out {self.path}: another run is writing there now") from None
+        with writing(self.path):
+            put_back(self.path / "checkpoints")
 
     def begin(self, config: TrainerConfig, checkpoint: Path | None, step: int) -> list[str]:
         """Drop whatever was logged after `step`, or everything unless the run goes on here.
@@ -69,26 +71,33 @@ class RunFolder:
             changes = changed_settings(checkpoint.parent.parent / _CONFIG, config)
         with writing(self.path):
             if checkpoint is None or not self.is_own(checkpoint):
-                for path in (*self.checkpoints(), self.model, self.path / "tensorboard"):
+                for path in (*self.checkpoints(), *(self.path / name for name in _FOLDERS)):
                     remove_folder(path)
                 for name in _LOGS:
                     (self.path / name).unlink(missing_ok=True)
                 replace_text(self.path / _UNSAVED, str(checkpoint.absolute()) if checkpoint else "")
-            else:
-                (self.path / _UNSAVED).unlink(missing_ok=True)
             for log in (self.path / name for name in _LOGS):
                 if log.exists():
                     _cut_after(log, step)
         replace_text(self.path / _CONFIG, dump_config(config))
         return changes
 
-    def after_saving(self) -> None:
+    def flush_logs(self) -> None:
+        """So that a host's crash cannot leave a checkpoint without the rows of its steps."""
+        for log in (self.path / name for name in _LOGS):
+            if log.exists():
+                with writing(log):
+                    flush(log)
+
+    def tidy(self, keeping: Keeping) -> None:
+        """Once the run has a whole checkpoint here: remove those not kept, and what kills left."""
+        saved = saved_steps(self.path / "checkpoints")
         with writing(self.path):
             (self.path / _UNSAVED).unlink(missing_ok=True)
-        for path in self.checkpoints()[:-1]:
-            remove_folder(path)
-        for parent in (self.path, self.path / "checkpoints"):
-            remove_scratch(parent)
+            for step in keeping.dropped(list(saved)):
+                remove_folder(saved[step])
+            for parent in (self.path, self.path / "checkpoints"):
+                remove_scratch(parent)
 
     def close(self) -> None:
         if self._lock is not None:
@@ -113,7 +122,7 @@ class RunFolder:
     def _own_starting_point(self, resume: bool | str | Path) -> Path | None:
         latest = next(reversed(self.checkpoints()), None)
         if not isinstance(resume, bool) and not self._is_here(Path(resume).expanduser()):
-            named = _find_checkpoint(resume)
+            named = find_checkpoint(resume)
             if latest is not None and named.resolve() != latest.resolve():
                 raise InputError(
                     f"--resume {resume}: the run's latest checkpoint is {latest}. To go on from "
@@ -129,15 +138,15 @@ class RunFolder:
                 f"--resume: {self.path} holds results but no checkpoint to go on from. Discard "
                 "them with --overwrite, or choose another --out"
             ) from None
-        return _find_checkpoint(origin) if origin else None
+        return find_checkpoint(origin) if origin else None
 
 
-def _find_checkpoint(name: str | Path) -> Path:
+def find_checkpoint(name: str | Path, flag: str = "--resume") -> Path:
     """The checkpoint itself, or a run's latest."""
     source = Path(name).expanduser()
     found = [source] if (source / MANIFEST).exists() else RunFolder(source).checkpoints()
     if not found:
-        raise InputError(f"--resume {name}: no checkpoint there")
+        raise InputError(f"{flag} {name}: no checkpoint there")
     return found[-1]
 
 

@@ -7,8 +7,8 @@ from tqdm import tqdm
 
 from rl_megatron._algorithm.ppo import Metrics
 from rl_megatron._config import RunConfig
-from rl_megatron._errors import RunError
-from rl_megatron._generate.sources import SourceFailed
+from rl_megatron._dist.signals import stopped_by
+from rl_megatron._dist.watch import now_doing
 from rl_megatron._run.episodes import EpisodeSource
 from rl_megatron._run.lag import Schedule
 from rl_megatron._run.run import Run, say
@@ -18,16 +18,11 @@ def run_loop(config: RunConfig, run: Run, episodes: EpisodeSource) -> list[Metri
     """Make the run's remaining steps, and return their metrics."""
     history: list[Metrics] = []
     hidden = True if dist.get_rank() else None  # None: shown on a terminal only
-    try:
-        with tqdm(total=config.steps, initial=run.trainer.step, unit="step", disable=hidden) as bar:
-            for metrics in _steps(config, run, episodes):
-                history.append(metrics)
-                bar.update()
-    except SourceFailed as error:
-        if not history:
-            raise
-        run.save()
-        raise RunError(f"{error}\nStep {run.trainer.step} is saved; go on with --resume") from None
+    with tqdm(total=config.steps, initial=run.trainer.step, unit="step", disable=hidden) as bar:
+        for metrics in _steps(config, run, episodes):
+            history.append(metrics)
+            bar.update()
+    run.finish_saving()
     if history:
         say(f"saved the model to {run.folder.model}")
     else:
@@ -36,31 +31,31 @@ def run_loop(config: RunConfig, run: Run, episodes: EpisodeSource) -> list[Metri
 
 
 def _steps(config: RunConfig, run: Run, episodes: EpisodeSource) -> Iterator[Metrics]:
-    """Draw, update, evaluate, log and save."""
+    """Draw, update, evaluate, log and save. A resumed run may begin with an evaluation."""
     trainer, schedule, before = run.trainer, Schedule(run, episodes, config.sampling.lag), {}
-    if episodes.has_held_out and trainer.step == 0:
-        before = {"eval_reward_before": episodes.evaluate(0)}
-        say(f"step 0: eval_reward {before['eval_reward_before']:.3f}")
 
     def is_due(every: int) -> bool:
-        return trainer.step % every == 0 or trainer.step == config.steps
+        return trainer.step % every == 0 or trainer.step >= config.steps
 
-    while trainer.step < config.steps:
-        drawn = schedule.next_step()
-        if config.save_rollouts:
-            run.save_rollouts(drawn.samples)
-        metrics, before, failure = trainer.update(drawn.samples) | drawn.metrics | before, {}, None
-        try:
-            if episodes.has_held_out and is_due(config.eval_every):
+    def evaluation() -> Metrics:
+        if not (episodes.has_held_out and is_due(config.eval_every)):
+            return {}
+        now_doing(f"evaluating step {trainer.step}")
+        schedule.catch_up()
+        return episodes.evaluation(trainer.step)
+
+    if trainer.step == 0:
+        before = evaluation()
+    while trainer.step < config.steps or run.unlogged:
+        if not run.unlogged:
+            if number := run.told_to_stop():
                 schedule.catch_up()
-                metrics["eval_reward"] = episodes.evaluate(trainer.step)
-        except SourceFailed as error:
-            failure = error  # the step was made, so it is logged first
-        metrics |= schedule.waits()
-        run.report(metrics, drawn.rows)
-        yield metrics
-        if failure is not None:
-            raise failure
-        if is_due(config.save_every):
+                raise stopped_by(number)
+            now_doing(f"sampling and scoring for step {trainer.step + 1}")
+            drawn = schedule.next_step()
+            run.update(drawn.samples, drawn.metrics | before, drawn.rows)
+            before = {}
+        yield run.report(evaluation() | schedule.waits())
+        if is_due(config.save_every) or run.keeping.wants(trainer.step):
             schedule.catch_up()
             run.save()

@@ -1,16 +1,33 @@
 """A checkpoint's `manifest.json`. It needs no torch, so it is checked before ranks start."""
 
 import json
+import re
 import zlib
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rl_megatron._errors import InputError
+from rl_megatron._run.keeping import Keeping
 
-CHECKPOINT_VERSION = 2
-_READABLE = (1, CHECKPOINT_VERSION)
+CHECKPOINT_VERSION = 3
+_READABLE = (1, 2, CHECKPOINT_VERSION)
 MANIFEST = "manifest.json"
+
+
+class Fingerprint(BaseModel):
+    path: str
+    checksum: int
+
+
+class Dependencies(BaseModel):
+    """What a run reads beside its settings."""
+
+    model_config = ConfigDict(protected_namespaces=())
+
+    model_settings: dict[str, str]  # each entry of its config.json
+    inputs: dict[str, Fingerprint]  # by what a message calls them
 
 
 class Manifest(BaseModel):
@@ -21,21 +38,50 @@ class Manifest(BaseModel):
     shapes: dict[str, tuple[int, ...]]  # of the policy's tensors
     files: dict[str, int]  # sizes in bytes
     checksums: dict[str, int] = {}  # the files' CRC-32s, from version 2 on
+    # From version 3 on:
+    depends_on: Dependencies | None = None
+    skipped_in_a_row: int = 0
+    keeping: Keeping = Keeping()
+    checksum: int | None = None  # of this file's other entries
 
 
-def checksum(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            crc = zlib.crc32(block, crc)
-    return crc
+def saved_steps(parent: Path) -> dict[int, Path]:
+    """The whole checkpoints in a run's `checkpoints` folder, oldest first."""
+    paths = (path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in paths))
+
+
+def damaged(folder: Path, name: str, cause: str) -> InputError:
+    """The refusal of a checkpoint for one of its files, with the way to use an older one."""
+    message = f"{folder / name}: the checkpoint is damaged: {cause}"
+    saved = list(saved_steps(folder.parent).values())
+    if folder in saved[1:]:
+        older = saved[saved.index(folder) - 1]
+        message += (
+            f"\nAn older one is kept, {older}. To go on from it, move {folder.name} out of that "
+            f"folder and --resume again, or give --resume {older} with another --out"
+        )
+    return InputError(message)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    entries = manifest.model_dump(mode="json")
+    (folder / MANIFEST).write_text(json.dumps(entries | {"checksum": _checksum(entries)}))
+
+
+def _checksum(entries: dict[str, Any]) -> int:
+    """Of all but the files' sizes and checksums, which are checked against the files."""
+    facts = {key: entries[key] for key in entries.keys() - {"checksum", "checksums", "files"}}
+    return zlib.crc32(json.dumps(facts, sort_keys=True).encode())
 
 
 def read_manifest(folder: Path, shapes: dict[str, tuple[int, ...]], has_critic: bool) -> Manifest:
     """The manifest of a whole checkpoint that fits this model and algorithm."""
     try:
         raw = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
+        if folder in saved_steps(folder.parent).values():
+            raise damaged(folder, MANIFEST, str(error)) from None
         raise InputError(f"{folder}: not a checkpoint: {error}") from None
     version = raw.get("version") if isinstance(raw, dict) else None
     if version not in _READABLE:
@@ -45,10 +91,15 @@ def read_manifest(folder: Path, shapes: dict[str, tuple[int, ...]], has_critic: 
     try:
         manifest = Manifest.model_validate(raw)
     except ValidationError as error:
-        raise InputError(f"{folder / MANIFEST}: damaged at {error.errors()[0]['loc']}") from None
+        entry = error.errors()[0]["loc"][0]
+        raise damaged(
+            folder, MANIFEST, f"checkpoint version {version} needs a valid {entry}"
+        ) from None
+    if version >= 3 and manifest.checksum != _checksum(raw):
+        raise damaged(folder, MANIFEST, "its checksum differs")
     for name, size in manifest.files.items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-            raise InputError(f"{folder / name}: missing or cut short; it had {size:,} bytes")
+            raise damaged(folder, name, f"the file is missing or cut short; it had {size:,} bytes")
     for name in sorted(shapes.keys() | manifest.shapes.keys()):
         if shapes.get(name) != manifest.shapes.get(name):
             raise InputError(

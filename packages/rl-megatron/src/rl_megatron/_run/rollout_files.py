@@ -1,25 +1,59 @@
 """`save_rollouts`: each step's samples, as a file that `step` reads."""
 
-import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import torch.distributed as dist
+
+from rl_megatron._batch.fetching import fetched
+from rl_megatron._data.held import ROUTING
+from rl_megatron._data.routing import routing_text
 from rl_megatron._data.sample import Sample, plain
+from rl_megatron._dist.agree import together
 from rl_megatron._files import replace_text, writing
+
+_AT_ONCE = 64  # samples whose large fields rank 0 holds
 
 
 def save_rollouts(out: Path, step: int, samples: Sequence[Sample]) -> None:
-    """Files of later steps go: they are from a run that was discarded, or cut back to here."""
-    folder = out / "rollouts"
+    """All ranks call it, and rank 0 writes.
+
+    Files of later steps go: they are from a run that was discarded, or cut back to here.
+    """
+    folder, lines = out / "rollouts", _lines(samples)
+
+    def write() -> None:
+        try:
+            if dist.get_rank() == 0:
+                _remove_after(folder, step)
+                replace_text(folder / f"step-{step:06d}.jsonl", lines)
+        finally:
+            for _ in lines:  # the other ranks need this one, whatever it could write
+                pass
+
+    together(write)
+
+
+def _remove_after(folder: Path, step: int) -> None:
     with writing(folder):
         folder.mkdir(exist_ok=True)
         for path in folder.glob("step-*.jsonl"):
             if (number := path.stem.removeprefix("step-")).isdecimal() and int(number) > step:
                 path.unlink()
-    replace_text(folder / f"step-{step:06d}.jsonl", "".join(map(_line, samples)))
+
+
+def _lines(samples: Sequence[Sample]) -> Iterator[str]:
+    for start in range(0, len(samples), _AT_ONCE):
+        some = list(samples[start : start + _AT_ONCE])
+        wanted = range(0 if dist.get_rank() else len(some))
+        yield from map(_line, fetched(some, wanted)[: len(wanted)])
 
 
 def _line(sample: Sample) -> str:
-    fields = {field.name: getattr(sample, field.name) for field in dataclasses.fields(sample)}
-    return json.dumps({k: v for k, v in fields.items() if v is not None}, default=plain) + "\n"
+    fields = {name: plain(value) for name, value in vars(sample).items() if name != ROUTING}
+    if sample.loss_mask is not None:
+        fields["loss_mask"] = list(map(int, fields["loss_mask"]))
+    if sample.rollout_routed_experts is not None:
+        fields[ROUTING] = routing_text(sample.rollout_routed_experts)
+    return json.dumps({k: v for k, v in fields.items() if v is not None}) + "\n"

@@ -1,0 +1,138 @@
+"""What a run reads beside its settings and its checkpoint, and whether that has changed."""
+
+import importlib.util
+import json
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from rl_megatron._config import RunConfig, TrainerConfig
+from rl_megatron._dist.agree import from_all, on_first_rank, together
+from rl_megatron._errors import InputError
+from rl_megatron._families.find import find_models
+from rl_megatron._families.spec import ModelSpec
+from rl_megatron._files import checksum
+from rl_megatron._learner.network import Network
+from rl_megatron._run.manifest import Dependencies, Fingerprint, Manifest
+
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_NO_EFFECT = ("_name_or_path", "dtype", "torch_dtype", "transformers_version")
+_REFERENCE, _BASE = "the reference", "the adapter's base model"
+
+
+def record(policy: Network) -> Dependencies:
+    """All ranks call it, and share the reading."""
+    inputs = on_first_rank(lambda: _inputs(policy.config, policy.spec))
+    found = checksums({path for _, paths in inputs.values() for path in paths})
+    return Dependencies(
+        model_settings=dict(_settings(policy.spec.config)),
+        inputs={
+            role: Fingerprint(
+                path=str(place.absolute()),
+                checksum=zlib.crc32(repr([found[path] for path in paths]).encode()),
+            )
+            for role, (place, paths) in inputs.items()
+        },
+    )
+
+
+def compare(
+    folder: Path, manifest: Manifest, present: Dependencies, config: TrainerConfig
+) -> list[str]:
+    """What differs from the checkpoint's record. Refuses a change that nobody can have meant."""
+    if (past := manifest.depends_on) is None:  # an older release kept no record
+        own, reference = folder.resolve().parent.parent / "hf", present.inputs.get(_REFERENCE)
+        if reference and config.reference_model is None and Path(reference.path).resolve() == own:
+            raise _reference_moved(folder, "the model that the run began with")
+        return []
+    old, new = past.model_settings, present.model_settings
+    changes = [
+        f"the model's {key} was {old.get(key, 'unset')} and is {new.get(key, 'unset')}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    ]
+    for role, now in present.inputs.items():
+        if (then := past.inputs.get(role, now)).checksum == now.checksum:
+            continue
+        if role == _BASE:
+            raise InputError(
+                f"{folder}: it holds only an adapter for the weights that {then.path} had, and "
+                f"those in {now.path} differ. Resume with the run's first --model"
+            )
+        if role == _REFERENCE and config.reference_model is None:
+            raise _reference_moved(folder, then.path)
+        changes.append(f"the content of {role} ({now.path})")
+    return changes
+
+
+def checksums(paths: Iterable[Path]) -> dict[Path, int]:
+    """All ranks call it, and share the reading."""
+
+    def of_share() -> dict[Path, int]:
+        share = sorted(paths)[dist.get_rank() :: dist.get_world_size()]
+        try:
+            return {path: checksum(path) for path in share}
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+
+    return dict(sorted(item for share in from_all(together(of_share)) for item in share.items()))
+
+
+def _reference_moved(folder: Path, first: str) -> InputError:
+    return InputError(
+        f"{folder}: the KL term's reference would move, as these are not the weights that the run "
+        f"has had for it ({first}). Resume with the run's first --model, or name the reference "
+        "that you want in reference_model"
+    )
+
+
+def _inputs(config: TrainerConfig, spec: ModelSpec) -> dict[str, tuple[Path, list[Path]]]:
+    """Each input's place, and its files."""
+    inputs = {}
+    is_distilled = config.algorithm.name == "distill"
+    if (config.algorithm.kl_coef or is_distilled) and (frozen := find_models(config)[1]):
+        weights = _weights(frozen)
+        if config.lora.adapter and config.reference_model is None and not is_distilled:
+            weights += sorted(Path(config.lora.adapter).expanduser().glob("*.safetensors"))
+        inputs["the teacher" if is_distilled else _REFERENCE] = frozen.folder, weights
+    if config.lora.is_on:
+        inputs = {_BASE: (spec.folder, _weights(spec)), **inputs}
+    files = {"algorithm.loss": _code(config.algorithm.loss), "family": _code(config.family)}
+    if isinstance(config, RunConfig):
+        data = config.data
+        rewards = (data.reward,) if isinstance(data.reward, str) else data.reward
+        files |= {"data.prompts": data.prompts, "data.eval_prompts": data.eval_prompts}
+        files |= {"data.env": _code(data.env), "data.tools": _code(data.tools)}
+        files |= {f"the reward {Path(name).name}": _code(name) for name in rewards}
+        files |= {f"the model's {name}": spec.folder / name for name in _TOKENIZER}
+    # A pipe cannot be read again.
+    return inputs | {
+        role: (path, [path]) for role, path in files.items() if path and path.is_file()
+    }
+
+
+def _weights(spec: ModelSpec) -> list[Path]:
+    return sorted({path for path in spec.files.values() if path.parent == spec.folder})
+
+
+def _code(name: str | None) -> Path | None:
+    """The file behind `file.py`, `file.py:name` or `package.module:name`."""
+    module = (name or "").rpartition(":")[0] or name or ""
+    if module.endswith(".py"):
+        return Path(module).expanduser()
+    with suppress(ImportError, ValueError):
+        if "." in module and (found := importlib.util.find_spec(module)) and found.origin:
+            return Path(found.origin)
+    return None
+
+
+def _settings(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _settings(value, f"{prefix}{key}.")
+        elif key not in _NO_EFFECT:
+            yield prefix + key, json.dumps(value)

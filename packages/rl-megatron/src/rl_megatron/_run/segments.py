@@ -1,0 +1,48 @@
+"""From an episode's lists to samples in arrays, on the rank that played it."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import torch.distributed as dist
+
+from rl_envs import Episode, Segment
+from rl_megatron._data.arrays import in_arrays
+from rl_megatron._data.held import held_by
+from rl_megatron._data.sample import Sample
+from rl_megatron._generate.interface import Answer
+
+
+def sample_of(segment: Segment, reward: float, group: int, rollout: int | None) -> Sample:
+    """Its kept ids and routing stay on this rank when it is sent to the others."""
+    ids = offsets = None
+    if (kept := segment.kept_ids) is not None:
+        offsets = np.cumsum([0, *map(len, kept)])
+        ids = np.fromiter(itertools.chain.from_iterable(kept), np.int32, offsets[-1])
+    sample = Sample(
+        tokens=segment.tokens,
+        response_length=segment.response_length,
+        reward=reward,
+        group_index=group,
+        loss_mask=segment.loss_mask if len(segment.answers) > 1 else None,
+        rollout_id=rollout,
+        rollout_log_probs=segment.log_probs,
+        rollout_top_p_token_ids=ids,  # type: ignore[arg-type]
+        rollout_top_p_token_offsets=offsets,  # type: ignore[arg-type]
+        rollout_vocab_size=segment.answers[0][1].vocab_size,
+        rollout_routed_experts=segment.routed_experts,
+    )
+    return held_by(dist.get_rank(), in_arrays(sample))
+
+
+def without_tokens(episode: Episode) -> Episode:
+    """What the other ranks need of an episode, beside its samples: nothing for each token."""
+
+    def bare(answer: Answer) -> Answer:
+        return Answer((), stop_reason=answer.stop_reason, version=answer.version)
+
+    segments = [
+        Segment([], [(start, bare(answer)) for start, answer in segment.answers])
+        for segment in episode.segments
+    ]
+    return replace(episode, segments=segments)

@@ -1,0 +1,70 @@
+"""A network's master weights and moments, as boxes of Hugging Face's tensors.
+
+A box is stored under `<network>.<state>.<Hugging Face name>`, so nothing in a checkpoint depends on
+the layout but the cuts.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from rl_megatron._dist.agree import merge_disjoint
+from rl_megatron._learner.network import TrainedNetwork
+from rl_megatron._learner.optimizer import STATE, Shard
+from rl_megatron._model.hf_files import whole_tensors
+from rl_megatron._run.boxes import Box, StoredBoxes
+
+
+def copy_state(networks: Mapping[str, TrainedNetwork]) -> Iterator[tuple[str, Box]]:
+    """Copies on the host of the boxes that this rank is to write. All ranks read to the end."""
+    for name, network in networks.items():
+        replicas = network.ranks.replicas
+        for number, shard in enumerate(network.optimizer.shards):
+            if not shard.weight.is_counted_here(network.ranks):
+                continue
+            for turn, state in enumerate(STATE, number * len(STATE)):
+                local = _local_state(network, shard, state)
+                if turn % replicas.size() != replicas.rank():
+                    continue  # replicas share the writing
+                for piece in shard.weight.pieces:
+                    if all(piece.shape):
+                        yield (
+                            f"{name}.{state}.{piece.name}",
+                            Box.copied(piece.box, piece.read(local)),
+                        )
+
+
+def load_state(stored: StoredBoxes, networks: Mapping[str, TrainedNetwork]) -> None:
+    """Fill this rank's weights and optimizers. It needs no other rank."""
+    for name, network in networks.items():
+        for shard in network.optimizer.shards:
+            # Every replica needs all its weights, but only its own part of the moments.
+            for state in STATE if len(shard.master) else ("master",):
+                local = torch.zeros(shard.weight.param.shape, dtype=torch.float32)
+                for piece in shard.weight.pieces:
+                    piece.write(local, stored.read(f"{name}.{state}.{piece.name}", piece.box))
+                getattr(shard, state).copy_(local.view(-1)[shard.span])
+                if state == "master":
+                    shard.weight.param.detach().copy_(local)
+
+
+def whole_state(network: TrainedNetwork, state: str) -> Iterator[tuple[str, Tensor]]:
+    """One of `STATE` as whole tensors, on every rank, under Hugging Face's names."""
+    shards = {shard.weight.param: shard for shard in network.optimizer.shards}
+    return whole_tensors(
+        network.weights,
+        network.ranks,
+        torch.float32,
+        lambda weight: _local_state(network, shards[weight.param], state),
+    )
+
+
+def _local_state(network: TrainedNetwork, shard: Shard, state: str) -> Tensor:
+    """One of `STATE` in the shape of its parameter. The replicas call this together."""
+    param, held = shard.weight.param, getattr(shard, state)
+    if not network.optimizer.is_sharded:
+        return held.view(param.shape)
+    whole = held.new_zeros(param.numel())
+    whole[shard.span] = held
+    return merge_disjoint(whole, network.ranks.replicas).view(param.shape)
