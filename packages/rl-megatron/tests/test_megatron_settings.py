@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,13 +62,57 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ),
         (CONFIG, ["--set", "steps"], "expected KEY=VALUE"),
         (CONFIG, [], "p.csv"),
+        (CONFIG + "[layout]\nbanana = 1", [], "layout.banana: unknown key\n"),
+        (CONFIG + "[sampling]\nn = 1", [], "sampling.n: unknown key\n"),
+        (CONFIG + "[optimizer]\nmomentum = 1", [], "optimizer.momentum: unknown key\n"),
+        (CONFIG + "[layout]\npt = 1", [], "did you mean layout.tp?"),
+        (CONFIG + "[sampling]\ntemperature = 1", [], "did you mean temperature?"),
+        (
+            CONFIG,
+            ["--set", "optimiser.lr=1"],
+            ": --set optimiser.lr: unknown key; did you mean opt",
+        ),
+        (CONFIG, ["--set", "algorithm.name=gpro"], ": --set algorithm.name: there is no algorithm"),
+        (CONFIG, ["--set", "optimizer.betas=[1, 0]"], ": --set optimizer.betas: the value"),
+        (CONFIG, ["--set", "optimizer.betas=0.9"], "should be a list"),
+        (CONFIG, ["--set", "steps.x=1"], ": --set steps.x: steps is not a table"),
+        (CONFIG, ["--set", "algorithm.correction_low=3"], ": --set algorithm.correction_low: c"),
+        (CONFIG, ["--set", "data.prompts=3"], ": --set data.prompts: the value should be a path,"),
+        (
+            CONFIG,
+            ["--set", "optimizer.decay=cosine"],
+            ": --set optimizer.decay: decay = 'cosine' n",
+        ),
+        (CONFIG, ["--algorithm", "distill"], ": --algorithm: distill needs teacher_model"),
+        (
+            CONFIG + "[algorithm]\ncritic_warmup = 1",
+            ["--set", "algorithm.epochs=2"],
+            "run.toml: al",
+        ),
+        (CONFIG + "[algorithm]\nname = 'sft'\nkl_coef = 1", [], "sft has no use for kl_coef"),
+        (CONFIG + "[sampling]\ndynamic = true", ["--algorithm", "sft"], "works on rewards"),
+        (CONFIG + "[sampling]\noverlong_tokens = 257", [], "the last part of max_new_tokens"),
+        ("loggers = ['wand']\n" + CONFIG, [], "'wand' is not wandb, mlflow or"),
     ],
-    ids=range(11),
+    ids=lambda _: "",
 )
 def test_a_mistake_is_named(tmp_path, capsys, text, flags, message):
     (tmp_path / "run.toml").write_text(text)
     assert main(["train", str(tmp_path / "run.toml"), *flags]) == 2
-    assert message in capsys.readouterr().err
+    assert message in (error := capsys.readouterr().err)
+    assert "Path" not in error
+
+
+def test_a_path_from_python_is_shown_as_text(tmp_path):
+    (tmp_path / "run.toml").write_text(CONFIG)
+    with pytest.raises(InputError, match=r"model: the value should be a valid string, not 'a/b'$"):
+        load_config(tmp_path / "run.toml", {"model": Path("a/b")})
+
+
+def test_the_version_is_the_installed_one(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"rl-megatron {version('rl-megatron')}\n"
 
 
 def test_a_mistake_is_found_without_importing_torch():

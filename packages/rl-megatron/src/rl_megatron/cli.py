@@ -1,6 +1,8 @@
 """The `rl-megatron` command."""
 
 import argparse
+import importlib.metadata
+import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +11,8 @@ from typing import Any
 from rl_megatron._config import PRESETS, RunConfig, TrainerConfig
 from rl_megatron._config.files import ConfigT, parse_value, resolve
 from rl_megatron._dist.quiet import quiet_libraries
-from rl_megatron._errors import InputError, RunError
+from rl_megatron._dist.signals import ending_at_once
+from rl_megatron._errors import QUEUE_AGAIN, InputError, RunError, Stopped
 
 __all__ = ["main"]
 
@@ -41,24 +44,32 @@ _RUN_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--out": ("out", {"help": "the run's folder"}),
     "--steps": ("steps", {"type": int, "help": "updates in the whole run"}),
 }
+_EVAL_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "--prompts": ("data.eval_prompts", {"help": "the held-out prompts"}),
+    "--answers": ("eval_answers", {"type": int, "help": "for each prompt; default: 1, greedy"}),
+}
+# What a run needs, and a command that trains nothing does not.
+_NO_RUN = {"out": "unused", "steps": 1, "data.prompts": "unused"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 if the work failed, 2 for bad input, 130 on Ctrl-C."""
+    """Returns 0; 1 for a failure, 2 for bad input, 75 after SIGTERM or SIGUSR1, 130 on Ctrl-C."""
     arguments = _parser().parse_args(argv)
     quiet_libraries()
     try:
         return arguments.command(arguments)
     except (InputError, RunError) as error:
         print(f"rl-megatron: {error}", file=sys.stderr)
+        if isinstance(error, Stopped):
+            return QUEUE_AGAIN
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        print(
-            "rl-megatron: interrupted; --resume goes on from the last checkpoint", file=sys.stderr
-        )
+        hint = "; --resume goes on from the last checkpoint" if "resume" in arguments else ""
+        print(f"rl-megatron: interrupted{hint}", file=sys.stderr)
         return 130
 
 
+@ending_at_once()
 def _train(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.preflight import checked
     from rl_megatron._commands.train import train
@@ -68,6 +79,7 @@ def _train(arguments: argparse.Namespace) -> int:
     return 0
 
 
+@ending_at_once()
 def _step(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.preflight import checked
     from rl_megatron._commands.step import step
@@ -100,6 +112,43 @@ def _verify(arguments: argparse.Namespace) -> int:
     return 0 if verify(configs, arguments.rollouts, arguments.reward_key, arguments.updates) else 1
 
 
+def _eval(arguments: argparse.Namespace) -> int:
+    from rl_megatron._commands.evaluate import evaluate
+    from rl_megatron._commands.preflight import checked
+    from rl_megatron._run.folder import find_checkpoint
+
+    def prepare() -> tuple[RunConfig, Path | None]:
+        checkpoint = arguments.checkpoint and find_checkpoint(arguments.checkpoint, "--checkpoint")
+        if arguments.config is not None and arguments.config.is_dir():
+            own = find_checkpoint(arguments.config, "eval")
+            checkpoint, arguments.config = (
+                checkpoint or own,
+                own.resolve().parents[1] / "resolved.toml",
+            )
+        return _settings(RunConfig, arguments, defaults=_NO_RUN), checkpoint
+
+    evaluate(*checked(prepare), arguments.folder)
+    return 0
+
+
+def _estimate(arguments: argparse.Namespace) -> int:
+    from rl_megatron._commands.estimate import estimate
+
+    if arguments.devices < 1 or not 0 < arguments.memory < math.inf:
+        raise InputError("--devices and --memory must be positive")
+    config = _settings(RunConfig, arguments, defaults=_NO_RUN)
+    fits = estimate(
+        config, arguments.devices, arguments.memory, arguments.prompt_tokens, arguments.cpu
+    )
+    return 0 if fits else 1
+
+
+def _diff(arguments: argparse.Namespace) -> int:
+    from rl_megatron._commands.diff import diff_runs
+
+    return 0 if diff_runs(*arguments.runs) else 1
+
+
 def _plot(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.plot import plot_runs
 
@@ -109,13 +158,16 @@ def _plot(arguments: argparse.Namespace) -> int:
 
 
 def _settings(
-    kind: type[ConfigT], arguments: argparse.Namespace, extra: Sequence[str] = ()
+    kind: type[ConfigT],
+    arguments: argparse.Namespace,
+    extra: Sequence[str] = (),
+    defaults: dict[str, Any] | None = None,
 ) -> ConfigT:
     overrides, flags = {}, {}
-    for flag, (key, _) in (_MODEL_FLAGS | _LAYOUT_FLAGS | _RUN_FLAGS).items():
+    for flag, (key, _) in (_MODEL_FLAGS | _LAYOUT_FLAGS | _RUN_FLAGS | _EVAL_FLAGS).items():
         if (value := vars(arguments).get(key)) is not None:
             overrides[key], flags[key] = value, flag
-        elif arguments.config is None:
+        elif arguments.config is None and key in vars(arguments):
             flags[key] = flag
     for origin, assignments in (("--set", arguments.set), ("--layouts", extra)):
         for assignment in assignments:
@@ -123,13 +175,15 @@ def _settings(
             if not equals:
                 raise InputError(f"{origin} {assignment}: expected KEY=VALUE")
             overrides[key], flags[key] = parse_value(text), f"{origin} {key}"
-    return resolve(kind, arguments.config, overrides, flags)
+    return resolve(kind, arguments.config, overrides, flags, defaults)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rl-megatron", description="PPO for language models on Megatron Core."
     )
+    version = f"rl-megatron {importlib.metadata.version('rl-megatron')}"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, run: Any, summary: str, flags: dict[str, Any]) -> Any:
@@ -175,6 +229,32 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--rollouts", type=Path, required=True, help="JSON Lines or a slime dump")
         sub.add_argument("--reward-key", help="the entry to use where rewards are tables")
         sub.add_argument("--config", type=Path, help="a TOML file of settings")
+
+    summary = "a model's or a checkpoint's rewards on held-out prompts"
+    evaluate = command("eval", _eval, summary, flags | _EVAL_FLAGS)
+    evaluate.add_argument(
+        "config",
+        type=Path,
+        nargs="?",
+        metavar="CONFIG.toml|RUN",
+        help="settings; or a run or one of its checkpoints, which brings both",
+    )
+    evaluate.add_argument("--checkpoint", type=Path, help="its weights replace the model's")
+    evaluate.add_argument("--out", dest="folder", type=Path, help="for the figures and answers")
+
+    estimate = command(
+        "estimate", _estimate, "the memory of a run, and the layouts that fit", flags
+    )
+    estimate.add_argument("config", type=Path, nargs="?", metavar="CONFIG.toml")
+    estimate.add_argument("--devices", type=int, required=True, help="over all nodes")
+    estimate.add_argument("--memory", type=float, required=True, metavar="GIB", help="of each")
+    estimate.add_argument(
+        "--prompt-tokens", type=int, help="default: data.max_prompt_tokens, or 256"
+    )
+    estimate.add_argument("--cpu", action="store_true", help="the devices are processes on CPUs")
+
+    diff = command("diff", _diff, "where two runs first differ, and in which settings", {})
+    diff.add_argument("runs", type=Path, nargs=2, metavar="RUN")
 
     plot = command("plot", _plot, "draw the curves of one or more runs", {})
     plot.add_argument("runs", type=Path, nargs="+", metavar="RUN")

@@ -23,6 +23,7 @@ class Distill:
         algorithm, rollouts = self.algorithm, Rollouts(batch)
         first, *later = rollouts.mini_batches(algorithm, work.seed)
         taught, sampled = work.score(self.teacher, batch), batch.sampler_log_probs()
+        batch.check_finite(taught, "the teacher")
         # As in PPO, the first training pass gives its own samples' old log-probabilities.
         old = work.score(self.policy, batch.only(set(batch.trained) - set(first)))
         for indices in (first, *later):

@@ -36,6 +36,7 @@ class PPO:
         reference = penalties = None
         if self.reference is not None:
             reference = old if unmoved else work.score(self.reference, batch)
+            batch.check_finite(reference, "the reference")
             if pays_kl:
                 penalties = algorithm.kl_coef * kl_estimate(old, reference, algorithm.kl_estimator)
         values = None if self.critic is None else work.score(self.critic, batch)

@@ -1,5 +1,6 @@
 """Supervised fine-tuning: the negative log-probability of the given tokens."""
 
+import copy
 import functools
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ class SFT:
     policy: Learner
 
     def update(self, batch: TokenBatch, work: Update) -> Metrics:
+        batch = copy.copy(batch)
+        batch.has_top_p = False  # over the ids that a sampler kept, there may be nothing to learn
         rollouts, device = Rollouts(batch), network_of(self.policy).ranks.device
         for indices in rollouts.mini_batches(self.algorithm, work.seed):
             weights = rollouts.token_weights(self.algorithm, indices).to(device)

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +21,9 @@ Curve = dict[float, float]
 
 _TITLES = {
     "eval_reward": "Held-out reward",
+    "eval_loss": "Held-out loss",
     "reward": "Training reward",
+    "teacher_kl": "KL to the teacher",
     "loss": "Loss",
     "value_loss": "Value loss",
     "grad_norm": "Gradient norm",
@@ -31,6 +34,7 @@ _TITLES = {
 }
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
 _SMOOTH_FROM = 60
+_BEFORE = re.compile(r"^(eval_\w+)_before(?=/|$)")
 
 
 def plot_runs(runs: Sequence[Path], out: Path, metrics: Sequence[str] | None = None) -> None:
@@ -84,7 +88,8 @@ def draw_runs(runs: Sequence[Path], metrics: Sequence[str] | None = None) -> "Fi
         axes = figure.add_subplot(rows, columns, index + 1, sharex=shared)
         # One window for the panel, or a shorter run would look noisier than it is.
         longest = max(len(run.get(metric, ())) for run in curves)
-        window = longest // 40 * 2 + 1 if longest >= _SMOOTH_FROM and metric != "eval_reward" else 1
+        is_smoothed = longest >= _SMOOTH_FROM and not metric.startswith("eval_")
+        window = longest // 40 * 2 + 1 if is_smoothed else 1
         for run, style in zip(curves, styles, strict=True):
             if metric in run:
                 _draw_curve(axes, run[metric], window, style)
@@ -113,8 +118,9 @@ def read_curves(path: Path) -> dict[str, Curve]:
         step = values.pop("step", None)
         if math.isnan(_number(step)):
             raise InputError(f"{source}: step must be a number, not {shown(step)}")
-        if (before := values.pop("eval_reward_before", None)) is not None:
-            steps.setdefault(step - 1, {}).setdefault("eval_reward", before)
+        for name in [name for name in values if _BEFORE.match(name)]:
+            if (before := values.pop(name)) is not None:
+                steps.setdefault(step - 1, {}).setdefault(_BEFORE.sub(r"\1", name), before)
         for metric in _TITLES:
             if not isinstance(value := values.get(metric), int | float | None):
                 raise InputError(f"{source}: {metric} must be a number, not {shown(value)}")

@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from rl_megatron._commands.preflight import check_code, check_out, checked
 from rl_megatron._config import RunConfig
+from rl_megatron._config.algorithm import needs_rewards
 from rl_megatron._config.files import stored_settings
+from rl_megatron._config.run import DASHBOARDS
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_models
 from rl_megatron._generate.interface import Sampler
 from rl_megatron._run.crashes import crashes_told
+from rl_megatron._run.dashboards import Dashboard, check_dashboard, forget_dashboards
 from rl_megatron._run.folder import RunFolder
+from rl_megatron._run.loggers import Guarded, TensorBoard, users_logger
 from rl_megatron._run.task import Inputs, gather_inputs, load_task, read_prompt_files
 
 if TYPE_CHECKING:
@@ -37,13 +41,44 @@ def train(
     Ranks and `resume` are as for `step`. `reward` replaces the configured one, and `make_sampler`
     is called on each rank for a sampler to replace the built-in one.
     """
-    answers = config.sampling.prompts_per_step * config.sampling.group_size
+    _check_settings(config, make_sampler)
+
+    def prepare() -> Inputs:
+        check_code(config)
+        for name in set(config.loggers) & set(DASHBOARDS):
+            check_dashboard(name)
+        task = load_task(config, reward)
+        prompts = read_prompt_files(config, task)
+        models, files = find_models(config), [config.data.prompts, config.data.eval_prompts]
+        check_out(config.out, resume, overwrite, config, models, files)
+        return gather_inputs(_dated(config, resume, overwrite), models, task, prompts)
+
+    with crashes_told():
+        inputs = checked(prepare)
+
+    from rl_megatron._dist.launch import launch
+
+    work = functools.partial(
+        _train_on_rank, config, inputs, resume, overwrite, reward, loss, make_sampler
+    )
+    return launch(config.layout, work)
+
+
+def _check_settings(config: RunConfig, make_sampler: object) -> None:
+    is_sft = config.algorithm.name == "sft"
+    answers = config.sampling.prompts_per_step * (1 if is_sft else config.sampling.group_size)
     if config.algorithm.mini_batches > answers:
         raise InputError(
-            f"algorithm.mini_batches is {config.algorithm.mini_batches}, but a step samples only "
+            f"algorithm.mini_batches is {config.algorithm.mini_batches}, but a step has only "
             f"{answers} answers"
         )
-    if config.sampling.group_size == 1 and config.algorithm.advantage not in ("gae", "return"):
+    if is_sft:
+        return
+    compares = needs_rewards(config.algorithm) and config.algorithm.advantage not in (
+        "gae",
+        "return",
+    )
+    if config.sampling.group_size == 1 and compares:
         raise InputError(
             f"sampling.group_size is 1, but {config.algorithm.name} compares the answers to a "
             "prompt with each other, so every advantage would be 0"
@@ -55,24 +90,6 @@ def train(
         )
     if config.sampling.uses_servers:
         _check_servers(config, make_sampler)
-
-    def prepare() -> Inputs:
-        check_code(config)
-        task = load_task(config, reward)
-        prompts = read_prompt_files(config, task)
-        models, files = find_models(config), [config.data.prompts, config.data.eval_prompts]
-        check_out(config.out, resume, overwrite, config, models, files)
-        return gather_inputs(config, models[0], task, prompts)
-
-    with crashes_told():
-        inputs = checked(prepare)
-
-    from rl_megatron._dist.launch import launch
-
-    work = functools.partial(
-        _train_on_rank, config, inputs, resume, overwrite, reward, loss, make_sampler
-    )
-    return launch(config.layout, work)
 
 
 def _check_servers(config: RunConfig, make_sampler: object) -> None:
@@ -105,22 +122,32 @@ def _train_on_rank(
 ) -> list[dict[str, float]]:
     from rl_megatron._dist.agree import on_first_rank, together
     from rl_megatron._dist.ranks import join
-    from rl_megatron._run.episodes import EpisodeSource
+    from rl_megatron._run.demonstrations import Demonstrations
+    from rl_megatron._run.episodes import SampledEpisodes
     from rl_megatron._run.generators import choose_source
-    from rl_megatron._run.loggers import TensorBoard, UsersLogger
     from rl_megatron._run.loop import run_loop
-    from rl_megatron._run.run import start_run
+    from rl_megatron._run.run import say, start_run
 
     join(config.layout)
     config = on_first_rank(functools.partial(_dated, config, resume, overwrite))
     with crashes_told(), start_run(config, config.out, resume, overwrite, loss) as run:
-        run.add_logger(lambda: TensorBoard(run.folder.path))
+        folder, policy = run.folder, run.trainer.policy
+        for note in inputs.notes:
+            say(note)
+        if not (resume and folder.is_own(resume)):
+            on_first_rank(lambda: forget_dashboards(folder.path))
+        run.add_logger(lambda: Guarded("tensorboard", TensorBoard(folder.path)))
         for name in config.loggers:
-            run.add_logger(functools.partial(UsersLogger, name, config))
-        policy, task = run.trainer.policy, together(lambda: load_task(config, reward))
+            if name in DASHBOARDS:
+                run.add_logger(functools.partial(Dashboard, name, config, folder.path))
+            else:
+                run.add_logger(functools.partial(users_logger, name, config))
+        if config.algorithm.name == "sft":
+            return run_loop(config, run, Demonstrations(config, inputs, policy))
+        task = together(lambda: load_task(config, reward))
         source = together(lambda: choose_source(config, policy, inputs.tokenizer, make_sampler))
         with closing(source):
-            return run_loop(config, run, EpisodeSource(config, inputs, task, source))
+            return run_loop(config, run, SampledEpisodes(config, inputs, task, source))
 
 
 def _dated(config: RunConfig, resume: bool | str | Path, overwrite: bool) -> RunConfig:

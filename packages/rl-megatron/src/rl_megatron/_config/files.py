@@ -1,16 +1,16 @@
 """Settings from TOML and flags, and back to TOML."""
 
-import difflib
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tomli_w
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from rl_envs.support import UserFile
 from rl_megatron._config import PRESETS, Algorithm, RunConfig, TrainerConfig
+from rl_megatron._config.mistakes import describe
 from rl_megatron._config.run import uses_reward
 from rl_megatron._config.section import names_code
 from rl_megatron._errors import InputError
@@ -34,30 +34,32 @@ def resolve(
     path: Path | None,
     overrides: Mapping[str, Any],
     flags: Mapping[str, str] | None = None,
+    defaults: Mapping[str, Any] | None = None,
 ) -> ConfigT:
-    """Lay `overrides` over the file. An error names the key's flag if `flags` has one."""
-    table = _read_table(path) if path else {}
+    """Lay `overrides` over the file, and that over `defaults`. All have dotted keys.
+
+    An error names the key's flag if `flags` has one.
+    """
+    table, flags = _read_table(path) if path else {}, flags or {}
     if kind is TrainerConfig:  # a run's file serves `step` too
         for key in RunConfig.model_fields.keys() - kind.model_fields.keys():
             table.pop(key, None)
     if "algorithm.name" in overrides:
         _forget_preset(table.get("algorithm"))
-    for key, value in overrides.items():
+    unset = (defaults or {}).keys() - dict(_flattened(table)).keys() - overrides.keys()
+    given = {key: value for key, value in (defaults or {}).items() if key in unset}
+    for key, value in (given | dict(overrides)).items():
         *sections, leaf = key.split(".")
         target = table
         for section in sections:
             target = target.setdefault(section, {})
             if not isinstance(target, dict):
-                raise InputError(f"cannot set {key}: {section} is not a table")
+                raise InputError(f"{flags.get(key, key)}: {section} is not a table")
         target[leaf] = value
     try:
         return kind.model_validate(table)
     except ValidationError as error:
-        # A misspelt key also makes the right one missing; the misspelling is the cause.
-        problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-        key = ".".join(map(str, problem["loc"]))
-        place = (flags or {}).get(key) or (f"{path}: {key}" if path else key)
-        raise InputError(f"{place}: {_explain(kind, key, problem)}") from None
+        raise InputError(describe(error, kind, path, overrides, flags)) from None
 
 
 def dump_config(config: TrainerConfig) -> str:
@@ -69,6 +71,10 @@ def dump_config(config: TrainerConfig) -> str:
     if "out" in table:
         table["out"] = str(Path(table["out"]).expanduser().absolute())
     return tomli_w.dumps({"version": CONFIG_VERSION, **table})
+
+
+def dotted_settings(config: TrainerConfig) -> dict[str, Any]:
+    return dict(_flattened(tomllib.loads(dump_config(config))))
 
 
 def stored_settings(path: Path) -> dict[str, Any]:
@@ -83,7 +89,7 @@ def changed_settings(earlier: Path, config: TrainerConfig) -> list[str]:
     """How `config` differs from an earlier run's file, if that can be read."""
     if not (old := stored_settings(earlier)):
         return []
-    new = dict(_flattened(tomllib.loads(dump_config(config))))
+    new = dotted_settings(config)
     # A key that the earlier release lacked has not changed while it is at its default.
     chosen = dict(_flattened(config.model_dump(exclude_defaults=True)))
     return [
@@ -162,24 +168,3 @@ def _anchored(value: Any, folder: Path, *, always: bool) -> Any:
     if isinstance(value, str) and (always or names_code(value) or value.endswith(".py")):
         return str(folder / Path(value).expanduser())
     return value
-
-
-def _explain(kind: type[BaseModel], key: str, problem: Mapping[str, Any]) -> str:
-    if problem["type"] == "extra_forbidden":
-        known = list(_dotted_keys(kind))
-        leaf = key.rpartition(".")[2]
-        misplaced = [name for name in known if name.rpartition(".")[2] == leaf]
-        close = misplaced or difflib.get_close_matches(key, known, n=1)
-        return "unknown key" + (f"; did you mean {close[0]}?" if close else "")
-    if problem["type"] == "missing":
-        return "this setting is required"
-    if problem["type"] == "value_error":
-        return str(problem["ctx"]["error"])
-    return f"{problem['msg'].replace('Input', 'the value', 1)}, not {problem['input']!r}"
-
-
-def _dotted_keys(kind: type[BaseModel]) -> Iterator[str]:
-    for name, field in kind.model_fields.items():
-        yield name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from (f"{name}.{inner}" for inner in _dotted_keys(field.annotation))

@@ -11,7 +11,7 @@ from rl_megatron._config import TrainerConfig
 from rl_megatron._dist.agree import RankError
 
 # torch's CPU allocator and CUDA's libraries raise plain RuntimeErrors.
-_SIGNS = ("can't allocate memory", "out of memory", "ALLOC_FAILED", "bad_alloc")
+_SIGNS = ("MemoryError", "allocate memory", "out of memory", "ALLOC_FAILED", "bad_alloc")
 ESTIMATE = "`rl-megatron estimate` shows what takes the memory, and which layouts fit"
 
 
@@ -28,8 +28,7 @@ def memory_explained(config: TrainerConfig, *, sampling: bool = False) -> Iterat
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        is_told = isinstance(error, RankError)
-        if is_told or not (isinstance(error, MemoryError) or any(s in str(error) for s in _SIGNS)):
+        if ESTIMATE in str(error) or not any(sign in repr(error) for sign in _SIGNS):
             raise
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise RankError(

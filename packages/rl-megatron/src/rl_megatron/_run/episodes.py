@@ -1,188 +1,182 @@
-"""From prompts to scored samples: each rank plays some of the episodes, and all get the whole."""
+"""From played episodes to a step's samples, its rows of `samples.jsonl` and its metrics."""
 
-import asyncio
 import dataclasses
-import itertools
-import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-import torch.distributed as dist
-
-from rl_envs import Episode, Generate, Prompt, Segment, Task, summarize
-from rl_envs.support import all_of
-from rl_megatron._config import RunConfig
+from rl_envs import Episode, Task, summarize
+from rl_megatron._algorithm.recipe import Metrics
+from rl_megatron._config import RunConfig, Sampling
+from rl_megatron._config.algorithm import needs_rewards
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all
 from rl_megatron._errors import InputError
-from rl_megatron._generate.interface import Answer, Request
 from rl_megatron._generate.sources import Source
 from rl_megatron._run.ahead import Drawn
+from rl_megatron._run.dynamic import Choice, begin_choice
+from rl_megatron._run.evaluation import for_the_log, held_out_metrics, play_held_out
+from rl_megatron._run.player import Group, Played, Player, episodes_of, truncated_share
 from rl_megatron._run.run import say
-from rl_megatron._run.task import Inputs, make_runner, prompt_at
+from rl_megatron._run.task import UNSCORED, Inputs, prompt_at
 
-_ALWAYS_LOGGED = ("no_verdict", "errors", "timeouts")
+_FAULTS = ("no_verdict", "errors", "timeouts")
 
 
-class EpisodeSource:
-    def __init__(self, config: RunConfig, inputs: Inputs, task: Task, source: Source) -> None:
-        self._config, self._inputs, self._source = config, inputs, source
-        self._runner = make_runner(config, task, inputs, source.main_thread)
-        self._idle, self._idle_since = 0.0, time.perf_counter()
-        self._has_turns = config.data.env is not None or config.data.tools is not None
-        sampling = config.sampling
-        self._sampled = Request(
-            (), (), 0, config.temperature, sampling.top_p, sampling.top_k, sampling.stop
-        )
-        self._greedy = Request((), (), 0, 0, 1, stop=sampling.stop)
-        self.has_held_out = bool(inputs.held_out)
+class EpisodeSource(Protocol):
+    """Where the loop gets its data. All ranks make the same calls."""
+
+    has_held_out: bool
 
     def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
         """Begin a step's episodes with the present weights. Call the result to wait for them."""
-        config = self._config
-        finish = self._start(
-            version,
-            range(prompts_drawn, prompts_drawn + config.sampling.prompts_per_step),
-            lambda count: prompt_at(self._inputs.prompts, config, count),
-            config.sampling.group_size,
-            self._sampled,
-        )
-        return lambda: self._drawn(version, step, finish())
 
-    def _drawn(self, version: int, step: int, episodes: list[Episode]) -> Drawn:
-        sampling, size = self._config.sampling, self._config.sampling.group_size
-        samples = [
-            _sample(
-                segment, episode.reward, index // size, index if len(episode.segments) > 1 else None
+    def evaluation(self, step: int) -> Metrics:
+        """The metrics of the held-out prompts."""
+
+    def take_idle(self) -> float:
+        """The seconds between one draw's end and the next one's start, since the last call."""
+
+
+class SampledEpisodes:
+    """The policy's own answers."""
+
+    def __init__(self, config: RunConfig, inputs: Inputs, task: Task, source: Source) -> None:
+        self._config, self._inputs = config, inputs
+        self._player, self._useful_share = Player(config, inputs, task, source), 1.0
+        self.has_held_out = bool(inputs.held_out)
+
+    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
+        config, player = self._config, self._player
+
+        def begin(start: int, stop: int) -> Callable[[], list[Group]]:
+            return player.start(
+                version,
+                range(prompts_drawn + start, prompts_drawn + stop),
+                lambda count: prompt_at(self._inputs.prompts, config, count),
+                config.sampling.group_size,
+                config.temperature,
             )
-            for index, episode in enumerate(episodes)
-            if episode.reward is not None
-            for segment in episode.segments
+
+        player.busy_seconds = 0.0
+        finish = begin_choice(config.sampling, begin, self._useful_share)
+        if not player.runs_beside_training:
+            choice = finish()  # now, since an update would change the weights between two rounds
+            return lambda: self._drawn(version, step, choice)
+
+        def wait() -> Drawn:
+            choice = finish()
+            # Only a first round overlaps with training, so it had better be large enough.
+            self._useful_share = len(choice.kept) / len(choice.used)
+            return self._drawn(version, step, choice)
+
+        return wait
+
+    def evaluation(self, step: int) -> Metrics:
+        started = time.perf_counter()
+        groups = play_held_out(self._config, self._player, self._inputs.held_out, step)
+        return for_the_log(step, held_out_metrics(groups, self._config.eval_pass_reward), started)
+
+    def take_idle(self) -> float:
+        idle, self._player.idle_seconds = self._player.idle_seconds, 0.0
+        return idle
+
+    def _drawn(self, version: int, step: int, choice: Choice) -> Drawn:
+        sampling = self._config.sampling
+        played = [(at, one) for at, group in enumerate(choice.kept) for one in group]
+        samples = [
+            sample
+            for rollout, (group, one) in enumerate(played)
+            for sample in _samples(one, sampling, group, rollout)
         ]
         if not samples:
             raise InputError(
                 f"step {step}: no episode has a reward, so there is nothing to train on. "
-                f"The first: {_why_unscored(episodes[0])}"
+                f"The first: {_why_unscored(played[0][1].episode)}"
             )
-        self._tell_faults(f"step {step}", episodes)
-        rows = [self._row(index // size, one) for index, one in enumerate(episodes)]
-        return Drawn(version, sampling.prompts_per_step, samples, rows, self._metrics(episodes))
+        self._player.tell_faults(f"step {step}", episodes_of(choice.used))
+        if choice.lacking:
+            say(
+                f"step {step}: only {len(choice.kept) - choice.lacking} of {len(choice.used)} "
+                "groups have rewards that differ, and sampling.dynamic_limit is reached; "
+                f"{choice.lacking} with equal rewards fill the step"
+            )
+        rows = [episode_row(at, one, self._player.has_turns, sampling) for at, one in played]
+        return Drawn(version, len(choice.used), samples, rows, self._metrics(choice))
 
-    def evaluate(self, step: int) -> float:
-        """The mean reward of one greedy episode for each held-out prompt. NaN if none has one."""
-        held_out = self._inputs.held_out
-        # Counts below zero, so that an environment's seeds are never those of training.
-        counts = range(-len(held_out), 0)
-        episodes = self._start(step, counts, held_out.__getitem__, 1, self._greedy)()
-        self._tell_faults(f"step {step}, held out", episodes)
-        rewards = [episode.reward for episode in episodes if episode.reward is not None]
-        return math.fsum(rewards) / len(rewards) if rewards else math.nan
-
-    def evaluation(self, step: int) -> dict[str, float]:
-        """The metrics of the held-out prompts. Those of step 0 go into the first step's row."""
-        reward = self.evaluate(step)
-        if step == 0:
-            say(f"step 0: eval_reward {reward:.3f}")
-        return {"eval_reward" if step else "eval_reward_before": reward}
-
-    def take_idle(self) -> float:
-        """The seconds between one draw's end and the next one's start, since the last call."""
-        idle, self._idle = self._idle, 0.0
-        return idle
-
-    def _start(
-        self, version: int, counts: range, prompt: Callable[[int], Prompt], size: int, like: Request
-    ) -> Callable[[], list[Episode]]:
-        """The episodes of each prompt in turn, never in the order in which they end."""
-        ranks = dist.get_world_size()
-
-        async def play(count: int) -> list[Episode]:
-            generate = _batched(self._source, count, like, 1 if self._has_turns else size)
-            return await self._runner.play(prompt(count), generate, count=count, group_size=size)
-
-        async def play_share() -> list[list[Episode]]:
-            share = await all_of(map(play, counts[dist.get_rank() :: ranks]))
-            self._idle_since = time.perf_counter()
-            return share
-
-        def gather() -> list[Episode]:
-            shares = from_all(wait())
-            return [one for at in range(len(counts)) for one in shares[at % ranks][at // ranks]]
-
-        self._idle += time.perf_counter() - self._idle_since
-        wait = self._source.start(version, play_share)
-        return gather
-
-    def _tell_faults(self, when: str, episodes: Sequence[Episode]) -> None:
-        if errors := [episode.error for episode in episodes if episode.error is not None]:
-            say(f"{when}: left out {len(errors)} of {len(episodes)} episodes. {errors[0]}")
-        if self._config.exact and any(episode.timed_out for episode in episodes):
-            say(f"{when}: a time-out was skipped, so from here the run may not repeat exactly")
-
-    def _metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        has_several = any(len(episode.rewards) > 1 for episode in episodes)
-        return {
+    def _metrics(self, choice: Choice) -> Metrics:
+        sampling, kept, used = self._config.sampling, *map(episodes_of, (choice.kept, choice.used))
+        has_several, faults = any(len(episode.rewards) > 1 for episode in kept), summarize(used)
+        metrics = {
             name: value
-            for name, value in summarize(episodes).items()
-            if (has_several if name.startswith("reward/") else self._has_turns)
-            or name in _ALWAYS_LOGGED
+            for name, value in summarize(kept).items()
+            if (has_several if name.startswith("reward/") else self._player.has_turns)
         }
-
-    def _row(self, group: int, episode: Episode) -> dict[str, Any]:
-        row: dict[str, Any] = {
-            "group_index": group,
-            "prompt": episode.prompt.content,
-            "label": episode.prompt.label,
-            "response": episode.response,
-            "reward": episode.reward,
-        }
-        if len(episode.rewards) > 1:
-            row["rewards"] = episode.rewards
-        if episode.error is not None:
-            row["error"] = episode.error
-        if self._has_turns:
-            row |= {"turns": episode.turns, "ended": episode.ended, "messages": episode.messages}
-        return row
+        metrics |= {name: faults[name] for name in _FAULTS}
+        metrics["truncated"] = truncated_share(choice.used)
+        if sampling.dynamic:
+            metrics |= {"drawn_prompts": len(choice.used), "drawn_reward": _mean_reward(used)}
+        if sampling.overlong_tokens:
+            scored = [one for group in choice.kept for one in group if one.samples]
+            penalties = [overlong_penalty(one, sampling) for one in scored]
+            metrics["overlong_penalty"] = statistics.fmean(penalties)
+        if not needs_rewards(self._config.algorithm) and UNSCORED not in kept[0].rewards:
+            metrics["reward"] = _mean_reward(kept)
+        return metrics | {"sample_seconds": max(from_all(self._player.busy_seconds))}
 
 
-def _batched(source: Source, key: int, like: Request, size: int) -> Generate:
-    """Join each `size` calls into one request. A `Sampler` gets a prompt with all of its seeds."""
-    waiting: list[tuple[int, asyncio.Future[Answer]]] = []
+def overlong_penalty(played: Played, sampling: Sampling) -> float:
+    """It rises in a line from 0, over the last `overlong_tokens` that an answer may have."""
+    free = sampling.max_new_tokens - sampling.overlong_tokens
+    excess = max(played.answer_lengths, default=0) - free
+    return sampling.overlong_penalty * excess / sampling.overlong_tokens if excess > 0 else 0.0
 
-    async def generate(tokens: list[int], seed: int, max_new_tokens: int) -> Answer:
-        if len(waiting) < size - 1:
-            waiting.append((seed, answer := asyncio.get_running_loop().create_future()))
-            return await answer
-        seeds = [*(earlier for earlier, _ in waiting), seed]
-        request = dataclasses.replace(
-            like, prompt=tokens, seeds=seeds, max_new_tokens=max_new_tokens
+
+def episode_row(
+    group: int, played: Played, has_turns: bool, sampling: Sampling | None = None
+) -> dict[str, Any]:
+    """A line of `samples.jsonl`. With `sampling`, it is of an episode that is trained on."""
+    episode = played.episode
+    row: dict[str, Any] = {
+        "group_index": group,
+        "prompt": episode.prompt.content,
+        "label": episode.prompt.label,
+        "response": episode.response,
+        "reward": None if UNSCORED in episode.rewards else episode.reward,
+    }
+    if sampling is not None and sampling.overlong_tokens:
+        row["overlong_penalty"] = overlong_penalty(played, sampling)
+    if len(episode.rewards) > 1:
+        row["rewards"] = episode.rewards
+    if episode.error is not None:
+        row["error"] = episode.error
+    if has_turns:
+        row |= {"turns": episode.turns, "ended": episode.ended, "messages": episode.messages}
+    return row
+
+
+def _samples(played: Played, sampling: Sampling, group: int, rollout: int) -> list[Sample]:
+    if played.episode.reward is None:
+        return []
+    is_masked = sampling.mask_truncated and played.is_truncated
+    reward = played.episode.reward
+    if sampling.overlong_tokens:
+        reward -= overlong_penalty(played, sampling)
+    return [
+        dataclasses.replace(
+            sample,
+            reward=reward,
+            group_index=group,
+            rollout_id=rollout if len(played.samples) > 1 else None,
+            loss_mask=[0] * sample.response_length if is_masked else sample.loss_mask,
         )
-        *others, own = await source.generate(request, key)
-        for (_, answer), other in zip(waiting, others, strict=True):
-            answer.set_result(other)
-        return own
-
-    return generate
+        for sample in played.samples
+    ]
 
 
-def _sample(segment: Segment, reward: float, group: int, rollout: int | None) -> Sample:
-    ids = offsets = None
-    if (kept := segment.kept_ids) is not None:
-        ids = list(itertools.chain.from_iterable(kept))
-        offsets = [0, *itertools.accumulate(map(len, kept))]
-    return Sample(
-        tokens=segment.tokens,
-        response_length=segment.response_length,
-        reward=reward,
-        group_index=group,
-        loss_mask=segment.loss_mask if len(segment.answers) > 1 else None,
-        rollout_id=rollout,
-        rollout_log_probs=segment.log_probs,
-        rollout_top_p_token_ids=ids,
-        rollout_top_p_token_offsets=offsets,
-        rollout_vocab_size=segment.answers[0][1].vocab_size,
-    )
+def _mean_reward(episodes: Sequence[Episode]) -> float:
+    return statistics.fmean(episode.reward for episode in episodes if episode.reward is not None)
 
 
 def _why_unscored(episode: Episode) -> str:

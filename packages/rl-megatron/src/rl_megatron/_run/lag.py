@@ -17,11 +17,12 @@ class Schedule:
     def __init__(self, run: Run, episodes: EpisodeSource, lag: int) -> None:
         self._run, self._episodes, self._lag = run, episodes, lag
         self._under_way: Callable[[], Drawn] | None = None
-        self._waited = 0.0
+        self._waited, self._step_began = 0.0, time.perf_counter()
 
     def next_step(self) -> Drawn:
         """Start whatever the present weights must draw, and give the coming update's data."""
         run, version = self._run, self._run.trainer.step
+        self._step_began = time.perf_counter()
         with self._waiting():
             self._finish()
             while len(run.ahead) + bool(self._under_way) <= self._lag:
@@ -42,10 +43,15 @@ class Schedule:
             self._finish()
 
     def waits(self) -> dict[str, float]:
-        """How long each side has waited for the other, since the last call."""
-        trainer, sampler = zip(*from_all((self._waited, self._episodes.take_idle())), strict=True)
+        """How long each side has waited for the other since the last call, and this step's time."""
+        own = self._waited, self._episodes.take_idle(), time.perf_counter() - self._step_began
+        trainer, sampler, step = zip(*from_all(own), strict=True)
         self._waited = 0.0
-        return {"trainer_wait_seconds": min(trainer), "sampler_wait_seconds": min(sampler)}
+        return {
+            "trainer_wait_seconds": min(trainer),
+            "sampler_wait_seconds": min(sampler),
+            "step_seconds": max(step),
+        }
 
     def _finish(self) -> None:
         finish, self._under_way = self._under_way, None

@@ -5,15 +5,19 @@ import functools
 import random
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from rl_envs import Chat, Prompt, Runner, Task, read_prompts
 from rl_megatron._config import RunConfig
 from rl_megatron._config.run import uses_reward
 from rl_megatron._errors import InputError
+from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tokenizer import load_tokenizer
+from rl_megatron._run.conversations import Conversations
+from rl_megatron._run.long_prompts import short_enough
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,24 @@ class Inputs:
     vocab_size: int
     prompts: Sequence[Prompt]
     held_out: Sequence[Prompt]
+    notes: Sequence[str] = ()  # to tell the user
+
+
+def unscored(response: str) -> float:
+    """Stands in for the reward of a recipe that needs none."""
+    return 0.0
+
+
+UNSCORED = unscored.__name__
 
 
 def load_task(config: RunConfig, function: Callable[..., Any] | None) -> Task:
     """The rewards, tools and environment. A `function` replaces the configured rewards."""
     data = config.data
+    if config.algorithm.name == "sft":
+        return Task(unscored)
+    if function is None and not uses_reward(config) and data.env is None:
+        function = unscored
     if function is not None:
         return Task(function, env=data.env, tools=data.tools)
     return Task(
@@ -43,31 +60,61 @@ def load_task(config: RunConfig, function: Callable[..., Any] | None) -> Task:
 
 def read_prompt_files(config: RunConfig, task: Task) -> list[Sequence[Prompt]]:
     """The training prompts and the held-out ones, which the task has checked."""
-    data = config.data
-    keys = {"prompt_key": data.prompt_key, "label_key": data.label_key, "encoding": data.encoding}
     files = [
-        read_prompts(path, **keys) if path else [] for path in (data.prompts, data.eval_prompts)
+        read_prompt_file(config, path) for path in (config.data.prompts, config.data.eval_prompts)
     ]
     task.check(*files)
     return files
 
 
+def read_prompt_file(config: RunConfig, path: Path | None) -> Sequence[Prompt]:
+    data = config.data
+    if path is None:
+        return []
+    return read_prompts(
+        path,
+        prompt_key=data.prompt_key,
+        label_key=data.label_key,
+        encoding=data.encoding,
+        whole=config.algorithm.name == "sft",
+    )
+
+
 def gather_inputs(
-    config: RunConfig, spec: ModelSpec, task: Task, files: Sequence[Sequence[Prompt]]
+    config: RunConfig,
+    models: tuple[ModelSpec, ModelSpec | None],
+    task: Task,
+    files: Sequence[Sequence[Prompt]],
 ) -> Inputs:
     """Load the tokenizer, and check that the model can be asked these prompts."""
+    (spec, other), data, name = models, config.data, config.algorithm.name
     if (tokenizer := load_tokenizer(spec)) is None:
-        raise InputError(f"--model {config.model}: train needs a tokenizer, and there is none")
-    inputs = Inputs(tokenizer, spec.context_length, spec.vocab_size, *files)
-    make_runner(config, task, inputs).check(*files)
-    return inputs
+        raise InputError(f"--model {config.model}: prompts need a tokenizer, and there is none")
+    context = spec.context_length
+    if name == "distill" and other is not None:
+        context = min(context, other.context_length)
+    inputs = Inputs(tokenizer, context, spec.vocab_size, [], [])
+    runner = make_runner(config, task, inputs)
+    length, room, why = runner.length, context, f"must fit the model's context of {context:,}"
+    if name == "sft":
+        ends = end_tokens(spec, tokenizer.eos_token_id)
+        length = Conversations(make_chat(config, inputs), ends).length
+    else:
+        room -= config.sampling.max_new_tokens
+        why = f"with max_new_tokens ({config.sampling.max_new_tokens:,}) {why}"
+    if data.max_prompt_tokens is not None and data.max_prompt_tokens < room:
+        room, why = data.max_prompt_tokens, f"data.max_prompt_tokens is {data.max_prompt_tokens:,}"
+    runner.check()  # only to warn of a template that knows no tools
+    (prompts, first), (held_out, second) = (
+        short_enough(file, length, room, why, skip=data.long_prompts == "skip") for file in files
+    )
+    notes = [note for note in (first, second) if note]
+    return replace(inputs, prompts=prompts, held_out=held_out, notes=notes)
 
 
-def make_runner(
-    config: RunConfig, task: Task, inputs: Inputs, main_thread: Executor | None = None
-) -> Runner:
+def make_chat(config: RunConfig, inputs: Inputs) -> Chat:
     data = config.data
-    chat = Chat(
+    return Chat(
         inputs.tokenizer,
         max_length=inputs.context_length,
         vocab_size=inputs.vocab_size,
@@ -76,9 +123,15 @@ def make_runner(
         date=data.date or datetime.date.today(),
         skip_special_tokens=data.skip_special_tokens,
     )
+
+
+def make_runner(
+    config: RunConfig, task: Task, inputs: Inputs, main_thread: Executor | None = None
+) -> Runner:
+    data = config.data
     return Runner(
         task,
-        chat,
+        make_chat(config, inputs),
         seed=config.seed,
         max_new_tokens=config.sampling.max_new_tokens,
         max_turns=config.sampling.max_turns,

@@ -16,7 +16,8 @@ from rl_megatron._algorithm.sft import SFT
 from rl_megatron._batch.token_batch import TokenBatch, accept
 from rl_megatron._config import RunConfig, Sampling, TrainerConfig
 from rl_megatron._config.section import names_code
-from rl_megatron._data.sample import Sample, check_samples
+from rl_megatron._data.checks import check_samples
+from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._dist.memory import memory_explained, peak_gib
 from rl_megatron._dist.ranks import join

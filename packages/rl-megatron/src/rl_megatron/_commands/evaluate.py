@@ -1,0 +1,98 @@
+"""`eval`: a model's or a checkpoint's rewards on held-out prompts."""
+
+import functools
+import json
+from contextlib import closing
+from pathlib import Path
+
+from rl_megatron._commands.preflight import checked
+from rl_megatron._commands.tables import table
+from rl_megatron._config import Algorithm, RunConfig
+from rl_megatron._errors import InputError
+from rl_megatron._families.find import find_models
+from rl_megatron._families.spec import ModelSpec
+from rl_megatron._files import replace_text, writing
+from rl_megatron._run.crashes import crashes_told
+from rl_megatron._run.loggers import json_lines, without_nan
+from rl_megatron._run.manifest import read_manifest
+from rl_megatron._run.task import Inputs, gather_inputs, load_task, read_prompt_file
+
+
+def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> None:
+    """Print the figures of `data.eval_prompts`, and write them and every answer into `out`."""
+    if config.data.eval_prompts is None:
+        raise InputError("there are no held-out prompts; give --prompts, or data.eval_prompts")
+    if out is not None and out.exists() and not out.is_dir():
+        raise InputError(f"--out {out}: this is a file, not a folder")
+    # Only the policy answers, but a checkpoint is loaded with its critic. The servers of a run's
+    # settings may still be serving that run, so they are left alone.
+    algorithm = Algorithm(name="ppo" if config.algorithm.has_critic else "grpo")
+    config = config.model_copy(update={"algorithm": algorithm})
+
+    def prepare() -> tuple[ModelSpec, Inputs]:
+        task, prompts = load_task(config, None), read_prompt_file(config, config.data.eval_prompts)
+        task.check(prompts)
+        spec = find_models(config)[0]
+        if checkpoint is not None:
+            read_manifest(checkpoint, spec.shapes(), algorithm.has_critic)
+        return spec, gather_inputs(config, (spec, None), task, [[], prompts])
+
+    with crashes_told():
+        spec, inputs = checked(prepare)
+
+    from rl_megatron._dist.launch import launch
+
+    launch(config.layout, functools.partial(_on_rank, config, spec, inputs, checkpoint, out))
+
+
+def _on_rank(
+    config: RunConfig, spec: ModelSpec, inputs: Inputs, checkpoint: Path | None, out: Path | None
+) -> None:
+    from rl_megatron._dist.agree import on_first_rank, together
+    from rl_megatron._generate.engine import Engine
+    from rl_megatron._generate.sources import InTurn
+    from rl_megatron._learner.learner import learner_for, network_of
+    from rl_megatron._run.episodes import episode_row
+    from rl_megatron._run.evaluation import by_source, play_held_out
+    from rl_megatron._run.player import Player
+    from rl_megatron._run.run import say
+    from rl_megatron._run.trainer import Trainer
+
+    if checkpoint is None and not config.lora.is_on:
+        policy, step = learner_for(spec, config, frozen=True), 0
+    else:
+        trainer = Trainer(config)
+        if checkpoint is not None:
+            trainer.load_checkpoint(checkpoint)
+        policy, step = trainer.policy, trainer.step
+    for note in (f"{checkpoint or config.model} on {config.data.eval_prompts}", *inputs.notes):
+        say(note)
+    task = together(lambda: load_task(config, None))
+    source = InTurn(Engine(network_of(policy), config.sampling, inputs.tokenizer))
+    with crashes_told(), closing(source):
+        player = Player(config, inputs, task, source)
+        groups = play_held_out(config, player, inputs.held_out, step)
+    figures = by_source(groups, config.eval_pass_reward)
+    say(_table(figures))
+
+    def save(folder: Path) -> None:
+        rows = [episode_row(at, one, player.has_turns) for at, g in enumerate(groups) for one in g]
+        sources = {name: without_nan(each) for name, each in figures.items()}
+        summary = {"step": step, **sources.pop(""), "data_sources": sources}
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        replace_text(folder / "eval_samples.jsonl", json_lines(rows))
+        replace_text(folder / "eval.json", json.dumps(summary, indent=2) + "\n")
+
+    if out is not None:
+        on_first_rank(lambda: save(out))
+
+
+def _table(figures: dict[str, dict[str, float]]) -> str:
+    names = [name for name in figures[""] if name == "reward" or name[-1].isdigit()]
+    rows = [["data source", "prompts", *(x.replace("_at_", "@") for x in names), "truncated"]]
+    for source, each in figures.items():
+        errors = {name: f" +- {each[key]:.3f}" for name in names if (key := f"{name}_se") in each}
+        means = [f"{each[name]:.3f}{errors.get(name, '')}" for name in names]
+        rows.append([source or "(all)", f"{each['prompts']:,}", *means, f"{each['truncated']:.0%}"])
+    return table(rows)

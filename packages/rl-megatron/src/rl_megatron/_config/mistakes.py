@@ -1,0 +1,87 @@
+"""Saying what is wrong with a setting, and which flag or file it came from."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from rl_envs.support import escaped
+from rl_megatron._errors import shown
+
+_NEAR, _NEAR_ELSEWHERE = 0.8, 0.9
+# Where pydantic would speak of Python's classes.
+_WANTED = {
+    "path_type": "the value should be a path",
+    "tuple_type": "the value should be a list, in square brackets",
+    "model_type": "the value should be a table",
+}
+
+
+def describe(
+    error: ValidationError,
+    kind: type[BaseModel],
+    path: Path | None,
+    overrides: Mapping[str, Any],
+    flags: Mapping[str, str],
+) -> str:
+    # A misspelt key also makes the right one missing; the misspelling is the cause.
+    problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    key = ".".join(map(str, problem["loc"]))
+    cause = _explain(kind, key, problem)
+    flag = flags.get(key) or _flags_at_fault(key, cause, overrides, flags)
+    places = [flag] if flag else [str(part) for part in (path, key) if part]
+    return escaped(": ".join([*places, cause]))
+
+
+def _flags_at_fault(
+    key: str, cause: str, overrides: Mapping[str, Any], flags: Mapping[str, str]
+) -> str:
+    """The flags that set what holds `key`, or else something in it that the cause speaks of."""
+    given = [name for name in overrides if name in flags]
+    holding = [name for name in given if key.startswith(f"{name}.")]
+    within = [name for name in given if not key or name.startswith(f"{key}.")]
+    words = set(re.findall(r"\w+", cause))
+    named = [
+        name
+        for name in within
+        if {name.rpartition(".")[2], str(overrides[name])} & words or cause.startswith("unknown")
+    ]
+    return ", ".join(flags[name] for name in holding or named)
+
+
+def _explain(kind: type[BaseModel], key: str, problem: Mapping[str, Any]) -> str:
+    if problem["type"] == "extra_forbidden":
+        near = _near_key(key, list(_dotted_keys(kind)))
+        return "unknown key" + (f"; did you mean {near}?" if near else "")
+    if problem["type"] == "missing":
+        return "this setting is required"
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    wanted = _WANTED.get(problem["type"]) or problem["msg"].replace("Input", "the value", 1)
+    given = problem["input"]
+    return f"{wanted}, not {shown(str(given) if isinstance(given, Path) else given)}"
+
+
+def _near_key(key: str, known: list[str]) -> str | None:
+    """Only last parts are compared, since a shared table would make any two keys look alike."""
+    section, _, leaf = key.lower().replace("-", "_").rpartition(".")
+    best, near = 0.0, None
+    for name in known:
+        its_section, _, its_leaf = name.rpartition(".")
+        likeness = difflib.SequenceMatcher(None, leaf, its_leaf).ratio()
+        if sorted(leaf) == sorted(its_leaf):  # letters swapped, which is much of a short name
+            likeness = max(likeness, _NEAR)
+        is_here = its_section == section
+        if likeness >= (_NEAR if is_here else _NEAR_ELSEWHERE) and likeness + is_here / 100 > best:
+            best, near = likeness + is_here / 100, name
+    return near
+
+
+def _dotted_keys(kind: type[BaseModel]) -> Iterator[str]:
+    for name, field in kind.model_fields.items():
+        yield name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from (f"{name}.{inner}" for inner in _dotted_keys(field.annotation))

@@ -1,0 +1,66 @@
+"""The data of an `sft` run, which samples nothing."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import torch.distributed as dist
+
+from rl_envs import Prompt
+from rl_megatron._algorithm.recipe import Metrics
+from rl_megatron._config import RunConfig
+from rl_megatron._data.sample import Sample
+from rl_megatron._dist.agree import from_all, together
+from rl_megatron._families.hf_config import end_tokens
+from rl_megatron._learner.learner import Learner, network_of
+from rl_megatron._run.ahead import Drawn
+from rl_megatron._run.conversations import Conversations, whole_conversation
+from rl_megatron._run.evaluation import for_the_log
+from rl_megatron._run.task import Inputs, make_chat, prompt_at
+
+
+class Demonstrations:
+    """An `EpisodeSource` that reads its episodes."""
+
+    def __init__(self, config: RunConfig, inputs: Inputs, policy: Learner) -> None:
+        self._config, self._inputs, self._policy = config, inputs, policy
+        ends = end_tokens(network_of(policy).spec, inputs.tokenizer.eos_token_id)
+        self._conversations = Conversations(make_chat(config, inputs), ends)
+        self.has_held_out = bool(inputs.held_out)
+
+    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
+        counts = range(prompts_drawn, prompts_drawn + self._config.sampling.prompts_per_step)
+        prompts = [prompt_at(self._inputs.prompts, self._config, count) for count in counts]
+        rows = []
+        samples = self._samples(prompts)
+        for group, prompt in enumerate(prompts):
+            *before, last = whole_conversation(prompt)
+            rows.append({"group_index": group, "prompt": before, "response": last["content"]})
+        return lambda: Drawn(step - 1, len(prompts), samples, rows, {})
+
+    def evaluation(self, step: int) -> Metrics:
+        """The mean negative log-probability of the held-out turns' tokens."""
+        started, samples = time.perf_counter(), self._held_out
+        total = math.fsum(self._policy.forward(samples).tolist())
+        tokens = sum(sum(sample.loss_mask or ()) for sample in samples)
+        return for_the_log(step, {"eval_loss": -total / tokens}, started)
+
+    def take_idle(self) -> float:
+        return 0.0
+
+    @functools.cached_property
+    def _held_out(self) -> list[Sample]:
+        return self._samples(self._inputs.held_out)
+
+    def _samples(self, prompts: Sequence[Prompt]) -> list[Sample]:
+        """The ranks share the tokenizing."""
+        ranks = dist.get_world_size()
+        own = range(dist.get_rank(), len(prompts), ranks)
+        shares = from_all(together(lambda: [self._conversations.samples(prompts[i]) for i in own]))
+        return [
+            dataclasses.replace(sample, group_index=at, rollout_id=at)
+            for at in range(len(prompts))
+            for sample in shares[at % ranks][at // ranks]
+        ]

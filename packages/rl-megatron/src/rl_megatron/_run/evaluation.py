@@ -1,0 +1,85 @@
+"""Held-out prompts: the mean reward and pass@k, with standard errors, for each data source."""
+
+import math
+import statistics
+import time
+from collections.abc import Sequence
+
+from rl_envs import Prompt
+from rl_envs.support import escaped, lookup
+from rl_megatron._algorithm.recipe import Metrics
+from rl_megatron._config import RunConfig
+from rl_megatron._dist.agree import from_all
+from rl_megatron._run.player import Group, Player, episodes_of, truncated_share
+from rl_megatron._run.run import say
+
+
+def play_held_out(
+    config: RunConfig, player: Player, prompts: Sequence[Prompt], step: int
+) -> list[Group]:
+    """A group for each prompt. Every evaluation of a run has the same seeds."""
+    size, temperature = config.eval_answers, config.eval_temperature
+    if temperature is None:
+        temperature = config.temperature if size > 1 else 0
+    # Counts below zero, so that an environment's seeds are never those of training.
+    groups = player.start(step, range(-len(prompts), 0), prompts.__getitem__, size, temperature)()
+    player.tell_faults(f"step {step}, held out", episodes_of(groups))
+    return groups
+
+
+def by_source(groups: Sequence[Group], pass_reward: float) -> dict[str, Metrics]:
+    """The figures of all the prompts, under "", and of those of each `data_source`."""
+    sources: dict[str, list[Group]] = {"": list(groups)}
+    for group in groups:
+        name = lookup(group[0].episode.prompt.extra, "data_source")
+        if name is not None and str(name).strip():
+            sources.setdefault(escaped(str(name)), []).append(group)
+    return {name: _figures(sources[name], pass_reward) for name in sorted(sources)}
+
+
+def held_out_metrics(groups: Sequence[Group], pass_reward: float) -> Metrics:
+    return {
+        f"eval_{name}{'/' if source else ''}{source}": value
+        for source, figures in by_source(groups, pass_reward).items()
+        for name, value in figures.items()
+        if name != "prompts"
+    }
+
+
+def for_the_log(step: int, metrics: Metrics, started: float) -> Metrics:
+    """With the time taken. Step 0 has no row, so its metrics go into the next as `*_before`."""
+    seconds = max(from_all(time.perf_counter() - started))
+    if step:
+        return metrics | {"eval_seconds": seconds}
+    first = next(iter(metrics))
+    say(f"step 0: {first} {metrics[first]:.3f}")
+    parts = {name: name.partition("/") for name in metrics}
+    before = {
+        f"{base}_before{slash}{source}": metrics[name]
+        for name, (base, slash, source) in parts.items()
+    }
+    return before | {"eval_before_seconds": seconds}
+
+
+def pass_at(k: int, answers: int, passed: int) -> float:
+    """The chance that some of `k` answers, drawn from these without replacement, has passed."""
+    k = min(k, answers)
+    return 1 - math.comb(answers - passed, k) / math.comb(answers, k)
+
+
+def _figures(groups: Sequence[Group], pass_reward: float) -> Metrics:
+    """Each is a mean over prompts, as the answers to one prompt are not independent."""
+    scored = ([one.episode.reward for one in group] for group in groups)
+    rewards = list(filter(None, ([r for r in some if r is not None] for some in scored)))
+    values = {"reward": [statistics.fmean(some) for some in rewards]}
+    size = len(groups[0])
+    for k in sorted({size, *(1 << power for power in range(size.bit_length()))}):
+        values[f"pass_at_{k}"] = [
+            pass_at(k, len(some), sum(reward >= pass_reward for reward in some)) for some in rewards
+        ]
+    figures = {}
+    for name, each in values.items():
+        figures[name] = statistics.fmean(each) if each else math.nan
+        if len(each) > 1:
+            figures[f"{name}_se"] = statistics.stdev(each) / math.sqrt(len(each))
+    return figures | {"truncated": truncated_share(groups), "prompts": len(rewards)}
