@@ -1,6 +1,5 @@
 """Environments, tools and rewards through `train`, on a model with a dozen words."""
 
-import dataclasses
 import json
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from transformers import AutoTokenizer
 import rl_megatron
 from rl_megatron import Answer, InputError, Sample, load_config
 from rl_megatron._config.files import dump_config
+from rl_megatron._data.sample import plain
 
 # With `forgets`, only the latest turns are shown, so that history is rewritten.
 TEMPLATE = (
@@ -191,7 +191,7 @@ def test_a_tools_reply_reaches_the_model_and_is_not_trained_on(config, model, tm
             trained.extend(batch) or update(self, batch)
         )
         [metrics] = rl_megatron.train(config, make_sampler=Caller)
-        return metrics, [dataclasses.asdict(sample) for sample in trained]
+        return metrics, [{k: plain(v) for k, v in vars(s).items()} for s in trained]
 
     [(metrics, samples)] = on_ranks(run, load_config(config, {"steps": 1, "model": str(own)}))
     assert (metrics["tool_calls"], metrics["turns"], metrics["ended/done"]) == (1, 2, 1)
