@@ -61,7 +61,7 @@ def sums_match_the_cpu(device):
 
 
 def products_match_the_cpu(device):
-    from rl_detcollective._product import cuda
+    from rl_detcollective._product import cuda, cuda_groups
 
     # A leaf's sum of these is exact in any order, and the sum of two leaves is not.
     def operands(rows, leaves, parts, columns, length=20):
@@ -84,6 +84,28 @@ def products_match_the_cpu(device):
         expected = ExactSum((130, 70), compact=True).add_products(a, b, bounds)
         assert_same(total.value(), expected.value())
 
+        on_device = torch.tensor([0, 20, 20, 40, 47, 47, 60], device=device)
+        total = on_triton(ExactSum((3, 130, 70), device, compact=True))
+        a, b = a[:, :60], b[:60]
+        cuda_groups.add_grouped_products(
+            total._counts.bins, a.to(device), b.to(device), on_device, 3
+        )
+        expected = ExactSum((3, 130, 70), compact=True).add_grouped_products(a, b, on_device.cpu())
+        assert_same(total.value(), expected.value())
+
+        a, b = (torch.randint(-9, 9, shape).to(device, dtype) for shape in ((200, 20), (3, 20, 70)))
+        edges, out = (
+            torch.tensor([0, 131, 131, 200], device=device),
+            torch.empty(200, 70).to(device),
+        )
+        cuda_groups.multiply_groups(a, b, out, edges)
+        assert_same(
+            out, torch.cat([a[:131].float() @ b[0].float(), a[131:].float() @ b[2].float()])
+        )
+        sums, wide = torch.ones(3, 20, 20, device=device), a.float()
+        cuda_groups.add_grouped_products(sums, a.T, a, edges, 3)
+        assert_same(sums, 1 + torch.stack([x.T @ x for x in wide.split([131, 0, 69])]))
+
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_kernels_give_the_bits_of_the_cpu(device):
@@ -96,7 +118,7 @@ def compile_kernels(architecture):
     from triton.backends.compiler import GPUTarget
 
     from rl_detcollective import _bins, _bins_triton, _triton
-    from rl_detcollective._product import cuda
+    from rl_detcollective._product import cuda, cuda_groups
 
     def build(kernel, types, **constants):
         signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
@@ -132,6 +154,9 @@ def compile_kernels(architecture):
         assert ("mma" in ptx) == (operand == "*bf16")  # float32 must not become TF32
     types = ["*bf16", "*bf16", "*u8", "*i32", "*i32", "*i32", *["i32"] * 7]
     build(cuda.terms_kernel, types, **tile)
+    types = ["*bf16", "*bf16", "*fp32", "*i64"]
+    assert "mma" in build(cuda_groups.groups_kernel, types + ["i32"] * 8, GROUPS=32, **tile)
+    assert "mma" in build(cuda_groups.add_groups_kernel, types + ["i32"] * 7, **tile)
 
 
 @pytest.mark.parametrize("architecture", [80, 90])

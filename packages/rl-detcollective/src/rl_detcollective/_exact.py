@@ -13,7 +13,7 @@ from torch import Tensor
 from ._bins import COMPACT, WIDE
 from ._collective import DeterministicCollective, Group, collective_of
 from ._counts import Counts
-from ._product import api
+from ._product import api, grouped
 
 
 class ExactSum:
@@ -102,6 +102,22 @@ class ExactSum:
             some = tuple(edges[first : first + most + 1])
             with counts.room_for(len(some) - 1):
                 api.kernels(self.device).add_products(counts.bins, a, b, some)
+        return self
+
+    def add_grouped_products(self, a: Tensor, b: Tensor, bounds: Tensor) -> Self:
+        """`add_products` for each matrix of a compact sum `[groups, M, N]`, in one kernel.
+
+        `bounds` is a tensor on the sum's device, and runs from 0 to K. It cuts the tokens into
+        equally many chunks for each group, one group after the other. A chunk may be empty.
+        """
+        if not self._is_compact:
+            raise ValueError("add_grouped_products needs a sum with compact=True")
+        bounds, counts = grouped.check_terms(self.shape, self.device, a, b, bounds), self._counts
+        groups, most = self.shape[0], counts.format.capacity // 2
+        if (chunks := (len(bounds) - 1) // groups) > most:
+            raise ValueError(f"a group has {chunks:,} chunks, and one call takes {most:,}")
+        with counts.room_for(chunks):
+            grouped.add_terms(counts.bins, a, b, bounds, groups)
         return self
 
     def value(self, *, out: Tensor | None = None) -> Tensor:

@@ -132,6 +132,11 @@ def peek(b: Any, address: Any, index: Any) -> Any:
 
 
 @operation
+def poke(b: Any, address: Any, index: Any, word: Any) -> None:
+    write(b, at(b, address, index, 8), word)
+
+
+@operation
 def claim(b: Any, counter: Any) -> Any:
     """The counter's value before this thread added one."""
     return b.atomic_rmw("add", _pointer(b, counter, I64, 0), I64(1), "monotonic")

@@ -22,7 +22,7 @@ ROUNDER, ROUNDER_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B40_0000)
 
 
 @triton.jit
-def _tile(
+def tile_of(
     rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The indices of this program's outputs."""
@@ -35,7 +35,7 @@ def _tile(
 
 
 @triton.jit
-def _chain(
+def chain(
     total: tl.tensor, a: tl.tensor, b: tl.tensor, a_k: tl.tensor, b_k: tl.tensor,
     a_mask: tl.tensor, b_mask: tl.tensor, first: tl.tensor, length: tl.tensor, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -61,7 +61,7 @@ def _subtree(
     if SPAN == 1:
         total = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
         for index in range(PARTS):
-            total = _chain(
+            total = chain(
                 total, a, b, a_k, b_k, a_mask, b_mask, first + index * part, length, DEPTH
             )
     elif LEAVES <= SPAN // 2:
@@ -81,7 +81,7 @@ def product_kernel(
     length: tl.tensor, LEAVES: tl.constexpr, SPAN: tl.constexpr, PARTS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    down, across = _tile(rows, columns, ROWS, COLUMNS)
+    down, across = tile_of(rows, columns, ROWS, COLUMNS)
     lefts = tl.broadcast_to(a + down * a_row, (ROWS, DEPTH))
     rights = tl.broadcast_to(b + across * b_column, (DEPTH, COLUMNS))
     operands = lefts, rights, a_k, b_k, down < rows, across < columns
@@ -96,17 +96,22 @@ def terms_kernel(
     a_row: tl.tensor, a_k: tl.tensor, b_k: tl.tensor, b_column: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The compact counts stay in registers from the first chunk to the last."""
-    down, across = _tile(rows, columns, ROWS, COLUMNS)
+    """The compact counts stay in registers from the first chunk to the last.
+
+    The grid's second axis counts groups, each with its own `chunks` and its own counts.
+    """
+    group = tl.program_id(1).to(tl.int64)
+    bounds += group * chunks
+    down, across = tile_of(rows, columns, ROWS, COLUMNS)
     lefts = tl.broadcast_to(a + down * a_row, (ROWS, DEPTH))
     rights = tl.broadcast_to(b + across * b_column, (DEPTH, COLUMNS))
-    at, mask = down * columns + across, (down < rows) & (across < columns)
+    at, mask = (group * rows + down) * columns + across, (down < rows) & (across < columns)
     window = tl.load(windows + at, mask, other=0).to(tl.int32)
     high, low = tl.load(highs + at, mask), tl.load(lows + at, mask)
     for chunk in range(chunks):
         first = tl.load(bounds + chunk)
         length, term = tl.load(bounds + chunk + 1) - first, tl.zeros((ROWS, COLUMNS), tl.float32)
-        term = _chain(
+        term = chain(
             term, lefts, rights, a_k, b_k, down < rows, across < columns, first, length, DEPTH
         )
 
@@ -129,9 +134,9 @@ def terms_kernel(
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, leaves: int, parts: int) -> None:
     (rows, inner), columns = a.shape, b.shape[1]
-    a, b = _of_one_dtype(a, b)
+    a, b = of_one_dtype(a, b)
     # Each level of the tree holds a tile in registers.
-    grid, tile = _tiling(rows, columns, a, 128 if leaves <= 2 and rows > 64 else 64)
+    grid, tile = tiling(rows, columns, a, 128 if leaves <= 2 and rows > 64 else 64)
     with torch.cuda.device_of(a):
         product_kernel[grid](
             a, b, out, rows, columns, *a.stride(), *b.stride(), out.stride(0),
@@ -141,8 +146,8 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, leaves: int, parts: int) -> None
 
 def add_products(bins: Bins, a: Tensor, b: Tensor, bounds: tuple[int, ...]) -> None:
     rows, columns = len(a), b.shape[1]
-    a, b = _of_one_dtype(a, b)
-    grid, tile = _tiling(rows, columns, a, 64)
+    a, b = of_one_dtype(a, b)
+    grid, tile = tiling(rows, columns, a, 64)
     with torch.cuda.device_of(a):
         terms_kernel[grid](
             a, b, *bins, _on_device(bounds, a.device), len(bounds) - 1, rows, columns,
@@ -150,11 +155,11 @@ def add_products(bins: Bins, a: Tensor, b: Tensor, bounds: tuple[int, ...]) -> N
         )  # fmt: skip
 
 
-def _of_one_dtype(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def of_one_dtype(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return (a, b) if a.dtype == b.dtype else (a.float(), b.float())
 
 
-def _tiling(rows: int, columns: int, a: Tensor, width: int) -> tuple[tuple[int], dict[str, Any]]:
+def tiling(rows: int, columns: int, a: Tensor, width: int) -> tuple[tuple[int], dict[str, Any]]:
     height = 128 if rows > 64 else 64
     tile = {"ROWS": height, "COLUMNS": width, "DEPTH": 64 if a.itemsize == 2 else 16}
     grid = (triton.cdiv(rows, height) * triton.cdiv(columns, width),)

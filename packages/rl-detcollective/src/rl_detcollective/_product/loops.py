@@ -3,71 +3,40 @@
 numba's disk cache watches this file only: edit it too after changing what it imports.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
-from numba.extending import intrinsic
+import numpy as np
 
 from .._compact_llvm import add_run
-from .._llvm import I64, LANES, claim, compiled, peek, prefetch, read
+from .._llvm import LANES, claim, compiled, peek, poke, prefetch
 from . import tiles
+from .jobs import (
+    ADD,
+    ADD_TERMS,
+    JOB_BYTES,
+    STEP_BYTES,
+    STORE,
+    STORE_THIN,
+    STORE_TURNED,
+    Groups,
+    Job,
+    read_groups,
+    read_job,
+)
 from .steps import Step
 from .tiles import PANEL, ROWS, SLOT, SLOT_ROW
 
 # Rows of the left operand that are packed, or whose outputs are turned, at a time.
 SLAB = 48
-# Where the results go: to `out`, to `out` transposed, or into an `ExactSum`'s counts.
-STORE, STORE_TURNED, ADD_TERMS, STORE_THIN = range(4)
-_STEP_BYTES = 8 * len(Step._fields)
 _FIRST, _LENGTH, _SLOT, _RESUMES, _MERGES, _FINISHES, _OFFSET = range(len(Step._fields))
-
-
-class Job(NamedTuple):
-    """A product, as int64 words in memory. Strides and sizes are in bytes."""
-
-    claimed: int  # how many shares the threads have taken
-    scratch: int
-    left: int
-    right: int
-    out: int  # or the windows
-    highs: int
-    lows: int
-    # The rest depends on shapes and strides alone.
-    mode: int
-    rows: int
-    columns: int
-    left_row: int
-    left_k: int
-    left_size: int
-    right_k: int
-    right_column: int
-    right_size: int
-    out_row: int
-    steps: int
-    step_count: int
-    share_rows: int
-    share_columns: int
-    block_rows: int
-    block_columns: int
-    group_length: int
-    stack_bytes: int  # between two tiles' stacks; 0 if one is done before the next begins
-    share_bytes: int  # of scratch, which holds the panels first, and then these three
-    slab_at: int
-    turned_at: int
-    stacks_at: int
-
-
-_JOB = numba.types.NamedUniTuple(numba.int64, len(Job._fields), Job)
+_LEFT, _RIGHT, _OUT, _HIGHS, _LOWS, _ROWS, _COLUMNS, _STEPS, _STEP_COUNT, _STACK_BYTES = map(
+    Job._fields.index,
+    ("left", "right", "out", "highs", "lows", "rows", "columns", "steps", "step_count",
+     "stack_bytes"),
+)  # fmt: skip
+_JOB_WORDS, _MODE = len(Job._fields), Job._fields.index("mode")
 _inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy", _nrt=False)
-
-
-@intrinsic
-def _read_job(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        words = [read(builder, arguments[0], I64, 8 * i) for i in range(len(Job._fields))]
-        return context.make_tuple(builder, _JOB, words)
-
-    return _JOB(numba.int64), generate
 
 
 @_inner
@@ -136,13 +105,13 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
     is_packed = job.left_k != 4 or job.left_size != 4
     left_row = 4 * (job.group_length + LANES) if is_packed else job.left_row
     turned, turned_row = scratch + job.turned_at, 4 * (job.block_columns + LANES)
-    for step in range(steps[0], steps[1] if is_packed else 0, _STEP_BYTES):
+    for step in range(steps[0], steps[1] if is_packed else 0, STEP_BYTES):
         source = job.left + top * job.left_row + peek(step, _FIRST) * job.left_k
         shape = bottom - top, peek(step, _LENGTH)
         to = scratch + job.slab_at + 4 * peek(step, _OFFSET)
         _copy(source, job.left_row, job.left_k, job.left_size, shape, to, left_row)
-    ends = peek(steps[1] - _STEP_BYTES, _FINISHES) != 0
-    writes = job.mode == ADD_TERMS or (job.mode == STORE and ends)
+    ends = peek(steps[1] - STEP_BYTES, _FINISHES) != 0
+    writes = job.mode in (ADD_TERMS, ADD) or (job.mode == STORE and ends)
     for row in range(top, bottom, ROWS):
         height = min(ROWS, bottom - row)
         for column in range(left_edge, right_edge, PANEL):
@@ -152,7 +121,7 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
             place = row * job.out_row + 4 * column
             for i in range(height if job.mode == ADD_TERMS else 0):
                 prefetch(job.out + (place + i * job.out_row) // 4)
-            for step in range(steps[0], steps[1], _STEP_BYTES):
+            for step in range(steps[0], steps[1], STEP_BYTES):
                 offset, length, merges = (
                     peek(step, _OFFSET),
                     peek(step, _LENGTH),
@@ -188,6 +157,10 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
                     at = place + i * job.out_row
                     terms = target + i * SLOT_ROW
                     add_run(terms, width, job.out + at // 4, job.highs + at, job.lows + at)
+                for i in range(height if finishes and job.mode == ADD else 0):
+                    tiles.add_floats(
+                        target + i * SLOT_ROW, width, job.out + place + i * job.out_row
+                    )
             stack += job.stack_bytes
     if job.mode == STORE_TURNED and ends:
         four, shape = numba.int64(4), (right_edge - left_edge, bottom - top)
@@ -205,7 +178,7 @@ def _thin(job: Job, left_edge: int, right_edge: int, stack: int) -> None:
         column = min(edge, job.columns - LANES)  # the last ones overlap, with equal results
         right = job.right + column * job.right_column
         ahead = right + LANES * job.right_column
-        for step in range(job.steps, job.steps + job.step_count * _STEP_BYTES, _STEP_BYTES):
+        for step in range(job.steps, job.steps + job.step_count * STEP_BYTES, STEP_BYTES):
             first, length, merges = peek(step, _FIRST), peek(step, _LENGTH), peek(step, _MERGES)
             slot = stack + peek(step, _SLOT) * SLOT
             tiles.thin_tile(
@@ -218,35 +191,101 @@ def _thin(job: Job, left_edge: int, right_edge: int, stack: int) -> None:
             tiles.copy_vector(stack + 4 * LANES * row, 4, job.out + row * job.out_row + 4 * column)
 
 
+@_inner
+def _rectangle(job: Job, rows: Any, edges: Any, scratch: int) -> None:
+    """The outputs in these rows and between these columns."""
+    (top, bottom), (left_edge, right_edge) = rows, edges
+    if job.mode == STORE_THIN:
+        _thin(job, left_edge, right_edge, scratch + job.stacks_at)
+        return
+    end = job.steps + job.step_count * STEP_BYTES
+    for column in range(left_edge, right_edge, job.block_columns):
+        columns = column, min(column + job.block_columns, right_edge)
+        stacks_a_row = (columns[1] - column + PANEL - 1) // PANEL * job.stack_bytes
+        for block in range(top, bottom, job.block_rows):
+            block_end, group = min(block + job.block_rows, bottom), job.steps
+            while group < end:
+                step = group
+                while step == group or (step < end and peek(step, _OFFSET)):
+                    _pack_right(job, step, column, columns[1], scratch)
+                    step += STEP_BYTES
+                for row in range(block, block_end, SLAB):
+                    stack = scratch + job.stacks_at + (row - block) // ROWS * stacks_a_row
+                    slab = row, min(row + SLAB, block_end)
+                    _slab(job, (group, step), slab, columns, scratch, stack)
+                group = step
+
+
+@_inner
+def _write_steps(own: int, bounds: int, chunks: int, most: int) -> None:
+    """What `steps.table` would give for these chunks, behind the job at `own`."""
+    step, offset, is_carried = own + JOB_BYTES, np.int64(0), False
+    for chunk in range(chunks):
+        start, end = peek(bounds, chunk), peek(bounds, chunk + 1)
+        for first in range(start, end, most):
+            length = min(most, end - first)
+            offset = offset if offset + length <= most else 0
+            resumes, finishes = np.int64(first > start), np.int64(first + length == end)
+            zero = np.int64(0)
+            for index, word in enumerate((first, length, zero, resumes, zero, finishes, offset)):
+                poke(step, index, word)
+            step, offset = step + STEP_BYTES, offset + length
+        is_carried |= end - start > most
+    poke(own, _STEPS, own + JOB_BYTES)
+    poke(own, _STEP_COUNT, (step - own - JOB_BYTES) // STEP_BYTES)
+    poke(own, _STACK_BYTES, peek(own, _STACK_BYTES) if is_carried else 0)
+
+
+@_inner
+def _write_group(job: Job, groups: Groups, share: int, own: int) -> bool:
+    """Puts a share's own job at `own`, unless its group has no token."""
+    group, part = share // groups.parts, share % groups.parts
+    bounds = groups.bounds + 8 * group * max(groups.chunks, 1)
+    first = peek(bounds, 0)
+    tokens, pair = peek(bounds, max(groups.chunks, 1)) - first, groups.jobs
+    while peek(pair, 0) < tokens:
+        pair += 16
+    for index in range(_JOB_WORDS):
+        poke(own, index, peek(peek(pair, 1), index))
+    left = job.left + first * groups.left_token
+    right = job.right + group * groups.right_group + part * groups.right_part
+    place = group * groups.out_group + part * groups.out_part
+    if groups.chunks:
+        _write_steps(own, bounds, groups.chunks, job.group_length)
+        poke(own, _HIGHS, job.highs + place)
+        poke(own, _LOWS, job.lows + place)
+    else:
+        place += first * job.out_row
+        is_turned = peek(own, _MODE) == STORE_TURNED
+        poke(own, _COLUMNS if is_turned else _ROWS, tokens)
+        left, right = (right, left) if is_turned else (left, right)
+    poke(own, _LEFT, left)
+    poke(own, _RIGHT, right)
+    poke(own, _OUT, job.out + (place // 4 if job.mode == ADD_TERMS else place))
+    return tokens > 0
+
+
 @compiled(numba.cfunc, numba.void(numba.int64), error_model="numpy", _nrt=False)
 def work(address: int) -> None:
     """Takes shares of the outputs until none is left."""
-    job = _read_job(address)
-    across = (job.columns + job.share_columns - 1) // job.share_columns
-    end = job.steps + job.step_count * _STEP_BYTES
+    whole, own = read_job(address), 0
+    across = (whole.columns + whole.share_columns - 1) // whole.share_columns
     while True:
-        share = claim(address)
-        top, left_edge = share // across * job.share_rows, share % across * job.share_columns
-        if top >= job.rows:
-            return
-        bottom = min(top + job.share_rows, job.rows)
-        right_edge = min(left_edge + job.share_columns, job.columns)
-        scratch = job.scratch + share * job.share_bytes
-        if job.mode == STORE_THIN:
-            _thin(job, left_edge, right_edge, scratch + job.stacks_at)
-            continue
-        for column in range(left_edge, right_edge, job.block_columns):
-            columns = column, min(column + job.block_columns, right_edge)
-            stacks_a_row = (columns[1] - column + PANEL - 1) // PANEL * job.stack_bytes
-            for block in range(top, bottom, job.block_rows):
-                block_end, group = min(block + job.block_rows, bottom), job.steps
-                while group < end:
-                    step = group
-                    while step == group or (step < end and peek(step, _OFFSET)):
-                        _pack_right(job, step, column, columns[1], scratch)
-                        step += _STEP_BYTES
-                    for row in range(block, block_end, SLAB):
-                        stack = scratch + job.stacks_at + (row - block) // ROWS * stacks_a_row
-                        rows = row, min(row + SLAB, block_end)
-                        _slab(job, (group, step), rows, columns, scratch, stack)
-                    group = step
+        job, share = whole, claim(address)
+        if whole.groups:
+            groups = read_groups(whole.groups)
+            if share >= groups.count * groups.parts:
+                return
+            own = own if own else whole.scratch + claim(whole.groups) * groups.worker_bytes
+            if not _write_group(whole, groups, share, own):
+                continue
+            job, scratch = read_job(own), own + groups.buffers_at
+            rows, edges = (np.int64(0), job.rows), (np.int64(0), job.columns)
+        else:
+            top, left_edge = share // across * job.share_rows, share % across * job.share_columns
+            if top >= job.rows:
+                return
+            rows = top, min(top + job.share_rows, job.rows)
+            edges = left_edge, min(left_edge + job.share_columns, job.columns)
+            scratch = job.scratch + share * job.share_bytes
+        _rectangle(job, rows, edges, scratch)

@@ -163,5 +163,16 @@ def copy_turned(b: Any, source: Any, stride: Any, size: Any, target: Any, target
 
 
 @operation
+def add_floats(b: Any, source: Any, length: Any, target: Any) -> None:
+    whole = b.and_(length, I64(-LANES))
+    for first, end, lanes in ((I64(0), whole, LANES), (whole, length, 1)):
+        with loop(b, first, end, lanes) as i:
+            x, y = (
+                read(b, at(b, start, i, 4), ir.VectorType(F32, lanes)) for start in (source, target)
+            )
+            write(b, at(b, target, i, 4), b.fadd(x, y))
+
+
+@operation
 def clear_vector(b: Any, target: Any) -> None:
     write(b, target, ir.Constant(FLOATS, [0.0] * LANES))
