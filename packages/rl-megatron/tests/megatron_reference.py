@@ -36,8 +36,8 @@ class Reference:
     def _adam(self, model, lr):
         settings = self.config.optimizer
         groups = [
-            {"params": [p for p in model.parameters() if p.dim() == dim], "weight_decay": decay}
-            for dim, decay in ((2, settings.weight_decay), (1, 0))
+            {"params": [p for p in model.parameters() if p.dim() in dims], "weight_decay": decay}
+            for dims, decay in (((2, 3), settings.weight_decay), ((1,), 0))
         ]
         adam = torch.optim.AdamW(groups, lr=lr, betas=settings.betas, eps=settings.eps)
         warmup = max(1, settings.warmup_steps)

@@ -13,6 +13,7 @@ from megatron_simulated_cuda import interpret_triton
 from rl_megatron._model import kernels
 from rl_testing import run_ranks
 
+ACTIVATIONS = ("silu", "gelu")
 DTYPES = [torch.float32, torch.bfloat16]
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -29,12 +30,19 @@ def inputs(rows, width, dtype, device="cpu"):
 def every_result(gain, x, grad, angles):
     """Each has one row for each of `x`."""
     grad_x, terms = kernels.normalize_backward(grad, x, gain, 1e-5)
+    rows, weights = x.flatten(0, 1).flip(0), angles[:, :3]
+    places = torch.arange(len(rows), device=x.device).flip(0).view(-1, 3)
+    grad_rows, grad_weights = kernels.combine_backward(grad[:, 0] / 64, rows, weights, places)
     return [
         kernels.normalize(x, gain, 1e-5),
         grad_x,
         terms.view(x.shape),
-        kernels.swiglu(x.flatten(1)),
-        *kernels.swiglu_backward(grad.flatten(1).chunk(2, 1)[0], x.flatten(1)),
+        *(kernels.gate(x.flatten(1), name) for name in ACTIVATIONS),
+        *kernels.gate_backward(grad.flatten(1).chunk(2, 1)[0], x.flatten(1), "silu"),
+        kernels.gate_backward(grad.flatten(1).chunk(2, 1)[0], x.flatten(1), "gelu")[0],
+        kernels.combine(rows, weights, places),
+        grad_rows.flip(0).view(x.shape),
+        grad_weights,
         kernels.rotate(x, angles),
         kernels.rotate(grad, angles, -1.0),
     ]
@@ -45,7 +53,10 @@ def check_values(rows, width, dtype, device):
     gain, x, grad, angles = (tensor.cpu().double().requires_grad_() for tensor in given)
     normal = F.rms_norm(x, gain.shape, eps=1e-5)
     gate, up = x.flatten(1).chunk(2, 1)
-    activation = F.silu(gate) * up
+    activation, gelu = F.silu(gate) * up, F.gelu(gate, approximate="tanh") * up
+    combined = (x * (weights := angles[:, :3, None])).sum(1)
+    grad_x, grad_weights = torch.autograd.grad(combined, (x, weights), grad[:, 0] / 64)
+    half = grad.flatten(1).chunk(2, 1)[0]
     turned = torch.complex(*x.chunk(2, -1)) * torch.complex(*angles[:, None].chunk(2, -1))
     turned = torch.cat([turned.real, turned.imag], -1)
     expected = [
@@ -53,8 +64,13 @@ def check_values(rows, width, dtype, device):
         *torch.autograd.grad(normal * gain, x, grad),
         normal * grad,
         activation,
-        *(g.flatten(1) for g in torch.autograd.grad(activation, x, grad.flatten(1).chunk(2, 1)[0])),
+        gelu,
+        torch.autograd.grad(activation, x, half, retain_graph=True)[0].flatten(1),
         activation,
+        torch.autograd.grad(gelu, x, half)[0].flatten(1),
+        combined,
+        grad_x,
+        grad_weights[..., 0],
         turned,
         *torch.autograd.grad(turned, x, grad),
     ]
@@ -138,8 +154,10 @@ def compile_kernels(architecture, stored):
     types = {
         "normalize": [stored] * 3 + ["i32", "fp32"],
         "normalize_backward": [stored] * 4 + ["*fp32", "i32", "fp32"],
-        "swiglu": [stored] * 2 + ["i32"],
-        "swiglu_backward": [stored] * 4 + ["i32"],
+        "gate": [stored] * 2 + ["i32", "fp32", "fp32"],
+        "gate_backward": [stored] * 4 + ["i32", "fp32", "fp32"],
+        "combine": [stored, "*fp32", "*i64", stored, "i32", "constexpr"],
+        "combine_backward": [stored, "*fp32", "*i64", stored, stored, "*fp32", "i32", "constexpr"],
         "rotate": [stored, "*fp32", stored, "constexpr", "i32", "fp32"],
         "adam": ["*fp32"] * 4 + ["i32"] + ["fp32"] * 9,
         "squares": ["*fp32", "*i64", "i32", "i32"],

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from megatron_fixtures import layout_id, make_config, make_samples, on_ranks, read_metrics
+from megatron_fixtures import make_config, make_samples, on_ranks, read_metrics
 from megatron_reference import Reference, mask_of
 from transformers import AutoModelForCausalLM
 
@@ -19,19 +19,7 @@ def negative_log_probability(tokens):
     return {"loss": -tokens.scores / 100, "tokens": torch.ones_like(tokens.scores)}
 
 
-def supervise(config, second_optimizer=False):
-    if (
-        second_optimizer
-    ):  # this mark sends a parameter to Megatron's buffer and optimizer for experts
-        from rl_megatron._learner import network
-
-        def build_and_mark(*args, **kwargs):
-            stages = build(*args, **kwargs)
-            for name, param in stages[0].named_parameters():
-                param.allreduce = "mlp." not in name
-            return stages
-
-        build, network.build_stages = network.build_stages, build_and_mark
+def supervise(config):
     learner, samples = Learner(config), make_samples()
     before = learner.forward(samples)
     for _ in range(2):  # each step adds up the gradients of two passes
@@ -40,19 +28,13 @@ def supervise(config, second_optimizer=False):
             for x in (samples[:4], samples[4:])
         ]
         norm = learner.optimizer_step()
-    optimizers = len(learner._network.optimizer._megatron.chained_optimizers)
     weights = {name: tensor.cpu() for name, tensor in learner.weights()}
-    return before.cpu(), [result.sums for result in results], norm, weights, optimizers
+    return before.cpu(), [result.sums for result in results], norm, weights
 
 
-@pytest.mark.parametrize(
-    ("layout", "second_optimizer"),
-    [({"tp": 2, "pp": 2}, False), ({}, True), ({"dp": 2, "distributed_optimizer": True}, True)],
-    ids=layout_id,
-)
-def test_a_supervised_loop_matches_transformers(tiny, layout, second_optimizer):
-    config, samples = make_config(tiny("llama"), layout), make_samples()
-    before, sums, norm, weights, optimizers = on_ranks(supervise, config, second_optimizer)[0]
+def test_a_supervised_loop_matches_transformers(tiny):
+    config, samples = make_config(tiny("llama"), {"tp": 2, "pp": 2}), make_samples()
+    before, sums, norm, weights = on_ranks(supervise, config)[0]
     reference = Reference(config)
     for step in range(2):
         scores = torch.cat([reference.score(reference.policy, sample)[0] for sample in samples])
@@ -61,7 +43,6 @@ def test_a_supervised_loop_matches_transformers(tiny, layout, second_optimizer):
             torch.testing.assert_close(before[mask], scores.detach())
             assert not before[~mask].any()
         expected_norm = reference.optimize("policy", reference.policy, -scores.sum() / 100)
-    assert optimizers == 1 + second_optimizer
     assert sum(each["tokens"] for each in sums) == len(scores)
     assert sum(each["loss"] for each in sums) == pytest.approx(-scores.sum().item() / 100, 1e-5)
     assert norm == pytest.approx(expected_norm, rel=1e-4)

@@ -23,7 +23,7 @@ from rl_megatron import InputError, Sample
 
 
 def train(config, batches, loss=None):
-    from rl_megatron._run.checkpoint import whole_state
+    from rl_megatron._run.state import whole_state
     from rl_megatron._run.trainer import trained_networks
 
     trainer = rl_megatron.Trainer(config, loss=loss)

@@ -21,7 +21,7 @@ def find_trees(batch: TokenBatch, config: TrainerConfig) -> rl_dpsched.PrefixTre
             "Set exact_tree_tokens = 0 to share nothing."
         )
     if config.exact_tree_tokens if config.exact else config.layout.share_prompts:
-        return rl_dpsched.PrefixTrees(samples)
+        return rl_dpsched.PrefixTrees(samples, keys=batch.routing_keys())
     return rl_dpsched.PrefixTrees(samples, min_shared=max(map(len, samples), default=0) + 1)
 
 

@@ -21,7 +21,8 @@ def _load_kernels() -> None:
     rl_ppo_fused.gae(torch.zeros(1), torch.zeros(1), [1])
     ExactSum((2, 2)).add(matmul(x, x)).value()
     kernels.normalize_backward(kernels.normalize(x, x[0], 1.0), x, x[0], 1.0)
-    kernels.swiglu_backward(kernels.swiglu(x), x)
+    kernels.gate_backward(kernels.gate(x, "silu"), x, "silu")
+    kernels.combine_backward(kernels.combine(x, x[:1], ids[None]), x, x[:1], ids[None])
     kernels.rotate(x[:, None], x)
 
 

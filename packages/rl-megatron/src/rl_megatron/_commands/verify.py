@@ -12,12 +12,10 @@ from rl_megatron._data.sample import Sample
 from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_models
+from rl_megatron._run.metrics import depends_on_machine
 
 if TYPE_CHECKING:
     from rl_megatron._run.trainer import Trainer
-
-# These describe the speed or the plan, not the result.
-LAYOUT_METRICS = ("balance", "tokens_saved", "tokens_per_second")
 
 
 def verify(
@@ -76,7 +74,7 @@ def train_and_digest(
     trainer, digests = Trainer(config), {}
     for _ in range(steps):
         metrics = trainer.update(samples)
-        logged = {name: repr(metrics[name]) for name in metrics if name not in LAYOUT_METRICS}
+        logged = {name: repr(metrics[name]) for name in metrics if not depends_on_machine(name)}
         for name, digest in (digest_state(trainer) | logged).items():
             digests[f"{name} (step {trainer.step})"] = digest
     return digests
@@ -84,7 +82,7 @@ def train_and_digest(
 
 def digest_state(trainer: "Trainer") -> dict[str, str]:
     from rl_megatron._learner.optimizer import STATE
-    from rl_megatron._run.checkpoint import whole_state
+    from rl_megatron._run.state import whole_state
     from rl_megatron._run.trainer import trained_networks
 
     return {

@@ -16,35 +16,22 @@ with without_notices(), contextlib.ExitStack() as _stack:
         DistributedDataParallel,
         DistributedDataParallelConfig,
     )
-    from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
     from megatron.core.models.gpt import GPTModel
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.transformer import ModuleSpec, TransformerConfig
-    from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
-    from megatron.core.transformer.enums import AttnMaskType
     from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
-    from megatron.core.transformer.transformer_layer import (
-        TransformerLayer,
-        TransformerLayerSubmodules,
-    )
 
 __all__ = [
-    "AttnMaskType",
     "DistributedDataParallel",
     "DistributedDataParallelConfig",
     "GPTModel",
     "ModuleSpec",
     "OptimizerConfig",
     "PackedSeqParams",
-    "SelfAttention",
-    "SelfAttentionSubmodules",
     "TransformerBlockSubmodules",
     "TransformerConfig",
-    "TransformerLayer",
-    "TransformerLayerSubmodules",
-    "get_bias_dropout_add",
     "get_forward_backward_func",
     "get_megatron_optimizer",
     "parallel_state",

@@ -3,6 +3,7 @@
 import atexit
 import gc
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,9 @@ class Ranks:
     replicas: dist.ProcessGroup  # DP × CP: the ranks that hold the same weights
     model: dist.ProcessGroup  # TP × PP: the ranks that hold one copy of the model between them
     embedding: dist.ProcessGroup | None  # the first and last stage, on those two
+    ep: dist.ProcessGroup  # the ranks of a stage that hold one copy of its experts between them
+    expert_replicas: dist.ProcessGroup  # the ranks that hold the same experts
+    has_whole_experts: bool  # unless a caller's own groups cut each over TP
 
     @property
     def holds_results(self) -> bool:
@@ -47,6 +51,8 @@ def join(layout: Layout) -> Ranks:
         check_world_size(layout, launched_size() or 1)
         connect()
     check_world_size(layout, dist.get_world_size())
+    if (stage := layout.world_size // layout.pp) % layout.ep:
+        raise InputError(f"layout.ep is {layout.ep}, and must divide dp × tp × cp = {stage}")
     cpu.adapt_megatron()
     cpu.keep_freed_memory()
     on_gpu = torch.cuda.is_available()
@@ -57,6 +63,8 @@ def join(layout: Layout) -> Ranks:
                 pipeline_model_parallel_size=layout.pp,
                 virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
                 context_parallel_size=layout.cp,
+                expert_model_parallel_size=layout.ep,
+                expert_tensor_parallel_size=1,
                 distributed_timeout_minutes=group_timeout().total_seconds() / 60,
             )
         # Megatron's own generators need a seed, and giving it would reseed the caller's too.
@@ -71,8 +79,11 @@ def join(layout: Layout) -> Ranks:
         replicas=parallel_state.get_data_parallel_group(with_context_parallel=True),
         model=parallel_state.get_model_parallel_group(),
         embedding=parallel_state.get_embedding_group(check_initialized=False),
+        ep=parallel_state.get_expert_model_parallel_group(),
+        expert_replicas=parallel_state.get_expert_data_parallel_group(),
+        has_whole_experts=parallel_state.get_expert_tensor_parallel_group().size() == 1,
     )
-    found = {name: getattr(ranks, name).size() for name in ("tp", "cp", "pp")}
+    found = {name: getattr(ranks, name).size() for name in ("tp", "cp", "pp", "ep")}
     found["vpp"] = parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1
     for name, size in found.items():
         if size != getattr(layout, name):
@@ -83,11 +94,11 @@ def join(layout: Layout) -> Ranks:
     return ranks
 
 
-def message_group(ranks: Ranks) -> dist.ProcessGroup:
-    """The model group, for Python objects. Over NCCL, each would wait for the device."""
-    if ranks.device.type == "cpu" or dist.get_world_size() == 1:
-        return ranks.model
-    groups = sorted(set(from_all(tuple(dist.get_process_group_ranks(ranks.model)))))
+def message_group(group: Any) -> dist.ProcessGroup:
+    """The same ranks, for values on the host. Over NCCL, each would wait for the device."""
+    if not torch.cuda.is_available() or dist.get_world_size() == 1:
+        return group
+    groups = sorted(set(from_all(tuple(dist.get_process_group_ranks(group)))))
     with without_stdout():
         mine, _ = dist.new_subgroups_by_enumeration(groups, group_timeout(), "gloo")
     return mine

@@ -9,17 +9,23 @@ from safetensors import SafetensorError, safe_open
 from rl_envs.support import load_named
 from rl_megatron._config import TrainerConfig
 from rl_megatron._errors import InputError
+from rl_megatron._families.adapter import ADAPTER_CONFIG, with_adapter
 from rl_megatron._families.family import Family
 from rl_megatron._families.hf_config import read_config, read_json
-from rl_megatron._families.layouts import check_layout
+from rl_megatron._families.layouts import check_layout, check_sharding
 from rl_megatron._families.spec import ModelSpec
+from rl_megatron._families.teacher import check_teacher
 
-_HUB_FILES = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "tokenizer.model"]
+_HUB_FILES = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken"]
 
 
 def find_models(config: TrainerConfig) -> tuple[ModelSpec, ModelSpec | None]:
-    """The policy and, if the loss has a KL term, its reference."""
-    policy = find_model(config.model, "--model", config)
+    """The policy, and the frozen model that the loss compares it with, if any."""
+    policy = find_policy(config)
+    if config.algorithm.name == "distill":
+        teacher = find_model(str(config.teacher_model), "teacher_model", config)
+        check_teacher(policy, teacher)
+        return policy, teacher
     if not config.algorithm.kl_coef:
         return policy, None
     if config.reference_model is None:
@@ -33,25 +39,52 @@ def find_models(config: TrainerConfig) -> tuple[ModelSpec, ModelSpec | None]:
     return policy, reference
 
 
-def find_model(name: str, flag: str, config: TrainerConfig) -> ModelSpec:
-    """Open a folder, or fetch a hub name into the Hugging Face cache. It must fit the layout."""
+def find_policy(config: TrainerConfig) -> ModelSpec:
+    """`config.model`, with the adapter that `config.lora` asks for."""
+    spec = find_model(config.model, "--model", config, config.lora.adapter)
+    check_layout(spec, config)
+    return with_adapter(dataclasses.replace(spec, is_policy=True), config.lora)
+
+
+def find_config(name: str, flag: str, config: TrainerConfig) -> ModelSpec:
+    """What a folder's or a hub name's config says. No weights are fetched or read."""
     family = None if config.family is None else load_named(config.family, "family", Family)
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        # The config comes first, so that an unsupported model is refused before its download.
-        read_config(_download(name, flag, ["config.json"]), flag, family)
-        folder = _download(name, flag, _HUB_FILES)
-    spec = read_config(folder, flag, family)
+        folder = _download(name, flag, ["config.json", ADAPTER_CONFIG])
+    if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
+        raise InputError(
+            f"{flag} {name}: this is a PEFT adapter. Give its base model here, and its folder "
+            "as lora.adapter"
+        )
+    return read_config(folder, flag, family)
+
+
+def find_model(
+    name: str, flag: str, config: TrainerConfig, adapter: Path | None = None
+) -> ModelSpec:
+    """Open a folder, or fetch a hub name into the Hugging Face cache. It must fit the layout."""
+    spec = find_config(name, flag, config)  # first, so that a refusal comes before the download
+    folder = spec.folder if Path(name).expanduser().is_dir() else _download(name, flag, _HUB_FILES)
+    if (folder / ADAPTER_CONFIG).is_file() and adapter is None:
+        raise InputError(
+            f"{flag} {name}: a PEFT adapter ({ADAPTER_CONFIG}) lies beside the weights, and would "
+            "be ignored. To train on from it, give the folder as lora.adapter too; else merge it "
+            "or move it away"
+        )
     files, shapes = _read_headers(folder)
-    spec = dataclasses.replace(spec, files=files)
+    spec = dataclasses.replace(spec, folder=folder, files=files)
+    as_loaded = dataclasses.replace(spec, names=spec.loaded_names)
+    if as_loaded.stored_shapes().keys() <= shapes.keys():
+        spec = as_loaded
     _check_tensors(spec, shapes)
-    check_layout(spec, config)
+    check_sharding(spec, config)
     return spec
 
 
 def _check_tensors(spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> None:
-    folder, files, expected = spec.folder, spec.files, spec.shapes()
-    output, embedding = spec.name("output"), spec.name("embedding")
+    folder, files, expected = spec.folder, spec.files, spec.stored_shapes()
+    output, embedding = spec.names["output"], spec.names["embedding"]
     for tensor, shape in expected.items():
         if shapes.get(tensor) != shape:
             found = f"has shape {list(shapes[tensor])}" if tensor in shapes else "is missing"

@@ -2,7 +2,7 @@
 
 The ranks that hold one copy of the model between them (TP × PP) are a *model group*. Each takes
 requests from its own caller. Before every step they tell each other their news, so that all run
-the same scheduler on the same drafts.
+the same scheduler on the same drafts. Where EP spans model groups, all of those step together.
 """
 
 import asyncio
@@ -15,8 +15,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from rl_envs.support import described
 from rl_megatron._config import Sampling
 from rl_megatron._dist.agree import RankError, from_all, together
 from rl_megatron._dist.ranks import message_group
@@ -46,12 +48,17 @@ class Engine:
     def __init__(self, network: Network, settings: Sampling, tokenizer: Any | None) -> None:
         self._network, self._settings = network, settings
         self._rules = Rules(network.spec, tokenizer)
-        self._group = message_group(network.ranks)
+        ranks = network.ranks
+        self._group = message_group(ranks.model)
+        spans_groups = ranks.tp.size() % ranks.ep.size() and network.spec.experts
+        self._peers = message_group(dist.group.WORLD) if spans_groups else None
         self._service: _Service | None = None
 
     @asynccontextmanager
     async def serving(self, version: int) -> AsyncIterator[None]:
-        self._service = _Service(self._network, self._settings, self._rules, self._group, version)
+        self._service = _Service(
+            self._network, self._settings, self._rules, (self._group, self._peers), version
+        )
         stepping = asyncio.create_task(self._service.run())
         try:
             yield
@@ -85,8 +92,9 @@ class _Service:
     """The engine's state for one version of the weights."""
 
     def __init__(
-        self, network: Network, settings: Sampling, rules: Rules, group: Any, version: int
+        self, network: Network, settings: Sampling, rules: Rules, groups: Any, version: int
     ) -> None:
+        group, self._peers = groups
         self._rules, self._group, self._version = rules, group, version
         self._speaks = network.ranks.holds_results
         max_drafts, self._rank = settings.batch_size * group.size(), group.rank()
@@ -126,25 +134,35 @@ class _Service:
             runner, step = Runner(self._network, self._pages, self._rules.vocab_size), Step([], [])
             while True:
                 await settle()
-                if self._exchange(step):
+                is_done, step = self._exchange(step), self._scheduler.next_step()
+                is_done, has_work = self._with_peers(is_done, bool(step.pieces))
+                if is_done:
                     return
-                if (step := self._scheduler.next_step()).pieces:
+                if has_work:
                     tokens = runner.run(step)
                     self._news.tokens = tokens if self._speaks else None
                 else:
                     await self._idle()
         except Exception as error:
             # The group's ranks find a `RunError` together. Any other may be this rank's alone.
-            shared = isinstance(error, RunError)
-            self._failure = error if shared else RankError(f"sampling failed: {error!r}")
+            shared = isinstance(error, RunError) and self._peers is None
+            self._failure = error if shared else RankError(f"sampling failed: {described(error)}")
             for future in self._answers.values():
                 if not future.done():
                     future.set_exception(self._failure)
             raise self._failure from (None if shared else error)
 
+    def _with_peers(self, is_done: bool, has_work: bool) -> tuple[bool, bool]:
+        """Whether all are done, and whether any has work: its tokens need this rank's experts."""
+        if self._peers is None:
+            return is_done, has_work
+        dist.all_reduce(flags := torch.tensor([not is_done, has_work]).int(), group=self._peers)
+        return not flags[0], bool(flags[1])
+
     async def _idle(self) -> None:
+        is_alone = self._group.size() == 1 and self._peers is None
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_IDLE_SECONDS if self._group.size() > 1 else None):
+            async with asyncio.timeout(None if is_alone else _IDLE_SECONDS):
                 await self._has_news.wait()
 
     def _exchange(self, last: Step) -> bool:

@@ -13,7 +13,8 @@ from rl_attention import CacheStep, KVCache, cached_attention
 from rl_megatron._generate.pages import PAGE, pages_for
 from rl_megatron._generate.scheduler import Draft, Step
 from rl_megatron._learner.network import Network
-from rl_megatron._model.inference import BareStage
+from rl_megatron._model.inference import run_stage
+from rl_megatron._model.row import Row
 
 _CPU_CACHE_BYTES = 2 << 30
 
@@ -27,12 +28,9 @@ class Token(NamedTuple):
 def cache_pages(network: Network, gib: float | None, max_drafts: int) -> int:
     """How many pages this rank can have. By default, the longest answer always fits."""
     spec, ranks = network.spec, network.ranks
-    values = 2 * PAGE * spec.layers * spec.kv_heads * spec.head_dim
-    page_bytes = (
-        values
-        * getattr(torch, network.config.dtype).itemsize
-        // (ranks.tp.size() * ranks.pp.size())
-    )
+    layers = sum(len(stage.decoder.layers) for stage in network.stages)
+    values = 2 * PAGE * layers * _kv_heads(network) * spec.head_dim
+    page_bytes = values * getattr(torch, network.config.dtype).itemsize
     longest = pages_for(spec.context_length)
     if gib is not None:
         return min(int(gib * 2**30) // page_bytes, max_drafts * longest)
@@ -51,10 +49,9 @@ class Runner:
         self._network, self._vocab_size = network, vocab_size
         spec, ranks = network.spec, network.ranks
         self._dtype = getattr(torch, network.config.dtype)
-        self._stages = [BareStage(stage, network.math) for stage in network.stages]
-        numbers = [layer.number for stage in self._stages for layer in stage.layers]
+        numbers = [layer.number for stage in network.stages for layer in stage.decoder.layers]
         self._slots = {number: slot for slot, number in enumerate(numbers)}
-        shape = (len(numbers), pages, PAGE, spec.kv_heads // ranks.tp.size(), spec.head_dim)
+        shape = (len(numbers), pages, PAGE, _kv_heads(network), spec.head_dim)
         self._cache = KVCache(*shape, dtype=self._dtype, device=ranks.device)
         self._kept_guess = 1 << 16
 
@@ -74,15 +71,16 @@ class Runner:
 
     def _through_stages(self, rows: "_Rows") -> Tensor | None:
         network, ranks = self._network, self._network.ranks
-        row, pipeline = network.start_row(rows).row, dist.get_process_group_ranks(ranks.pp)
+        row = Row(ranks, len(rows.positions), rows.attend, network.rotary(rows.positions))
+        pipeline = dist.get_process_group_ranks(ranks.pp)
         here, shape = ranks.pp.rank(), (len(rows.tokens) // ranks.tp.size(), network.spec.width)
-        for stage in self._stages:
+        for stage in network.stages:
             given = rows.tokens
-            if not stage.is_first:
+            if not stage.pre_process:
                 given = torch.empty(shape, dtype=self._dtype, device=ranks.device)
                 dist.recv(given, pipeline[here - 1], ranks.pp)
-            hidden = stage(given, row)
-            if stage.is_last:
+            hidden = run_stage(stage, given, row)
+            if stage.post_process:
                 return hidden
             dist.send(hidden, pipeline[(here + 1) % len(pipeline)], ranks.pp)
         return None
@@ -116,8 +114,6 @@ class Runner:
 class _Rows:
     """A step's tokens as the layers want them."""
 
-    chunks: Sequence[slice] = ()  # they order gradients, and there are none
-
     def __init__(self, step: Step, cache: KVCache, slots: dict[int, int], network: Network) -> None:
         self._cache, self._slots, device = cache, slots, network.ranks.device
         tokens: list[int] = []
@@ -129,7 +125,8 @@ class _Rows:
             positions += range(start, start + count)
             if count == draft.missing:
                 drawing.append(len(tokens) - 1)
-        tokens += [0] * (-len(tokens) % network.ranks.tp.size())
+        tp = network.ranks.tp.size()
+        tokens += [0] * (-len(tokens) % tp if tokens else tp)
         joined = torch.tensor(tokens + positions + drawing).to(device, non_blocking=True)
         sizes = [len(tokens), len(positions), len(drawing)]
         self.tokens, self.positions, self.drawing = joined.split(sizes)
@@ -137,8 +134,14 @@ class _Rows:
         pages, starts = [table.pages for table in tables], [table.stored for table in tables]
         self._step = CacheStep(pages, starts, counts, PAGE, device)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return cached_attention(q, k, v, self._cache, self._slots[layer], self._step)
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        if not len(q):  # this rank is only here for the other EP ranks' tokens
+            return q
+        return cached_attention(q, k, v, self._cache, self._slots[layer], self._step, **options)
+
+
+def _kv_heads(network: Network) -> int:
+    return max(1, network.spec.kv_heads // network.ranks.tp.size())
 
 
 def _per_row(values: list[Any], dtype: torch.dtype) -> Any:

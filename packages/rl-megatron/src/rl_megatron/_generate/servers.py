@@ -46,7 +46,7 @@ class Servers:
             remove_folder(own_folder)  # what a killed run left
         folder = (sampling.weights_folder or own_folder).expanduser()
         self._folder = None if sampling.stream_weights else folder
-        self._client = _client(config, rank)
+        self._client = _client(config, rank, spec.top_k)
         self._events, self._closing = BackgroundLoop(), contextlib.AsyncExitStack()
         self.main_thread: Executor | None = self._events
 
@@ -69,7 +69,15 @@ class Servers:
                 end_ids=self._ends,
                 key=key,
             )
-            return Answer(got.tokens, got.log_probs, got.kept_ids, got.stop_reason, got.version)
+            return Answer(
+                got.tokens,
+                got.log_probs,
+                got.kept_ids,
+                got.stop_reason,
+                got.version,
+                None,
+                got.routed_experts,
+            )
 
         return await all_of(map(draw, request.seeds))
 
@@ -111,12 +119,18 @@ class Servers:
         return Probe(tokens, log_probs, self._tolerance)
 
 
-def _client(config: RunConfig, rank: int) -> Client:
+def _client(config: RunConfig, rank: int, top_k: int) -> Client:
     sampling: Any = config.sampling
     # Each rank begins with another server, or the first would get every rank's first prompt.
     turn = rank % len(sampling.urls)
     urls = sampling.urls[turn:] + sampling.urls[:turn]
-    return Client(sampling.engine, urls, timeout=sampling.timeout, patience=sampling.patience)
+    return Client(
+        sampling.engine,
+        urls,
+        timeout=sampling.timeout,
+        patience=sampling.patience,
+        experts_per_token=top_k or None,
+    )
 
 
 async def _explained(work: Awaitable[T]) -> T:

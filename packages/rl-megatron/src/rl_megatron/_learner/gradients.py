@@ -1,7 +1,7 @@
 """Adding up the ranks' gradients, each weight's as soon as the backward pass has finished it."""
 
 import contextlib
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from rl_megatron._batch.micro_batch import MicroBatch
-from rl_megatron._dist.ranks import Ranks
+from rl_megatron._dist.agree import from_all
 from rl_megatron._model.arithmetic import Arithmetic
 from rl_megatron._model.weights import Weight
 
@@ -19,17 +19,24 @@ class GradientReducer:
     """Every pass reduces the matrices' gradients over the replicas; `finish` reduces the rest.
 
     Before a further pass, each replica forgets the elements that it does not own. So the ranks'
-    gradients always add up to the whole, however many passes there are.
+    gradients always add up to the whole, however many passes there are. `head` is an output layer
+    that is not tied, whose gradient is finished before any other.
     """
 
     def __init__(
-        self, weights: Sequence[Weight], math: Arithmetic, ranks: Ranks, *, sharded: bool
+        self,
+        weights: Sequence[Weight],
+        math: Arithmetic,
+        head: nn.Parameter | None,
+        *,
+        sharded: bool,
     ) -> None:
+        ranks = math.ranks
         self._weights, self._math, self._ranks = weights, math, ranks
-        self._sizes = _owned_sizes(weights, ranks) if sharded else {}
-        # In the order of the backward pass, which is the same on all replicas.
-        self._early = [weight for weight in reversed(weights) if self._is_early(weight)]
-        self._waiting: deque[Weight] = deque()
+        self._sizes = _owned_sizes(weights) if sharded else {}
+        self._early = {w.param: w for w in reversed(weights) if self._is_early(w)}
+        self._head = head
+        self._waiting: dict[nn.Parameter, Weight] = {}
         self._to_come: Counter[nn.Parameter] = Counter()
         self._most_terms = 0
         on_gpu = ranks.device.type == "cuda" and self._early
@@ -37,19 +44,16 @@ class GradientReducer:
 
     @contextlib.contextmanager
     def during_pass(self, micro_batches: Sequence[MicroBatch], *, is_first: bool) -> Iterator[None]:
-        if not self._early:
-            yield
-            return
-        for weight in () if is_first else self._early:
+        for weight in () if is_first else self._early.values():
             self._math.keep_owned(weight)
-        if self._math.exact_chunk is not None:
+        if self._math.exact_chunk is not None and self._ranks.replicas.size() > 1:
             earlier = 0 if is_first else self._most_terms * self._ranks.replicas.size()
             self._most_terms = earlier + self._count_terms(micro_batches)
-        self._waiting = deque(self._early)
-        self._to_come = Counter({weight.param: len(micro_batches) for weight in self._early})
+        self._waiting = dict(self._early)
+        self._to_come = Counter(dict.fromkeys(self._early, len(micro_batches)))
         self._math.after_product = self._count_product
         yield
-        self._reduce_up_to(None)
+        self._reduce(list(self._waiting))
         if self._stream is not None:
             torch.cuda.current_stream(self._ranks.device).wait_stream(self._stream)
 
@@ -62,13 +66,13 @@ class GradientReducer:
                 math.reduce(weight, ranks.tp)
             if weight.is_tied_across_stages and ranks.embedding is not None:
                 math.reduce(weight, ranks.embedding)
-            if ranks.replicas.size() > 1 and not self._is_early(weight):
-                math.reduce(weight, ranks.replicas, self._sizes.get(weight.param))
+            if weight.replicas.size() > 1 and not self._is_early(weight):
+                math.reduce(weight, weight.replicas, self._sizes.get(weight.param))
             math.settle(weight)
 
     def _is_early(self, weight: Weight) -> bool:
         is_own_sum = not (weight.has_partial_gradient or weight.is_tied_across_stages)
-        return self._ranks.replicas.size() > 1 and is_own_sum and weight.param.dim() == 2
+        return weight.replicas.size() > 1 and is_own_sum and weight.param.dim() > 1
 
     def _count_terms(self, micro_batches: Sequence[MicroBatch]) -> int:
         """The most terms that this pass adds to one matrix on any replica, a tied one included."""
@@ -78,26 +82,30 @@ class GradientReducer:
         return int(most)
 
     def _count_product(self, param: nn.Parameter) -> None:
+        """The replicas' backward passes all come here in the same order."""
         self._to_come[param] -= 1
         if self._to_come[param] == 0:
-            self._reduce_up_to(param)
+            self._reduce([each for each in (self._head, param) if each in self._waiting])
 
-    def _reduce_up_to(self, last: nn.Parameter | None) -> None:
+    def _reduce(self, params: list[Any]) -> None:
         """On CUDA this only queues the work, on a stream beside the backward pass."""
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self._ranks.device))
         with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            while self._waiting:
-                weight = self._waiting.popleft()
-                sizes = self._sizes.get(weight.param)
-                self._math.reduce(weight, self._ranks.replicas, sizes, self._most_terms)
-                if weight.param is last:
-                    return
+            for weight in map(self._waiting.pop, params):
+                # An expert has terms from all the ranks that sent it tokens.
+                most_terms = None if weight.cut == "experts" else self._most_terms
+                self._math.reduce(
+                    weight, weight.replicas, self._sizes.get(weight.param), most_terms
+                )
 
 
-def _owned_sizes(weights: Sequence[Weight], ranks: Ranks) -> dict[nn.Parameter, Sequence[int]]:
+def _owned_sizes(weights: Sequence[Weight]) -> dict[nn.Parameter, Sequence[int]]:
     """How many of each parameter's elements each replica owns. They lie in the replicas' order."""
-    everyone: list[Any] = [None] * ranks.replicas.size()
-    own = [weight.owned.stop - weight.owned.start for weight in weights]
-    dist.all_gather_object(everyone, own, ranks.replicas)
-    return dict(zip((weight.param for weight in weights), zip(*everyone, strict=True), strict=True))
+    sizes: dict[nn.Parameter, Sequence[int]] = {}
+    for is_expert in (False, True):
+        if some := [weight for weight in weights if (weight.cut == "experts") == is_expert]:
+            own = [weight.owned.stop - weight.owned.start for weight in some]
+            everyone = zip(*from_all(own, some[0].replicas), strict=True)
+            sizes.update(zip((weight.param for weight in some), everyone, strict=True))
+    return sizes

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -13,14 +14,16 @@ from rl_megatron._batch.token_batch import accept
 from rl_megatron._config import TrainerConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import merge_disjoint, together
+from rl_megatron._dist.folders import Files, write_folder
 from rl_megatron._dist.quiet import without_notices
 from rl_megatron._dist.ranks import join
 from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_model
+from rl_megatron._families.find import find_policy
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._learner.network import Network, TrainedNetwork
 from rl_megatron._learner.token_loss import Loss, SampleTerms, TokenLoss
-from rl_megatron._model.hf_files import save_model, whole_weights
+from rl_megatron._model import export
+from rl_megatron._model.gather import stored_tensors
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class PassResult:
     Attributes:
         sums: The sum over all trained tokens of `"loss"`, and of whatever else the loss reported.
         scores: What `Learner.forward` would have returned.
-        plan: Numbers that describe the plan: `"balance"` and `"tokens_saved"`.
+        plan: Numbers that describe the plan: `"balance"` and `"tokens_saved"`; for a mixture also
+            `"expert_load"` and `"idle_experts"`.
     """
 
     sums: dict[str, float]
@@ -58,8 +62,8 @@ class Learner:
         self, config: TrainerConfig, *, critic: bool = False, frozen: bool = False
     ) -> None:
         join(config.layout)
-        spec = together(lambda: find_model(config.model, "--model", config))
-        self._network = _build(spec, config, critic, frozen)
+        spec = together(lambda: find_policy(config))
+        self._network = _build(spec, config, frozen, critic=critic)
 
     @property
     def steps(self) -> int:
@@ -108,8 +112,8 @@ class Learner:
         column = batch.new_column().to(network.ranks.device)
         plan = plan_batch(batch, network.spec, network.config, network.ranks)
         finish = TokenLoss(network, loss, sample_terms, column)
-        network.accumulate(plan.micro_batches, finish)
-        return PassResult(finish.sums(), merge_disjoint(column), dict(plan.metrics))
+        load = network.accumulate(plan.micro_batches, finish)
+        return PassResult(finish.sums(), merge_disjoint(column), plan.metrics | load)
 
     def optimizer_step(self) -> float:
         """Clip the gradient, apply it and forget it. Returns its norm before clipping.
@@ -122,33 +126,73 @@ class Learner:
         return network.step()
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The whole tensors, under Hugging Face's names. Every rank must read to the end."""
-        return whole_weights(self._network.weights, self._network.ranks)
+        """The whole tensors, under Hugging Face's names and with any adapter merged in.
+
+        Every rank must read to the end.
+        """
+        network = self._network
+        return stored_tensors(network.all_weights, network.spec, network.ranks)
 
     def save_model(self, folder: str | Path) -> None:
         """Write the model, its config and any tokenizer as a folder that `transformers` loads."""
-        network = self._network
-        if network.is_critic:
+        if self._network.is_critic:
             raise InputError("transformers has no class for a critic; save its weights() instead")
-        save_model(network.weights, network.spec, network.ranks, Path(folder).expanduser())
+        write_folder(Path(folder).expanduser(), "model", _model_files(self._network))
+
+    def save_adapter(self, folder: str | Path) -> None:
+        """Write the LoRA adapter as a folder that `peft` loads."""
+        network = trained_network_of(self)
+        if network.spec.adapter is None or network.is_critic:
+            raise InputError("only a policy with lora.rank or lora.adapter has an adapter to save")
+        write_folder(Path(folder).expanduser(), "model", _adapter_files(network))
+
+
+def model_files(policy: Learner) -> dict[str, Files]:
+    """This rank's share of the folders that a run keeps of its policy, by their names there."""
+    network = network_of(policy)
+    folders = {"hf": _model_files(network)}
+    return folders | ({"adapter": _adapter_files(network)} if network.spec.adapter else {})
+
+
+def _model_files(network: Network) -> Files:
+    return export.model_files(network.all_weights, network.spec, network.ranks)
+
+
+def _adapter_files(network: Network) -> Files:
+    name, folder = network.config.model, Path(network.config.model).expanduser()
+    base_model = str(folder.absolute()) if folder.is_dir() else name
+    return export.adapter_files(network.all_weights, network.spec, network.ranks, base_model)
 
 
 def learner_for(
-    spec: ModelSpec, config: TrainerConfig, *, critic: bool = False, frozen: bool = False
+    spec: ModelSpec, config: TrainerConfig, *, frozen: bool = False, critic: bool = False
 ) -> Learner:
     """A learner of a model that has been found and checked already."""
-    return _around(_build(spec, config, critic, frozen))
+    return _around(_build(spec, config, frozen, critic=critic))
+
+
+def critic_for(policy: Learner) -> Learner:
+    """With LoRA it has its own adapter and head, on the policy's frozen weights."""
+    beside = network_of(policy)
+    return _around(_build(beside.spec, beside.config, False, critic=True, beside=beside))
 
 
 def reference_for(policy: Learner, spec: ModelSpec) -> Learner:
     """The frozen model `spec`. If that is the policy's own, it is the policy as the run began."""
-    return learner_for(spec, network_of(policy).config, frozen=True)
+    network = network_of(policy)
+    beside = network if spec is network.spec else None
+    return _around(_build(spec, network.config, True, beside=beside))
 
 
-def _build(spec: ModelSpec, config: TrainerConfig, critic: bool, frozen: bool) -> Network:
-    ranks, kind = join(config.layout), Network if frozen else TrainedNetwork
+def _build(spec: ModelSpec, config: TrainerConfig, frozen: bool, **role: Any) -> Network:
+    ranks = join(config.layout)
+    if spec.experts and not ranks.has_whole_experts:
+        raise InputError(
+            "Megatron's process groups in this job cut each expert over TP; make them with "
+            "expert_tensor_parallel_size=1"
+        )
     with without_notices():
-        return kind(spec, config, ranks, critic=critic)
+        return (Network if frozen else TrainedNetwork)(spec, config, ranks, **role)
 
 
 def _around(network: Network) -> Learner:

@@ -1,7 +1,9 @@
 """What stands behind a `Learner`: this rank's stages of a model, on Megatron's schedule."""
 
+import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,37 +21,41 @@ from rl_megatron._dist.megatron import (
 from rl_megatron._dist.notices import warn_once
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families.spec import ModelSpec
+from rl_megatron._learner.expert_load import ExpertLoad
 from rl_megatron._learner.gradients import GradientReducer
 from rl_megatron._learner.optimizer import ShardedAdam
-from rl_megatron._model.arithmetic import Arithmetic, Chunks
+from rl_megatron._model.arithmetic import Arithmetic
 from rl_megatron._model.build import build_stages
 from rl_megatron._model.exact import ExactArithmetic
 from rl_megatron._model.hf_files import load_weights
-from rl_megatron._model.layers import Context, Row
 from rl_megatron._model.rotary import Rotary
-from rl_megatron._model.weights import map_weights
+from rl_megatron._model.row import Row
+from rl_megatron._model.weights import WeightMaker
 
 # From a micro-batch and its trained tokens' outputs, on the last stage, to their summed loss.
 Finish = Callable[[MicroBatch, Tensor], Tensor | None]
 
 
-class RowSource(Protocol):
-    """Tokens for the layers: a micro-batch, or one step of the sampler."""
-
-    @property
-    def positions(self) -> Tensor: ...
-
-    @property
-    def chunks(self) -> Chunks: ...
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
-
-
 class Network:
-    """A frozen model. A policy's outputs are hidden states, and a critic's are values."""
+    """A frozen model. A policy's outputs are hidden states, and a critic's are values.
+
+    Args:
+        beside: A network of the same model, whose frozen weights this one uses too.
+
+    Attributes:
+        weights: Those that it trains.
+    """
+
+    trains = False
 
     def __init__(
-        self, spec: ModelSpec, config: TrainerConfig, ranks: Ranks, *, critic: bool = False
+        self,
+        spec: ModelSpec,
+        config: TrainerConfig,
+        ranks: Ranks,
+        *,
+        critic: bool = False,
+        beside: "Network | None" = None,
     ) -> None:
         self.spec, self.config, self.ranks, self.is_critic = spec, config, ranks, critic
         self.math = (
@@ -59,31 +65,29 @@ class Network:
         )
         if ranks.device.type == "cuda" and config.dtype == "float32":
             warn_once('float32 products use no tensor cores; dtype = "bfloat16" is far faster')
-        self._context = Context(self.math, ranks.device)
-        self._rotary = Rotary(spec, ranks.device)
-        self.stages = build_stages(spec, config, ranks, self._context, critic=critic)
+        self.rotary = Rotary(spec, ranks.device)
+        lender = beside.all_weights if beside else ()
+        make = WeightMaker(spec, ranks, getattr(torch, config.dtype), self.trains, lender)
+        self.stages = build_stages(make, self.math, config, critic=critic)
         self._scheduled: list[Any] = self.stages
-        self.weights = map_weights(self.stages, spec, ranks)
-        together(lambda: load_weights(self.weights, spec))
+        self.all_weights = make.weights
+        self.weights = [weight for weight in make.weights if weight.param.requires_grad]
+        together(lambda: load_weights(self.all_weights, spec, config.seed))
 
     def score(self, micro_batches: Sequence[MicroBatch], finish: Finish) -> None:
         with torch.no_grad():
-            self._run_schedule(micro_batches, finish, forward_only=True)
-
-    def start_row(self, batch: RowSource) -> PackedSeqParams:
-        """Point the layers at these tokens. A stage takes the result as `packed_seq_params`."""
-        params = PackedSeqParams()
-        row = Row(batch.attend, self._rotary(batch.positions), batch.chunks)
-        self._context.row = params.row = row
-        return params
+            self._run_schedule(micro_batches, finish)
 
     def head(self, trained_bounds: Sequence[int]) -> dict[str, Any]:
-        """The output layer, as rl-ppo-fused's `weight`, `group` and `order`."""
-        weight = self.stages[-1].shared_embedding_or_output_weight()
-        if not self.spec.tied:
-            weight = self.stages[-1].output_layer.weight
-        order = self.math.head_order(weight, trained_bounds)
-        return {"weight": weight, "group": self.ranks.tp, "order": order}
+        """The output layer, as rl-ppo-fused takes it."""
+        weight, options = self.stages[-1].output_layer.weight, self.spec.options
+        return {
+            "weight": weight,
+            "group": self.ranks.tp,
+            "order": self.math.head_order(weight, trained_bounds),
+            "logit_scale": options.logit_scale,
+            "soft_cap": options.logit_cap,
+        }
 
     def head_arguments(self, batch: MicroBatch) -> dict[str, Any]:
         """What rl-ppo-fused needs, beside the hidden states, to score a micro-batch."""
@@ -95,12 +99,30 @@ class Network:
             "vocab_size": self.spec.vocab_size if batch.vocab_sizes is None else batch.vocab_sizes,
         }
 
+    def _row(self, batch: MicroBatch, load: ExpertLoad | None, pull: Tensor | None) -> Row:
+        row = Row(
+            self.ranks,
+            len(batch.positions),
+            batch.attend,
+            self.rotary(batch.positions),
+            chunks=batch.chunks if self.config.exact and torch.is_grad_enabled() else None,
+            routed=batch.routed if self.spec.is_policy else None,
+        )
+        if load is not None:
+            row = dataclasses.replace(row, uses=batch.uses, pull=pull, loads=load.new_row())
+        return row
+
     def _run_schedule(
-        self, micro_batches: Sequence[MicroBatch], finish: Finish, *, forward_only: bool
+        self,
+        micro_batches: Sequence[MicroBatch],
+        finish: Finish,
+        load: ExpertLoad | None = None,
+        pull: Tensor | None = None,
     ) -> None:
         def forward_step(batches: Iterator[MicroBatch], stage: Any) -> tuple[Tensor, Callable]:
-            batch = next(batches)
-            output = stage(batch.tokens[None], None, None, packed_seq_params=self.start_row(batch))
+            batch, packed = next(batches), PackedSeqParams()
+            packed.row = self._row(batch, load, pull)
+            output = stage(batch.tokens[None], packed.row, None, packed_seq_params=packed)
             return output, lambda output: last_stage(batch, output)
 
         def last_stage(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict]:
@@ -119,17 +141,17 @@ class Network:
             # Stages tell each other their shapes, so any length that divides will do.
             seq_length=self.ranks.cp.size() * self.ranks.tp.size(),
             micro_batch_size=1,
-            forward_only=forward_only,
+            forward_only=not torch.is_grad_enabled(),
         )
 
 
 class TrainedNetwork(Network):
     """A model with Megatron's gradient buffers and optimizer."""
 
-    def __init__(
-        self, spec: ModelSpec, config: TrainerConfig, ranks: Ranks, *, critic: bool = False
-    ) -> None:
-        super().__init__(spec, config, ranks, critic=critic)
+    trains = True
+
+    def __init__(self, spec: ModelSpec, config: TrainerConfig, ranks: Ranks, **role: Any) -> None:
+        super().__init__(spec, config, ranks, **role)
         buffers = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=config.layout.distributed_optimizer,
@@ -137,23 +159,42 @@ class TrainedNetwork(Network):
         self._scheduled = [
             DistributedDataParallel(stage.config, buffers, stage) for stage in self.stages
         ]
-        lr = config.optimizer.critic_lr if critic else config.optimizer.lr
+        lr = config.optimizer.critic_lr if self.is_critic else config.optimizer.lr
         self.optimizer = ShardedAdam(self._scheduled, self.weights, self.math, config, lr)
+        has_head = self.stages[-1].post_process and not spec.tied
+        head = self.stages[-1].output_layer.weight if has_head else None
         self._reducer = GradientReducer(
-            self.weights, self.math, ranks, sharded=self.optimizer.is_sharded
+            self.weights, self.math, head, sharded=self.optimizer.is_sharded
         )
         self.has_gradients = False
+        # Called on every rank after a step that was skipped, while the gradient is still there.
+        self.on_skip: Callable[[], None] = lambda: None
 
-    def accumulate(self, micro_batches: Sequence[MicroBatch], finish: Finish) -> None:
-        """Add the gradient of this rank's summed losses to those since the last `step`."""
+    def accumulate(self, micro_batches: Sequence[MicroBatch], finish: Finish) -> dict[str, float]:
+        """Add the gradient of this rank's summed losses to those since the last `step`.
+
+        Returns the experts' load, if there are any.
+        """
         is_first, self.has_gradients = not self.has_gradients, True
         for stage in self._scheduled if is_first else ():
             stage.zero_grad_buffer()
+        load = ExpertLoad(self.spec, self.ranks.device) if self.spec.experts else None
+        pull = self._balancing_pull(micro_batches) if self.config.expert_balance_coef else None
         with self._reducer.during_pass(micro_batches, is_first=is_first), torch.enable_grad():
-            self._run_schedule(micro_batches, finish, forward_only=False)
+            self._run_schedule(micro_batches, finish, load, pull)
+        return {} if load is None else load.metrics()
 
     def step(self) -> float:
         """One optimizer step on the sum of all ranks' gradients. Returns that sum's norm."""
         self.has_gradients = False
         self._reducer.finish()
-        return self.optimizer.step()
+        if not math.isfinite(norm := self.optimizer.step()):
+            self.on_skip()
+        return norm
+
+    def _balancing_pull(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        """A pass of its own counts the whole batch first, or the loss would depend on its cuts."""
+        load = ExpertLoad(self.spec, self.ranks.device)
+        with torch.no_grad():
+            self._run_schedule(micro_batches, lambda *_: None, load)
+        return load.pull(self.config.expert_balance_coef)

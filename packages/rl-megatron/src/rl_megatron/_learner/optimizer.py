@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rl_megatron._config import TrainerConfig
+from rl_megatron._config.optimizer import rate
 from rl_megatron._dist import cpu
 from rl_megatron._dist.megatron import OptimizerConfig, get_megatron_optimizer
 from rl_megatron._model import kernels
@@ -71,7 +72,7 @@ class ShardedAdam:
             self._adams.append(inner.optimizer)
         self.shards = list(shards.values())
         for shard in self.shards:
-            if self.is_sharded or arithmetic.ranks.replicas.rank() == 0:
+            if self.is_sharded or shard.weight.replicas.rank() == 0:
                 shard.weight.owned = shard.span
 
     def step(self) -> float:
@@ -84,7 +85,7 @@ class ShardedAdam:
         for adam in self._adams:
             adam.steps = self.steps
             adam.grad_scale = settings.max_grad_norm / (norm + 1e-6) if is_clipped else 1.0
-            adam.lr = self._lr * min(1, self.steps / max(1, settings.warmup_steps))
+            adam.lr = self._lr * rate(settings, self.steps)
         self._megatron.step_with_ready_grads()
         return norm
 
@@ -120,7 +121,7 @@ class _Adam:
     def step(self) -> None:
         beta1, beta2 = map(float, self._settings.betas)
         for shard in self._shards:
-            decay = self._settings.weight_decay if shard.weight.param.dim() == 2 else 0.0
+            decay = self._settings.weight_decay if shard.weight.param.dim() > 1 else 0.0
             step = kernels.AdamStep(
                 grad_scale=self.grad_scale,
                 beta1=beta1,

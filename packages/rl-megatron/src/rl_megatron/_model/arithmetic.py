@@ -6,13 +6,12 @@ weight-sized temporary.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rl_detcollective import matmul
+from rl_detcollective import add_grouped_products, matmul
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._model.weights import Weight
 from rl_ppo_fused import FixedOrder
@@ -20,19 +19,6 @@ from rl_ppo_fused import FixedOrder
 Chunks = Sequence[slice]
 # Up to this many rows, as in decoding, `matmul` is faster than a CPU's BLAS.
 _FEW_ROWS = 64
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A weight and how TP cuts it. `parts` is 2 where gate and up projections are stacked."""
-
-    param: nn.Parameter
-    split_dim: int = 0
-    parts: int = 1
-
-    def split_first(self, tensor: Tensor) -> Tensor:
-        """The weight or its gradient, seen as `[split, whole]`."""
-        return tensor.T if self.split_dim else tensor
 
 
 def main_grad(param: nn.Parameter) -> Tensor:
@@ -49,10 +35,6 @@ def owned_gradients(weights: Sequence[Weight], ranks: Ranks) -> list[Tensor]:
     counted = (weight for weight in weights if weight.is_counted_here(ranks))
     pieces = (main_grad(weight.param).view(-1)[weight.owned] for weight in counted)
     return [piece for piece in pieces if len(piece)]
-
-
-def _as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype is dtype else x.to(dtype)
 
 
 class Arithmetic:
@@ -75,28 +57,17 @@ class Arithmetic:
             return FixedOrder((), self.ranks.tp.size(), product=matmul)
         return None
 
-    def expand(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """`[tokens, whole]` to this rank's `[tokens, split]`."""
-        weight = matrix.param if matrix.split_dim else matrix.param.T
-        return _as_dtype(self.product(x, weight), x.dtype)
-
-    def contract(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """Each rank's `[tokens, split]` to this rank's share of the tokens, `[share, whole]`."""
-        partial = self.product(x, matrix.split_first(matrix.param), matrix.parts)
-        return _as_dtype(self.scatter_tokens(partial), x.dtype)
-
-    def add_product(self, matrix: Matrix, split: Tensor, whole: Tensor, chunks: Chunks) -> None:
-        """Add `split.T @ whole` to the weight's gradient."""
-        left, right = (whole, split) if matrix.split_dim else (split, whole)
-        self.add_outer(matrix.param, left, right, chunks)
-        self.after_product(matrix.param)
-
     def add_outer(self, param: nn.Parameter, left: Tensor, right: Tensor, chunks: Chunks) -> None:
+        """Add `left.T @ right` to a matrix's gradient."""
         left, right, grad = widened(left).T, widened(right), main_grad(param)
         if left.dtype == grad.dtype:
             grad.addmm_(left, right)
         else:
             torch.addmm(grad, left, right, out_dtype=grad.dtype, out=grad)
+
+    def add_groups(self, param: nn.Parameter, left: Tensor, right: Tensor, bounds: Tensor) -> None:
+        """`add_outer` for each of a rank's experts, over its own run of rows."""
+        add_grouped_products(main_grad(param), left.T, right, bounds)
 
     def add_rows(self, param: nn.Parameter, terms: Tensor) -> None:
         """Add each row of `terms` to a vector's gradient."""

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rl_detcollective import DeterministicCollective, ExactSum, matmul
+from rl_detcollective import ExactSum, matmul, reduce_scatter, tree_sum
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._model import kernels
 from rl_megatron._model.arithmetic import Arithmetic, Chunks, main_grad, owned_gradients
@@ -25,13 +25,12 @@ class ExactArithmetic(Arithmetic):
         super().__init__(ranks)
         self.exact_chunk = chunk
         self.leaves = leaves
-        self._tp = DeterministicCollective(ranks.tp, ranks.device)
         self._totals: dict[nn.Parameter, ExactSum] = {}
 
     def product(self, a: Tensor, b: Tensor, parts: int = 0) -> Tensor:
         if not parts:
             return matmul(a, b)
-        return matmul(a, b, leaves=self.leaves // self._tp.world_size, parts=parts)
+        return matmul(a, b, leaves=self.leaves // self.ranks.tp.size(), parts=parts)
 
     def head_order(self, weight: nn.Parameter, bounds: Sequence[int]) -> FixedOrder:
         def add(grad_logits: Tensor, hidden: Tensor, bounds: list[int]) -> None:
@@ -41,6 +40,9 @@ class ExactArithmetic(Arithmetic):
 
     def add_outer(self, param: nn.Parameter, left: Tensor, right: Tensor, chunks: Chunks) -> None:
         self._total(param).add_products(left.T, right, [0, *(chunk.stop for chunk in chunks)])
+
+    def add_groups(self, param: nn.Parameter, left: Tensor, right: Tensor, bounds: Tensor) -> None:
+        self._total(param).add_grouped_products(left.T, right, bounds)
 
     def add_rows(self, param: nn.Parameter, terms: Tensor) -> None:
         # One term a token, since sequence parallelism cuts chunks anywhere.
@@ -56,7 +58,14 @@ class ExactArithmetic(Arithmetic):
             self._total(param).add(matmul(picks.to(terms.dtype), terms[chunk]), rows=distinct)
 
     def scatter_tokens(self, partial: Tensor) -> Tensor:
-        return partial if self._tp.world_size == 1 else self._tp.reduce_scatter(partial)
+        if (size := self.ranks.tp.size()) == 1:
+            return partial
+        if partial.is_cpu:
+            return reduce_scatter(partial, self.ranks.tp)
+        # The same tree. The collective would first compare the ranks' calls, and so wait for CUDA.
+        parts = partial.new_empty(partial.shape)
+        dist.all_to_all_single(parts, partial.contiguous(), group=self.ranks.tp)
+        return tree_sum(parts.chunk(size))
 
     def reduce(
         self,
@@ -99,7 +108,7 @@ class ExactArithmetic(Arithmetic):
     def _total(self, param: nn.Parameter) -> ExactSum:
         """A parameter's running gradient. A matrix keeps part of it in its `main_grad`."""
         if param not in self._totals:
-            buffer = main_grad(param) if param.dim() == 2 else None
+            buffer = main_grad(param) if param.dim() > 1 else None
             self._totals[param] = ExactSum(
                 param.shape, param.device, compact=buffer is not None, buffer=buffer
             )

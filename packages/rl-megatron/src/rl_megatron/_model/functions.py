@@ -1,7 +1,6 @@
 """The layers' autograd functions, over `[tokens, width]` tensors and an `Arithmetic`.
 
-Between layers, each TP rank holds its share of the tokens (sequence parallelism). Parameters are
-passed only so that autograd calls the backward, which hands their gradients to the arithmetic.
+Autograd never sees a parameter's gradient: each backward hands it to the arithmetic.
 """
 
 from typing import Any
@@ -12,7 +11,9 @@ from torch.autograd import Function
 
 from rl_detcollective import matmul
 from rl_megatron._model import kernels
-from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix
+from rl_megatron._model.arithmetic import Arithmetic, Chunks
+from rl_megatron._model.projection import Projection
+from rl_megatron._model.weights import WeightMaker
 
 
 class _Forgetful:
@@ -29,61 +30,39 @@ def apply(function: Any, *arguments: Any) -> Tensor:
     return function.forward(_Forgetful(), *arguments)
 
 
-class Expand(Function):
-    """A column-parallel product: a share of the tokens in, a share of the columns out."""
+class Project(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, projection: Projection, row: Any) -> Tensor:
+        out, narrow = projection.forward(x, row)
+        ctx.save_for_backward(x if projection.needs_input else None, *narrow)
+        ctx.call = projection, row
+        return out
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, _: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks
-    ) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.call = matrix, math, chunks
-        return math.expand(math.gather_tokens(x), matrix)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (x, *narrow), (projection, row) = ctx.saved_tensors, ctx.call
+        grad_x, accumulate = projection.backward(grad, row, narrow)
+        accumulate(x)
+        return grad_x, None, None
+
+
+class GateAndProject(Function):
+    """The gated activation, then `Project`. The activation is computed again, not stored."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        matrix, math, chunks = ctx.call
-        math.add_product(matrix, grad, math.gather_tokens(ctx.saved_tensors[0]), chunks)
-        return math.contract(grad, matrix), None, None, None, None
-
-
-class Contract(Function):
-    """A row-parallel product: a share of the columns in, a share of the tokens out."""
+    def forward(ctx: Any, x: Tensor, projection: Projection, row: Any, activation: str) -> Tensor:
+        out, narrow = projection.forward(kernels.gate(x, activation), row)
+        ctx.save_for_backward(x, *narrow)
+        ctx.call = projection, row, activation
+        return out
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, _: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks
-    ) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.call = matrix, math, chunks
-        return math.contract(x, matrix)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        matrix, math, chunks = ctx.call
-        grad = math.gather_tokens(grad)
-        math.add_product(matrix, ctx.saved_tensors[0], grad, chunks)
-        return math.expand(grad, matrix), None, None, None, None
-
-
-class GatedContract(Function):
-    """SwiGLU, then `Contract`. The activation is computed again in the backward, not stored."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, _: Tensor, matrix: Matrix, math: Arithmetic, chunks: Chunks
-    ) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.call = matrix, math, chunks
-        return math.contract(kernels.swiglu(x), matrix)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (matrix, math, chunks) = ctx.saved_tensors, ctx.call
-        grad = math.gather_tokens(grad)
-        grad_x, activation = kernels.swiglu_backward(math.expand(grad, matrix), x)
-        math.add_product(matrix, activation, grad, chunks)
-        return grad_x, None, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (x, *narrow), (projection, row, activation) = ctx.saved_tensors, ctx.call
+        grad_gated, accumulate = projection.backward(grad, row, narrow)
+        grad_x, gated = kernels.gate_backward(grad_gated, x, activation)
+        accumulate(gated)
+        return grad_x, None, None, None
 
 
 class Lookup(Function):
@@ -104,50 +83,57 @@ class Lookup(Function):
         return None, None, None, None
 
 
-class AddBias(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: nn.Parameter, math: Arithmetic) -> Tensor:
-        ctx.call = bias, math
-        return x + bias
+class Value(Function):
+    """Each row's float32 dot product with a vector, plus a bias, as `[tokens, 1]`."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        bias, math = ctx.call
-        math.add_rows(bias, grad)
-        return grad, None, None
-
-
-class Dot(Function):
-    """Each row's float32 dot product with a vector, as `[tokens, 1]`."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, vector: nn.Parameter, math: Arithmetic) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, vector: nn.Parameter, bias: nn.Parameter, math: Arithmetic
+    ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.call = vector, math
-        return matmul(x, vector[:, None])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (x,), (vector, math) = ctx.saved_tensors, ctx.call
-        math.add_rows(vector, grad * x)
-        return (grad * vector).to(x.dtype), None, None
-
-
-class Normalize(Function):
-    """RMSNorm over the last dimension."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: nn.Parameter, eps: float, math: Arithmetic) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.call = gain, eps, math
-        return kernels.normalize(x, gain, eps)
+        ctx.call = vector, bias, math
+        return matmul(x, vector[:, None]) + bias
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (x,), (gain, eps, math) = ctx.saved_tensors, ctx.call
-        grad_x, terms = kernels.normalize_backward(grad, x, gain, eps)
-        math.add_rows(gain, terms)
-        return grad_x, None, None, None
+        (x,), (vector, bias, math) = ctx.saved_tensors, ctx.call
+        math.add_rows(vector, grad * x)
+        math.add_rows(bias, grad)
+        return (grad * vector).to(x.dtype), None, None, None
+
+
+class Norm:
+    """RMSNorm over the last dimension. `sharers` neighbouring TP ranks all get the same rows."""
+
+    def __init__(
+        self, make: WeightMaker, math: Arithmetic, part: str, layer: int | None, sharers: int = 1
+    ) -> None:
+        self.param, self.math = make.of_model([make.spec.tensors[part, layer]], None).param, math
+        self.eps, self._offset = make.spec.norm_eps, make.spec.options.norm_offset
+        self.counted = slice(math.ranks.tp.rank() % sharers, None, sharers)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return apply(_Normalize, x, self)
+
+    @property
+    def gain(self) -> Tensor:
+        return self.param.float() + self._offset if self._offset else self.param
+
+
+class _Normalize(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, norm: Norm) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.norm = norm
+        return kernels.normalize(x, norm.gain, norm.eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (x,), norm = ctx.saved_tensors, ctx.norm
+        grad_x, terms = kernels.normalize_backward(grad, x, norm.gain, norm.eps)
+        if norm.param.requires_grad:
+            norm.math.add_rows(norm.param, terms[norm.counted])
+        return grad_x, None
 
 
 class Rotate(Function):

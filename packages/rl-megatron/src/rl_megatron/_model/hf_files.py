@@ -1,120 +1,85 @@
-"""Weights to and from Hugging Face's names and folders."""
+"""Filling a rank's parameters from the model's files, and from an adapter's."""
 
 import contextlib
-import json
-import math
-import shutil
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import zlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from rl_megatron._dist.agree import from_all, on_first_rank
-from rl_megatron._dist.ranks import Ranks
+from rl_megatron._errors import InputError
+from rl_megatron._families.adapter import modules_of, peft_prefixes
 from rl_megatron._families.spec import ModelSpec
-from rl_megatron._files import replace_folder, start_folder, writing
-from rl_megatron._model.weights import VALUE_HEAD, Weight
+from rl_megatron._families.tensors import AdapterSpec
+from rl_megatron._model.weights import Piece, Weight
 
-_SHARD_BYTES = 4 << 30
-_COPIED_FILES = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-)
+# From a file, a tensor's name there and a box of it, to its values.
+Read = Callable[[Path, str, Any], Tensor]
 
 
-def load_weights(weights: Sequence[Weight], spec: ModelSpec) -> None:
-    """Read this rank's boxes, and no more, from the memory-mapped files."""
+def load_weights(weights: Sequence[Weight], spec: ModelSpec, seed: int) -> None:
+    """Read this rank's boxes, and no more. Padding and a critic's head stay zero."""
     with contextlib.ExitStack() as stack:
-        files = {
-            path: stack.enter_context(safe_open(path, framework="pt"))
-            for path in set(spec.files.values())
-        }
+        opened = functools.cache(lambda path: stack.enter_context(safe_open(path, framework="pt")))
+
+        def read(path: Path, name: str, box: Any) -> Tensor:
+            values = opened(path).get_slice(name)[box]
+            if not values.is_floating_point() or values.itemsize < 2:
+                raise InputError(
+                    f"{path}: {name} is {values.dtype}; quantised weights are not read"
+                )
+            if not all(end.isfinite() for end in values.aminmax()):
+                raise InputError(f"{path}: {name} holds a value that is not finite")
+            return values
+
+        factors = _first_factors(spec, spec.adapter, seed, read) if spec.adapter else {}
         for weight in weights:
-            weight.param.detach().zero_()  # vocabulary padding and a critic's head stay so
-            for piece in weight.pieces:
-                if not piece.name.startswith(VALUE_HEAD) and all(piece.shape):
-                    stored = files[spec.files[piece.name]].get_slice(piece.name)
-                    piece.write(weight.param, stored[piece.box])
+            for piece in () if weight.is_borrowed else weight.pieces:
+                if piece.name in factors:
+                    piece.write(weight.param, factors[piece.name]()[piece.box])
+                elif piece.tensor.stored and all(piece.shape):
+                    piece.write(weight.param, _stored_box(piece, spec, read))
 
 
-def whole_tensors(
-    weights: Sequence[Weight], ranks: Ranks, dtype: torch.dtype, local: Callable[[Weight], Tensor]
-) -> Iterator[tuple[str, Tensor]]:
-    """Each whole tensor in turn, on every rank, assembled from `local(weight)` of its holders."""
-    held = {
-        piece.name: (weight, piece)
-        for weight in weights
-        if weight.is_counted_here(ranks)
-        for piece in weight.pieces
-    }
-    listed = from_all({name: piece.whole_shape for name, (_, piece) in held.items()})
-    for name, shape in sorted({item for shapes in listed for item in shapes.items()}):
-        whole = torch.zeros(shape, dtype=dtype, device=ranks.device)
-        if name in held:
-            weight, piece = held[name]
-            whole[piece.box] = piece.read(local(weight))
-        for group in (ranks.tp, ranks.pp):
-            if group.size() > 1:  # adding bytes to zeros keeps every bit
-                dist.all_reduce(whole.view(torch.uint8), group=group)
-        yield name, whole
+def _stored_box(piece: Piece, spec: ModelSpec, read: Read) -> Tensor:
+    tensor, box = piece.tensor, list(piece.box)
+    rows = box[tensor.row_dim]
+    box[tensor.row_dim] = slice(tensor.first_row + rows.start, tensor.first_row + rows.stop)
+    if tensor.is_stored_by_expert:
+        return torch.stack([read(spec.files[x], x, tuple(box[1:])) for x in tensor.stored[box[0]]])
+    return read(spec.files[tensor.stored[0]], tensor.stored[0], tuple(box))
 
 
-def whole_weights(weights: Sequence[Weight], ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
-    return whole_tensors(weights, ranks, weights[0].param.dtype, lambda weight: weight.param)
+def _first_factors(
+    spec: ModelSpec, adapter: AdapterSpec, seed: int, read: Read
+) -> dict[str, Callable[[], Tensor]]:
+    """How to get each whole A and B that does not start as zeros."""
 
+    def drawn(name: str, shape: tuple[int, ...]) -> Tensor:
+        """PEFT's distribution, from a generator that no layout touches."""
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
+        uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return (2 * uniform - 1) * shape[-1] ** -0.5
 
-def save_model(weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks, folder: Path) -> None:
-    """Write a folder that `transformers` loads. Rank 0 holds one file's tensors at a time."""
-    dtype = weights[0].param.dtype
-    staging = on_first_rank(lambda: start_folder(folder, "model"))
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in spec.shapes().items()}
-    files = _assign_files(sizes)
-    last_of_file = {file: name for name, file in files.items()}
-    pending: dict[str, Tensor] = {}
+    def stored_a(file: Path, prefix: str, shape: tuple[int, ...]) -> Tensor:
+        return read(file, f"{prefix}.lora_A.weight", slice(None)).view(shape)
 
-    def begin() -> None:
-        with writing(folder):
-            config = {**spec.config, "dtype": str(dtype).removeprefix("torch.")}
-            config.pop("torch_dtype", None)
-            (staging / "config.json").write_text(json.dumps(config, indent=2))
-            if len(last_of_file) > 1:
-                index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
-                (staging / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-            for name in _COPIED_FILES:
-                if (spec.folder / name).is_file():
-                    shutil.copyfile(spec.folder / name, staging / name)
+    def stored_b(file: Path, prefix: str, first: int, shape: tuple[int, ...]) -> Tensor:
+        rows = read(file, f"{prefix}.lora_B.weight", slice(first, first + shape[-2]))
+        return rows.view(*shape[1:], -1).movedim(2, 0) if len(shape) == 3 else rows
 
-    def write_pending() -> None:
-        with writing(folder):
-            save_file(pending, staging / files[next(iter(pending))], {"format": "pt"})
-        pending.clear()
-
-    on_first_rank(begin)
-    for name, tensor in whole_weights(weights, ranks):
-        if dist.get_rank() == 0:
-            pending[name] = tensor.cpu()
-        if last_of_file[files[name]] == name:
-            on_first_rank(write_pending)
-    on_first_rank(lambda: replace_folder(staging, folder, "model"))
-
-
-def _assign_files(sizes: dict[str, int]) -> dict[str, str]:
-    numbers, number, used = {}, 1, 0
-    for name in sorted(sizes):
-        if used and used + sizes[name] > _SHARD_BYTES:
-            number, used = number + 1, 0
-        numbers[name], used = number, used + sizes[name]
-    if number == 1:
-        return dict.fromkeys(numbers, "model.safetensors")
-    return {name: f"model-{at:05d}-of-{number:05d}.safetensors" for name, at in numbers.items()}
+    found: dict[str, Callable[[], Tensor]] = {}
+    modules, file = modules_of(spec), adapter.file
+    for module, prefix in peft_prefixes(spec, adapter).items():
+        row = 0
+        for a, b in map(adapter.factors, modules[module]):
+            found[a.name] = functools.partial(drawn, a.name, a.shape)
+            if file is not None:
+                found[a.name] = functools.partial(stored_a, file, prefix, a.shape)
+                found[b.name] = functools.partial(stored_b, file, prefix, row, b.shape)
+            row += b.shape[-2]
+    return found

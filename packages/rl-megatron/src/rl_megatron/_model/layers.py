@@ -1,158 +1,109 @@
 """The modules that Megatron's `GPTModel` is built from, in place of Transformer Engine's.
 
-Megatron passes hidden states as `[tokens, 1, width]`: a packed row is a batch of one.
+Megatron passes hidden states as `[tokens, 1, width]`: a packed row is a batch of one. Inside a
+layer there are only plain objects, as a module's call takes longer than a few tokens' kernel.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_megatron._dist.megatron import TransformerConfig
-from rl_megatron._model import functions
-from rl_megatron._model.arithmetic import Arithmetic, Chunks, Matrix
-from rl_megatron._model.functions import apply
+from rl_megatron._families.tensors import TensorSpec
+from rl_megatron._model.arithmetic import Arithmetic
+from rl_megatron._model.attention import Attention
+from rl_megatron._model.feed_forward import GatedMLP, Mixture
+from rl_megatron._model.functions import Lookup, Norm, Value, apply
+from rl_megatron._model.row import Row
+from rl_megatron._model.weights import VALUE_HEAD, WeightMaker
 
 
-@dataclass(frozen=True)
-class Row:
-    """What the layers need to know about one micro-batch's packed tokens.
-
-    The real tokens come first; filler brings the row to a multiple of TP. `angles` are
-    the real tokens' rotary cosines and sines. `attend` takes a layer's
-    number and the real tokens' queries, keys and values: it knows which keys each token sees.
-    """
-
-    attend: Callable[[int, Tensor, Tensor, Tensor], Tensor]
-    angles: Tensor
-    chunks: Chunks
+class _Block(NamedTuple):
+    norm_before: Norm | None
+    compute: Callable[[Tensor, Row], Tensor]
+    norm_after: Norm | None
 
 
-class Context:
-    """Shared by one model's layers, since Megatron passes a linear layer nothing but its input."""
-
-    row: Row
-
-    def __init__(self, math: Arithmetic, device: torch.device) -> None:
-        self.math, self.device = math, device
-
-
-class _Layer(nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
+class Layer(nn.Module):
+    def __init__(self, make: WeightMaker, math: Arithmetic, number: int, **_: Any) -> None:
         super().__init__()
-        self.context: Context = config.context
-        self._dtype, self._tp = config.params_dtype, config.tensor_model_parallel_size
+        spec, first = make.spec, len(make.weights)
+        self.number, self.layer_number = number, number + 1
+        self._scale = spec.options.residual_scale
 
-    def _zeros(self, *shape: int) -> nn.Parameter:
-        return nn.Parameter(torch.zeros(shape, dtype=self._dtype, device=self.context.device))
+        def norm(part: str) -> Norm | None:
+            return Norm(make, math, part, number) if (part, number) in spec.tensors else None
 
-    def _multiply(self, function: Any, x: Tensor, matrix: Matrix) -> Tensor:
-        math, chunks = self.context.math, self.context.row.chunks
-        return apply(function, x.squeeze(1), matrix.param, matrix, math, chunks)
+        feed_forward = Mixture if number in spec.expert_layers else GatedMLP
+        self._blocks = [
+            _Block(norm(f"{name}_norm"), kind(make, math, number), norm(f"after_{name}_norm"))
+            for name, kind in (("attention", Attention), ("mlp", feed_forward))
+        ]
+        self.held = nn.ParameterList(weight.param for weight in make.weights[first:])
+
+    def forward(
+        self, hidden_states: Tensor, packed_seq_params: Any, **_: Any
+    ) -> tuple[Tensor, None]:
+        return self.run(hidden_states.squeeze(1), packed_seq_params.row).unsqueeze(1), None
+
+    def run(self, hidden: Tensor, row: Row) -> Tensor:
+        """`hidden` is this TP rank's share of the tokens."""
+        for before, compute, after in self._blocks:
+            out = compute(hidden if before is None else before(hidden), row)
+            out = out if after is None else after(out)
+            hidden = hidden + (out if self._scale == 1 else out * self._scale)
+        return hidden
 
 
-class RMSNorm(_Layer):
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__(config)
-        self.eps, self.weight = eps, self._zeros(hidden_size)
-        # Each TP rank sees its own tokens or heads, so Megatron must add up their gradients.
-        vars(self.weight)["sequence_parallel"] = True
+class FinalNorm(nn.Module):
+    def __init__(self, make: WeightMaker, math: Arithmetic, **_: Any) -> None:
+        super().__init__()
+        self._norm = Norm(make, math, "final_norm", None)
+        self.weight = self._norm.param
 
     def forward(self, x: Tensor) -> Tensor:
-        return apply(functions.Normalize, x, self.weight, self.eps, self.context.math)
+        return self._norm(x)
 
 
-class QueryKeyValue(_Layer):
-    def __init__(
-        self, width: int, columns: int, *, config: TransformerConfig, bias: bool, **_: Any
-    ) -> None:
-        super().__init__(config)
-        self.weight = self._zeros(columns // self._tp, width)
-        self.bias = self._zeros(columns // self._tp) if bias else None
-
-    def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        out = self._multiply(functions.Expand, x, Matrix(self.weight))
-        if self.bias is not None:
-            out = apply(functions.AddBias, out, self.bias, self.context.math)
-        return out.unsqueeze(1), None
-
-
-class PackedAttention(_Layer):
-    """Rotary embedding, then the row's own attention."""
-
-    def __init__(self, config: TransformerConfig, layer_number: int, **_: Any) -> None:
-        super().__init__(config)
-        self._layer = layer_number - 1
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
-        row, filler = self.context.row, len(q) - len(self.context.row.angles)
-        q, k, v = (x.squeeze(1)[:-filler] if filler else x.squeeze(1) for x in (q, k, v))
-        q, k = (apply(functions.Rotate, x, row.angles) for x in (q, k))
-        out = row.attend(self._layer, q, k, v).flatten(1)
-        return (F.pad(out, (0, 0, 0, filler)) if filler else out).unsqueeze(1)
-
-
-class AttentionOutput(_Layer):
-    def __init__(self, columns: int, width: int, *, config: TransformerConfig, **_: Any) -> None:
-        super().__init__(config)
-        self.weight = self._zeros(width, columns // self._tp)
-
-    def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        return self._multiply(functions.Contract, x, Matrix(self.weight, 1)).unsqueeze(1), None
-
-
-class GatedMLP(_Layer):
-    def __init__(self, config: TransformerConfig, **_: Any) -> None:
-        super().__init__(config)
-        held = config.ffn_hidden_size // self._tp
-        self.gate_up = self._zeros(2 * held, config.hidden_size)
-        self.down = self._zeros(config.hidden_size, held)
-
-    def forward(self, x: Tensor, **_: Any) -> tuple[Tensor, None]:
-        wide = self._multiply(functions.Expand, x, Matrix(self.gate_up, parts=2))
-        out = self._multiply(functions.GatedContract, wide, Matrix(self.down, 1))
-        return out.unsqueeze(1), None
-
-
-class Embedding(_Layer):
-    """Takes over Megatron's vocabulary-parallel table, which its tied-weight code looks for."""
+class Embedding(nn.Module):
+    """Megatron passes on `position_ids` as they are, so that is how this gets its `Row`."""
 
     scatter_to_sequence_parallel = True  # tells GPTModel that the output is this rank's share
 
-    def __init__(self, config: TransformerConfig, word_embeddings: Any) -> None:
-        super().__init__(config)
-        self.word_embeddings = word_embeddings
+    def __init__(self, weight: nn.Parameter, scale: float, math: Arithmetic) -> None:
+        super().__init__()
+        self.weight, self._math = weight, math
+        self._scale = torch.tensor(scale, dtype=weight.dtype).item()
 
-    def forward(self, input_ids: Tensor, **_: Any) -> Tensor:
-        table, context = self.word_embeddings, self.context
-        rows = input_ids[0] - table.vocab_start_index
-        out = apply(functions.Lookup, table.weight, rows, context.math, context.row.chunks)
-        return out.unsqueeze(1)
+    def forward(self, input_ids: Tensor, position_ids: Row) -> Tensor:
+        rows = input_ids[0] - len(self.weight) * self._math.ranks.tp.rank()
+        out = apply(Lookup, self.weight, rows, self._math, position_ids.chunks or ())
+        out = (out if self._scale == 1 else out * self._scale).unsqueeze(1)
+        # After a frozen table too, autograd must run the layers' backward.
+        return out.requires_grad_() if torch.is_grad_enabled() else out
 
 
 class PolicyHead(nn.Module):
     """Hands on the hidden states: the loss applies the weight, so that no logits are stored."""
 
-    def __init__(self, weight: nn.Parameter | None) -> None:
+    def __init__(self, weight: nn.Parameter) -> None:
         super().__init__()
-        self.weight = weight  # None where this stage's embedding serves
+        self.weight = weight
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         return hidden, None
 
 
-class ValueHead(_Layer):
+class ValueHead(nn.Module):
     """A critic's last layer. It starts at zero, and each TP rank applies it to its own tokens."""
 
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__(config)
-        self.weight, self.bias = self._zeros(config.hidden_size), self._zeros(1)
-        for param in self.parameters():
-            vars(param)["sequence_parallel"] = True
+    def __init__(self, make: WeightMaker, math: Arithmetic) -> None:
+        super().__init__()
+        self._math = math
+        self.weight = make.added(TensorSpec(VALUE_HEAD + "weight", (make.spec.width,)), None).param
+        self.bias = make.added(TensorSpec(VALUE_HEAD + "bias", (1,)), None).param
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
-        values = apply(functions.Dot, hidden.squeeze(1), self.weight, self.context.math)
-        return apply(functions.AddBias, values, self.bias, self.context.math).unsqueeze(1), None
+        values = apply(Value, hidden.squeeze(1), self.weight, self.bias, self._math)
+        return values.unsqueeze(1), None

@@ -1,29 +1,41 @@
-"""How each Megatron parameter on a rank is made of parts of Hugging Face tensors."""
+"""This rank's parameters, and how each is made of parts of the model's tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families.spec import ModelSpec
+from rl_megatron._families.tensors import TensorSpec
 
 VALUE_HEAD = "value_head."
+# What ranks share out: TP a matrix's outputs or inputs, EP the experts. With None, each has all.
+Cut = Literal["outputs", "inputs", "experts"] | None
 
 
 @dataclass(frozen=True)
 class Piece:
-    """The box of the tensor `name` that this rank holds, and where it lies in the parameter.
+    """The box of a tensor that this rank holds, and where it lies in the parameter.
 
     The parameter's rows fall into `groups` equal groups, and the piece is `rows` of each.
     """
 
-    name: str
-    whole_shape: tuple[int, ...]
+    tensor: TensorSpec
     box: tuple[slice, ...]
     groups: int
     rows: slice
+
+    @property
+    def name(self) -> str:
+        return self.tensor.name
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,16 +50,19 @@ class Piece:
         view.copy_(values.reshape(view.shape))
 
     def _view(self, local: Tensor) -> Tensor:
-        return local.detach().unflatten(0, (self.groups, -1))[:, self.rows]
+        grouped = local if local.dim() == 3 else local.unflatten(0, (self.groups, -1))
+        return grouped.detach()[:, self.rows]
 
 
 @dataclass
 class Weight:
-    """A parameter. `split_dim` is None where every TP rank holds all of it."""
+    """A parameter. It is trained if it `requires_grad`."""
 
     param: nn.Parameter
     pieces: list[Piece]
-    split_dim: int | None
+    cut: Cut
+    replicas: dist.ProcessGroup  # the ranks that hold the same elements for other samples
+    is_borrowed: bool = False  # from another network, which loads it
     is_tied_across_stages: bool = False
     is_tied_copy: bool = False
     # The flat range of the summed gradient that this replica adds to the norm.
@@ -56,72 +71,68 @@ class Weight:
     @property
     def has_partial_gradient(self) -> bool:
         """Whether each TP rank computes only a part of the gradient."""
-        return self.split_dim is None
+        return self.cut is None
 
     def is_counted_here(self, ranks: Ranks) -> bool:
         """True on exactly one of the TP and PP ranks that hold the same elements."""
-        return not self.is_tied_copy and (self.split_dim is not None or ranks.tp.rank() == 0)
+        return not self.is_tied_copy and (self.cut is not None or ranks.tp.rank() == 0)
 
 
-def map_weights(stages: Sequence[Any], spec: ModelSpec, ranks: Ranks) -> list[Weight]:
-    """Every parameter of this rank's stages, in the same order on all its TP and DP peers."""
-    shapes = spec.shapes() | {
-        VALUE_HEAD + "weight": (spec.width,),
-        VALUE_HEAD + "bias": (1,),
-    }
-    groups = spec.kv_heads // ranks.tp.size()
-    embedding, output = spec.name("embedding"), spec.name("output")
+class WeightMaker:
+    """Makes a network's parameters, in the same order on all ranks of a stage.
 
-    def weight(param: nn.Parameter, dim: int | None, *names: str) -> Weight:
-        # Attention keeps the query, key and value rows of each key-value group together.
-        interleaved, pieces, row = groups if len(names) == 3 else 1, [], 0
-        for name in names:
-            box = [slice(0, size) for size in shapes[name]]
-            if dim is not None:
-                size = shapes[name][dim]
-                share = (
-                    spec.padded_vocab if name in (embedding, output) else size
-                ) // ranks.tp.size()
-                first = share * ranks.tp.rank()
-                box[dim] = slice(min(first, size), min(first + share, size))
-            rows = slice(row, row + (box[0].stop - box[0].start) // interleaved)
-            pieces.append(Piece(name, shapes[name], tuple(box), interleaved, rows))
-            row = rows.stop
-        return Weight(param, pieces, dim)
+    Args:
+        trains: Whether the network learns: its adapter if it has one, else all of it.
+        lender: Weights of the same model, of which the frozen ones are used rather than copied.
+    """
 
-    def stage_weights(stage: Any) -> Iterator[Weight]:
-        tied = stage.share_embeddings_and_output_weights
-        if stage.pre_process:
-            table = weight(stage.embedding.word_embeddings.weight, 0, embedding)
-            table.is_tied_across_stages = tied and not stage.post_process
-            yield table
-        for layer in stage.decoder.layers:
-            for param, dim, parts in _layer_parameters(layer):
-                yield weight(param, dim, *(spec.name(x, layer.layer_number - 1) for x in parts))
-        if not stage.post_process:
-            return
-        yield weight(stage.decoder.final_layernorm.weight, None, spec.name("final_norm"))
-        head = dict(stage.output_layer.named_parameters())
-        if "bias" in head:
-            yield from (weight(param, None, VALUE_HEAD + name) for name, param in head.items())
-        elif head:
-            table = weight(head["weight"], 0, embedding if tied else output)
-            table.is_tied_across_stages = table.is_tied_copy = tied
-            yield table
+    def __init__(
+        self,
+        spec: ModelSpec,
+        ranks: Ranks,
+        dtype: torch.dtype,
+        trains: bool,
+        lender: Sequence[Weight],
+    ) -> None:
+        self.spec, self._ranks, self._dtype, self._trains = spec, ranks, dtype, trains
+        self.weights: list[Weight] = []
+        self._lent = {w.pieces[0].name: w.param for w in lender if not w.param.requires_grad}
+        # A new adapter adds zero, so a frozen network needs none.
+        self.adapter = spec.adapter if spec.adapter and (trains or spec.adapter.file) else None
 
-    return [found for stage in stages for found in stage_weights(stage)]
+    def of_model(self, tensors: Sequence[TensorSpec], cut: Cut, slabs: int = 1) -> Weight:
+        """Tensors of the model's files, stacked in each of `slabs` runs of rows."""
+        return self._make(tensors, cut, slabs, self._trains and self.adapter is None)
 
+    def table(self, part: str) -> Weight:
+        """The embedding or the output layer, whose last share may end in padding."""
+        tensor, tp = self.spec.tensors[part, None], self._ranks.tp.size()
+        trains = self._trains and self.adapter is None
+        return self._make([tensor], "outputs", 1, trains, self.spec.padded_vocab(tp) // tp)
 
-def _layer_parameters(layer: Any) -> Iterator[tuple[nn.Parameter, int | None, list[str]]]:
-    attention = layer.self_attention
-    yield layer.input_layernorm.weight, None, ["attention_norm"]
-    yield attention.linear_qkv.weight, 0, ["query", "key", "value"]
-    if attention.linear_qkv.bias is not None:
-        yield attention.linear_qkv.bias, 0, ["query_bias", "key_bias", "value_bias"]
-    if attention.q_layernorm is not None:
-        yield attention.q_layernorm.weight, None, ["query_norm"]
-        yield attention.k_layernorm.weight, None, ["key_norm"]
-    yield attention.linear_proj.weight, 1, ["attention_output"]
-    yield layer.pre_mlp_layernorm.weight, None, ["mlp_norm"]
-    yield layer.mlp.gate_up, 0, ["gate", "up"]
-    yield layer.mlp.down, 1, ["down"]
+    def added(self, tensor: TensorSpec, cut: Cut) -> Weight:
+        """A part of an adapter, or of a critic's head."""
+        return self._make([tensor], cut, 1, self._trains)
+
+    def _make(
+        self, tensors: Sequence[TensorSpec], cut: Cut, slabs: int, trains: bool, rows: int = 0
+    ) -> Weight:
+        ranks, dim = self._ranks, int(cut == "inputs")
+        group, pieces, row = ranks.ep if cut == "experts" else ranks.tp, [], 0
+        for tensor in tensors:
+            box, size = [slice(0, size) for size in tensor.shape], tensor.shape[dim]
+            if cut is not None:
+                share = rows or size // group.size()
+                box[dim] = slice(*(min(share * (group.rank() + at), size) for at in (0, 1)))
+            shape = [side.stop - side.start for side in box]
+            held = slice(row, row + shape[tensor.row_dim] // slabs)
+            pieces.append(Piece(tensor, tuple(box), slabs, held))
+            row = held.stop
+        shape[tensors[0].row_dim] = rows or row * slabs
+        param = borrowed = self._lent.get(tensors[0].name)
+        if param is None:
+            param = nn.Parameter(torch.zeros(shape, dtype=self._dtype, device=ranks.device), trains)
+            vars(param)["allreduce"] = cut != "experts"  # else Megatron takes the experts' groups
+        replicas = ranks.expert_replicas if cut == "experts" else ranks.replicas
+        self.weights.append(Weight(param, pieces, cut, replicas, borrowed is not None))
+        return self.weights[-1]

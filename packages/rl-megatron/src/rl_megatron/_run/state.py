@@ -12,17 +12,17 @@ from torch import Tensor
 from rl_megatron._dist.agree import merge_disjoint
 from rl_megatron._learner.network import TrainedNetwork
 from rl_megatron._learner.optimizer import STATE, Shard
-from rl_megatron._model.hf_files import whole_tensors
+from rl_megatron._model.gather import whole_tensors
 from rl_megatron._run.boxes import Box, StoredBoxes
 
 
 def copy_state(networks: Mapping[str, TrainedNetwork]) -> Iterator[tuple[str, Box]]:
     """Copies on the host of the boxes that this rank is to write. All ranks read to the end."""
     for name, network in networks.items():
-        replicas = network.ranks.replicas
         for number, shard in enumerate(network.optimizer.shards):
             if not shard.weight.is_counted_here(network.ranks):
                 continue
+            replicas = shard.weight.replicas
             for turn, state in enumerate(STATE, number * len(STATE)):
                 local = _local_state(network, shard, state)
                 if turn % replicas.size() != replicas.rank():
@@ -67,4 +67,4 @@ def _local_state(network: TrainedNetwork, shard: Shard, state: str) -> Tensor:
         return held.view(param.shape)
     whole = held.new_zeros(param.numel())
     whole[shard.span] = held
-    return merge_disjoint(whole, network.ranks.replicas).view(param.shape)
+    return merge_disjoint(whole, shard.weight.replicas).view(param.shape)

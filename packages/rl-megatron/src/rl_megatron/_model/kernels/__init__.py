@@ -5,6 +5,7 @@ float32 or bfloat16; the arithmetic is float32. Nothing here is seen by autograd
 """
 
 import functools
+import math
 from types import ModuleType
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from torch import Tensor
 
 # Elements in one of `squares`' sums: that many squares below 2**50 fit an int64.
 SQUARES_BLOCK = 4096
+# Both SiLU and GELU's tanh form are `x * sigmoid(x * (slope + bend * x**2))`.
+_CURVES = {"silu": (1.0, 0.0), "gelu": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
 
 
 class AdamStep(NamedTuple):
@@ -57,20 +60,41 @@ def normalize_backward(grad: Tensor, x: Tensor, gain: Tensor, eps: float) -> tup
     return grad_x, terms
 
 
-def swiglu(x: Tensor) -> Tensor:
-    """`silu(gate) * up`, from rows of the gate followed by the up projection."""
+def gate(x: Tensor, activation: str) -> Tensor:
+    """`activation(gate) * up`, from rows of the gate followed by the up projection."""
     rows, width = x.shape
     out = x.new_empty(rows, width // 2)
-    _kernels(x.device).run("swiglu", rows, (x.contiguous(), out), width // 2)
+    _kernels(x.device).run("gate", rows, (x.contiguous(), out), width // 2, *_CURVES[activation])
     return out
 
 
-def swiglu_backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradient of `x`, and `swiglu(x)` again."""
+def gate_backward(grad: Tensor, x: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """The gradient of `x`, and `gate(x)` again."""
     x, grad = x.contiguous(), grad.contiguous()
     grad_x, out = torch.empty_like(x), torch.empty_like(grad)
-    _kernels(x.device).run("swiglu_backward", len(x), (x, grad, grad_x, out), grad.shape[1])
+    numbers = grad.shape[1], *_CURVES[activation]
+    _kernels(x.device).run("gate_backward", len(x), (x, grad, grad_x, out), *numbers)
     return grad_x, out
+
+
+def combine(rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
+    """Each token's sum of `weights[token, j] * rows[places[token, j]]`, in the order of j."""
+    (tokens, count), width = places.shape, rows.shape[1]
+    out = rows.new_empty(tokens, width)
+    tensors = rows.contiguous(), weights.contiguous(), places, out
+    _kernels(rows.device).run("combine", tokens, tensors, width, count)
+    return out
+
+
+def combine_backward(
+    grad: Tensor, rows: Tensor, weights: Tensor, places: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `rows` and `weights`. Every row has one place."""
+    rows, weights = rows.contiguous(), weights.contiguous()
+    grads = torch.empty_like(rows), torch.empty_like(weights)
+    tensors, numbers = (rows, weights, places, grad.contiguous()), (rows.shape[1], places.shape[1])
+    _kernels(rows.device).run("combine_backward", len(places), (*tensors, *grads), *numbers)
+    return grads
 
 
 def rotate(x: Tensor, angles: Tensor, direction: float = 1.0) -> Tensor:

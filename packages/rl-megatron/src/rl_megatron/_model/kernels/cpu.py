@@ -157,7 +157,9 @@ def normalize_backward(
 
 
 @_kernel
-def swiglu(first: int, end: int, xs: ndarray, outs: ndarray, width: int) -> None:
+def gate(
+    first: int, end: int, xs: ndarray, outs: ndarray, width: int, slope: float, bend: float
+) -> None:
     for row in range(first, end):
         gates, ups, out = (
             _row(xs, 2 * row, width),
@@ -165,25 +167,59 @@ def swiglu(first: int, end: int, xs: ndarray, outs: ndarray, width: int) -> None
             _row(outs, row, width),
         )
         for i in range(width):
-            gate = _wide(gates[i])
-            out[i] = _narrow(gate * _sigmoid(gate) * _wide(ups[i]), out)
+            x = _wide(gates[i])
+            sigmoid = _sigmoid(x * (float32(slope) + float32(bend) * x * x))
+            out[i] = _narrow(x * sigmoid * _wide(ups[i]), out)
 
 
 @_kernel
-def swiglu_backward(
-    first: int, end: int, xs: ndarray, grads: ndarray, grad_xs: ndarray, outs: ndarray, width: int
-) -> None:
+def gate_backward(
+    first: int, end: int, xs: ndarray, grads: ndarray, grad_xs: ndarray, outs: ndarray, width: int,
+    slope: float, bend: float,
+) -> None:  # fmt: skip
     for row in range(first, end):
         gates, ups = _row(xs, 2 * row, width), _row(xs, 2 * row + 1, width)
         grad_gate, grad_up = _row(grad_xs, 2 * row, width), _row(grad_xs, 2 * row + 1, width)
         given, out = _row(grads, row, width), _row(outs, row, width)
         for i in range(width):
-            gate, up, grad = _wide(gates[i]), _wide(ups[i]), _wide(given[i])
-            sigmoid = _sigmoid(gate)
-            silu = gate * sigmoid
-            grad_gate[i] = _narrow(((float32(1) - sigmoid) * silu + sigmoid) * up * grad, out)
-            grad_up[i] = _narrow(silu * grad, out)
-            out[i] = _narrow(silu * up, out)
+            x, up, grad = _wide(gates[i]), _wide(ups[i]), _wide(given[i])
+            curve = float32(bend) * x * x
+            sigmoid = _sigmoid(x * (float32(slope) + curve))
+            active, steepness = x * sigmoid, float32(slope) + float32(3) * curve
+            rise = (float32(1) - sigmoid) * active * steepness + sigmoid
+            grad_gate[i] = _narrow(rise * up * grad, out)
+            grad_up[i] = _narrow(active * grad, out)
+            out[i] = _narrow(active * up, out)
+
+
+@_kernel
+def combine(
+    first: int, end: int, rows: ndarray, weights: ndarray, places: ndarray, outs: ndarray,
+    width: int, count: int,
+) -> None:  # fmt: skip
+    total = np.empty(width, float32)
+    for token in range(first, end):
+        for i in range(width):
+            total[i] = 0
+        for at in range(token * count, (token + 1) * count):
+            row, weight = _row(rows, places[at], width), weights[at]
+            for i in range(width):
+                total[i] += _wide(row[i]) * weight
+        out = _row(outs, token, width)
+        for i in range(width):
+            out[i] = _narrow(total[i], out)
+
+
+@_kernel
+def combine_backward(
+    first: int, end: int, rows: ndarray, weights: ndarray, places: ndarray, grads: ndarray,
+    grad_rows: ndarray, grad_weights: ndarray, width: int, count: int,
+) -> None:  # fmt: skip
+    for at in range(first * count, end * count):
+        grad, out = _row(grads, at // count, width), _row(grad_rows, places[at], width)
+        grad_weights[at], weight = _dot(grad, _row(rows, places[at], width)), weights[at]
+        for i in range(width):
+            out[i] = _narrow(_wide(grad[i]) * weight, out)
 
 
 @_kernel

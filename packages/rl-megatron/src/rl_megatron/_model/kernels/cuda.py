@@ -16,7 +16,7 @@ def run(name: str, rows: int, tensors: tuple[Tensor, ...], *numbers: Any) -> Non
     if rows == 0:
         return
     grid: tuple[int, ...] = (rows,)
-    if name in ("normalize", "normalize_backward"):
+    if name in ("normalize", "normalize_backward", "combine_backward"):
         block = triton.next_power_of_2(numbers[0])
     elif name == "squares":
         block = kernels.SQUARES_BLOCK
@@ -87,27 +87,60 @@ def normalize_backward(
 
 
 @triton.jit
-def swiglu(xs: tl.tensor, outs: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row, mask = tl.program_id(0).to(tl.int64) * width, columns < width
-    gate, up = _load(xs + 2 * row + columns, mask), _load(xs + 2 * row + width + columns, mask)
-    _store(outs + row + columns, gate * tl.sigmoid(gate) * up, mask)
-
-
-@triton.jit
-def swiglu_backward(
-    xs: tl.tensor, grads: tl.tensor, grad_xs: tl.tensor, outs: tl.tensor, width: tl.tensor,
+def gate(
+    xs: tl.tensor, outs: tl.tensor, width: tl.tensor, slope: tl.tensor, bend: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row, mask = tl.program_id(0).to(tl.int64) * width, columns < width
+    x, up = _load(xs + 2 * row + columns, mask), _load(xs + 2 * row + width + columns, mask)
+    _store(outs + row + columns, x * tl.sigmoid(x * (slope + bend * x * x)) * up, mask)
+
+
+@triton.jit
+def gate_backward(
+    xs: tl.tensor, grads: tl.tensor, grad_xs: tl.tensor, outs: tl.tensor, width: tl.tensor,
+    slope: tl.tensor, bend: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, mask = tl.program_id(0).to(tl.int64) * width, columns < width
     gates = 2 * row + columns
-    gate, up = _load(xs + gates, mask), _load(xs + gates + width, mask)
-    grad, sigmoid = _load(grads + row + columns, mask), tl.sigmoid(gate)
-    silu = gate * sigmoid
-    _store(grad_xs + gates, ((1 - sigmoid) * silu + sigmoid) * up * grad, mask)
-    _store(grad_xs + gates + width, silu * grad, mask)
-    _store(outs + row + columns, silu * up, mask)
+    x, up = _load(xs + gates, mask), _load(xs + gates + width, mask)
+    grad, curve = _load(grads + row + columns, mask), bend * x * x
+    sigmoid = tl.sigmoid(x * (slope + curve))
+    active = x * sigmoid
+    rise = (1 - sigmoid) * active * (slope + 3 * curve) + sigmoid
+    _store(grad_xs + gates, rise * up * grad, mask)
+    _store(grad_xs + gates + width, active * grad, mask)
+    _store(outs + row + columns, active * up, mask)
+
+
+@triton.jit
+def combine(
+    rows: tl.tensor, weights: tl.tensor, places: tl.tensor, outs: tl.tensor, width: tl.tensor,
+    count: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask, total = columns < width, tl.zeros((BLOCK,), tl.float32)
+    for slot in range(count):
+        row = _load(rows + tl.load(places + token * count + slot) * width + columns, mask)
+        total += row * tl.load(weights + token * count + slot)
+    _store(outs + token * width + columns, total, mask)
+
+
+@triton.jit
+def combine_backward(
+    rows: tl.tensor, weights: tl.tensor, places: tl.tensor, grads: tl.tensor, grad_rows: tl.tensor,
+    grad_weights: tl.tensor, width: tl.tensor, count: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    mask = columns < width
+    grad = _load(grads + token * width + columns, mask)
+    for slot in range(count):
+        choice = token * count + slot
+        at = tl.load(places + choice) * width + columns
+        tl.store(grad_weights + choice, tl.sum(grad * _load(rows + at, mask)))
+        _store(grad_rows + at, grad * tl.load(weights + choice), mask)
 
 
 @triton.jit
@@ -154,5 +187,8 @@ def squares(
 
 KERNELS = {
     kernel.__name__: kernel
-    for kernel in (normalize, normalize_backward, swiglu, swiglu_backward, rotate, adam, squares)
+    for kernel in (
+        *(normalize, normalize_backward, gate, gate_backward, combine, combine_backward),
+        *(rotate, adam, squares),
+    )
 }

@@ -1,0 +1,23 @@
+"""Gemma 3, for text: a norm on both sides of each block, GELU, and mostly sliding windows."""
+
+from rl_megatron._families.built_in import qwen3
+from rl_megatron._families.family import LAYER, Family
+
+FAMILY = Family(
+    "gemma3_text",
+    "Gemma3ForCausalLM",
+    names={
+        **qwen3.FAMILY.names,
+        "activation": "hidden_activation",
+        "after_attention_norm": LAYER + "post_attention_layernorm.weight",
+        "mlp_norm": LAYER + "pre_feedforward_layernorm.weight",
+        "after_mlp_norm": LAYER + "post_feedforward_layernorm.weight",
+    },
+    only={"attn_logit_softcapping": (), "use_bidirectional_attention": (False,)},
+    options=lambda config: {
+        "embedding_scale": config.hidden_size**0.5,
+        "attention_scale": config.query_pre_attn_scalar**-0.5,
+        "logit_cap": config.final_logit_softcapping,
+        "norm_offset": 1.0,
+    },
+)

@@ -1,0 +1,101 @@
+"""Bringing tokens to their experts, on whichever EP rank those are, and their outputs back."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import Function
+
+from rl_megatron._model import kernels
+from rl_megatron._model.exchange import exchange
+from rl_megatron._model.functions import apply
+from rl_megatron._model.matrices import Groups
+from rl_megatron._model.row import Row
+
+
+class Dispatch:
+    """An expert gets its rows by sender and then by token, so each chunk's lie together.
+
+    Only with EP does the host wait for the device, to learn how many rows each rank gets.
+    """
+
+    def __init__(self, chosen: Tensor, experts: int, row: Row) -> None:
+        self._ep, size = row.ranks.ep, row.ranks.ep.size()
+        order = chosen.flatten().argsort(stable=True)
+        self._tokens, self._places = order // chosen.shape[1], _inverse(order).view_as(chosen)
+        keys, chunks = chosen, 1
+        if (numbers := row.share.chunk_numbers) is not None:
+            keys, chunks = chosen * numbers[1] + numbers[0][:, None], numbers[1]
+        counts = chosen.new_zeros(experts * chunks)
+        counts.index_add_(0, keys.flatten(), torch.ones_like(order))
+        counts = counts.view(size, experts // size, chunks)
+        if size > 1:
+            sent, counts = counts, torch.empty_like(counts)
+            dist.all_to_all_single(counts, sent, group=self._ep)
+            self._sent, self._received = torch.stack([sent, counts]).sum((2, 3)).tolist()
+            runs = torch.arange(experts, device=chosen.device) % (experts // size)
+            owners = runs.repeat_interleave(
+                counts.sum(2).flatten(), output_size=sum(self._received)
+            )
+            self._by_expert = owners.argsort(stable=True)
+            self._by_sender = _inverse(self._by_expert)
+        terms = F.pad(counts.transpose(0, 1).flatten().cumsum(0), (1, 0))
+        bounds = terms[:: size * chunks]
+        self.groups = Groups(bounds, bounds if numbers is None else terms)
+
+    def send(self, x: Tensor) -> Tensor:
+        """From this rank's tokens to its experts' rows."""
+        rows = apply(_Spread, x, self._tokens, self._places)
+        if self._ep.size() == 1:
+            return rows
+        rows = exchange(rows, self._sent, self._received, self._ep)
+        return apply(_Reorder, rows, self._by_expert, self._by_sender)
+
+    def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """Each token's weighted sum of its experts' outputs, added in the experts' order."""
+        if self._ep.size() > 1:
+            rows = apply(_Reorder, rows, self._by_sender, self._by_expert)
+            rows = exchange(rows, self._received, self._sent, self._ep)
+        return apply(_Combine, rows, weights, self._places)
+
+
+def _inverse(order: Tensor) -> Tensor:
+    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+
+
+class _Spread(Function):
+    """`x[tokens]`, whose backward adds in a fixed order."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        ctx.places = places
+        return x.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        ones = torch.ones_like(ctx.places, dtype=torch.float32)
+        return kernels.combine(grad, ones, ctx.places), None, None
+
+
+class _Reorder(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return x.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, ctx.inverse), None, None
+
+
+class _Combine(Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weights, places)
+        return kernels.combine(rows, weights, places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *kernels.combine_backward(grad, *ctx.saved_tensors), None

@@ -1,0 +1,67 @@
+"""Moving rows and columns between ranks, with gradients that move back."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import Function
+
+from rl_megatron._model.arithmetic import Arithmetic
+
+
+def exchange(x: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+    """Send each rank of the group its number of the next rows."""
+    return _Exchange.apply(x, sent, received, group)
+
+
+class _Exchange(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+        ctx.back = received, sent, group
+        out = x.new_empty(sum(received), *x.shape[1:])
+        dist.all_to_all_single(out, x.contiguous(), received, sent, group)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return exchange(grad, *ctx.back), None, None, None
+
+
+class Widen(Function):
+    """Joins the columns of each run of `sharers` TP ranks, on all of them.
+
+    Unless `is_partial`, they go on to compute the same, so each has the whole gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, math: Arithmetic, sharers: int, is_partial: bool) -> Tensor:
+        ctx.call = math, sharers, is_partial
+        return _of_sharers(x, math, sharers).movedim(0, 1).flatten(1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        math, sharers, is_partial = ctx.call
+        grad = _of_sharers(grad, math, sharers).sum(0) if is_partial else grad
+        return _own_columns(grad, math, sharers), None, None, None
+
+
+class Narrow(Function):
+    """Undoes `Widen`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, math: Arithmetic, sharers: int) -> Tensor:
+        ctx.call = math, sharers
+        return _own_columns(x, math, sharers)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _of_sharers(grad, *ctx.call).movedim(0, 1).flatten(1), None, None
+
+
+def _of_sharers(x: Tensor, math: Arithmetic, sharers: int) -> Tensor:
+    first = math.ranks.tp.rank() // sharers * sharers
+    return math.gather_tokens(x[None])[first : first + sharers]
+
+
+def _own_columns(x: Tensor, math: Arithmetic, sharers: int) -> Tensor:
+    return x.chunk(sharers, 1)[math.ranks.tp.rank() % sharers].clone()

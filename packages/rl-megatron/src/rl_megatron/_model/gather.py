@@ -1,0 +1,74 @@
+"""Whole tensors from the ranks' parts. Every rank takes part, and reads to the end."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rl_detcollective import grouped_matmul
+from rl_megatron._dist.agree import from_all
+from rl_megatron._dist.ranks import Ranks
+from rl_megatron._families.spec import ModelSpec
+from rl_megatron._families.tensors import TensorSpec
+from rl_megatron._model.weights import Weight
+
+
+def whole_tensors(
+    weights: Sequence[Weight], ranks: Ranks, dtype: torch.dtype, local: Callable[[Weight], Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Our tensors in the order of their names, assembled from `local(weight)` of their holders."""
+    held = {
+        piece.name: (weight, piece)
+        for weight in weights
+        if weight.is_counted_here(ranks)
+        for piece in weight.pieces
+    }
+    listed = from_all({name: piece.whole_shape for name, (_, piece) in held.items()})
+    for name, shape in sorted({item for shapes in listed for item in shapes.items()}):
+        whole = torch.zeros(shape, dtype=dtype, device=ranks.device)
+        if name in held:
+            weight, piece = held[name]
+            whole[piece.box] = piece.read(local(weight))
+        for group in (ranks.ep if len(shape) == 3 else ranks.tp, ranks.pp):
+            if group.size() > 1:  # adding bytes to zeros keeps every bit
+                dist.all_reduce(whole.view(torch.uint8), group=group)
+        yield name, whole
+
+
+def added_tensors(weights: Sequence[Weight], ranks: Ranks) -> dict[str, Tensor]:
+    """Those that are not in the model's files: an adapter, and a critic's head."""
+    added = [weight for weight in weights if not weight.pieces[0].tensor.stored]
+    return dict(whole_tensors(added, ranks, weights[0].param.dtype, lambda weight: weight.param))
+
+
+def stored_tensors(
+    weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors as the model's files have them, with any adapter merged in."""
+    added, specs = added_tensors(weights, ranks), {x.name: x for x in spec.tensors.values()}
+    own = [weight for weight in weights if weight.pieces[0].tensor.stored]
+    fused: dict[int, Tensor] = {}  # parts of one tensor, which come one after the other
+    for name, values in whole_tensors(own, ranks, weights[0].param.dtype, lambda x: x.param):
+        tensor = specs[name]
+        fused[tensor.first_row] = _merged(values, tensor, spec, added)
+        if sum(map(Tensor.numel, fused.values())) == tensor.stored_size:
+            parts = [fused.pop(row) for row in sorted(fused)]
+            whole = torch.cat(parts, tensor.row_dim) if len(parts) > 1 else parts[0]
+            each = map(torch.clone, whole) if tensor.is_stored_by_expert else [whole]
+            yield from zip(tensor.stored, each, strict=True)
+    yield from (item for item in added.items() if ".lora_" not in item[0])
+
+
+def _merged(
+    values: Tensor, tensor: TensorSpec, spec: ModelSpec, added: dict[str, Tensor]
+) -> Tensor:
+    if spec.adapter is None or tensor.module not in spec.adapter.modules:
+        return values
+    a, b = (added.get(factor.name) for factor in spec.adapter.factors(tensor))
+    if a is None or b is None:  # a frozen network leaves out an adapter that is still new
+        return values
+    a = a.view(-1, *a.shape[-2:])
+    bounds = torch.arange(len(a) + 1, device=a.device) * b.shape[-2]
+    change = grouped_matmul(b.flatten(0, -2), a, bounds).view(values.shape)
+    return change.mul_(spec.adapter.scale).add_(values).to(values.dtype)

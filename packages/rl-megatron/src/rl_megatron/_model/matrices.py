@@ -1,0 +1,113 @@
+"""A weight's product with some tokens, for each way in which ranks share out a weight.
+
+Between layers each TP rank holds an equal share of the tokens (sequence parallelism).
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rl_detcollective import grouped_matmul, matmul
+from rl_megatron._model.arithmetic import Arithmetic
+from rl_megatron._model.row import Row
+from rl_megatron._model.weights import Weight
+
+# Takes the product's input, and adds to the weight's gradient.
+Accumulate = Callable[[Tensor], None]
+
+
+class Groups(NamedTuple):
+    """Rows sorted by expert: the edges of each expert's, and of each of its gradient's terms."""
+
+    bounds: Tensor
+    term_bounds: Tensor
+
+
+class Matrix:
+    """Every TP rank holds all of it, and applies it to its own tokens."""
+
+    def __init__(self, weight: Weight, math: Arithmetic) -> None:
+        self.weight, self.param, self.math = weight, weight.param, math
+
+    def forward(self, x: Tensor, row: Any) -> Tensor:
+        return _as_dtype(self.math.product(x, self.param.T), x.dtype)
+
+    def backward(self, grad: Tensor, row: Any) -> tuple[Tensor, Accumulate]:
+        """The input's gradient. The input itself is asked for later, so it can be recomputed."""
+
+        def accumulate(x: Tensor) -> None:
+            self.math.add_outer(
+                self.param, row.share.take(grad), row.share.take(x), row.share.chunks
+            )
+
+        return _as_dtype(self.math.product(grad, self.param), grad.dtype), accumulate
+
+
+class RouterMatrix(Matrix):
+    """Takes the tokens of `row.share`. Its logits are float32, and the same in any batch."""
+
+    def forward(self, x: Tensor, row: Row) -> Tensor:
+        return matmul(x, self.param.T)
+
+    def backward(self, grad: Tensor, row: Row) -> tuple[Tensor, Accumulate]:
+        def accumulate(x: Tensor) -> None:
+            self.math.add_outer(self.param, grad, x.float(), row.share.chunks)
+
+        return matmul(grad, self.param).to(self.param.dtype), accumulate
+
+
+class ColumnMatrix(Matrix):
+    """Column-parallel: a share of the tokens in, all tokens and a share of the columns out.
+
+    `parts` is 2 where the gate and up projections are stacked.
+    """
+
+    def __init__(self, weight: Weight, math: Arithmetic, parts: int = 1) -> None:
+        super().__init__(weight, math)
+        self._parts = parts
+
+    def forward(self, x: Tensor, row: Row) -> Tensor:
+        return _as_dtype(self.math.product(self.math.gather_tokens(x), self.param.T), x.dtype)
+
+    def backward(self, grad: Tensor, row: Row) -> tuple[Tensor, Accumulate]:
+        math = self.math
+
+        def accumulate(x: Tensor) -> None:
+            math.add_outer(self.param, grad, math.gather_tokens(x), row.chunks or ())
+
+        partial = math.product(grad, self.param, self._parts)
+        return _as_dtype(math.scatter_tokens(partial), grad.dtype), accumulate
+
+
+class RowMatrix(Matrix):
+    """Row-parallel: all tokens and a share of the columns in, a share of the tokens out."""
+
+    def forward(self, x: Tensor, row: Row) -> Tensor:
+        return _as_dtype(self.math.scatter_tokens(self.math.product(x, self.param.T, 1)), x.dtype)
+
+    def backward(self, grad: Tensor, row: Row) -> tuple[Tensor, Accumulate]:
+        math, grad = self.math, self.math.gather_tokens(grad)
+
+        def accumulate(x: Tensor) -> None:
+            math.add_outer(self.param, grad, x, row.chunks or ())
+
+        return _as_dtype(math.product(grad, self.param), grad.dtype), accumulate
+
+
+class ExpertMatrices(Matrix):
+    """This rank's experts, each whole, in one grouped product."""
+
+    def forward(self, x: Tensor, groups: Groups) -> Tensor:
+        return _as_dtype(grouped_matmul(x, self.param.mT, groups.bounds), x.dtype)
+
+    def backward(self, grad: Tensor, groups: Groups) -> tuple[Tensor, Accumulate]:
+        def accumulate(x: Tensor) -> None:
+            self.math.add_groups(self.param, grad, x, groups.term_bounds)
+
+        return _as_dtype(grouped_matmul(grad, self.param, groups.bounds), grad.dtype), accumulate
+
+
+def _as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)

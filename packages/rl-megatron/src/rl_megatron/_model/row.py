@@ -1,0 +1,106 @@
+"""What the layers need to know about the packed tokens that they are given."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from rl_megatron._dist.ranks import Ranks
+from rl_megatron._model.arithmetic import Chunks
+from rl_megatron._model.exchange import exchange
+
+
+@dataclass(frozen=True)
+class Row:
+    """One micro-batch, or one step of the sampler. Filler brings it to a multiple of TP.
+
+    Attributes:
+        tokens: How many are real. They come first.
+        attend: Takes a layer's number, the real tokens' queries, keys and values, and `window` and
+            `scale`. It knows which keys each token sees.
+        angles: For each layer, the real tokens' rotary cosines and sines, unless it has none.
+        chunks: `None` unless a gradient is to be summed in exact mode.
+        routed: The experts to replay, `[tokens, expert layers, top k]`; -1 where there are none.
+        uses: Where the experts' load is counted, the number of samples that have each token.
+        pull: The balancing loss's gradient for the routers' probabilities, of one use of a token.
+        loads: Each expert layer leaves here its experts' counts of this rank's tokens.
+    """
+
+    ranks: Ranks
+    tokens: int
+    attend: Callable[..., Tensor]
+    angles: Sequence[Tensor | None]
+    chunks: Chunks | None = None
+    routed: Tensor | None = None
+    uses: Tensor | None = None
+    pull: Tensor | None = None
+    loads: dict[int, Tensor] = field(default_factory=dict)
+
+    @functools.cached_property
+    def share(self) -> "Share":
+        return Share(self.tokens, self.chunks, self.ranks)
+
+
+class Share:
+    """The real tokens for which this TP rank applies a weight that TP does not cut.
+
+    Between layers each rank holds equally many. That would cut a chunk, and so a term of the
+    weight's gradient, so in exact mode the shares' edges move to those of chunks.
+
+    Attributes:
+        rows: Which of the row's tokens.
+        chunks: The chunks among them, counted from the first.
+    """
+
+    def __init__(self, tokens: int, chunks: Chunks | None, ranks: Ranks) -> None:
+        self._ranks, size, rank = ranks, ranks.tp.size(), ranks.tp.rank()
+        self._held = max(1, -(-tokens // size))
+        even = edges = [min(tokens, self._held * at) for at in range(size + 1)]
+        if chunks:
+            ends = [0, *(chunk.stop for chunk in chunks)]
+            edges = [ends[bisect.bisect_left(ends, edge)] for edge in even]
+        self.rows = slice(edges[rank], edges[rank + 1])
+        self.chunks = [
+            slice(chunk.start - edges[rank], chunk.stop - edges[rank])
+            for chunk in chunks or ()
+            if edges[rank] <= chunk.start < edges[rank + 1]
+        ]
+        self._real, self._moves = even[rank + 1] - even[rank], edges != even
+        self._sent, self._received = _overlaps(even, rank, edges), _overlaps(edges, rank, even)
+        self._has_chunks = chunks is not None
+
+    def take(self, x: Tensor) -> Tensor:
+        """From this rank's equal share of the row."""
+        x = x[: self._real] if self._real < self._held else x
+        return exchange(x, self._sent, self._received, self._ranks.tp) if self._moves else x
+
+    def give_back(self, x: Tensor) -> Tensor:
+        x = exchange(x, self._received, self._sent, self._ranks.tp) if self._moves else x
+        return F.pad(x, (0, 0, 0, self._held - self._real)) if self._real < self._held else x
+
+    @functools.cached_property
+    def chunk_numbers(self) -> tuple[Tensor, int] | None:
+        """Each token's chunk, and the most chunks that any EP rank has. They ask this together."""
+        if not self._has_chunks:
+            return None
+        device, most = self._ranks.device, max(1, len(self.chunks))
+        if self._ranks.ep.size() > 1:
+            dist.all_reduce(
+                found := torch.tensor(most, device=device), dist.ReduceOp.MAX, self._ranks.ep
+            )
+            most = int(found)
+        sizes = np.array([chunk.stop - chunk.start for chunk in self.chunks], np.int64)
+        numbers = torch.from_numpy(np.arange(len(sizes)).repeat(sizes))
+        return numbers.to(device, non_blocking=True), most
+
+
+def _overlaps(own: list[int], rank: int, others: list[int]) -> list[int]:
+    first, end = own[rank : rank + 2]
+    return [max(0, min(end, b) - max(first, a)) for a, b in itertools.pairwise(others)]
