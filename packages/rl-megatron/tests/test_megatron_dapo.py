@@ -38,11 +38,13 @@ def groups_of(out):
 
 def check_against_drawing_all(config, folder, *flags):
     """With a rate of 0, one large plain step draws every group that the dynamic steps could."""
-    flags = [*flags, *DYNAMIC, "--lr", 0]
+    flags = [*flags, *DYNAMIC, "--lr", 0, *settings(sampling__dynamic_limit=30)]
     train(config, folder / "dynamic", *flags)
-    plain = settings(sampling__dynamic=False, sampling__prompts_per_step=30, sampling__lag=0)
+    metrics = read_metrics(folder / "dynamic")
+    size = sum(row["drawn_prompts"] for row in metrics) + 2
+    plain = settings(sampling__dynamic=False, sampling__prompts_per_step=size, sampling__lag=0)
     train(config, folder / "plain", *flags, *plain, "--steps", 1)
-    every, metrics = groups_of(folder / "plain"), read_metrics(folder / "dynamic")
+    every = groups_of(folder / "plain")
     useful = [at for at, group in enumerate(every) if len({reward for *_, reward in group}) > 1]
     assert groups_of(folder / "dynamic") == [every[at] for at in useful[:6]]
     ends = list(itertools.accumulate(row["drawn_prompts"] for row in metrics))
@@ -51,7 +53,7 @@ def check_against_drawing_all(config, folder, *flags):
     first = [reward for group in every[: ends[0]] for *_, reward in group]
     assert metrics[0]["drawn_reward"] == pytest.approx(sum(first) / len(first))
     assert [row["equal_groups"] for row in metrics] == [0, 0, 0]
-    assert read_metrics(folder / "plain")[0]["equal_groups"] == (30 - len(useful)) / 30
+    assert read_metrics(folder / "plain")[0]["equal_groups"] == (size - len(useful)) / size
 
 
 def test_dynamic_sampling_keeps_the_first_groups_that_differ(config, tmp_path):

@@ -8,11 +8,13 @@ import threading
 import time
 
 import pytest
-from megatron_fixtures import command, read_metrics
+from megatron_fixtures import PRELOAD, command, read_metrics
 from megatron_server import settings, write_run
 
 from rl_megatron import load_config
 from rl_megatron._run import dashboards
+from rl_megatron.cli import main
+from rl_testing import run_ranks
 
 
 @pytest.fixture
@@ -59,30 +61,29 @@ def wandb_rewards(out):
 
 def test_a_resumed_run_goes_on_in_the_same_dashboard_runs(config, local, tmp_path):
     def train(*flags):
-        flags = [*flags, "--out", out, *settings(loggers=["wandb", "mlflow"])]
-        status, printed, error = command("train", config, *flags, before=keep_local)
-        assert (status, "the logger" in printed) == (0, False), printed + error
+        flags = [config, *flags, "--out", out, *settings(loggers=["wandb", "mlflow"])]
+        assert main(["train", *map(str, flags)]) == 0
 
-    def keep_local():
-        os.environ.update(local)  # ranks are forked from a process that is older than this test
+    def check():
+        os.environ.update(local)  # this process is forked from one that is older than the test
         os.chdir(tmp_path)
+        from mlflow import MlflowClient
+
+        train("--steps", 1)
+        train("--steps", 2, "--resume")
+        rewards = [(row["step"], row["reward"]) for row in read_metrics(out)]
+        assert list(wandb_rewards(out).values()) == [rewards]
+        client = MlflowClient()
+        experiment = [client.get_experiment_by_name("rl-megatron").experiment_id]
+        (run,) = client.search_runs(experiment)
+        history = client.get_metric_history(run.info.run_id, "reward")
+        assert [(metric.step, metric.value) for metric in history] == rewards
+        assert (run.info.status, run.data.params["optimizer.lr"]) == ("FINISHED", "0.002")
+        train("--steps", 1, "--overwrite")
+        assert (len(client.search_runs(experiment)), len(wandb_rewards(out))) == (2, 2)
 
     out = tmp_path / "out"
-    train("--steps", 1)
-    train("--steps", 2, "--resume")
-    rewards = [(row["step"], row["reward"]) for row in read_metrics(out)]
-    assert list(wandb_rewards(out).values()) == [rewards]
-
-    from mlflow import MlflowClient
-
-    client = MlflowClient()
-    experiment = [client.get_experiment_by_name("rl-megatron").experiment_id]
-    (run,) = client.search_runs(experiment)
-    history = client.get_metric_history(run.info.run_id, "reward")
-    assert [(metric.step, metric.value) for metric in history] == rewards
-    assert (run.info.status, run.data.params["optimizer.lr"]) == ("FINISHED", "0.002")
-    train("--steps", 1, "--overwrite")
-    assert (len(client.search_runs(experiment)), len(wandb_rewards(out))) == (2, 2)
+    run_ranks(check, 1, backend=None, preload=PRELOAD, timeout=240)
 
 
 @pytest.mark.slow

@@ -153,6 +153,28 @@ def test_the_recipes_and_their_digests_are_exact(trained, small, teacher, layout
     assert found["sft"][0][0]["samples_digest"] != found["sft"][0][1]["samples_digest"]
 
 
+@pytest.mark.parametrize("name", ["sft", "distill"])
+def test_a_recipe_trains_an_adapter_as_peft_would(small, teacher, tmp_path, name):
+    def run(config):
+        trainer = rl_megatron.Trainer(config)
+        trainer.update(BATCHES[0])
+        trainer.save_adapter(tmp_path)
+        return trainer.update(BATCHES[1])
+
+    from peft import PeftModel
+
+    lora = {"lora": {"rank": 2}, "teacher_model": teacher, "exact": True}
+    config = make_config(small, {}, {"name": name}, {"lr": 0.02}, **lora)
+    found, reference = on_ranks(run, config)[0], Recipes(config)
+    model = PeftModel.from_pretrained(reference.policy, tmp_path, is_trainable=True)
+    scores = torch.cat([reference.score(model, sample)[0] for sample in BATCHES[1]])
+    taught = torch.cat([reference.score(reference.teacher, sample)[0] for sample in BATCHES[1]])
+    (-scores * (1 if name == "sft" else (taught - scores).detach())).mean().backward()
+    norm = torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]).norm()
+    assert found["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    assert found["tokens_saved"] > 0
+
+
 def test_the_digest_sees_one_bit_and_two_that_would_cancel(small):
     def run(config):
         from rl_megatron._run.digest import weights_digest

@@ -131,11 +131,10 @@ def test_a_mistake_is_found_without_importing_torch():
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu"'),
-        ({"attention_bias": True}, "attention_bias = true"),
+        ({"attention_bias": True}, "q_proj.bias is missing"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type = dynamic"),
-        ({"model_type": "qwen2", "architectures": None, "use_sliding_window": True}, "sliding"),
         ({"intermediate_size": 88}, r"gate_proj.weight has shape \[84, 48\]"),
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
         ({"num_hidden_layers": 3}, "no place for the tensor model.layers.3"),
@@ -173,9 +172,9 @@ def test_pickled_and_cut_weights_are_refused(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
-        ({"tp": 2}, "--tp 2: .*3 key-value heads.* --tp 1, --tp 3$"),
-        ({"pp": 4}, "--pp 4: .* --pp 1, --pp 2, --pp 3, --pp 6$"),
-        ({"pp": 2, "vpp": 2}, "--vpp 2: .* --vpp 1, --vpp 3$"),
+        ({"tp": 2}, "--tp 2: .*3 key-value heads.* --tp 1, --tp 3, --tp 6$"),
+        ({"pp": 7}, "--pp 7: .* --pp 1 to 6$"),
+        ({"pp": 2, "vpp": 4}, "--vpp 4: .* --vpp 1, --vpp 2, --vpp 3$"),
         ({"vpp": 2}, "needs --pp 2 or more"),
     ],
 )

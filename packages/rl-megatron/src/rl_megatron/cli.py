@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.metadata
-import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -134,8 +133,6 @@ def _eval(arguments: argparse.Namespace) -> int:
 def _estimate(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.estimate import estimate
 
-    if arguments.devices < 1 or not 0 < arguments.memory < math.inf:
-        raise InputError("--devices and --memory must be positive")
     config = _settings(RunConfig, arguments, defaults=_NO_RUN)
     fits = estimate(
         config, arguments.devices, arguments.memory, arguments.prompt_tokens, arguments.cpu

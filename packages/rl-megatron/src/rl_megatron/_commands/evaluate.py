@@ -9,7 +9,7 @@ from rl_megatron._commands.preflight import checked
 from rl_megatron._commands.tables import table
 from rl_megatron._config import Algorithm, RunConfig
 from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_models
+from rl_megatron._families.find import find_policy
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._files import replace_text, writing
 from rl_megatron._run.crashes import crashes_told
@@ -32,7 +32,7 @@ def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> No
     def prepare() -> tuple[ModelSpec, Inputs]:
         task, prompts = load_task(config, None), read_prompt_file(config, config.data.eval_prompts)
         task.check(prompts)
-        spec = find_models(config)[0]
+        spec = find_policy(config)
         if checkpoint is not None:
             read_manifest(checkpoint, spec.shapes(), algorithm.has_critic)
         return spec, gather_inputs(config, (spec, None), task, [[], prompts])
@@ -58,12 +58,11 @@ def _on_rank(
     from rl_megatron._run.run import say
     from rl_megatron._run.trainer import Trainer
 
-    if checkpoint is None and not config.lora.is_on:
+    if checkpoint is None:
         policy, step = learner_for(spec, config, frozen=True), 0
     else:
         trainer = Trainer(config)
-        if checkpoint is not None:
-            trainer.load_checkpoint(checkpoint)
+        trainer.load_checkpoint(checkpoint)
         policy, step = trainer.policy, trainer.step
     for note in (f"{checkpoint or config.model} on {config.data.eval_prompts}", *inputs.notes):
         say(note)

@@ -33,6 +33,10 @@ class Data(Section):
     long_prompts: Literal["stop", "skip"] = "stop"
     max_prompt_tokens: Count | None = None
 
+    def __hash__(self) -> int:
+        """Settings serve as keys, and pydantic's hash would fail on `chat_template_kwargs`."""
+        return hash(self.prompts)
+
     @field_validator("reward", mode="before")
     @classmethod
     def _one_name_or_several(cls, given: Any) -> Any:

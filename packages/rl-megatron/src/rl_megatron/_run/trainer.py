@@ -28,6 +28,7 @@ from rl_megatron._generate.engine import Engine
 from rl_megatron._generate.interface import Answer, Request
 from rl_megatron._learner.learner import (
     Learner,
+    critic_for,
     learner_for,
     network_of,
     reference_for,
@@ -61,7 +62,7 @@ class Trainer:
             raise InputError("sft has its own loss; for another, use a Learner")
 
         self.policy = learner_for(self._spec, config)
-        self.critic = learner_for(self._spec, config, critic=True) if algorithm.has_critic else None
+        self.critic = critic_for(self.policy) if algorithm.has_critic else None
         self.reference: Learner | None = None
         self.teacher: Learner | None = None
         self._engine: Engine | None = None
@@ -131,6 +132,10 @@ class Trainer:
     def save_model(self, folder: str | Path) -> None:
         """Write the policy, its config and any tokenizer as a folder that `transformers` loads."""
         self.policy.save_model(folder)
+
+    def save_adapter(self, folder: str | Path) -> None:
+        """Write the policy's LoRA adapter as a folder that `peft` loads."""
+        self.policy.save_adapter(folder)
 
     def save_checkpoint(self, folder: str | Path) -> None:
         """Write the master weights and optimizer state of the policy and the critic."""

@@ -1,0 +1,185 @@
+"""How much memory a rank needs, worked out from the models' configs and the settings alone."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from rl_megatron._config import Layout, RunConfig
+from rl_megatron._families.layouts import stage_layers
+from rl_megatron._families.spec import ModelSpec
+
+_MIB = 1 << 20
+_CPU_RUNTIME = 600 * _MIB  # Python, torch, Megatron and the kernels, as measured
+_GPU_RUNTIME = 2048 * _MIB  # a guess at CUDA's context, NCCL's buffers and the allocator's slack
+_CPU_TILE, _GPU_TILE, _LEAST_TILE_TOKENS = 80 * _MIB, 1024 * _MIB, 256  # rl-ppo-fused's head
+_COLUMNS = 8  # float32 values that a rank holds for each response token of the step
+_EXACT_GRADIENT = 9
+
+ACTIVATIONS, CACHE, COPY = "activations", "KV cache", "copy for saving"
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: RunConfig
+    policy: ModelSpec
+    frozen: ModelSpec | None  # a reference or a teacher with weights of its own
+    prompt_tokens: int
+    on_cpu: bool
+
+    @property
+    def group_size(self) -> int:
+        return 1 if self.config.algorithm.name == "sft" else self.config.sampling.group_size
+
+    @property
+    def answers(self) -> int:
+        return self.config.sampling.prompts_per_step * self.group_size
+
+    @property
+    def response_tokens(self) -> int:
+        """Of the longest sample."""
+        data, sampling = self.config.data, self.config.sampling
+        turns = sampling.max_turns if data.env or data.tools else 1
+        return min(turns * sampling.max_new_tokens, self.policy.context_length - self.prompt_tokens)
+
+    @property
+    def sample_tokens(self) -> int:
+        return self.prompt_tokens + self.response_tokens
+
+    def micro_batches(self, layout: Layout) -> tuple[int, int]:
+        """How many a rank has in an optimizer step, and the most tokens that it holds of one."""
+        samples = math.ceil(self.answers / self.config.algorithm.mini_batches / layout.dp)
+        room = max(1, layout.max_tokens * layout.cp // self.sample_tokens)
+        count = math.ceil(samples / room)
+        tokens = math.ceil(samples / count) * self.sample_tokens
+        if self.group_size > 1 and layout.share_prompts and samples > room > 1:
+            tokens = layout.max_tokens * layout.cp  # shared prompts leave room for more answers
+        return count, math.ceil(tokens / layout.cp)
+
+
+class Footprint:
+    def __init__(self, work: Workload) -> None:
+        self._work, self._size = work, 2 if work.config.dtype == "bfloat16" else 4
+        self._policy = _Elements(work.policy)
+        self._frozen = None if work.frozen is None else _Elements(work.frozen)
+
+    def fullest(self, layout: Layout) -> dict[str, float]:
+        """The bytes of each part, on the pipeline stage that needs the most."""
+        stages = {0, min(1, layout.pp - 1), layout.pp - 1}
+        return max((self.parts(layout, stage) for stage in sorted(stages)), key=self.peak)
+
+    def peak(self, parts: dict[str, float]) -> float:
+        """A GPU gives the activations' memory to the cache, and its copy lies on the host."""
+        if self._work.on_cpu:
+            return sum(parts.values())
+        return sum(parts.values()) - parts[COPY] - min(parts[ACTIVATIONS], parts[CACHE])
+
+    def parts(self, layout: Layout, stage: int) -> dict[str, float]:
+        work, size, config = self._work, self._size, self._work.config
+        parts, copy = {}, 0.0
+        for role in ("policy", "critic")[: 1 + config.algorithm.has_critic]:
+            held = self._policy.held(layout, stage, has_head=role == "policy")
+            trained = held.adapter if config.lora.is_on else held.model
+            state = trained.sharded if layout.distributed_optimizer else trained.whole
+            borrows = role == "critic" and config.lora.is_on
+            own = {
+                "weights": size
+                * (trained.whole if borrows else held.model.whole + held.adapter.whole),
+                "gradients": (_EXACT_GRADIENT if config.exact else 4) * trained.whole,
+                "optimizer": (8 if size == 4 else 12) * state,
+            }
+            parts |= own if role == "policy" else {role: sum(own.values())}
+            copy += 12 * trained.sharded + (size * held.model.sharded if role == "policy" else 0)
+        if self._frozen is not None:
+            role = "teacher" if config.algorithm.name == "distill" else "reference"
+            parts[role] = size * self._frozen.held(layout, stage, has_head=True).model.whole
+        return parts | {
+            ACTIVATIONS: self._activations(layout, stage) + self._head(layout, stage),
+            CACHE: self._cache(layout, stage),
+            "the step's tokens": 4 * _COLUMNS * work.answers * work.response_tokens,
+            "runtime": _CPU_RUNTIME if work.on_cpu else _GPU_RUNTIME,
+            COPY: copy,
+        }
+
+    def _activations(self, layout: Layout, stage: int) -> float:
+        spec, (count, tokens) = self._work.policy, self._work.micro_batches(layout)
+        layers, queries = self._policy.layers(layout, stage), spec.heads * spec.head_dim
+        keys = max(spec.kv_heads, layout.tp) * spec.head_dim
+        # What a layer keeps of each token for the backward pass, over all TP ranks.
+        common = 4 * spec.width + 3 * queries + 3 * keys
+        mixture = spec.top_k * 2 * (spec.width + spec.expert_width) + 2 * spec.experts
+        kept = [
+            common + (mixture if at in spec.expert_layers else 2 * spec.mlp_width) for at in layers
+        ]
+        # A stage holds a micro-batch until its gradient has come back from the last.
+        waiting = layout.pp - stage + (layout.pp - 1 - stage) / layout.vpp * (layout.vpp > 1)
+        saved = min(count, waiting) * (len(kept) * spec.width if layout.recompute else sum(kept))
+        passing = (2 if layout.recompute else 1) * max(kept) + 4 * keys * (layout.cp - 1)
+        return self._size * tokens * ((saved + passing) / layout.tp + 2 * spec.width)
+
+    def _head(self, layout: Layout, stage: int) -> float:
+        if stage < layout.pp - 1:
+            return 0
+        work, spec, tokens = self._work, self._work.policy, self._work.micro_batches(layout)[1]
+        row = 4 * spec.vocab_size / layout.tp
+        tile = max(_CPU_TILE if work.on_cpu else _GPU_TILE, _LEAST_TILE_TOKENS * row)
+        widened = row * spec.width if work.on_cpu and self._size == 2 else 0
+        return min(tile, tokens * row) + widened + 8 * tokens * spec.width
+
+    def _cache(self, layout: Layout, stage: int) -> float:
+        """On a GPU the least that will do, since the cache takes whatever room is free."""
+        work, spec, sampling = self._work, self._work.policy, self._work.config.sampling
+        if sampling.uses_servers or work.config.algorithm.name == "sft":
+            return 0
+        heads, layers = max(1, spec.kv_heads // layout.tp), len(self._policy.layers(layout, stage))
+        token = 2 * self._size * layers * heads * spec.head_dim
+        if not work.on_cpu:
+            return (sampling.cache_gib or 0) * 2**30 or token * work.sample_tokens
+        prompts = math.ceil(sampling.prompts_per_step / (layout.dp * layout.cp))
+        tokens = prompts * (work.prompt_tokens + work.group_size * work.response_tokens)
+        return min(token * tokens, (sampling.cache_gib or 2) * 2**30)
+
+
+@dataclass(frozen=True)
+class _Count:
+    whole: float  # the elements on one rank
+    sharded: float  # its share of them among its replicas
+
+
+@dataclass(frozen=True)
+class _Held:
+    model: _Count
+    adapter: _Count
+
+
+class _Elements:
+    """A model's elements, by where they lie and how ranks share them out."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._model: Counter[tuple[int | str, str]] = Counter()
+        self._adapter: Counter[tuple[int | str, str]] = Counter()
+        factors = {}
+        for (part, layer), tensor in spec.tensors.items():
+            is_whole = len(tensor.shape) == 1 or part == "router"
+            cut = "ep" if len(tensor.shape) == 3 else "none" if is_whole else "tp"
+            key = part if layer is None else layer, cut
+            self._model[key] += math.prod(tensor.shape)
+            if spec.adapter is not None and tensor.module in spec.adapter.modules:
+                factors |= {factor: key for factor in spec.adapter.factors(tensor)}
+        for factor, key in factors.items():  # the parts of a fused module share one
+            self._adapter[key] += math.prod(factor.shape)
+
+    def layers(self, layout: Layout, stage: int) -> list[int]:
+        return [at for some in stage_layers(self._spec, layout)[stage :: layout.pp] for at in some]
+
+    def held(self, layout: Layout, stage: int, *, has_head: bool) -> _Held:
+        places: set[int | str] = {*self.layers(layout, stage), *["embedding"] * (stage == 0)}
+        if stage == layout.pp - 1:
+            places |= {"final_norm", *["embedding" if self._spec.tied else "output"] * has_head}
+
+        def count(elements: Counter[tuple[int | str, str]]) -> _Count:
+            none, tp, ep = (sum(elements[at, cut] for at in places) for cut in ("none", "tp", "ep"))
+            dense, replicas = none + tp / layout.tp, layout.dp * layout.cp
+            return _Count(dense + ep / layout.ep, (dense + ep / layout.tp) / replicas)
+
+        return _Held(count(self._model), count(self._adapter))
