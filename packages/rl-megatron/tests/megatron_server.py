@@ -1,10 +1,13 @@
 """A server with vLLM's routes around a transformers model, and a run that can use it."""
 
+import base64
+import io
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 import torch
 from megatron_fixtures import add_tokenizer, make_model
 from safetensors.torch import load_file
@@ -63,11 +66,25 @@ class Server(ThreadingHTTPServer):
         self.model, self.lock = AutoModelForCausalLM.from_pretrained(model), threading.Lock()
         self.label, self.dies_at, self.key, self.is_dead = "default", dies_at, key, False
         self.requests, self.returns_kept_ids, self.skips = [], False, ()
+        self.routes_otherwise = False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+    def route_otherwise(self):
+        """While it draws, a mixture takes its worst experts, so only a replay can agree with it."""
+        self.routes_otherwise, self.routed = True, [None] * len(self.model.model.layers)
+
+        def route(layer, logits, best):
+            self.routed[layer] = chosen = (-logits).topk(best.shape[1]).indices
+            return logits, logits.gather(1, chosen).softmax(1), chosen
+
+        for at, layer in enumerate(self.model.model.layers):
+            layer.mlp.gate.register_forward_hook(
+                lambda _, __, out, at=at: route(at, *out[::2]) if self.is_drawing else out
+            )
 
     def reply(self, path, body):
         if path == "/inference/v1/generate":
@@ -81,10 +98,12 @@ class Server(ThreadingHTTPServer):
         model = {"logprobs_mode": "processed_logprobs", "logits_processors": None}
         model |= {"skip_tokenizer_init": False, "return_sampling_mask": self.returns_kept_ids}
         config = {"model_config": model, "speculative_config": None, "watermark_config": None}
+        config["aux_output_config"] = {"enable_return_routed_experts": self.routes_otherwise}
         return {"weight_version": self.label, "vllm_config": config}
 
     @torch.no_grad()
     def generate(self, prompt, max_tokens, top_k, seed=None, temperature=1.0, **more):
+        self.is_drawing = seed is not None
         if seed is None:
             table = self.model(torch.tensor([prompt])).logits[0].log_softmax(-1)
             rows = [{str(t): {"logprob": table[i, t].item()}} for i, t in enumerate(prompt[1:])]
@@ -102,6 +121,9 @@ class Server(ThreadingHTTPServer):
         choice = {"token_ids": tokens, "logprobs": {"content": entries}, "stop_reason": None}
         choice["finish_reason"] = "stop" if tokens[-1] in more["stop_token_ids"] else "length"
         choice["sampling_mask"] = kept if self.returns_kept_ids else None
+        if self.routes_otherwise:
+            np.save(file := io.BytesIO(), torch.stack(self.routed, 1).numpy())
+            choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
         return {"choices": [choice | {"weight_versions": [{"version": self.label}]}]}
 
 

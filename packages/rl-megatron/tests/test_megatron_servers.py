@@ -7,9 +7,11 @@ import socket
 import subprocess
 import time
 
+import megatron_families  # noqa: F401 (it adds the tiny models)
 import pytest
-from megatron_fixtures import command, read_metrics
-from megatron_server import Server, read_lines, settings, write_run
+from megatron_fixtures import add_tokenizer, command, make_model, read_metrics
+from megatron_server import WORDS, Server, read_lines, settings, write_run
+from transformers import AutoModelForCausalLM
 
 import rl_megatron
 from rl_megatron import InputError, load_config
@@ -50,6 +52,23 @@ def test_the_trainer_agrees_with_the_servers_while_one_dies(config, serve, tmp_p
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert not any(secret.encode() in content for content in [*written, printed.encode()])
     assert not list(tmp_path.glob("server-weights/*"))
+
+
+def test_a_mixture_s_routing_is_replayed_and_its_adapter_reaches_the_server(config, tmp_path):
+    model = make_model(tmp_path / "model", "mixtral", vocab_size=WORDS, num_experts_per_tok=2)
+    # A real server's loader fuses the experts itself. This one takes the names as they come.
+    fused = AutoModelForCausalLM.from_pretrained(model)
+    fused.save_pretrained(model, save_original_format=False)
+    add_tokenizer(model, WORDS)
+    with Server(model) as server:
+        server.route_otherwise()
+        flags = ("--model", model, "--lr", 0.05, *settings(lora__rank=2))
+        status, _, error = train(config, tmp_path / "out", [server.url], *flags)
+    assert status == 0, error
+    metrics = read_lines(tmp_path / "out/metrics.jsonl")
+    assert [row["sampler_gap"] < 1e-4 < row["grad_norm"] for row in metrics] == [True] * 3
+    name = "model.layers.0.mlp.experts.down_proj"
+    assert not server.model.state_dict()[name].equal(fused.state_dict()[name])
 
 
 def wait_for(file):

@@ -2,10 +2,11 @@
 
 import importlib.util
 
+import megatron_families  # noqa: F401 (it adds the tiny models)
 import pytest
 import torch
 import torch.distributed as dist
-from megatron_fixtures import make_config, on_ranks
+from megatron_fixtures import layout_id, make_config, on_ranks, slow
 from megatron_simulated_cuda import DeviceFault, simulated_cuda
 
 import rl_megatron
@@ -47,7 +48,9 @@ def both_modes_on_cuda(_, configs):
         for config in configs:
             found.append((two_steps(config, device), device.launches))
         assert device.layers_entered == 0
-        assert not device.waits_in_layers
+        # Only EP must wait, to learn how many tokens each rank sends and gets.
+        allowed = ("dispatch.py", "row.py", "_counts.py") if configs[0].layout.ep > 1 else ()
+        assert not [x for x in device.waits_in_layers if not any(name in x for name in allowed)]
 
         # The device notices what it should.
         x = torch.ones(2, device="cuda")
@@ -62,21 +65,27 @@ def both_modes_on_cuda(_, configs):
 
 
 @pytest.mark.parametrize(
-    ("layout", "dtype"),
+    ("name", "layout", "settings"),
     [
-        ({}, "float32"),
-        pytest.param({"dp": 2, "distributed_optimizer": True}, "float32", marks=pytest.mark.slow),
-        pytest.param({}, "bfloat16", marks=pytest.mark.slow),
+        ("qwen3", {}, {}),
+        ("qwen3_moe", {}, {}),
+        ("qwen3", {"tp": 2}, {}),
+        slow("qwen3", {"dp": 2, "distributed_optimizer": True}, {}),
+        slow("qwen3", {}, {"dtype": "bfloat16"}),
+        slow("qwen3_moe", {"tp": 2}, {"lora": {"rank": 2}, "expert_balance_coef": 0.1}),
+        slow("qwen3_moe", {"dp": 2, "ep": 2}, {}),
+        slow("gemma3", {}, {}),
     ],
+    ids=layout_id,
 )
-def test_updates_have_no_fault_no_wait_in_a_layer_and_few_launches(tiny, layout, dtype):
-    model = tiny("qwen3", **SHAPE)
+def test_updates_have_no_fault_no_wait_in_a_layer_and_few_launches(tiny, name, layout, settings):
+    model = tiny(name, **SHAPE | ({"num_experts": 4} if "moe" in name else {}))
     configs = [
-        make_config(model, layout, dtype=dtype, exact=x, exact_chunk=4) for x in (False, True)
+        make_config(model, layout, exact=x, exact_chunk=4, **settings) for x in (False, True)
     ]
     expected = on_ranks(two_steps, configs[0])[0]
     for (default, few), (exact, more) in on_ranks(both_modes_on_cuda, configs[0], configs):
         assert 50 < more <= 2 * few
-        if dtype == "float32":  # the interpreter multiplies bfloat16 wrongly
+        if "dtype" not in settings:  # the interpreter multiplies bfloat16 wrongly
             assert default == pytest.approx(expected, rel=1e-4)
             assert exact == pytest.approx(expected, rel=1e-4)
