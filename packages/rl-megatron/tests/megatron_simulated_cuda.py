@@ -226,6 +226,14 @@ def simulated_cuda():
         ):
             return run_backward(*args, **kwargs)
 
+    def reduce_scatter(share, whole, real=dist.reduce_scatter_tensor, **options):
+        """gloo makes it of a copy and an all-reduce, which NCCL does not."""
+        if not (is_on_device(share) and is_on_device(whole)):
+            raise DeviceFault("NCCL cannot take a host tensor in reduce_scatter")
+        device.launches += 1
+        with as_it_is():
+            return real(share, whole, **options)
+
     def no_state(*_, **__):
         return torch.zeros(0, dtype=torch.uint8)
 
@@ -248,7 +256,7 @@ def simulated_cuda():
     objects = {name: as_it_is()(getattr(dist, name)) for name in dir(dist) if "_object" in name}
     with (
         mock.patch.multiple(torch.cuda, **cuda),
-        mock.patch.multiple(dist, **objects),
+        mock.patch.multiple(dist, reduce_scatter_tensor=reduce_scatter, **objects),
         mock.patch.multiple(random, _get_cuda_rng_state=no_state, _set_cuda_rng_state=nothing),
         mock.patch.object(Tensor, "record_stream", nothing),
         mock.patch.object(GridExecutor, "__call__", launch),

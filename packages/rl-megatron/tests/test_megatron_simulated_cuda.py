@@ -68,8 +68,8 @@ def both_modes_on_cuda(_, configs):
     ("name", "layout", "settings"),
     [
         ("qwen3", {}, {}),
-        ("qwen3_moe", {}, {}),
-        ("qwen3", {"tp": 2}, {}),
+        slow("qwen3_moe", {}, {}),
+        slow("qwen3", {"tp": 2}, {}),
         slow("qwen3", {"dp": 2, "distributed_optimizer": True}, {}),
         slow("qwen3", {}, {"dtype": "bfloat16"}),
         slow("qwen3_moe", {"tp": 2}, {"lora": {"rank": 2}, "expert_balance_coef": 0.1}),
