@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import Executor, Future
 
+import numpy as np
 import pytest
 from envs_models import Script, ids, make_tokenizer, play, row
 
@@ -333,3 +334,42 @@ def test_a_bad_task_is_refused_on_loading(code, options, message):
     folder = code(game="class Idle: ...\nclass Guess:\n    def step(self, response): ...\n")
     with pytest.raises(InputError, match=message):
         Task(**options, base=folder)
+
+
+def answering(**fields):
+    """Each field is made from the context, for an answer of one token."""
+    tokenizer = make_tokenizer()
+
+    async def generate(tokens, seed, limit):
+        return Answer(ids(tokenizer, "a"), **{name: make(tokens) for name, make in fields.items()})
+
+    generate.tokenizer = tokenizer
+    return generate
+
+
+def test_a_token_keeps_the_routing_of_the_turn_that_first_read_it():
+    generate = answering(routed_experts=lambda context: np.full((len(context), 2, 1), len(context)))
+    [episode] = play(Task(env=Guess), generate, max_turns=3)
+    [segment] = episode.segments
+    starts = [start for start, _ in segment.answers]
+    expected = [next(at for at in starts if row < at) for row in range(len(segment.tokens) - 1)]
+    assert len(starts) == 3
+    assert segment.routed_experts.tolist() == [[[turn], [turn]] for turn in expected]
+    assert play(Task(env=Guess), answering())[0].segments[0].routed_experts is None
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"routed_experts": lambda _: np.zeros((1, 2, 1), int)}, "1 rows of routed_experts"),
+        ({"log_probs": lambda _: [math.nan]}, "its token 1 the log-probability nan"),
+    ],
+)
+def test_a_samplers_fault_is_named_with_its_turn(fields, message):
+    with pytest.raises(InputError, match=f"turn 1: the sampler gave {message}"):
+        play(Task(env=Guess), answering(**fields))
+
+
+def test_a_prompts_length_is_told_even_if_it_does_not_fit():
+    runner = Runner(Task("exact"), Chat(make_tokenizer(), max_length=8, chat_template=False))
+    assert runner.length(row(content="a" * 50)) == len(ids(make_tokenizer(), "a" * 50))

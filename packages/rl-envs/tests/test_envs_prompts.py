@@ -78,6 +78,8 @@ def test_a_whole_conversation_gives_up_its_answer(read):
     assert pairs(read("p.jsonl", [{"messages": whole}])) == [(CHAT, "4")]
     assert pairs(read("p.jsonl", [{"messages": whole, "label": "four"}])) == [(CHAT, "four")]
     assert pairs(read("p.csv", sheet(["messages"], [[json.dumps(whole)]]))) == [(CHAT, "4")]
+    for column in ("messages", "prompt"):
+        assert pairs(read("p.jsonl", [{column: whole}], whole=True)) == [(whole, None)]
 
 
 def test_messages_in_other_shapes(read):

@@ -198,15 +198,17 @@ def test_a_damaged_or_newer_checkpoint_is_refused(step, tmp_path):
     assert "damaged" in step("out", "--resume", status=2)
     os.truncate(tensors, 100)
     assert "cut short" in step("out", "--resume", status=2)
-    (checkpoint / "manifest.json").write_text('{"version": 3}')
-    assert "checkpoint version 3" in step("out", "--resume", status=2)
+    (checkpoint / "manifest.json").write_text('{"version": 99}')
+    assert "checkpoint version 99" in step("out", "--resume", status=2)
     assert len(read_metrics(tmp_path / "out")) == 1
 
 
 @pytest.mark.parametrize("doomed", ["hf", ".hf.*-partial", ".step-000002.*-partial", "step-000001"])
 def test_kill_9_during_a_save_loses_at_most_that_step(step, tmp_path, doomed):
     def die_before_renaming():
-        rename = pathlib.Path.rename
+        from rl_megatron import _files
+
+        rename, _files._exchange = pathlib.Path.rename, lambda *_: False  # as on NFS
 
         def maybe_die(path, target):
             if path.match(doomed):

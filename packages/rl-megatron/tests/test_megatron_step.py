@@ -63,9 +63,9 @@ def test_it_writes_a_model_that_transformers_loads(step, tiny, tmp_path, model, 
 
 def test_a_large_model_is_written_in_several_files(step, tmp_path):
     def shrink_files():
-        from rl_megatron._model import hf_files
+        from rl_megatron._model import export
 
-        hf_files._SHARD_BYTES = 100_000
+        export._SHARD_BYTES = 100_000
 
     step("one", "--dtype", "bfloat16")
     step("many", "--dtype", "bfloat16", before=shrink_files)

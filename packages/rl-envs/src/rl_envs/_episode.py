@@ -32,7 +32,7 @@ class Answer:
     kept_ids: Sequence[Sequence[int]] | None = None
     stop_reason: Literal["end", "stop", "length"] | None = None
     version: int | None = None
-    routed_experts: Any = None
+    routed_experts: Any = field(default=None, kw_only=True)
 
 
 class Generate(Protocol):

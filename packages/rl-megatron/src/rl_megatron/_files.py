@@ -17,6 +17,7 @@ from rl_megatron._errors import InputError, RunError
 _SCRATCH = ".rl-megatron-"
 # transformers takes a folder with both for a sharded checkpoint of its own.
 _TENSOR_FILES = {"model": "model*.safetensors*", "checkpoint": "shard-*.safetensors"}
+_EPISODE_FILES = ("episodes.json", "tokens-*.npz", "unlogged.json")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
 
 Kind = Literal["model", "checkpoint"]
@@ -83,7 +84,8 @@ def replace_folder(staging: Path, folder: Path, kind: Kind) -> None:
         for path in staging.iterdir():
             flush(path)
         if folder.exists():
-            outdated = folder.glob(_TENSOR_FILES[kind])
+            patterns = [_TENSOR_FILES[kind], *(_EPISODE_FILES if kind == "checkpoint" else ())]
+            outdated = [path for pattern in patterns for path in folder.glob(pattern)]
             dropped = {path.name for path in (*staging.iterdir(), *outdated)}
             shutil.copytree(
                 folder,

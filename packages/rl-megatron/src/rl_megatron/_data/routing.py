@@ -58,7 +58,7 @@ def routing_text(ids: Any) -> str:
 def _as_array(given: Any, shape: tuple[int, int, int]) -> np.ndarray:
     try:
         ids = _decoded(given) if isinstance(given, str | bytes) else np.asarray(on_host(given))
-    except (ValueError, EOFError, MemoryError) as error:
+    except Exception as error:  # a damaged header makes NumPy raise many unrelated types
         raise InputError(
             f"{ROUTING} must be nested lists of equal lengths, or base64 of int32 values or of a "
             f".npy file; it is {shown(given)} ({error})"

@@ -66,9 +66,3 @@ def is_finite(value: Any) -> bool:
 def all_finite_floats(values: Sequence[Any]) -> bool:
     """A quick test that passes the usual list without a step in Python for each entry."""
     return set(map(type, values)) <= {float} and is_finite(sum(map(abs, values)))
-
-
-def check_samples(*arguments: Any, **limits: Any) -> None:
-    from rl_megatron._data import checks
-
-    checks.check_samples(*arguments, **limits)

@@ -31,6 +31,8 @@ def write_folder(
             for name, write in files.items():
                 (staging / name).parent.mkdir(parents=True, exist_ok=True)
                 write(staging / name)
+                # safetensors makes files that only their owner can read.
+                (staging / name).chmod(staging.stat().st_mode & 0o666)
                 flush(staging / name)
             paths = {name: staging / name for name in (files if seal else ())}
             return {name: (path.stat().st_size, checksum(path)) for name, path in paths.items()}

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from rl_megatron._errors import QUEUE_AGAIN, Stopped
@@ -14,6 +14,8 @@ STOPS = (*NOTICES, signal.SIGINT)
 
 _received: list[int] = []
 _reactions: list[Callable[[], object]] = []
+_replaced: list[dict[int, Any]] = []  # the handlers from before each `handling`
+_wakeups: list[int] = []  # the pipe that gets each signal's number at once
 
 
 def received() -> int | None:
@@ -30,28 +32,32 @@ def raise_if_received() -> None:
         raise stopped_by(number)
 
 
+def delivered() -> int | None:
+    """As `received`, for another thread: no handler runs while the main one waits for a rank."""
+    with suppress(OSError, IndexError):
+        return next((n for n in os.read(_wakeups[-1], 4096) if n in STOPS), received())
+    return received()
+
+
 @contextmanager
 def handling(numbers: tuple[int, ...], handler: Callable[[int, Any], None]) -> Iterator[None]:
     """Only the main thread can take signals, and one that the caller ignores stays ignored."""
-    is_main = threading.current_thread() is threading.main_thread()
-    taken = [n for n in numbers if is_main and signal.getsignal(n) not in (signal.SIG_IGN, None)]
-    earlier = {number: signal.signal(number, handler) for number in taken}
+    if not _is_main():
+        yield
+        return
+    taken = [n for n in numbers if signal.getsignal(n) not in (signal.SIG_IGN, None)]
+    _replaced.append({number: signal.signal(number, handler) for number in taken})
     try:
         yield
     finally:
-        for number, previous in earlier.items():
-            signal.signal(number, previous)
+        _put_back()
 
 
 @contextmanager
 def listening() -> Iterator[None]:
     """Note a signal, for the run to act on when it can. A second Ctrl-C ends it at once."""
-    process = os.getpid()
 
     def note(number: int, _: Any) -> None:
-        if os.getpid() != process:  # a reward's forked child, which must not outlive its timeout
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
         if number == signal.SIGINT and number in _received:
             raise KeyboardInterrupt
         if number == signal.SIGINT and os.environ.get("RANK", "0") == "0":
@@ -60,11 +66,19 @@ def listening() -> Iterator[None]:
         for react in _reactions if len(_received) == 1 else ():
             react()
 
-    try:
-        with handling(STOPS, note):
-            yield
-    finally:
-        _received.clear()
+    with ExitStack() as cleanup:
+        cleanup.callback(_received.clear)
+        if _is_main():
+            source, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            for end in (source, sink):
+                cleanup.callback(os.close, end)
+            _wakeups.append(source)
+            cleanup.callback(_wakeups.clear)
+            cleanup.callback(
+                signal.set_wakeup_fd, signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
+            )
+        cleanup.enter_context(handling(STOPS, note))
+        yield
 
 
 @contextmanager
@@ -87,3 +101,23 @@ def ending_at_once() -> Iterator[None]:
 
     with handling(NOTICES, end):
         yield
+
+
+def _is_main() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _put_back() -> None:
+    for number, handler in _replaced.pop().items() if _replaced else ():
+        signal.signal(number, handler)
+
+
+def _forget_in_child() -> None:
+    """A reward's forked process ends on SIGTERM as usual, and that stops no run."""
+    if _wakeups:
+        signal.set_wakeup_fd(-1)
+    while _replaced:
+        _put_back()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

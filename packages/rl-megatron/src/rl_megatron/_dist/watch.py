@@ -6,7 +6,6 @@ It passes on a signal that reached only some ranks, and says who is behind when 
 import faulthandler
 import json
 import logging
-import os
 import re
 import signal
 import socket
@@ -88,12 +87,12 @@ class _Watch(threading.Thread):
         del self._store
 
     def _relay_signal(self) -> bool:
-        if number := signals.received():
+        if number := signals.delivered():
             self._store.set("stop", str(signal.SIGUSR1 if number == signal.SIGINT else number))
         elif self._store.check(["stop"]):
             number = int(self._store.get("stop"))
             if callable(signal.getsignal(number)):
-                os.kill(os.getpid(), number)
+                signal.pthread_kill(self._watched, number)
         return bool(number)
 
     def _confer(self, met: int, turn: int, seconds: float) -> None:

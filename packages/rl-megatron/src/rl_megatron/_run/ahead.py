@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -67,8 +67,15 @@ def episode_files(steps: Sequence[Drawn], unlogged: Unlogged | None) -> Files:
     return files
 
 
-def read_ahead(folder: Path) -> list[Drawn]:
+def read_episodes(folder: Path, files: Collection[str]) -> tuple[list[Drawn], Unlogged | None]:
     """All ranks call it. Each reads some samples, and keeps their large fields."""
+    unlogged = None
+    if UNLOGGED in files:
+        unlogged = together(lambda: Unlogged(**json.loads((folder / UNLOGGED).read_bytes())))
+    return _read_ahead(folder) if AHEAD in files else [], unlogged
+
+
+def _read_ahead(folder: Path) -> list[Drawn]:
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
     def read() -> tuple[list[Drawn], list[Sample]]:
@@ -83,10 +90,6 @@ def read_ahead(folder: Path) -> list[Drawn]:
     steps, share = together(read)
     samples = (sample for some in from_all_large(share) for sample in some)
     return [replace(drawn, samples=[next(samples) for _ in drawn.samples]) for drawn in steps]
-
-
-def read_unlogged(folder: Path) -> Unlogged:
-    return Unlogged(**json.loads((folder / UNLOGGED).read_bytes()))
 
 
 def _read_samples(folder: Path, share: Sequence[tuple[int, Any]]) -> list[Sample]:

@@ -96,10 +96,10 @@ def _inputs(config: TrainerConfig, spec: ModelSpec) -> dict[str, tuple[Path, lis
     is_distilled = config.algorithm.name == "distill"
     if (config.algorithm.kl_coef or is_distilled) and (frozen := find_models(config)[1]):
         weights = _weights(frozen)
-        if config.lora.adapter and config.reference_model is None and not is_distilled:
-            weights += sorted(Path(config.lora.adapter).expanduser().glob("*.safetensors"))
+        if frozen.adapter and frozen.adapter.file:
+            weights.append(frozen.adapter.file)
         inputs["the teacher" if is_distilled else _REFERENCE] = frozen.folder, weights
-    if config.lora.is_on:
+    if spec.adapter:
         inputs = {_BASE: (spec.folder, _weights(spec)), **inputs}
     files = {"algorithm.loss": _code(config.algorithm.loss), "family": _code(config.family)}
     if isinstance(config, RunConfig):
@@ -116,7 +116,7 @@ def _inputs(config: TrainerConfig, spec: ModelSpec) -> dict[str, tuple[Path, lis
 
 
 def _weights(spec: ModelSpec) -> list[Path]:
-    return sorted({path for path in spec.files.values() if path.parent == spec.folder})
+    return sorted(set(spec.files.values()))
 
 
 def _code(name: str | None) -> Path | None:

@@ -27,6 +27,8 @@ def run_loop(config: RunConfig, run: Run, episodes: EpisodeSource) -> list[Metri
         say(f"saved the model to {run.folder.model}")
     else:
         say(f"the run has made its {config.steps} steps; raise --steps to go on")
+    for step, reward in run.keeping.rewards.items():
+        say(f"kept {run.folder.checkpoint(step)} for its eval_reward of {reward:.3f}")
     return history
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Mapping
 
 import torch
@@ -30,10 +31,9 @@ class Numbers:
     def check_weights(self, when: str) -> None:
         """Such weights are neither trained on nor saved."""
         for name, network in self._networks.items():
-            params = [(weight, weight.param.detach()) for weight in network.weights]
-            found = _not_finite([(weight, slice(None), param) for weight, param in params])
-            if tensor := next(filter(None, from_all(found[:1])), None):
-                raise RunError(f"{when}, the {name}'s weights are not finite, first in {tensor[0]}")
+            found = _not_finite([(w, slice(None), w.param.detach()) for w in network.weights])
+            if faulty := _in_forward_order(network, found):
+                raise RunError(f"{when}, the {name}'s weights are not finite, first in {faulty[0]}")
 
     def after_update(self, metrics: Mapping[str, float]) -> str | None:
         """Where a skipped gradient of this update first stopped being finite."""
@@ -51,12 +51,24 @@ class Numbers:
         network = self._networks[name]
         shards = [shard for shard in network.optimizer.shards if len(shard.master)]
         found = _not_finite([(shard.weight, shard.span, shard.grad) for shard in shards])
-        order = {piece.name: at for at, w in enumerate(network.weights) for piece in w.pieces}
-        own = [(network.ranks.pp.rank(), order[tensor], tensor) for tensor in found]
-        # The backward pass goes from the last tensor to the first.
-        last = max((entry for some in from_all(own) for entry in some), default=None)
-        cause = "is too large for a norm" if last is None else f"is not finite, first in {last[2]}"
+        faulty = _in_forward_order(network, found)  # and the backward pass goes the other way
+        cause = f"is not finite, first in {faulty[-1]}" if faulty else "is too large for a norm"
         self._causes.setdefault(name, f"the {name}'s gradient {cause}")
+
+
+def _in_forward_order(network: TrainedNetwork, own: list[str]) -> list[str]:
+    """All ranks' tensors: the embedding, those of each layer, and then the rest."""
+    if not (names := {name for some in from_all(own) for name in some}):
+        return []
+    spec = network.spec
+    listed = {name: at for at, name in enumerate(spec.shapes())}
+
+    def place(name: str) -> tuple[int, int, str]:
+        layer = re.search(r"\.(\d+)\.", name)
+        outer = -1 if listed.get(name) == 0 else spec.layers
+        return int(layer[1]) if layer else outer, listed.get(name, len(listed)), name
+
+    return sorted(names, key=place)
 
 
 def _not_finite(parts: list[tuple[Weight, slice, Tensor]]) -> list[str]:

@@ -1,0 +1,30 @@
+"""The lines with which a run begins."""
+
+from collections.abc import Sequence
+
+import torch
+
+import rl_ppo_fused
+from rl_megatron._config import Algorithm, RunConfig, TrainerConfig
+
+
+def describe_run(config: TrainerConfig, device: torch.device) -> str:
+    preset, layout = Algorithm(name=config.algorithm.name), config.layout
+    changed = [f"{k} = {v}" for k, v in config.algorithm if v != getattr(preset, k)]
+    return (
+        preset.name
+        + (f" ({', '.join(changed)})" if changed else "")
+        + f" on {config.model}: {device.type}, {config.dtype}, "
+        f"dp {layout.dp} tp {layout.tp} cp {layout.cp} pp {layout.pp}"
+        + (f" ep {layout.ep}" if layout.ep > 1 else "")
+        + (", exact" if config.exact else "")
+        + f"\nlog-probability kernel: {rl_ppo_fused.kernel_name(device)}"
+    )
+
+
+def describe_ahead(config: TrainerConfig, steps: int, changed_settings: Sequence[str]) -> str:
+    told = f"the checkpoint holds {steps} step(s) of episodes, drawn ahead"
+    if any(change.startswith(("sampling.", "temperature")) for change in changed_settings):
+        told += " with the earlier settings"
+    trains = isinstance(config, RunConfig)
+    return told + ("; the run trains on those first" if trains else "; they are kept for train")
