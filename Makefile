@@ -11,7 +11,7 @@ VERSIONS := newest
 CHECK = $(SCRIPT) tools/check_install.py --python $(PYTHON) --versions $(VERSIONS) \
 	$(if $(KEEP),--keep $(KEEP))
 
-.PHONY: help uv install demo test test-slow test-cuda lint lint-workflows format api bench bench-trl \
+.PHONY: help uv install demo proof test test-slow test-cuda lint lint-workflows format api bench bench-trl \
 	gpu-report build check-wheels check-pip check-git check-py312 release pins
 
 help:  ## List the targets
@@ -26,6 +26,10 @@ install: uv  ## Install uv if it is missing, then all packages into .venv
 demo: uv  ## Train SmolLM2-135M-Instruct with PPO, replacing runs/demo
 	$(UV) sync --no-dev --inexact
 	$(RUN) rl-megatron train examples/demo.toml --overwrite
+
+proof: uv  ## Show that a killed and reshaped run ends with the bits of an unbroken one
+	$(UV) sync --no-dev --inexact
+	$(RUN) python tools/proof.py
 
 test: install  ## Run the tests; ARGS="packages/rl-cp -x" narrows them
 	$(RUN) pytest -m "not slow" -n 2 --dist loadfile $(ARGS)

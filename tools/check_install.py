@@ -1,8 +1,8 @@
 """Install packages as a user would, in fresh environments outside the checkout, and run them.
 
 wheel  each wheel alone, then with its test extra and its tests
-pip    rl-megatron from the wheels with pip, then `step` and `verify`
-git    rl-megatron from this clone's last commit with uv, then `step` and `verify`
+pip    rl-megatron from the wheels with pip, then `train`, `step` and `verify`
+git    rl-megatron from this clone's last commit with uv, then `train`, `step` and `verify`
 
 The wheels come from dist/. Ours are always named by path or URL, so no index is asked for them.
 """
@@ -118,8 +118,11 @@ def check_trainer(environment: Environment) -> None:
     environment.run("python", ROOT / "tools" / "tiny_inputs.py")
     command, inputs = environment.bin / TRAINER, ["--model=my-model", "--rollouts=rollouts.jsonl"]
     environment.run(command, "step", *inputs, "--algorithm=ppo", "--tp=2", "--pp=2", "--out=run")
-    if not (environment.folder / "run" / "hf" / "model.safetensors").is_file():
-        sys.exit("step wrote no model")
+    mixture = ["--model=my-mixture", "--set=lora.rank=2", "--dp=2", "--ep=2"]
+    environment.run(command, "train", "run.toml", *mixture, "--distributed-optimizer")
+    for out in ("run", "trained"):
+        if not (environment.folder / out / "hf" / "model.safetensors").is_file():
+            sys.exit(f"there is no model in {out}")
     environment.run(command, "verify", *inputs, "--layouts", "dp=1", "dp=2,cp=2")
 
 

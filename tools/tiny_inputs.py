@@ -1,7 +1,8 @@
-"""Write `my-model`, a tiny random Llama, and `rollouts.jsonl` into the working directory."""
+"""Write `my-model`, a tiny random Llama, and the files to train it with into the working directory."""
 
 import json
 import random
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 VOCABULARY = 1001
 TINY = {
-    "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 4,
@@ -21,14 +21,20 @@ TINY = {
 }
 
 
-def write_model(folder: str | Path, family: Any = "llama", **shape: Any) -> None:
+def write_model(
+    folder: str | Path,
+    family: Any = "llama",
+    words: Sequence[str] = ("?", "<s>", "</s>", *map(str, range(3, VOCABULARY))),
+    chat_template: str | None = None,
+    **shape: Any,
+) -> None:
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **TINY | shape)
+    config = transformers.AutoConfig.for_model(family, **TINY | {"vocab_size": len(words)} | shape)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    words = ["?", "<s>", "</s>", *map(str, range(3, VOCABULARY))]
     backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "?"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
 
 
@@ -46,6 +52,19 @@ def write_rollouts(path: Path) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+def write_run(path: Path) -> None:
+    rows = (json.dumps({"prompt": f"{digit} 5 6", "label": str(digit)}) for digit in range(3, 10))
+    path.with_name("prompts.jsonl").write_text("\n".join(rows))
+    path.with_name("rewards.py").write_text("def length(response):\n    return len(response)\n")
+    path.write_text(
+        'model = "my-model"\nout = "trained"\nsteps = 2\n'
+        'data = { prompts = "prompts.jsonl", reward = "rewards.py:length" }\n'
+        "sampling = { prompts_per_step = 2, group_size = 4, max_new_tokens = 8 }\n"
+    )
+
+
 if __name__ == "__main__":
     write_model("my-model")
+    write_model("my-mixture", "mixtral", num_hidden_layers=2)
     write_rollouts(Path("rollouts.jsonl"))
+    write_run(Path("run.toml"))

@@ -165,7 +165,7 @@ class _Elements:
             key = part if layer is None else layer, cut
             self._model[key] += math.prod(tensor.shape)
             if spec.adapter is not None and tensor.module in spec.adapter.modules:
-                factors |= {factor: key for factor in spec.adapter.factors(tensor)}
+                factors |= dict.fromkeys(spec.adapter.factors(tensor), key)
         for factor, key in factors.items():  # the parts of a fused module share one
             self._adapter[key] += math.prod(factor.shape)
 

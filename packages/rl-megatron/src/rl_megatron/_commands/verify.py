@@ -1,93 +1,113 @@
-"""`verify`: make one update at several layouts, and compare the results bit for bit."""
+"""`verify`: make an update or a whole run at several layouts, and compare the results' bits."""
 
+import contextlib
+import datetime
 import functools
-import hashlib
-from collections.abc import Sequence
+import io
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from rl_megatron._commands.digests import (
+    Digests,
+    at_step,
+    compare,
+    digest_metrics,
+    digest_run,
+    digest_state,
+)
 from rl_megatron._commands.preflight import find_samples
-from rl_megatron._config import Layout, TrainerConfig
+from rl_megatron._commands.train import train
+from rl_megatron._config import Layout, RunConfig, TrainerConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_models
-from rl_megatron._run.metrics import depends_on_machine
-
-if TYPE_CHECKING:
-    from rl_megatron._run.trainer import Trainer
+from rl_megatron._families.layouts import check_layout
+from rl_megatron._families.spec import ModelSpec
 
 
-def verify(
-    configs: dict[str, TrainerConfig], rollouts: Path, reward_key: str | None, steps: int
+def verify_update(
+    configs: Mapping[str, TrainerConfig], rollouts: Path, reward_key: str | None, steps: int
 ) -> bool:
     """Print a digest for each named layout, and return whether all are the same."""
     from rl_megatron._dist.launch import launch
-    from rl_megatron._dist.world import check_gpus
 
-    if launched_size():
-        raise InputError("verify starts each layout's ranks itself; run it without torchrun")
-    specs = [find_models(config)[0] for config in configs.values()]
-    samples = find_samples(rollouts, specs[0], next(iter(configs.values())), reward_key)
+    spec = _checked(configs.values())
+    samples = find_samples(rollouts, spec, next(iter(configs.values())), reward_key)
 
-    for config in configs.values():
-        check_gpus(config.layout)
-    baseline, same, width = None, True, max(map(len, configs))
-    for name, config in configs.items():
+    def update(config: TrainerConfig) -> Digests:
         work = functools.partial(train_and_digest, config, samples, steps)
-        digests = launch(config.layout, work, isolated=True)
-        baseline = baseline or digests
-        differing = next((key for key in baseline if digests[key] != baseline[key]), None)
-        overall = hashlib.sha256(repr(digests).encode()).hexdigest()[:16]
-        verdict = "" if differing is None else f"  differs first at {differing}"
-        print(f"{name:{width}}  {overall}{verdict}", flush=True)
-        same &= differing is None
-    print("every layout gave the same bits" if same else "the layouts disagree")
-    return same
+        return launch(config.layout, work, isolated=True)
+
+    return compare({name: functools.partial(update, x) for name, x in configs.items()}, "layout")
+
+
+def verify_run(configs: Mapping[str, RunConfig], steps: int | None) -> bool:
+    """Likewise for a run's first steps. A last run stops halfway, and goes on at another layout."""
+    _checked(configs.values())
+    (first, start), *_, (last, end) = configs.items()
+    # By default, enough for a step on episodes from weights that have moved.
+    steps = steps or min(start.steps, 2 + start.sampling.lag)
+    runs = {name: [(config, steps)] for name, config in configs.items()}
+    if half := steps // 2:
+        runs[f"{last}, then {first}"] = [(end, half), (start, steps)]
+    data = start.data.model_copy(update={"date": start.data.date or datetime.date.today()})
+    # A run evaluates where it stops, so all do at that step.
+    same = {"data": data, "loggers": (), "eval_every": max(1, half), "save_every": steps}
+    same |= {"keep_last": 1, "keep_every": None, "keep_best": 0}
+    return compare({name: functools.partial(_run, x, same) for name, x in runs.items()}, "layout")
 
 
 def default_layouts(config: TrainerConfig) -> list[str]:
     """One rank, small micro-batches, and each axis at the smallest size that can run here."""
     import torch
 
-    from rl_megatron._families.layouts import check_layout
-
     spec, layouts = find_models(config)[0], ["dp=1", "max_tokens=1"]
-    for axis in ("dp", "tp", "cp", "pp"):
+    for axes in (["dp"], ["tp"], ["cp"], ["pp"], ["dp", "ep"]):
         for size in range(2, 1 + (torch.cuda.device_count() or 8)):
-            layout = Layout.model_validate({axis: size})
-            try:
+            layout = Layout.model_validate(dict.fromkeys(axes, size))
+            with contextlib.suppress(InputError):
                 check_layout(spec, config.model_copy(update={"layout": layout}))
-            except InputError:
-                continue
-            layouts.append(f"{axis}={size}")
-            break
+                layouts.append(",".join(f"{axis}={size}" for axis in axes))
+                break
     return layouts
 
 
-def train_and_digest(
-    config: TrainerConfig, samples: Sequence[Sample], steps: int
-) -> dict[str, str]:
+def train_and_digest(config: TrainerConfig, samples: Sequence[Sample], steps: int) -> Digests:
     """A digest of each tensor and logged number after each of `steps` updates on the samples."""
     from rl_megatron._run.trainer import Trainer
 
-    trainer, digests = Trainer(config), {}
+    trainer, digests = Trainer(config), Digests()
     for _ in range(steps):
         metrics = trainer.update(samples)
-        logged = {name: repr(metrics[name]) for name in metrics if not depends_on_machine(name)}
-        for name, digest in (digest_state(trainer) | logged).items():
-            digests[f"{name} (step {trainer.step})"] = digest
+        digests |= at_step(digest_state(trainer) | digest_metrics(metrics), trainer.step)
     return digests
 
 
-def digest_state(trainer: "Trainer") -> dict[str, str]:
-    from rl_megatron._learner.optimizer import STATE
-    from rl_megatron._run.state import whole_state
-    from rl_megatron._run.trainer import trained_networks
+def _checked(configs: Iterable[TrainerConfig]) -> ModelSpec:
+    """The policy, once every layout is known to fit it and this host."""
+    from rl_megatron._dist.world import check_gpus
 
-    return {
-        f"{network_name}.{state}.{name}": hashlib.sha256(tensor.cpu().numpy().data).hexdigest()
-        for network_name, network in trained_networks(trainer).items()
-        for state in STATE
-        for name, tensor in whole_state(network, state)
-    }
+    if launched_size():
+        raise InputError("verify starts each layout's ranks itself; run it without torchrun")
+    for config in configs:
+        spec = find_models(config)[0]
+        check_gpus(config.layout)
+    return spec
+
+
+def _run(parts: Sequence[tuple[RunConfig, int]], settings: Mapping[str, object]) -> Digests:
+    """Train up to each part's step in turn, in a folder that is removed afterwards."""
+    from rl_megatron._dist.launch import launch
+
+    with tempfile.TemporaryDirectory(prefix="rl-megatron-verify-") as folder:
+        for config, steps in parts:
+            config = config.model_copy(update={**settings, "out": Path(folder), "steps": steps})
+            launch(config.layout, functools.partial(_train_quietly, config), isolated=True)
+        return digest_run(Path(folder))
+
+
+def _train_quietly(config: RunConfig) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        train(config, resume=True)
