@@ -1,6 +1,5 @@
 """The files and settings of the page on extending, used together in a real run."""
 
-import json
 import re
 
 import pytest
@@ -14,10 +13,7 @@ def train_with_the_page_s_files(folder):
 
     from rl_megatron import load_config, train
 
-    write_model(model := folder / "mistral")
-    config = json.loads((model / "config.json").read_text())
-    config |= {"model_type": "mistral", "architectures": None, "sliding_window": None}
-    (model / "config.json").write_text(json.dumps(config))
+    write_model(model := folder / "ministral", "ministral", head_dim=8)
     (folder / "prompts.jsonl").write_text('{"prompt": "5 6"}\n')
     settings = {"model": str(model), "out": str(folder / "out"), "steps": 2}
     settings |= {"data.prompts": str(folder / "prompts.jsonl"), "sampling.max_new_tokens": 2}

@@ -113,8 +113,6 @@ CHOICES = {
 
 def refusal(case):
     """As docs/exact.md lists them."""
-    if case.get("algorithm") == "sft" and case.get("turns"):
-        return "data.env"
     if case.get("layout") == "ep" and case.get("family", "mixtral") not in MIXTURES:
         return "has no experts"
     return None
@@ -150,7 +148,8 @@ def folder(tmp_path_factory):
     )
     (folder / "run.toml").write_text(
         "steps = 2\nexact = true\nexact_chunk = 4\noptimizer.lr = 1e-3\n"
-        f"data = {{ prompts = '{proof.CONFIG.with_name('prompts.jsonl')}', reward = 'rewards.py:spread' }}\n"
+        f"data.prompts = '{proof.CONFIG.with_name('prompts.jsonl')}'\n"
+        "data.reward = 'rewards.py:spread'\n"
         "sampling = { prompts_per_step = 2, group_size = 3, max_new_tokens = 2, max_turns = 2 }\n"
     )
     return folder

@@ -1,4 +1,4 @@
-"""Write `my-model`, a tiny random Llama, and the files to train it with into the working directory."""
+"""Write tiny random models, and the files to train them with, into the working directory."""
 
 import json
 import random

@@ -164,11 +164,9 @@ def _adapter_files(network: Network) -> Files:
     return export.adapter_files(network.all_weights, network.spec, network.ranks, base_model)
 
 
-def learner_for(
-    spec: ModelSpec, config: TrainerConfig, *, frozen: bool = False, critic: bool = False
-) -> Learner:
+def learner_for(spec: ModelSpec, config: TrainerConfig, *, frozen: bool = False) -> Learner:
     """A learner of a model that has been found and checked already."""
-    return _around(_build(spec, config, frozen, critic=critic))
+    return _around(_build(spec, config, frozen))
 
 
 def critic_for(policy: Learner) -> Learner:
