@@ -1,6 +1,6 @@
 """What `rl-megatron estimate` predicts, beside the peak that the fullest rank then reaches.
 
-Each case is two steps of `train` and a save, on a model with random weights, in new processes.
+Each case is two steps of `train` and a save, in new processes. Two of the models have random weights.
 The peak is the process's resident memory on a CPU, and torch's allocated memory on a GPU.
 """
 
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from workloads import MODEL
 
 import rl_megatron
 from rl_megatron._commands.estimate import find_workload
@@ -31,6 +32,7 @@ MODELS = {
         | {"num_hidden_layers": 4, "vocab_size": 8000},
     ),
 }
+SHARED = {"layout.share_prompts": True}
 CASES = {
     "plain": ("dense", {}),
     "bfloat16": ("dense", {"dtype": "bfloat16"}),
@@ -44,10 +46,12 @@ CASES = {
     "pp 2": ("dense", {"layout.pp": 2, "layout.max_tokens": 1024}),
     "experts": ("experts", {}),
     "experts, ep 2": ("experts", {"layout.dp": 2, "layout.ep": 2}),
+    "long answers": ("dense", {"sampling.group_size": 8, "sampling.max_new_tokens": 200} | SHARED),
+    "SmolLM2-135M": (MODEL, {"sampling.group_size": 4} | SHARED),
 }
 CONFIG = """
 steps = 2
-data = { prompts = "prompts.jsonl", reward = "reward.py:length" }
+data = { prompts = "prompts.jsonl", reward = "reward.py:length", chat_template = false }
 sampling = { prompts_per_step = 2, group_size = 2, max_new_tokens = 12 }
 layout.share_prompts = false
 exact_tree_tokens = 0
@@ -59,7 +63,10 @@ def make_model(folder, name, quick):
     shape = SHAPE | shape | ({"num_hidden_layers": 2, "vocab_size": 600} if quick else {})
     config = transformers.AutoConfig.for_model(family, **shape, max_position_embeddings=1024)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    backend = Tokenizer(models.WordLevel({f"w{at}": at for at in range(600)}, unk_token="w0"))
+    words = ["a", "b", *map(str, range(598))]
+    backend = Tokenizer(
+        models.WordLevel({word: at for at, word in enumerate(words)}, unk_token="a")
+    )
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
 
@@ -80,15 +87,18 @@ def main():
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as name:
         folder, lines = Path(name), []
-        prompts = (" ".join(f"w{n + at}" for at in range(PROMPT_TOKENS)) for n in (3, 50))
+        prompts = (f" {word}" * PROMPT_TOKENS for word in "ab")
         (folder / "prompts.jsonl").write_text("\n".join(json.dumps({"prompt": p}) for p in prompts))
         (folder / "reward.py").write_text("def length(response):\n    return len(response)\n")
         (folder / "run.toml").write_text(CONFIG)
         for case in arguments.cases or list(CASES)[: 1 if arguments.quick else None]:
             model, changes = CASES[case]
-            if not (folder / model).exists():
+            if model in MODELS and not (folder / model).exists():
                 make_model(folder / model, model, arguments.quick)
-            paths = {"model": str(folder / model), "out": folder / "out"}
+            paths = {
+                "model": str(folder / model) if model in MODELS else model,
+                "out": folder / "out",
+            }
             config = rl_megatron.load_config(folder / "run.toml", paths | changes)
             footprint = Footprint(
                 find_workload(config, PROMPT_TOKENS, not torch.cuda.is_available())

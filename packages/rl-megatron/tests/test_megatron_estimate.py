@@ -74,7 +74,7 @@ def estimate(capsys, model, *flags):
 def test_each_listed_layout_fits_when_its_flags_are_given(large, capsys):
     flags = ["--dtype", "bfloat16", "--devices", 8, "--memory", 40]
     status, printed = estimate(capsys, large, *flags)
-    assert (status, "6,738 million" in printed, "unchecked on GPUs" in printed) == (0, True, True)
+    assert (status, "6,738.4 million" in printed, "unchecked on GPUs" in printed) == (0, True, True)
     listed = re.findall(r"^(--.*?) +([\d.]+)$", printed, re.MULTILINE)
     assert len(listed) > 3
     for layout, gib in listed:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import pytest
 import torch
@@ -41,9 +42,15 @@ def killed(config):
 
     def die_in_the_second_update():
         update = rl_megatron.Trainer.update
-        rl_megatron.Trainer.update = lambda self, samples: (
-            os.kill(os.getpid(), signal.SIGKILL) if self.step else update(self, samples)
-        )
+
+        def update_or_die(self, samples):
+            if not self.step:
+                return update(self, samples)
+            while not (out / "checkpoints/step-000001").exists():  # a thread is writing it
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        rl_megatron.Trainer.update = update_or_die
 
     out = config.parent / "killed"
     with pytest.raises(RankError, match="SIGKILL"):

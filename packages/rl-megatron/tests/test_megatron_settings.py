@@ -105,8 +105,10 @@ def test_a_mistake_is_named(tmp_path, capsys, text, flags, message):
 
 def test_a_path_from_python_is_shown_as_text(tmp_path):
     (tmp_path / "run.toml").write_text(CONFIG)
-    with pytest.raises(InputError, match=r"model: the value should be a valid string, not 'a/b'$"):
-        load_config(tmp_path / "run.toml", {"model": Path("a/b")})
+    assert load_config(tmp_path / "run.toml", {"model": Path("a/b")}).model == "a/b"
+    for key in ("data.tools", "data.reward"):
+        with pytest.raises(InputError, match=f"{key}: the value should be .*, not 'a/b'$"):
+            load_config(tmp_path / "run.toml", {key: Path("a/b")})
 
 
 def test_the_version_is_the_installed_one(capsys):

@@ -43,7 +43,7 @@ def estimate(
 
     size = sum(math.prod(tensor.shape) for tensor in work.policy.tensors.values())
     print(
-        f"{config.model}: {size / 1e6:,.0f} million parameters, {config.dtype}, "
+        f"{config.model}: {size / 1e6:,.1f} million parameters, {config.dtype}, "
         f"{config.algorithm.name}, {work.answers:,} samples a step of up to "
         f"{work.prompt_tokens:,} + {work.response_tokens:,} tokens"
     )
@@ -103,7 +103,8 @@ def _print_parts(
 ) -> None:
     parts = footprint.fullest(layout)
     peak = footprint.peak(parts) / _GIB
-    notes = {} if work.on_cpu else {COPY: " (on the host)", CACHE: " (while no activations are)"}
+    in_turn = " (in the activations' place)"
+    notes = {COPY: in_turn} if work.on_cpu else {COPY: " (on the host)", CACHE: in_turn}
     rows = [
         [part + notes.get(part, ""), f"{size / _GIB:.2f}"] for part, size in parts.items() if size
     ]
@@ -146,7 +147,7 @@ def _layouts(work: Workload, devices: int) -> Iterator[list[Layout]]:
 
 def _time(work: Workload, layout: Layout) -> float:
     """An update's time beside that of plain data parallelism, from typical overheads."""
-    count, tokens = work.micro_batches(layout)
+    count, _ = work.micro_batches(layout)
     samples = work.answers / work.config.algorithm.mini_batches
     return math.prod(
         [
@@ -155,7 +156,7 @@ def _time(work: Workload, layout: Layout) -> float:
             1 + 0.1 * math.log2(layout.tp) + (layout.tp > _NODE),
             1 + 0.08 * math.log2(layout.cp),
             1 + 0.03 * math.log2(layout.ep) + 0.1 * (layout.ep > _NODE),
-            1 + 128 / tokens,  # small products
+            1 + 128 / layout.max_tokens,  # small products
             4 / 3 if layout.recompute else 1,
             1.01 if layout.distributed_optimizer else 1,
         ]

@@ -68,9 +68,9 @@ class Footprint:
         return max((self.parts(layout, stage) for stage in sorted(stages)), key=self.peak)
 
     def peak(self, parts: dict[str, float]) -> float:
-        """A GPU gives the activations' memory to the cache, and its copy lies on the host."""
+        """The activations' memory then serves a CPU's copy, or a GPU's cache."""
         if self._work.on_cpu:
-            return sum(parts.values())
+            return sum(parts.values()) - min(parts[ACTIVATIONS], parts[COPY])
         return sum(parts.values()) - parts[COPY] - min(parts[ACTIVATIONS], parts[CACHE])
 
     def parts(self, layout: Layout, stage: int) -> dict[str, float]:

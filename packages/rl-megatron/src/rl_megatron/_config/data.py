@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import JsonValue, field_validator
 
 from rl_megatron._config.section import Count, Positive, Section
+from rl_megatron._errors import shown
 
 
 class Data(Section):
@@ -42,5 +43,5 @@ class Data(Section):
     def _one_name_or_several(cls, given: Any) -> Any:
         names = given if isinstance(given, list | tuple) else [given]
         if not all(isinstance(name, str) for name in names):
-            raise ValueError(f"the value should be a name or a list of names, not {given!r}")
+            raise ValueError(f"the value should be a name or a list of names, not {shown(given)}")
         return given

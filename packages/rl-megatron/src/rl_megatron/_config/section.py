@@ -1,8 +1,9 @@
 """What every table of settings shares."""
 
+import os
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Whole = Annotated[int, Field(ge=0, strict=True)]
@@ -25,6 +26,10 @@ def _check_code_name(name: str) -> str:
 
 
 CodeName = Annotated[str, AfterValidator(_check_code_name)]
+# A folder or a hub name. The folder may be given as a Path.
+ModelName = Annotated[
+    str, BeforeValidator(lambda x: os.fspath(x) if isinstance(x, os.PathLike) else x)
+]
 
 
 class Section(BaseModel):

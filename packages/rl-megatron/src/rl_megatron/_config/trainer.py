@@ -8,14 +8,22 @@ from rl_megatron._config.algorithm import Algorithm
 from rl_megatron._config.layout import Layout
 from rl_megatron._config.lora import Lora
 from rl_megatron._config.optimizer import Optimizer
-from rl_megatron._config.section import CodeName, Count, NonNegative, Positive, Section, Whole
+from rl_megatron._config.section import (
+    CodeName,
+    Count,
+    ModelName,
+    NonNegative,
+    Positive,
+    Section,
+    Whole,
+)
 
 
 class TrainerConfig(Section):
     """The settings of a `Trainer` or a `Learner`: all that an update depends on, but its data."""
 
-    model: Annotated[str, Field(min_length=1)]
-    reference_model: str | None = None
+    model: Annotated[ModelName, Field(min_length=1)]
+    reference_model: ModelName | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     temperature: Positive = 1.0
     seed: Whole = 0
@@ -28,7 +36,7 @@ class TrainerConfig(Section):
     exact_tree_tokens: Whole = 2048
     lora: Lora = Lora()
     expert_balance_coef: NonNegative = 0.0
-    teacher_model: str | None = None
+    teacher_model: ModelName | None = None
 
     @model_validator(mode="after")
     def _distill_has_a_teacher(self) -> "TrainerConfig":
