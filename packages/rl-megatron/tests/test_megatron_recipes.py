@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, get_scheduler
 
 import rl_megatron
 from rl_megatron import Algorithm, InputError, Optimizer, Sample
-from rl_megatron._commands.verify import digest_state
+from rl_megatron._commands.digests import digest_state
 from rl_megatron._config.optimizer import rate
 from rl_megatron._families.find import find_models
 

@@ -95,20 +95,27 @@ def _step(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    from rl_megatron._commands.verify import default_layouts, verify
+    from rl_megatron._commands.verify import default_layouts, verify_run, verify_update
 
-    if arguments.updates < 1:
-        raise InputError(f"--steps {arguments.updates}: it must be at least 1")
+    steps, rollouts = arguments.updates, arguments.rollouts
+    arguments.config = arguments.config or arguments.run_config
+    if steps is not None and steps < 1:
+        raise InputError(f"--steps {steps}: it must be at least 1")
+    if rollouts is None and arguments.config is None:
+        raise InputError("give a run's CONFIG.toml, or --rollouts for one update")
 
-    def at(layout: str) -> TrainerConfig:
+    def at(layout: str) -> Any:
         # From one rank, as the file's own sizes would keep an axis from ever varying.
         keys = ["dp=1", "tp=1", "cp=1", "pp=1", "vpp=1", "ep=1", *layout.split(",")]
-        return _settings(TrainerConfig, arguments, [f"layout.{key}" for key in keys])
+        kind = RunConfig if rollouts is None else TrainerConfig
+        return _settings(kind, arguments, [f"layout.{key}" for key in keys])
 
     configs = {layout: at(layout) for layout in arguments.layouts or default_layouts(at("dp=1"))}
     if len({config.layout for config in configs.values()}) < 2:
         raise InputError("--layouts: give at least two different layouts to compare")
-    return 0 if verify(configs, arguments.rollouts, arguments.reward_key, arguments.updates) else 1
+    if rollouts is None:
+        return 0 if verify_run(configs, steps) else 1
+    return 0 if verify_update(configs, rollouts, arguments.reward_key, steps or 1) else 1
 
 
 def _eval(arguments: argparse.Namespace) -> int:
@@ -218,12 +225,19 @@ def _parser() -> argparse.ArgumentParser:
         )
         sub.add_argument("--overwrite", action="store_true", help="discard the run in --out")
 
-    verify = command("verify", _verify, "compare the bits of an update over layouts", _MODEL_FLAGS)
+    verify = command(
+        "verify", _verify, "compare a run's or an update's bits over layouts", _MODEL_FLAGS
+    )
     verify.set_defaults(exact=True)
     verify.add_argument("--layouts", nargs="+", metavar="LAYOUT", help="such as dp=1 tp=2,cp=2")
-    verify.add_argument("--steps", dest="updates", type=int, default=1, help="updates to make")
+    verify.add_argument("run_config", type=Path, nargs="?", metavar="CONFIG.toml", help="of a run")
+    verify.add_argument(
+        "--steps", dest="updates", type=int, help="default: 1 with --rollouts, else 2 and the lag"
+    )
     for sub in (step, verify):
-        sub.add_argument("--rollouts", type=Path, required=True, help="JSON Lines or a slime dump")
+        sub.add_argument(
+            "--rollouts", type=Path, required=sub is step, help="JSON Lines or a slime dump"
+        )
         sub.add_argument("--reward-key", help="the entry to use where rewards are tables")
         sub.add_argument("--config", type=Path, help="a TOML file of settings")
 
