@@ -2,6 +2,7 @@
 
 import json
 import os
+import pathlib
 import shutil
 import threading
 
@@ -216,3 +217,18 @@ def test_an_adapter_resumes_only_on_the_weights_that_it_was_trained_on(step, tmp
     merged = ("--model", tmp_path / "out/hf")
     assert "Resume with the run's first --model" in step("out", *lora, *merged, status=2)
     assert "step 2:" in step("out", *lora)
+
+
+def test_a_sampler_that_overflows_is_named(config):
+    model = scaled(config.parent / "model", config.parent / "large", "model.norm.weight", 3e38)
+    error = train(config, "--overwrite", "--model", model, status=1)
+    assert "the sampler's logits are not finite at position 2" in error
+
+
+def test_a_checkpoint_stored_in_format_2_goes_on_with_its_episodes(config):
+    # Written after two steps of this run. `next_step.json` has what the third then logged.
+    stored = pathlib.Path(__file__).with_name("stored_checkpoint_v2")
+    train(config, "--overwrite", "--resume", stored / "step-000002", "--steps", 3)
+    expected = json.loads((stored / "next_step.json").read_text())
+    (logged,) = read_metrics(config.parent / "out")
+    assert {name: logged[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)

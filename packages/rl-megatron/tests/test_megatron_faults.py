@@ -15,7 +15,8 @@ import psutil
 import pytest
 import torch
 from megatron_faults import HELD_OUT, STEPS, TRAINED, Job, leftovers, results, warm, write_task
-from megatron_fixtures import read_metrics
+from megatron_fixtures import command, read_metrics
+from megatron_server import Server, settings, write_run
 
 from rl_megatron.cli import main
 
@@ -141,6 +142,50 @@ def test_a_signal_saves_the_last_finished_step(
     assert resumed == unbroken
 
 
+def test_a_second_ctrl_c_does_not_wait_for_the_update(config, tmp_path):
+    def interrupt_twice():
+        job = train(config, tmp_path / "out", *lingering(tmp_path, 'print("in"); time.sleep(600)'))
+        for text in ("\nin\n", "Ctrl-C again"):
+            assert job.wait_for(text), job.output
+            job.signal_all(signal.SIGINT)
+        return job.status(seconds=30)
+
+    assert warm(interrupt_twice) == 130
+
+
+OWN_SIGNALS = """
+import multiprocessing, os, signal, time
+
+calls = []
+
+def reward(response):
+    calls.append(response)
+    if len(calls) == 1:  # as code that is run with a time limit is
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+        child.start()
+        time.sleep(0.2)
+        child.terminate()
+        child.join()
+    if len(calls) == 20:
+        os.kill(os.getpid(), signal.SIGUSR1)
+        time.sleep(600)
+    return len(response)
+"""
+
+
+def test_a_run_on_servers_stops_for_its_own_signal_and_not_for_a_child_s(tmp_path):
+    config = write_run(tmp_path)
+    (tmp_path / "signals.py").write_text(OWN_SIGNALS)
+    with Server(tmp_path / "model") as server:
+        flags = settings(sampling__engine="vllm", sampling__urls=[server.url], sampling__lag=1)
+        flags += settings(data__reward=f"{tmp_path}/signals.py:reward")
+        status, _, error = command("train", config, "--out", tmp_path / "out", *flags)
+    assert status == 75, error
+    step = len(read_metrics(tmp_path / "out"))
+    assert f"stopped by SIGUSR1\nStep {step} is saved" in error
+    assert os.listdir(tmp_path / "out/checkpoints") == [f"step-{step:06d}"]
+
+
 LINGER = """
 import os, signal, time
 import torch.distributed as dist
@@ -150,6 +195,12 @@ def loss(inputs):
         {}
     return inputs.log_probs
 """
+
+
+def lingering(folder, line):
+    """Flags for two ranks, of which the second runs this line in its loss."""
+    (folder / "linger.py").write_text(LINGER.format(line))
+    return "--dp", 2, "--set", f"algorithm.loss={folder}/linger.py:loss"
 
 
 @pytest.mark.parametrize(
@@ -162,12 +213,10 @@ def loss(inputs):
 )
 def test_a_hang_names_the_rank_that_is_behind(config, tmp_path, line, told):
     def hang():
-        loss = f"algorithm.loss={tmp_path}/linger.py:loss"
-        flags = ("--dp", 2, "--set", loss)
+        flags = lingering(tmp_path, line)
         job = train(config, tmp_path / "out", *flags, RL_MEGATRON_TIMEOUT_MINUTES=0.1)
         return job.status(), job.output
 
-    (tmp_path / "linger.py").write_text(LINGER.format(line))
     status, output = warm(hang)
     assert status == 1
     assert re.search(f"(?s)rl-megatron: rank 0 timed out.* Behind is rank 1, .*{told}", output), (

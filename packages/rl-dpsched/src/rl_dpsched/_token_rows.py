@@ -30,12 +30,18 @@ def token_bytes(index: int, sample: Any) -> bytes:
     return ids.astype(TOKEN).tobytes()
 
 
-def with_keys(samples: list[bytes], keys: Iterable[Any]) -> list[bytes]:
-    """The samples with each token followed by its key."""
+def with_keys(samples: list[bytes], keys: Iterable[Any]) -> tuple[list[bytes], int]:
+    """The samples with each token followed by its key, and the bytes that such a pair takes.
+
+    A sample is cut after its first token that no other shares, as the rest decides nothing.
+    """
     arrays = list(map(np.asarray, keys))
     if len(arrays) != len(samples):
         raise ValueError(f"keys has {len(arrays)} entries for {len(samples)} samples")
     widest, keyed = max((key.itemsize for key in arrays), default=1), []
+    order, shared = depth_first(samples, TOKEN.itemsize, 1)
+    reach, width = np.empty_like(order), TOKEN.itemsize
+    reach[order] = 1 + np.maximum(shared, np.roll(shared, -1))
     for index, (sample, key) in enumerate(zip(samples, arrays, strict=True)):
         tokens = np.frombuffer(sample, np.uint8).reshape(-1, TOKEN.itemsize)
         if key.shape != (wanted := (len(tokens), *arrays[0].shape[1:])):
@@ -45,9 +51,11 @@ def with_keys(samples: list[bytes], keys: Iterable[Any]) -> list[bytes]:
             )
         if key.dtype.kind not in "iu":
             raise TypeError(f"keys[{index}] must hold integers, got {key.dtype}")
+        tokens, key = tokens[: reach[index]], key[: reach[index]]
         rows = key.astype(f">u{widest}", order="C").reshape(len(tokens), -1).view(np.uint8)
         keyed.append(np.hstack([tokens, rows]).tobytes())
-    return keyed
+        width = TOKEN.itemsize + rows.shape[1]
+    return keyed, width
 
 
 def depth_first(words: list[bytes], width: int, min_shared: int) -> tuple[np.ndarray, np.ndarray]:

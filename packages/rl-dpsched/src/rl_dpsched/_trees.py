@@ -36,8 +36,9 @@ class PrefixTrees:
         min_shared = whole_number("min_shared", min_shared)
         self._samples = [token_bytes(index, sample) for index, sample in enumerate(samples)]
         lengths = np.fromiter(map(len, self._samples), np.int64) // TOKEN.itemsize
-        words = self._samples if keys is None else with_keys(self._samples, keys)
-        width = len(words[0]) // int(lengths[0]) if words else 1
+        words, width = self._samples, TOKEN.itemsize
+        if keys is not None:
+            words, width = with_keys(self._samples, keys)
         order, shared = depth_first(words, width, min_shared)
         self._trie = Trie(order, lengths[order], shared)
 

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,12 +62,14 @@ def _in_forward_order(network: TrainedNetwork, own: list[str]) -> list[str]:
     if not (names := {name for some in from_all(own) for name in some}):
         return []
     spec = network.spec
-    listed = {name: at for at, name in enumerate(spec.shapes())}
+    shapes = spec.shapes()
+    # A layer's norms come before its matrices, which are listed as they are used.
+    listed = {name: (len(shape) > 1, at) for at, (name, shape) in enumerate(shapes.items())}
 
-    def place(name: str) -> tuple[int, int, str]:
+    def place(name: str) -> tuple[Any, ...]:
         layer = re.search(r"\.(\d+)\.", name)
-        outer = -1 if listed.get(name) == 0 else spec.layers
-        return int(layer[1]) if layer else outer, listed.get(name, len(listed)), name
+        outer = -1 if name == next(iter(shapes)) else spec.layers
+        return int(layer[1]) if layer else outer, listed.get(name, (True, len(listed))), name
 
     return sorted(names, key=place)
 
