@@ -171,7 +171,10 @@ def test_a_replaced_folder_is_never_missing(tmp_path, monkeypatch):
     assert (tmp_path / "hf/config.json").read_text() == "first"
 
 
-def test_a_folder_whose_name_is_not_utf_8_is_refused_plainly(step):
+def test_a_folder_that_cannot_be_used_is_refused_plainly(step, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    for name in (tmp_path / "loop", tmp_path / ("x" * 300), "~no-such-user/out"):
+        assert step("unused", f"--out={name}", status=2).startswith(f"rl-megatron: --out {name}: ")
     assert r"caf\udce9: the name is not UTF-8" in step(os.fsdecode(b"caf\xe9"), status=2)
 
 

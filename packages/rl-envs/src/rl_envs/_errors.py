@@ -19,7 +19,12 @@ class CallTimeout(CallError):
     """It did not return in time."""
 
 
-_SHORT = reprlib.Repr()
+class _Short(reprlib.Repr):
+    def repr1(self, value: object, level: int) -> str:
+        return super().repr1(str(value) if isinstance(value, Path) else value, level)
+
+
+_SHORT = _Short()
 _SHORT.maxstring = _SHORT.maxother = 60
 _SHORT.maxlevel = 2
 _LONGEST_CAUSE = 2000

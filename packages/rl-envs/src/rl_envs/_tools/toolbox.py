@@ -6,7 +6,7 @@ import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from rl_envs._errors import InputError, listed, suggestion
+from rl_envs._errors import InputError, listed, shown, suggestion
 from rl_envs._user_code import Loader, defined_in, is_module
 
 Reply = tuple[str, bool]
@@ -61,7 +61,7 @@ def _functions(tools: str | Sequence[Callable[..., Any]], loader: Loader) -> dic
         if len(functions) < len(tools):
             raise InputError("two of the tools have the same name")
     elif not is_module(tools):
-        raise InputError(f"tools must name a Python file, such as 'tools.py', not {tools!r}")
+        raise InputError(f"tools must name a Python file, such as 'tools.py', not {shown(tools)}")
     else:
         module = loader.module(tools, "tools")
         if hasattr(module, "__all__"):

@@ -109,9 +109,15 @@ def check_out(
     files: Sequence[Path | None],
 ) -> None:
     """Check that the run may write to `out`, and can load the checkpoint that it starts from."""
-    (policy, reference), folder = models, RunFolder(out)
-    _check_names([out, *files, policy.folder])
-    checkpoint = folder.starting_point(resume, overwrite)
+    policy, reference = models
+    try:
+        _check_names([out, *files, policy.folder])
+        folder = RunFolder(out)
+        checkpoint = folder.starting_point(resume, overwrite)
+    except (OSError, RuntimeError) as error:  # pathlib's, for a loop of links or an unknown ~user
+        other = "" if isinstance(resume, bool) else f" or --resume {resume}"
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(escaped(f"--out {out}{other}: {cause}")) from None
     inputs = [*files, reference.folder if reference else None]
     # A run that goes on here takes only the config from the model, and writes it back.
     if checkpoint is None or not folder.is_own(checkpoint):

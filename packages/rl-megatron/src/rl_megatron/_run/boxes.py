@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -78,6 +79,13 @@ class StoredBoxes:
         if filled != values.numel():
             raise ValueError(f"a part of {key} is missing")
         return values
+
+    def whole_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for key, boxes in sorted(self._stored.items()):
+            ends = (
+                map(operator.add, corner, file.get_slice(key).get_shape()) for file, corner in boxes
+            )
+            yield key, self.read(key, [slice(0, max(side)) for side in zip(*ends, strict=True)])
 
 
 @contextmanager

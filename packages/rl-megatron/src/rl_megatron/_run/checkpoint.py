@@ -17,9 +17,7 @@ from rl_megatron._run.ahead import AHEAD
 from rl_megatron._run.boxes import SHARD_PREFIX, box_files, open_boxes
 from rl_megatron._run.dependencies import checksums, compare, record
 from rl_megatron._run.manifest import Dependencies, Manifest, damaged, read_manifest, write_manifest
-from rl_megatron._run.state import copy_state, load_state, whole_state
-
-__all__ = ["copy", "load", "restore", "save", "whole_state"]
+from rl_megatron._run.state import copy_state, load_state
 
 Networks = Mapping[str, TrainedNetwork]
 
