@@ -6,6 +6,7 @@ import pytest
 import torch
 from megatron_fixtures import add_tokenizer, command, make_model, model_bytes, read_metrics
 from megatron_server import WORDS, read_lines, settings, write_run
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_envs import Chat, Prompt
@@ -109,6 +110,7 @@ def test_sft_trains_on_conversations_and_resumes_at_another_layout(config, tmp_p
     assert after < 0.8 * before
     assert f"step 1: loss {before:.4f}" in printed
     assert "reward" not in printed
+    assert "so it ignores sampling.group_size, sampling.max_new_tokens\n" in printed
     train(config, broken := tmp_path / "broken", *flags, "--steps", 1, "--dp", 2, ranks=2)
     train(broken / "resolved.toml", broken, "--resume", "--dp", 1, "--steps", 3)
     assert (read_metrics(broken), model_bytes(broken)) == (metrics, model_bytes(tmp_path / "whole"))
@@ -137,6 +139,18 @@ def test_distill_needs_no_reward_and_draws_the_policy_to_its_teacher(config, tmp
     assert "reward" not in read_metrics(out)[0]
     assert {row["reward"] for row in read_lines(out / "samples.jsonl")} == {None}
     assert "reward =" not in (out / "resolved.toml").read_text().replace("_reward =", "")
+
+
+def test_step_says_when_every_token_is_masked(config, tmp_path):
+    row = {"tokens": [3, 4], "response_length": 1, "loss_mask": [0], "reward": 1, "group_index": 0}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    flags = ["--config", config, "--rollouts", tmp_path / "rows.jsonl", "--out", tmp_path / "out"]
+    status, printed, _ = command("step", *flags, "--set", "optimizer.weight_decay=0.5")
+    assert (status, "step 1: every token is masked" in printed) == (0, True)
+    before, after = (
+        load_file(x / "model.safetensors") for x in (config.parent / "model", tmp_path / "out/hf")
+    )
+    assert all(after[name].equal(tensor) for name, tensor in before.items())
 
 
 def test_step_needs_no_reward_or_group_for_sft(config, tmp_path):

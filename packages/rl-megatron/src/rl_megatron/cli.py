@@ -7,46 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rl_megatron._config import PRESETS, RunConfig, TrainerConfig
-from rl_megatron._config.files import ConfigT, parse_value, resolve
+from rl_megatron._commands.flags import EVAL_FLAGS, LAYOUT_FLAGS, MODEL_FLAGS, RUN_FLAGS, settings
+from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._dist.quiet import quiet_libraries
 from rl_megatron._dist.signals import ending_at_once
 from rl_megatron._errors import QUEUE_AGAIN, InputError, RunError, Stopped
 
 __all__ = ["main"]
 
-_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-# Each flag's key in the configuration, and how argparse reads it.
-_MODEL_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "--model": ("model", {"help": "a Hugging Face folder or hub name"}),
-    "--algorithm": ("algorithm.name", {"choices": list(PRESETS), "help": "default: grpo"}),
-    "--dtype": ("dtype", {"choices": ["float32", "bfloat16"], "help": "default: float32"}),
-    "--lr": ("optimizer.lr", {"type": float, "help": "the policy's learning rate; default: 1e-6"}),
-    "--seed": ("seed", {"type": int, "help": "default: 0"}),
-    "--exact": ("exact", _SWITCH | {"help": "the same bits at every layout"}),
-}
-_LAYOUT_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "--dp": ("layout.dp", {"type": int, "help": "data-parallel size"}),
-    "--tp": ("layout.tp", {"type": int, "help": "tensor-parallel size"}),
-    "--cp": ("layout.cp", {"type": int, "help": "context-parallel size"}),
-    "--pp": ("layout.pp", {"type": int, "help": "pipeline stages"}),
-    "--vpp": ("layout.vpp", {"type": int, "help": "virtual stages on each pipeline rank"}),
-    "--ep": ("layout.ep", {"type": int, "help": "ranks that the experts are spread over"}),
-    "--max-tokens": ("layout.max_tokens", {"type": int, "help": "per device in a micro-batch"}),
-    "--distributed-optimizer": (
-        "layout.distributed_optimizer",
-        _SWITCH | {"help": "shard the optimizer's state over DP and CP"},
-    ),
-    "--recompute": ("layout.recompute", _SWITCH | {"help": "recompute each layer's activations"}),
-}
-_RUN_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "--out": ("out", {"help": "the run's folder"}),
-    "--steps": ("steps", {"type": int, "help": "updates in the whole run"}),
-}
-_EVAL_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "--prompts": ("data.eval_prompts", {"help": "the held-out prompts"}),
-    "--answers": ("eval_answers", {"type": int, "help": "for each prompt; default: 1, greedy"}),
-}
 # What a run needs, and a command that trains nothing does not.
 _NO_RUN = {"out": "unused", "steps": 1, "data.prompts": "unused"}
 
@@ -73,7 +41,7 @@ def _train(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.preflight import checked
     from rl_megatron._commands.train import train
 
-    config = checked(lambda: _settings(RunConfig, arguments))
+    config = checked(lambda: settings(RunConfig, arguments))
     train(config, resume=arguments.resume, overwrite=arguments.overwrite)
     return 0
 
@@ -84,7 +52,7 @@ def _step(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.step import step
 
     step(
-        checked(lambda: _settings(TrainerConfig, arguments)),
+        checked(lambda: settings(TrainerConfig, arguments)),
         arguments.rollouts,
         arguments.folder,
         resume=arguments.resume,
@@ -108,7 +76,7 @@ def _verify(arguments: argparse.Namespace) -> int:
         # From one rank, as the file's own sizes would keep an axis from ever varying.
         keys = ["dp=1", "tp=1", "cp=1", "pp=1", "vpp=1", "ep=1", *layout.split(",")]
         kind = RunConfig if rollouts is None else TrainerConfig
-        return _settings(kind, arguments, [f"layout.{key}" for key in keys])
+        return settings(kind, arguments, [f"layout.{key}" for key in keys])
 
     configs = {layout: at(layout) for layout in arguments.layouts or default_layouts(at("dp=1"))}
     if len({config.layout for config in configs.values()}) < 2:
@@ -131,7 +99,7 @@ def _eval(arguments: argparse.Namespace) -> int:
                 checkpoint or own,
                 own.resolve().parents[1] / "resolved.toml",
             )
-        return _settings(RunConfig, arguments, defaults=_NO_RUN), checkpoint
+        return settings(RunConfig, arguments, defaults=_NO_RUN), checkpoint
 
     evaluate(*checked(prepare), arguments.folder)
     return 0
@@ -140,7 +108,7 @@ def _eval(arguments: argparse.Namespace) -> int:
 def _estimate(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.estimate import estimate
 
-    config = _settings(RunConfig, arguments, defaults=_NO_RUN)
+    config = settings(RunConfig, arguments, defaults=_NO_RUN)
     fits = estimate(
         config, arguments.devices, arguments.memory, arguments.prompt_tokens, arguments.cpu
     )
@@ -159,27 +127,6 @@ def _plot(arguments: argparse.Namespace) -> int:
     plot_runs(arguments.runs, arguments.out, arguments.metrics)
     print(f"wrote {arguments.out}")
     return 0
-
-
-def _settings(
-    kind: type[ConfigT],
-    arguments: argparse.Namespace,
-    extra: Sequence[str] = (),
-    defaults: dict[str, Any] | None = None,
-) -> ConfigT:
-    overrides, flags = {}, {}
-    for flag, (key, _) in (_MODEL_FLAGS | _LAYOUT_FLAGS | _RUN_FLAGS | _EVAL_FLAGS).items():
-        if (value := vars(arguments).get(key)) is not None:
-            overrides[key], flags[key] = value, flag
-        elif arguments.config is None and key in vars(arguments):
-            flags[key] = flag
-    for origin, assignments in (("--set", arguments.set), ("--layouts", extra)):
-        for assignment in assignments:
-            key, equals, text = (part.strip() for part in assignment.partition("="))
-            if not equals:
-                raise InputError(f"{origin} {assignment}: expected KEY=VALUE")
-            overrides[key], flags[key] = parse_value(text), f"{origin} {key}"
-    return resolve(kind, arguments.config, overrides, flags, defaults)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -208,8 +155,8 @@ def _parser() -> argparse.ArgumentParser:
             )
         return sub
 
-    flags = _MODEL_FLAGS | _LAYOUT_FLAGS
-    train = command("train", _train, "sample, score, update; repeat", flags | _RUN_FLAGS)
+    flags = MODEL_FLAGS | LAYOUT_FLAGS
+    train = command("train", _train, "sample, score, update; repeat", flags | RUN_FLAGS)
     train.add_argument("config", type=Path, metavar="CONFIG.toml")
 
     step = command("step", _step, "one update from rollouts made elsewhere", flags)
@@ -226,7 +173,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--overwrite", action="store_true", help="discard the run in --out")
 
     verify = command(
-        "verify", _verify, "compare a run's or an update's bits over layouts", _MODEL_FLAGS
+        "verify", _verify, "compare a run's or an update's bits over layouts", MODEL_FLAGS
     )
     verify.set_defaults(exact=True)
     verify.add_argument("--layouts", nargs="+", metavar="LAYOUT", help="such as dp=1 tp=2,cp=2")
@@ -242,7 +189,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--config", type=Path, help="a TOML file of settings")
 
     summary = "a model's or a checkpoint's rewards on held-out prompts"
-    evaluate = command("eval", _eval, summary, flags | _EVAL_FLAGS)
+    evaluate = command("eval", _eval, summary, flags | EVAL_FLAGS)
     evaluate.add_argument(
         "config",
         type=Path,

@@ -17,6 +17,15 @@ from rl_megatron._learner.token_loss import Loss, SampleTerms
 Metrics = dict[str, float]
 
 _PHASES = ("score_seconds", "gradient_seconds", "optimizer_seconds")
+# What is logged for an update that has no trained token.
+_NO_POLICY_STEP = {
+    "entropy": 0.0,
+    "kl": 0.0,
+    "clip_fraction": 0.0,
+    "balance": 1.0,
+    "tokens_saved": 0.0,
+}
+_NO_CRITIC_STEP = {"value_loss": 0.0, "critic_grad_norm": 0.0, "critic_lr": 0.0}
 
 
 class Recipe(Protocol):
@@ -37,7 +46,7 @@ class Update:
         self.step, self.seed = step, seed
         self.seconds = dict.fromkeys(_PHASES, 0.0)
         self._reported: dict[str, list[float]] = defaultdict(list)
-        self._skipped = 0
+        self._defaults, self._skipped = dict.fromkeys(("loss", "grad_norm", "lr"), 0.0), 0
 
     def score(self, learner: Learner, batch: TokenBatch) -> Tensor:
         with self._timed("score_seconds"):
@@ -52,6 +61,7 @@ class Update:
         """
         network = network_of(learner)
         if not part.trained:  # Adam's momentum and the weight decay would still move the weights
+            self._defaults |= _NO_CRITIC_STEP if network.is_critic else _NO_POLICY_STEP
             return part.new_column().to(network.ranks.device)
         with self._timed("gradient_seconds"):
             result = learner.forward_backward(part, loss, sample_terms=terms)
@@ -74,7 +84,7 @@ class Update:
     def metrics(self) -> Metrics:
         """Means over the optimizer steps. A policy that took none has a loss and a rate of 0."""
         means = {name: sum(values) / len(values) for name, values in self._reported.items()}
-        return {"loss": 0.0, "grad_norm": 0.0, "lr": 0.0} | means | {"skipped": self._skipped}
+        return self._defaults | means | {"skipped": self._skipped}
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

@@ -73,6 +73,8 @@ def _check_settings(config: RunConfig, make_sampler: object) -> None:
             f"{answers} answers"
         )
     if is_sft:
+        if make_sampler is not None:
+            raise InputError("sft samples nothing, so it has no use for make_sampler")
         return
     compares = needs_rewards(config.algorithm) and config.algorithm.advantage not in (
         "gae",

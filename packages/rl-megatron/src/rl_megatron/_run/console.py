@@ -39,6 +39,8 @@ class Console(Logger):
         self._hidden = {"loss"} if algorithm.name != "sft" else set()
         if algorithm.epochs * algorithm.mini_batches == 1:
             self._hidden.add("clip_fraction")
+        if isinstance(config, RunConfig) and config.sampling.group_size == 1:
+            self._hidden.add("equal_groups")
 
     def log(self, metrics: Mapping[str, float], episodes: Episodes) -> None:
         names = [name for name in _SHOWN if name in metrics and name not in self._hidden]

@@ -109,7 +109,15 @@ def gather_inputs(
         short_enough(file, length, room, why, skip=data.long_prompts == "skip") for file in files
     )
     notes = [note for note in (first, second) if note]
+    if name == "sft" and (unused := _unused_by_sft(config)):
+        notes.append(f"sft samples and scores nothing, so it ignores {', '.join(unused)}")
     return replace(inputs, prompts=prompts, held_out=held_out, notes=notes)
+
+
+def _unused_by_sft(config: RunConfig) -> list[str]:
+    changed = config.model_dump(exclude_defaults=True)
+    keys = [f"sampling.{key}" for key in changed.get("sampling", ()) if key != "prompts_per_step"]
+    return keys + [f"data.{key}" for key in ("env", "tools", "reward") if key in changed["data"]]
 
 
 def make_chat(config: RunConfig, inputs: Inputs) -> Chat:

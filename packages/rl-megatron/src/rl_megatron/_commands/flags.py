@@ -1,0 +1,63 @@
+"""The flags that stand for settings, and the settings that a command line gives."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from rl_megatron._config import PRESETS
+from rl_megatron._config.files import ConfigT, parse_value, resolve
+from rl_megatron._errors import InputError
+
+_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+# Each flag's key in the configuration, and how argparse reads it.
+MODEL_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "--model": ("model", {"help": "a Hugging Face folder or hub name"}),
+    "--algorithm": ("algorithm.name", {"choices": list(PRESETS), "help": "default: grpo"}),
+    "--dtype": ("dtype", {"choices": ["float32", "bfloat16"], "help": "default: float32"}),
+    "--lr": ("optimizer.lr", {"type": float, "help": "the policy's learning rate; default: 1e-6"}),
+    "--seed": ("seed", {"type": int, "help": "default: 0"}),
+    "--exact": ("exact", _SWITCH | {"help": "the same bits at every layout"}),
+}
+LAYOUT_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "--dp": ("layout.dp", {"type": int, "help": "data-parallel size"}),
+    "--tp": ("layout.tp", {"type": int, "help": "tensor-parallel size"}),
+    "--cp": ("layout.cp", {"type": int, "help": "context-parallel size"}),
+    "--pp": ("layout.pp", {"type": int, "help": "pipeline stages"}),
+    "--vpp": ("layout.vpp", {"type": int, "help": "virtual stages on each pipeline rank"}),
+    "--ep": ("layout.ep", {"type": int, "help": "ranks that the experts are spread over"}),
+    "--max-tokens": ("layout.max_tokens", {"type": int, "help": "per device in a micro-batch"}),
+    "--distributed-optimizer": (
+        "layout.distributed_optimizer",
+        _SWITCH | {"help": "shard the optimizer's state over DP and CP"},
+    ),
+    "--recompute": ("layout.recompute", _SWITCH | {"help": "recompute each layer's activations"}),
+}
+RUN_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "--out": ("out", {"help": "the run's folder"}),
+    "--steps": ("steps", {"type": int, "help": "updates in the whole run"}),
+}
+EVAL_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "--prompts": ("data.eval_prompts", {"help": "the held-out prompts"}),
+    "--answers": ("eval_answers", {"type": int, "help": "for each prompt; default: 1, greedy"}),
+}
+
+
+def settings(
+    kind: type[ConfigT],
+    arguments: argparse.Namespace,
+    extra: Sequence[str] = (),
+    defaults: dict[str, Any] | None = None,
+) -> ConfigT:
+    overrides, flags = {}, {}
+    for flag, (key, _) in (MODEL_FLAGS | LAYOUT_FLAGS | RUN_FLAGS | EVAL_FLAGS).items():
+        if (value := vars(arguments).get(key)) is not None:
+            overrides[key], flags[key] = value, flag
+        elif arguments.config is None and key in vars(arguments):
+            flags[key] = flag
+    for origin, assignments in (("--set", arguments.set), ("--layouts", extra)):
+        for assignment in assignments:
+            key, equals, text = (part.strip() for part in assignment.partition("="))
+            if not equals:
+                raise InputError(f"{origin} {assignment}: expected KEY=VALUE")
+            overrides[key], flags[key] = parse_value(text), f"{origin} {key}"
+    return resolve(kind, arguments.config, overrides, flags, defaults)
