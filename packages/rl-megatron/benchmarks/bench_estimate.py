@@ -1,11 +1,13 @@
 """What `rl-megatron estimate` predicts, beside the peak that the fullest rank then reaches.
 
-Each case is two steps of `train` and a save, in new processes. Two of the models have random weights.
+Each case is two steps of `train` and a save, in new processes. Two of the models are random.
 The peak is the process's resident memory on a CPU, and torch's allocated memory on a GPU.
 """
 
 import argparse
+import contextlib
 import functools
+import io
 import json
 import resource
 import tempfile
@@ -72,7 +74,8 @@ def make_model(folder, name, quick):
 
 
 def train_and_measure(config):
-    rl_megatron.train(config, overwrite=True)
+    with contextlib.redirect_stdout(io.StringIO()):
+        rl_megatron.train(config, overwrite=True)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peaks = [None] * dist.get_world_size()
     dist.all_gather_object(peaks, torch.cuda.max_memory_allocated() or resident)
@@ -86,11 +89,12 @@ def main():
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as name:
-        folder, lines = Path(name), []
+        folder = Path(name)
         prompts = (f" {word}" * PROMPT_TOKENS for word in "ab")
         (folder / "prompts.jsonl").write_text("\n".join(json.dumps({"prompt": p}) for p in prompts))
         (folder / "reward.py").write_text("def length(response):\n    return len(response)\n")
         (folder / "run.toml").write_text(CONFIG)
+        print(f"{'GiB':16} estimated  measured   error")
         for case in arguments.cases or list(CASES)[: 1 if arguments.quick else None]:
             model, changes = CASES[case]
             if model in MODELS and not (folder / model).exists():
@@ -106,8 +110,7 @@ def main():
             expected = footprint.peak(footprint.fullest(config.layout)) / 2**30
             work = functools.partial(train_and_measure, config)
             peak = launch(config.layout, work, isolated=True) / 2**30
-            lines.append(f"{case:16} {expected:9.2f} {peak:9.2f} {expected / peak - 1:+7.0%}")
-        print(f"{'GiB':16} estimated  measured   error", *lines, sep="\n")
+            print(f"{case:16} {expected:9.2f} {peak:9.2f} {expected / peak - 1:+7.0%}", flush=True)
 
 
 if __name__ == "__main__":

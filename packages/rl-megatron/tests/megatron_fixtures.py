@@ -174,6 +174,12 @@ def command(*arguments, ranks=None, before=None):
     return run_ranks(run, ranks or 1, backend=backend, preload=PRELOAD, timeout=240)[0]
 
 
+def train(config, out, *flags, **options):
+    status, printed, error = command("train", config, "--out", out, *flags, **options)
+    assert status == 0, error
+    return printed
+
+
 def read_metrics(out):
     """Each step's logged numbers, apart from those of time, memory and the plan."""
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]

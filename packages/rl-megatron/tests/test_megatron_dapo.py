@@ -6,7 +6,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from megatron_fixtures import command, model_bytes, read_metrics
+from megatron_fixtures import command, model_bytes, read_metrics, train
 from megatron_server import Server, read_lines, settings, write_run
 
 from rl_megatron import Sampling
@@ -22,12 +22,6 @@ def config(tmp_path_factory):
     path = write_run(tmp_path_factory.mktemp("dapo"))
     path.with_name("rewards.py").write_text(REWARD)
     return path
-
-
-def train(config, out, *flags, **options):
-    status, printed, error = command("train", config, "--out", out, *flags, **options)
-    assert status == 0, error
-    return printed
 
 
 def groups_of(out):

@@ -37,6 +37,17 @@ def test_each_metric_with_values_gets_a_panel(tmp_path):
     }
 
 
+def test_escape_codes_in_a_runs_name_are_shown_escaped(tmp_path):
+    [legend] = draw_runs([write_run(tmp_path / "a\x1b[2Jb")]).legends
+    assert [text.get_text() for text in legend.get_texts()] == [r"a\x1b[2Jb"]
+
+
+def test_any_evaluation_before_the_first_step_is_drawn_at_step_0(tmp_path):
+    row = {"step": 1, "eval_loss_before": 3, "eval_reward_before/a": 0.1, "eval_reward/a": 0.2}
+    curves = read_curves(write_run(tmp_path, [row]) / "metrics.jsonl")
+    assert curves == {"eval_loss": {0: 3}, "eval_reward/a": {0: 0.1, 1: 0.2}}
+
+
 def test_runs_keep_their_colour_and_are_told_apart(tmp_path):
     grpo = write_run(tmp_path / "grpo" / "seed0")
     ppo = write_run(tmp_path / "ppo" / "seed0", [{"step": 1, "reward": 0, "value_loss": 3}])

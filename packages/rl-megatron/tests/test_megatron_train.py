@@ -13,6 +13,7 @@ from megatron_fixtures import (
     model_bytes,
     on_ranks,
     read_metrics,
+    train,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -64,12 +65,6 @@ def config(model, tmp_path):
     path = tmp_path / "run.toml"
     path.write_text(CONFIG.format(model=model, out=tmp_path / "out"))
     return path
-
-
-def train(config, out, *flags, **options):
-    status, printed, error = command("train", config, "--out", out, *flags, **options)
-    assert status == 0, error
-    return printed
 
 
 def read_samples(out):
