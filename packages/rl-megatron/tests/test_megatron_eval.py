@@ -174,5 +174,9 @@ def test_diff_ignores_time_and_a_half_written_line_and_reads_older_settings(
     assert diff(capsys, trained[0], other) == (0, agreed)
     (other / "resolved.toml").write_text(text.replace("exact = true", "exact = false"))
     assert "rounding alone may part them" in diff(capsys, trained[0], other)[1]
+    (other / "samples.jsonl").write_text('{"step": "1"}\r')
+    assert "samples.jsonl:1: step must be a number" in diff(capsys, trained[0], other)[1]
+    (other / "samples.jsonl").unlink()
+    assert "other logs no episodes of step 1" in diff(capsys, trained[0], other)[1]
     status, printed = diff(capsys, trained[0], tmp_path)
     assert (status, "not a run's folder" in printed) == (2, True)

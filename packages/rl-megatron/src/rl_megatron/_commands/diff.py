@@ -12,6 +12,7 @@ from rl_envs.support import escaped
 from rl_megatron._commands.plot import read_curves
 from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.files import dotted_settings, resolve, stored_settings
+from rl_megatron._data.sample import is_finite
 from rl_megatron._errors import InputError
 from rl_megatron._run.metrics import depends_on_machine
 
@@ -49,12 +50,15 @@ class _Run:
                 self.metrics.setdefault(step, {})[name] = value
         self._steps = itertools.groupby(_rows(folder / "samples.jsonl"), lambda row: row["step"])
         self._step, self._episodes = -math.inf, list[Row]()
+        self.unseen_step: float | None = None  # the first that was made, and has no episodes
 
     def episodes(self, step: float) -> list[Row]:
         """Steps must be asked for in order: the file is read once, and may be huge."""
         while self._step < step:
             self._step, rows = next(self._steps, (math.inf, ()))
             self._episodes = list(rows)
+        if self._step != step and self.unseen_step is None and "grad_norm" in self.metrics[step]:
+            self.unseen_step = step
         return self._episodes if self._step == step else []
 
 
@@ -83,6 +87,11 @@ def diff_runs(first: Path, second: Path) -> bool:
             has_told_of_evaluation = True
     else:
         print(f"the runs agree in all the steps that both made, {made[0]:.0f} to {made[-1]:.0f}")
+    for run in (a, b):
+        if run.unseen_step is not None:
+            print(
+                escaped(f"{run.folder} logs no episodes of step {run.unseen_step:.0f} to compare")
+            )
     if not (a.settings.get("exact") and b.settings.get("exact")):
         print("not both are exact, so rounding alone may part them, and no weights are compared")
     return parting is None
@@ -113,8 +122,8 @@ def _in_episodes(ours: Sequence[Row], theirs: Sequence[Row]) -> Parting | None:
             sides = [list({row.get("group_index"): row for row in rows}.values()) for rows in sides]
         for index, (one, other) in enumerate(zip(*sides, strict=False)):
             for name in fields:
-                if json.dumps(one.get(name)) != json.dumps(other.get(name)):
-                    values = one.get(name), other.get(name)
+                values = one.get(name), other.get(name)
+                if values[0] != values[1] and repr(values[0]) != repr(values[1]):  # as of NaNs
                     return Parting(stage, f"the {name} of {unit} {index}", values)
         if len(sides[0]) != len(sides[1]):
             return Parting(stage, f"the number of {unit}s", (len(sides[0]), len(sides[1])))
@@ -145,15 +154,17 @@ def _tell(heading: str, parting: Parting, a: _Run, b: _Run) -> None:
 def _rows(path: Path) -> Iterator[Row]:
     """Its own lines, less any half of one that a live or killed run has left at the end."""
     try:
-        with path.open("rb") as file:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(file, 1):
                 try:
                     row = json.loads(line) if line.strip() else None
                 except (RecursionError, ValueError) as error:
-                    if not line.endswith(b"\n"):
+                    if not line.endswith("\n"):
                         return
                     raise InputError(f"{path}:{number}: not valid JSON: {error}") from None
-                if isinstance(row, dict) and isinstance(row.get("step"), int):
+                if isinstance(row, dict) and "step" in row:  # any other line is the user's
+                    if not is_finite(row["step"]):
+                        raise InputError(f"{path}:{number}: step must be a number")
                     yield row
     except FileNotFoundError:
         return  # `step` writes none

@@ -18,6 +18,7 @@ _LISTED = 10
 _MOST_DEVICES = 1 << 17
 _NODE = 8  # GPUs that usually share fast links
 _PROMPT_TOKENS = 256
+_SAFE = 0.9  # a layout that needs more of the memory than this comes last, as estimates err
 
 
 def estimate(
@@ -31,15 +32,16 @@ def estimate(
     work = find_workload(config, prompt_tokens, on_cpu)
     footprint, own = Footprint(work), config.layout
     _check(work, own)
-    peaks = {}
+    peaks, fitting = {}, []
     for variants in _layouts(work, devices):
         for layout in variants:
             peaks[layout] = footprint.peak(footprint.fullest(layout)) / _GIB
-            if peaks[layout] <= gib:
+            if peaks[layout] <= _SAFE * gib:
                 break
-    fitting = sorted(
-        (x for x in peaks if peaks[x] <= gib), key=lambda x: (_time(work, x), peaks[x])
-    )
+        else:
+            layout = min(variants, key=peaks.__getitem__)
+        fitting += [layout] * (peaks[layout] <= gib)
+    fitting.sort(key=lambda x: (peaks[x] > _SAFE * gib, _time(work, x), peaks[x]))
 
     size = sum(math.prod(tensor.shape) for tensor in work.policy.tensors.values())
     print(

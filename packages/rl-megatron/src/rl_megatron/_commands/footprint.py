@@ -1,5 +1,6 @@
 """How much memory a rank needs, worked out from the models' configs and the settings alone."""
 
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from rl_megatron._config import Layout, RunConfig
 from rl_megatron._families.layouts import stage_layers
 from rl_megatron._families.spec import ModelSpec
+from rl_megatron._families.tensors import TensorSpec
 
 _MIB = 1 << 20
 _CPU_RUNTIME = 600 * _MIB  # Python, torch, Megatron and the kernels, as measured
@@ -158,7 +160,10 @@ class _Elements:
         self._spec = spec
         self._model: Counter[tuple[int | str, str]] = Counter()
         self._adapter: Counter[tuple[int | str, str]] = Counter()
-        factors = {}
+        # The search asks for the same stages thousands of times.
+        self._layers: dict[tuple[int, ...], list[int]] = {}
+        self._sums: dict[tuple[int, ...], list[list[int]]] = {}
+        factors: dict[TensorSpec, tuple[int | str, str]] = {}
         for (part, layer), tensor in spec.tensors.items():
             is_whole = len(tensor.shape) == 1 or part == "router"
             cut = "ep" if len(tensor.shape) == 3 else "none" if is_whole else "tp"
@@ -170,16 +175,23 @@ class _Elements:
             self._adapter[key] += math.prod(factor.shape)
 
     def layers(self, layout: Layout, stage: int) -> list[int]:
-        return [at for some in stage_layers(self._spec, layout)[stage :: layout.pp] for at in some]
+        if (key := (layout.pp, layout.vpp, stage)) not in self._layers:
+            stages = stage_layers(self._spec, layout)[stage :: layout.pp]
+            self._layers[key] = [layer for some in stages for layer in some]
+        return self._layers[key]
 
     def held(self, layout: Layout, stage: int, *, has_head: bool) -> _Held:
-        places: set[int | str] = {*self.layers(layout, stage), *["embedding"] * (stage == 0)}
-        if stage == layout.pp - 1:
-            places |= {"final_norm", *["embedding" if self._spec.tied else "output"] * has_head}
+        if (key := (layout.pp, layout.vpp, stage, has_head)) not in self._sums:
+            places: set[int | str] = {*self.layers(layout, stage), *["embedding"] * (stage == 0)}
+            if stage == layout.pp - 1:
+                places |= {"final_norm", *["embedding" if self._spec.tied else "output"] * has_head}
+            self._sums[key] = [
+                [sum(elements[at, cut] for at in places) for cut in ("none", "tp", "ep")]
+                for elements in (self._model, self._adapter)
+            ]
 
-        def count(elements: Counter[tuple[int | str, str]]) -> _Count:
-            none, tp, ep = (sum(elements[at, cut] for at in places) for cut in ("none", "tp", "ep"))
-            dense, replicas = none + tp / layout.tp, layout.dp * layout.cp
-            return _Count(dense + ep / layout.ep, (dense + ep / layout.tp) / replicas)
+        def count(uncut: int, by_tp: int, by_ep: int) -> _Count:
+            dense, replicas = uncut + by_tp / layout.tp, layout.dp * layout.cp
+            return _Count(dense + by_ep / layout.ep, (dense + by_ep / layout.tp) / replicas)
 
-        return _Held(count(self._model), count(self._adapter))
+        return _Held(*itertools.starmap(count, self._sums[key]))

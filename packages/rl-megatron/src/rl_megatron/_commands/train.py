@@ -76,11 +76,8 @@ def _check_settings(config: RunConfig, make_sampler: object) -> None:
         if make_sampler is not None:
             raise InputError("sft samples nothing, so it has no use for make_sampler")
         return
-    compares = needs_rewards(config.algorithm) and config.algorithm.advantage not in (
-        "gae",
-        "return",
-    )
-    if config.sampling.group_size == 1 and compares:
+    has_baseline = config.algorithm.advantage not in ("gae", "return")
+    if config.sampling.group_size == 1 and has_baseline and needs_rewards(config.algorithm):
         raise InputError(
             f"sampling.group_size is 1, but {config.algorithm.name} compares the answers to a "
             "prompt with each other, so every advantage would be 0"

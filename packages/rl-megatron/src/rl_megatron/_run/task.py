@@ -95,7 +95,8 @@ def gather_inputs(
         context = min(context, other.context_length)
     inputs = Inputs(tokenizer, context, spec.vocab_size, [], [])
     runner = make_runner(config, task, inputs)
-    length, room, why = runner.length, context, f"must fit the model's context of {context:,}"
+    length: Callable[[Prompt], int] = functools.partial(_opening_length, runner)
+    room, why = context, f"must fit the model's context of {context:,}"
     if name == "sft":
         ends = end_tokens(spec, tokenizer.eos_token_id)
         length = Conversations(make_chat(config, inputs), ends).length
@@ -112,6 +113,12 @@ def gather_inputs(
     if name == "sft" and (unused := _unused_by_sft(config)):
         notes.append(f"sft samples and scores nothing, so it ignores {', '.join(unused)}")
     return replace(inputs, prompts=prompts, held_out=held_out, notes=notes)
+
+
+def _opening_length(runner: Runner, prompt: Prompt) -> int:
+    if not (tokens := runner.length(prompt)):
+        runner.check([prompt])  # refuses an empty prompt, unless an environment replaces it
+    return tokens
 
 
 def _unused_by_sft(config: RunConfig) -> list[str]:

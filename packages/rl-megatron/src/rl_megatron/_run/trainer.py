@@ -23,6 +23,7 @@ from rl_megatron._dist.memory import memory_explained, peak_gib
 from rl_megatron._dist.ranks import join
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_models
+from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tokenizer import load_tokenizer
 from rl_megatron._generate.engine import Engine
 from rl_megatron._generate.interface import Answer, Request
@@ -60,24 +61,24 @@ class Trainer:
             loss = together(lambda: load_named(algorithm.loss, "loss", Callable))
         if loss is not None and algorithm.name == "sft":
             raise InputError("sft has its own loss; for another, use a Learner")
-
-        self.policy = learner_for(self._spec, config)
-        self.critic = critic_for(self.policy) if algorithm.has_critic else None
+        self._engine: Engine | None = None
         self.reference: Learner | None = None
         self.teacher: Learner | None = None
-        self._engine: Engine | None = None
-        self._recipe: Recipe
+        with memory_explained(config):
+            self.policy = learner_for(self._spec, config)
+            self.critic = critic_for(self.policy) if algorithm.has_critic else None
+            self._recipe = self._choose_recipe(other, loss)
+
+    def _choose_recipe(self, other: ModelSpec | None, loss: CustomLoss | None) -> Recipe:
+        """It also builds `other`, the frozen model that the loss compares the policy with."""
+        algorithm, policy = self.config.algorithm, self.policy
         if algorithm.name == "sft":
-            self._recipe = SFT(algorithm, self.policy)
-        elif algorithm.name == "distill" and other is not None:
-            self.teacher = learner_for(other, config, frozen=True)
-            self._recipe = Distill(algorithm, self.policy, self.teacher, loss)
-        else:
-            self.reference = None if other is None else reference_for(self.policy, other)
-            same_start = other is self._spec
-            self._recipe = PPO(
-                algorithm, self.policy, self.critic, self.reference, same_start, loss
-            )
+            return SFT(algorithm, policy)
+        if algorithm.name == "distill" and other is not None:
+            self.teacher = learner_for(other, self.config, frozen=True)
+            return Distill(algorithm, policy, self.teacher, loss)
+        self.reference = None if other is None else reference_for(policy, other)
+        return PPO(algorithm, policy, self.critic, self.reference, other is self._spec, loss)
 
     def update(self, samples: Sequence[Sample]) -> Metrics:
         """Train on the whole batch, which every rank passes. All get the same metrics.
@@ -118,7 +119,8 @@ class Trainer:
             settings = self.config.sampling if isinstance(self.config, RunConfig) else Sampling()
             tokenizer = together(lambda: load_tokenizer(self._spec))
             self._engine = Engine(network_of(self.policy), settings, tokenizer)
-        return self._engine.sample(requests, self.step)
+        with memory_explained(self.config, sampling=True):
+            return self._engine.sample(requests, self.step)
 
     def log_probs(self, samples: Sequence[Sample]) -> list[Tensor]:
         """The policy's log-probability of each sample's response tokens; 0 where masked."""
