@@ -35,7 +35,8 @@ QWEN3 = {
 }
 # The other benchmarks need several GPUs, or measure nothing that a GPU does.
 TRAINER_BENCHMARKS = [
-    f"rl-megatron/benchmarks/bench_{name}.py" for name in ("engine", "exact", "trees", "trl")
+    f"rl-megatron/benchmarks/bench_{name}.py"
+    for name in ("engine", "exact", "lora", "trees", "trl")
 ]
 KERNEL_BENCHMARKS = [
     "rl-attention/benchmarks/bench_attention.py",
@@ -74,6 +75,8 @@ def parts(folder: Path, toy: bool) -> Iterator[Part]:
     quick = ["--quick"] if toy else []
     for script in TRAINER_BENCHMARKS:
         yield Part(Path(script).stem, [f"packages/{script}", *model, *quick], 2)
+    experts = "packages/rl-megatron/benchmarks/bench_experts.py"
+    yield Part("bench_experts", [experts, *model[2:], *quick], 2)
     for script in KERNEL_BENCHMARKS:
         device = ["--device", "cpu" if toy else "cuda"]
         yield Part(Path(script).stem, [f"packages/{script}", *device, *quick])

@@ -66,9 +66,10 @@ def plain(folder, options, experts):
             (rewards - rewards.mean()) / rewards.std(),
         )
         (-torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         adam.step()
         adam.zero_grad()
+        model.lm_head.weight[0, 0].item()  # waits for a GPU
 
     return best_of(update, options)
 

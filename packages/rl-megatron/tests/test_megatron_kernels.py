@@ -100,6 +100,8 @@ def check_adam_and_squares(device):
     expected = sum(round((value * 2**22) ** 2) for value in master.tolist())
     assert sum(kernels.squares(master, 22).tolist()) == expected
     assert sum(kernels.squares(master * 2.0**100, -78).tolist()) == expected
+    mixed = (bits * kernels.HASH_FACTOR for bits in master.view(torch.int32).tolist())
+    assert (sum(kernels.hashes(master).tolist()) - sum(x ^ (x >> 29) for x in mixed)) % 2**64 == 0
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -160,6 +162,7 @@ def compile_kernels(architecture, stored):
         "combine_backward": [stored, "*fp32", "*i64", stored, stored, "*fp32", "i32", "constexpr"],
         "rotate": [stored, "*fp32", stored, "constexpr", "i32", "fp32"],
         "adam": ["*fp32"] * 4 + ["i32"] + ["fp32"] * 9,
+        "hashes": ["*fp32", "*i64", "i32"],
         "squares": ["*fp32", "*i64", "i32", "i32"],
     }
     for name, kernel in cuda.KERNELS.items():

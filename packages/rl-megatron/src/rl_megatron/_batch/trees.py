@@ -10,6 +10,8 @@ from rl_megatron._batch.token_batch import TokenBatch
 from rl_megatron._config import TrainerConfig
 from rl_megatron._dist.notices import warn_once
 
+_BUNDLE_CHUNKS = 4
+
 
 def find_trees(batch: TokenBatch, config: TrainerConfig) -> rl_dpsched.PrefixTrees:
     """The trees of the samples that are computed. Their sample `i` is `batch.trained[i]`."""
@@ -28,10 +30,12 @@ def find_trees(batch: TokenBatch, config: TrainerConfig) -> rl_dpsched.PrefixTre
 def exact_sequences(trees: rl_dpsched.PrefixTrees, config: TrainerConfig) -> list[list[int]]:
     """Sequences that depend on the data alone, as they set the order of a gradient's sums.
 
-    Each chunk costs a term of every weight's gradient, so trees under a chunk are bundled.
+    Each chunk costs a term of every weight's gradient, and a sequence's last is seldom full. So
+    trees of less than a few chunks are bundled.
     """
     limit = config.exact_tree_tokens or None
-    whole, room = trees.cut(limit), min(config.exact_chunk, limit or config.exact_chunk)
+    whole, room = trees.cut(limit), _BUNDLE_CHUNKS * config.exact_chunk
+    room = min(room, limit or room)
     sizes = list(map(int, trees.costs(whole)))
     short = [index for index, size in enumerate(sizes) if size < room]
     sequences = [tree for tree, size in zip(whole, sizes, strict=True) if size >= room]

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Elements in one of `squares`' sums: that many squares below 2**50 fit an int64.
-SQUARES_BLOCK = 4096
+# Elements in one sum of `squares` or `hashes`. That many squares below 2**50 fit an int64.
+SUM_BLOCK = 4096
+HASH_FACTOR = 0x2545F491  # odd
 # Both SiLU and GELU's tanh form are `x * sigmoid(x * (slope + bend * x**2))`.
 _CURVES = {"silu": (1.0, 0.0), "gelu": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
 
@@ -115,6 +116,13 @@ def adam(master: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamS
 
 def squares(x: Tensor, exponent: int) -> Tensor:
     """Sums of `round((x * 2**exponent) ** 2)` over blocks of flat float32 `x`, as int64."""
-    out = x.new_empty(-(-len(x) // SQUARES_BLOCK), dtype=torch.int64)
+    out = x.new_empty(-(-len(x) // SUM_BLOCK), dtype=torch.int64)
     _kernels(x.device).run("squares", len(out), (x, out), len(x), exponent)
+    return out
+
+
+def hashes(x: Tensor) -> Tensor:
+    """Sums of a hash of each element's bits over blocks of flat float32 `x`, as int64 that wrap."""
+    out = x.new_empty(-(-len(x) // SUM_BLOCK), dtype=torch.int64)
+    _kernels(x.device).run("hashes", len(out), (x, out), len(x))
     return out

@@ -15,7 +15,7 @@ from numba.extending import intrinsic, overload
 from numpy import float32, int32, ndarray
 from torch import Tensor
 
-from rl_megatron._model.kernels import SQUARES_BLOCK
+from rl_megatron._model.kernels import HASH_FACTOR, SUM_BLOCK
 
 # Below this many elements, waking the threads takes longer than they save.
 _LEAST_SHARED = 1 << 17
@@ -257,8 +257,18 @@ def adam(
 def squares(first: int, end: int, xs: ndarray, out: ndarray, size: int, exponent: int) -> None:
     scale = _recast((1023 + exponent) << 52)
     for block in range(first, end):
-        x, total = _row(xs, block, SQUARES_BLOCK), 0
+        x, total = _row(xs, block, SUM_BLOCK), 0
         for i in range(len(x)):
             scaled = np.float64(x[i]) * scale
             total += _recast(scaled * scaled + 2.0**52) - _recast(2.0**52)
+        out[block] = total
+
+
+@_kernel
+def hashes(first: int, end: int, xs: ndarray, out: ndarray, size: int) -> None:
+    for block in range(first, end):
+        x, total = _row(xs, block, SUM_BLOCK), 0
+        for i in range(len(x)):
+            mixed = np.int64(_recast(x[i])) * HASH_FACTOR
+            total += mixed ^ (mixed >> 29)  # or the sum would be linear, and changes could cancel
         out[block] = total

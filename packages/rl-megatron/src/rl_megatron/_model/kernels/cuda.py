@@ -10,6 +10,7 @@ from torch import Tensor
 from rl_megatron._model import kernels
 
 _BLOCK = 1024
+_HASH_FACTOR = tl.constexpr(kernels.HASH_FACTOR)
 
 
 def run(name: str, rows: int, tensors: tuple[Tensor, ...], *numbers: Any) -> None:
@@ -18,8 +19,8 @@ def run(name: str, rows: int, tensors: tuple[Tensor, ...], *numbers: Any) -> Non
     grid: tuple[int, ...] = (rows,)
     if name in ("normalize", "normalize_backward", "combine_backward"):
         block = triton.next_power_of_2(numbers[0])
-    elif name == "squares":
-        block = kernels.SQUARES_BLOCK
+    elif name in ("squares", "hashes"):
+        block = kernels.SUM_BLOCK
     elif name == "adam":
         block, grid, numbers = _BLOCK, (triton.cdiv(rows, _BLOCK),), (rows, *numbers)
     else:
@@ -185,10 +186,18 @@ def squares(
     tl.store(out + tl.program_id(0), tl.sum(bits & ((1 << 52) - 1)))
 
 
+@triton.jit
+def hashes(xs: tl.tensor, out: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    bits = tl.load(xs + at, at < size, other=0).to(tl.int32, bitcast=True)
+    mixed = bits.to(tl.int64) * _HASH_FACTOR
+    tl.store(out + tl.program_id(0), tl.sum(mixed ^ (mixed >> 29)))
+
+
 KERNELS = {
     kernel.__name__: kernel
     for kernel in (
         *(normalize, normalize_backward, gate, gate_backward, combine, combine_backward),
-        *(rotate, adam, squares),
+        *(rotate, adam, squares, hashes),
     )
 }
