@@ -171,6 +171,13 @@ def test_a_replaced_folder_is_never_missing(tmp_path, monkeypatch):
     assert (tmp_path / "hf/config.json").read_text() == "first"
 
 
+def test_a_checkpoint_that_a_kill_left_set_aside_is_resumed(step, tmp_path):
+    step("out")
+    checkpoint = tmp_path / "out/checkpoints/step-000001"
+    checkpoint.rename(_files.scratch(checkpoint, "replaced"))
+    assert f"resumed from {checkpoint}" in step("out", "--resume")
+
+
 def test_a_folder_that_cannot_be_used_is_refused_plainly(step, tmp_path):
     (tmp_path / "loop").symlink_to("loop")
     for name in (tmp_path / "loop", tmp_path / ("x" * 300), "~no-such-user/out"):

@@ -119,9 +119,13 @@ def remove_scratch(parent: Path) -> None:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
+def being_replaced(parent: Path) -> list[Path]:
+    return list(parent.glob(f".*{_SCRATCH}replaced"))
+
+
 def put_back(parent: Path) -> None:
     """Restore a folder that was set aside, if a kill came before the new one took its place."""
-    for path in parent.glob(f".*{_SCRATCH}replaced"):
+    for path in being_replaced(parent):
         if not (folder := parent / path.name[1:].rpartition(_SCRATCH)[0]).exists():
             path.rename(folder)
 

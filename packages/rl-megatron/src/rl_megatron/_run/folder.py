@@ -9,7 +9,15 @@ from typing import IO
 from rl_megatron._config import TrainerConfig
 from rl_megatron._config.files import changed_settings, dump_config
 from rl_megatron._errors import InputError
-from rl_megatron._files import flush, put_back, remove_folder, remove_scratch, replace_text, writing
+from rl_megatron._files import (
+    being_replaced,
+    flush,
+    put_back,
+    remove_folder,
+    remove_scratch,
+    replace_text,
+    writing,
+)
 from rl_megatron._run.keeping import Keeping
 from rl_megatron._run.manifest import MANIFEST, saved_steps
 
@@ -131,6 +139,8 @@ class RunFolder:
             return named
         if latest is not None or not (self._has_results() or (self.path / _UNSAVED).exists()):
             return latest
+        if being_replaced(self.path / "checkpoints"):
+            return None  # `lock` puts it back, and the question is then asked again
         try:
             origin = (self.path / _UNSAVED).read_text(encoding="utf-8")
         except OSError:
