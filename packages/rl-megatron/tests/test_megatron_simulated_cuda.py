@@ -49,7 +49,7 @@ def both_modes_on_cuda(_, configs):
             found.append((two_steps(config, device), device.launches))
         assert device.layers_entered == 0
         # Only EP must wait, to learn how many tokens each rank sends and gets.
-        allowed = ("dispatch.py", "row.py", "_counts.py") if configs[0].layout.ep > 1 else ()
+        allowed = ("dispatch.py", "row.py") if configs[0].layout.ep > 1 else ()
         assert not [x for x in device.waits_in_layers if not any(name in x for name in allowed)]
 
         # The device notices what it should.

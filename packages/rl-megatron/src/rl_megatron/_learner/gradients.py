@@ -38,7 +38,7 @@ class GradientReducer:
         self._head = head
         self._waiting: dict[nn.Parameter, Weight] = {}
         self._to_come: Counter[nn.Parameter] = Counter()
-        self._most_terms = 0
+        self._most_terms = 0, 0  # of a dense matrix, and of an expert
         on_gpu = ranks.device.type == "cuda" and self._early
         self._stream = torch.cuda.Stream(ranks.device) if on_gpu else None
 
@@ -46,9 +46,8 @@ class GradientReducer:
     def during_pass(self, micro_batches: Sequence[MicroBatch], *, is_first: bool) -> Iterator[None]:
         for weight in () if is_first else self._early.values():
             self._math.keep_owned(weight)
-        if self._math.exact_chunk is not None and self._ranks.replicas.size() > 1:
-            earlier = 0 if is_first else self._most_terms * self._ranks.replicas.size()
-            self._most_terms = earlier + self._count_terms(micro_batches)
+        if self._math.exact_chunk is not None:
+            self._count_terms(micro_batches, is_first)
         self._waiting = dict(self._early)
         self._to_come = Counter(dict.fromkeys(self._early, len(micro_batches)))
         self._math.after_product = self._count_product
@@ -74,12 +73,18 @@ class GradientReducer:
         is_own_sum = not (weight.has_partial_gradient or weight.is_tied_across_stages)
         return weight.replicas.size() > 1 and is_own_sum and weight.param.dim() > 1
 
-    def _count_terms(self, micro_batches: Sequence[MicroBatch]) -> int:
-        """The most terms that this pass adds to one matrix on any replica, a tied one included."""
-        terms = sum(len(batch.chunks) + len(batch.trained_bounds) for batch in micro_batches)
-        most = torch.tensor(terms, device=self._ranks.device)
-        dist.all_reduce(most, dist.ReduceOp.MAX, self._ranks.replicas)
-        return int(most)
+    def _count_terms(self, micro_batches: Sequence[MicroBatch], is_first: bool) -> None:
+        """Bound the terms in any replica's sum, so that no reduction has to ask the device."""
+        ranks = self._ranks
+        own = [[len(batch.chunks), len(batch.trained_bounds)] for batch in micro_batches]
+        most = torch.tensor(own, device=ranks.device).clamp_(min=1)
+        dist.all_reduce(most, dist.ReduceOp.MAX, ranks.replicas)
+        chunks, tiles = most.sum(0).tolist()
+        earlier, earlier_of_experts = (0, 0) if is_first else self._most_terms
+        self._most_terms = (
+            earlier * ranks.replicas.size() + chunks + tiles,  # a tied table gets both
+            earlier_of_experts * ranks.expert_replicas.size() + chunks * ranks.ep.size(),
+        )
 
     def _count_product(self, param: nn.Parameter) -> None:
         """The replicas' backward passes all come here in the same order."""
@@ -93,8 +98,7 @@ class GradientReducer:
             self._stream.wait_stream(torch.cuda.current_stream(self._ranks.device))
         with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             for weight in map(self._waiting.pop, params):
-                # An expert has terms from all the ranks that sent it tokens.
-                most_terms = None if weight.cut == "experts" else self._most_terms
+                most_terms = self._most_terms[weight.cut == "experts"]
                 self._math.reduce(
                     weight, weight.replicas, self._sizes.get(weight.param), most_terms
                 )
