@@ -12,6 +12,7 @@ from rl_megatron._run.loggers import Episodes, Logger, write
 _SHOWN = {
     "reward": "reward {:.3f}",
     "drawn_reward": "before filtering {:.3f}",
+    "drawn_prompts": "prompts drawn {:.0f}",
     "eval_reward": "eval_reward {:.3f}",
     "loss": "loss {:.4f}",
     "eval_loss": "eval_loss {:.4f}",
