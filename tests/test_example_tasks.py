@@ -10,7 +10,7 @@ from transformers import ByT5Tokenizer
 
 from rl_envs import Answer
 from rl_megatron import load_config
-from rl_megatron._run.task import Inputs, load_task, make_runner, read_prompt_files
+from rl_megatron._episodes.task import Inputs, load_task, make_runner, read_prompt_files
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"

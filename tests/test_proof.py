@@ -81,6 +81,25 @@ def test_a_killed_and_reshaped_run_ends_with_the_bits_of_an_unbroken_one(tmp_pat
     assert steps[0]["sampler_gap"] == 0 < steps[1]["sampler_gap"]
 
 
+@pytest.mark.parametrize(
+    ("flag", "status", "verdict"),
+    [
+        ("--exact", 0, "every layout gave the same bits"),
+        pytest.param("--no-exact", 1, "the layouts disagree", marks=pytest.mark.slow),
+    ],
+)
+def test_verify_compares_whole_runs(tmp_path, capsys, flag, status, verdict):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("needs 2 GPUs, or none")
+    model = proof.write_model(tmp_path / "model", "qwen3_moe", **proof.MIXTURE)
+    flags = ["--model", str(model), "--steps", "2", "--layouts", "dp=1", "tp=2,ep=2", flag]
+    assert main(["verify", str(proof.CONFIG), *flags]) == status
+    *runs, last = capsys.readouterr().out.splitlines()
+    assert [line.split("  ")[0] for line in runs] == ["dp=1", "tp=2,ep=2", "tp=2,ep=2, then dp=1"]
+    assert last == verdict
+    assert ("(step 1)" in runs[1]) == bool(status)
+
+
 @pytest.mark.slow
 def test_make_proof_shows_it(tmp_path):
     command = [sys.executable, ROOT / "tools" / "proof.py", "--out", tmp_path]

@@ -214,7 +214,7 @@ def sections() -> Iterator[tuple[str, Iterator[str]]]:
 
     from rl_dpsched import Layout, plan
     from rl_megatron._config import PRESETS
-    from rl_megatron._run.manifest import Manifest
+    from rl_megatron._store.manifest import Manifest
 
     saved_plan = json.loads(plan([1], Layout()).to_json())
     yield "keys of a saved plan", iter(sorted(key_paths(saved_plan)))

@@ -14,10 +14,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from rl_megatron import Trainer, TrainerConfig
 from rl_megatron._learner.optimizer import STATE
-from rl_megatron._run.folder import RunFolder
-from rl_megatron._run.keeping import Keeping
 from rl_megatron._run.saving import Saver
 from rl_megatron._run.trainer import trained_networks
+from rl_megatron._store.folder import RunFolder
+from rl_megatron._store.keeping import Keeping
 
 RUN = """
 model = "small"

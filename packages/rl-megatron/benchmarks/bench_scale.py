@@ -24,7 +24,7 @@ from rl_megatron._data.checks import check_samples
 from rl_megatron._data.held import held_by
 from rl_megatron._data.sample import plain
 from rl_megatron._dist.agree import from_all
-from rl_megatron._dist.exchange import from_all_large
+from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._dist.ranks import join
 from rl_megatron._families.find import find_model
 from rl_testing import run_ranks

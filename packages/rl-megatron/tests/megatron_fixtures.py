@@ -12,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from rl_megatron import Sample, TrainerConfig
-from rl_megatron._run.metrics import depends_on_machine
+from rl_megatron._logs.metrics import depends_on_machine
 from rl_megatron.cli import main
 from rl_testing import run_ranks
 

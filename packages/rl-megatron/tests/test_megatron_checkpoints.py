@@ -13,7 +13,7 @@ from megatron_fixtures import command, model_bytes, read_metrics
 from safetensors.torch import load_file, save_file
 
 from rl_megatron import _files
-from rl_megatron._run.keeping import Keeping
+from rl_megatron._store.keeping import Keeping
 
 KL = ("--set", "algorithm.kl_coef=0.1", "--lr", "0.01")
 
@@ -120,7 +120,8 @@ def test_the_reference_never_moves_unasked(step, tiny, tmp_path):
 
 def test_training_goes_on_while_an_earlier_step_is_written(config):
     def write_only_after_the_next_step():
-        from rl_megatron._run import folder, loggers
+        from rl_megatron._logs import loggers
+        from rl_megatron._store import folder
 
         logged, log = threading.Event(), loggers.JsonLines.log
 

@@ -10,7 +10,7 @@ from megatron_fixtures import command, model_bytes, read_metrics, train
 from megatron_server import Server, read_lines, settings, write_run
 
 from rl_megatron import Sampling
-from rl_megatron._run.dynamic import begin_choice
+from rl_megatron._episodes.dynamic import begin_choice
 
 REWARD = "def echoes(response, label):\n    return float(label in response.split())\n"
 DYNAMIC = settings(sampling__dynamic=True, sampling__group_size=2)

@@ -12,7 +12,7 @@ from megatron_fixtures import PRELOAD, command, read_metrics
 from megatron_server import settings, write_run
 
 from rl_megatron import load_config
-from rl_megatron._run import dashboards
+from rl_megatron._logs import dashboards
 from rl_megatron.cli import main
 from rl_testing import run_ranks
 

@@ -13,8 +13,8 @@ from megatron_server import read_lines, settings, write_run
 
 import rl_megatron
 from rl_megatron import RunError, load_config
-from rl_megatron._run.console import Console
-from rl_megatron._run.evaluation import pass_at
+from rl_megatron._episodes.evaluation import pass_at
+from rl_megatron._logs.console import Console
 from rl_megatron.cli import main
 
 REWARD = "def echoes(response, label):\n    return float(label in response.split())\n"

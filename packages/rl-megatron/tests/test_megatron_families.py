@@ -21,7 +21,7 @@ from safetensors import safe_open
 import rl_megatron
 from rl_megatron import Request, Sample
 from rl_megatron._commands.digests import digest_state
-from rl_megatron._run.metrics import depends_on_machine
+from rl_megatron._logs.metrics import depends_on_machine
 
 ALL = [*DENSE, *MIXTURES]
 

@@ -177,8 +177,8 @@ def test_a_recipe_trains_an_adapter_as_peft_would(small, teacher, tmp_path, name
 
 def test_the_digest_sees_one_bit_and_two_that_would_cancel(small):
     def run(config):
-        from rl_megatron._run.digest import weights_digest
         from rl_megatron._run.trainer import trained_networks
+        from rl_megatron._run.weights_digest import weights_digest
 
         (network,) = trained_networks(rl_megatron.Trainer(config)).values()
         bits, digests = network.optimizer.shards[0].master.view(torch.int32), []

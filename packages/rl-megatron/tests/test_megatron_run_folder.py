@@ -37,7 +37,7 @@ def logged_steps(out):
 
 
 def die_before_the_checkpoint():
-    from rl_megatron._run import checkpoint
+    from rl_megatron._store import checkpoint
 
     checkpoint.copy = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
 
@@ -124,7 +124,7 @@ def test_a_save_replaces_only_an_earlier_one_of_its_kind(tiny, tmp_path):
 def test_a_folder_that_another_run_is_writing_is_refused(step, tmp_path):
     (tmp_path / "out").mkdir()
     hold = (
-        "import pathlib, sys; from rl_megatron._run.folder import RunFolder; "
+        "import pathlib, sys; from rl_megatron._store.folder import RunFolder; "
         "(folder := RunFolder(pathlib.Path(sys.argv[1]))).lock(); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -184,10 +184,10 @@ def hand_round(config, spec, folder):
     from rl_megatron._batch.token_batch import accept
     from rl_megatron._data.arrays import in_arrays
     from rl_megatron._data.held import held_by, held_values
-    from rl_megatron._dist.exchange import from_all_large
+    from rl_megatron._dist.large_values import from_all_large
     from rl_megatron._dist.ranks import join
-    from rl_megatron._run.ahead import Drawn, episode_files, read_episodes
-    from rl_megatron._run.rollout_files import save_rollouts
+    from rl_megatron._store.ahead import Drawn, episode_files, read_episodes
+    from rl_megatron._store.rollout_files import save_rollouts
 
     ranks, rank, whole = join(config.layout), dist.get_rank(), with_large_fields()
     own = [held_by(rank, in_arrays(one)) for one in whole[3 * rank : 3 * rank + 3]]

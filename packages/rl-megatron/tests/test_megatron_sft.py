@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_envs import Chat, Prompt
 from rl_megatron import InputError
-from rl_megatron._run.conversations import Conversations
+from rl_megatron._episodes.conversations import Conversations
 
 # The user's turns open with w3 and the assistant's with w4. After each end comes a w5.
 TURN = "{{ 'w4' if m.role == 'assistant' else 'w3' }} CONTENT </s> w5 "

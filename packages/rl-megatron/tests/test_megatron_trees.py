@@ -23,8 +23,8 @@ from rl_megatron._commands.verify import train_and_digest
 from rl_megatron._config import Algorithm
 from rl_megatron._dist import notices
 from rl_megatron._learner.learner import trained_network_of
-from rl_megatron._run.state import whole_state
 from rl_megatron._run.trainer import trained_networks
+from rl_megatron._store.state import whole_state
 
 # A critic, a reference, a second pass on moved weights, and a loss that needs whole samples.
 ALGORITHM = {

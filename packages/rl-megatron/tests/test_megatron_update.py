@@ -23,8 +23,8 @@ from rl_megatron import InputError, Sample
 
 
 def train(config, batches, loss=None):
-    from rl_megatron._run.state import whole_state
     from rl_megatron._run.trainer import trained_networks
+    from rl_megatron._store.state import whole_state
 
     trainer = rl_megatron.Trainer(config, loss=loss)
     metrics = [trainer.update(samples) for samples in batches]

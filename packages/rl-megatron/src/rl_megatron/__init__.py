@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from rl_megatron._commands.train import train
     from rl_megatron._learner.learner import Learner, PassResult
     from rl_megatron._learner.token_loss import Outputs
-    from rl_megatron._run.loggers import Logger
+    from rl_megatron._logs.loggers import Logger
     from rl_megatron._run.trainer import Trainer
 
 __all__ = [
@@ -60,7 +60,7 @@ __all__ = [
 # These need torch, which takes seconds to import; a misspelt flag should not wait for it.
 _SLOW = {
     "Learner": "_learner.learner",
-    "Logger": "_run.loggers",
+    "Logger": "_logs.loggers",
     "LossInputs": "_algorithm.losses",
     "Outputs": "_learner.token_loss",
     "PassResult": "_learner.learner",

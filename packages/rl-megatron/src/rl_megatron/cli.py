@@ -89,7 +89,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 def _eval(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.evaluate import evaluate
     from rl_megatron._commands.preflight import checked
-    from rl_megatron._run.folder import find_checkpoint
+    from rl_megatron._store.folder import find_checkpoint
 
     def prepare() -> tuple[RunConfig, Path | None]:
         checkpoint = arguments.checkpoint and find_checkpoint(arguments.checkpoint, "--checkpoint")

@@ -10,8 +10,6 @@ from rl_megatron._config import Algorithm
 from rl_megatron._learner.learner import Learner
 from rl_ppo_fused import kl_estimate
 
-__all__ = ["PPO", "Metrics"]
-
 
 @dataclass(frozen=True)
 class PPO:

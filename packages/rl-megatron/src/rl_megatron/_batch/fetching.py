@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from rl_megatron._data.held import held_values, holder
 from rl_megatron._data.sample import Sample
-from rl_megatron._dist.exchange import to_each
+from rl_megatron._dist.large_values import to_each
 
 
 def fetched(samples: list[Sample], wanted: Sequence[int]) -> list[Sample]:

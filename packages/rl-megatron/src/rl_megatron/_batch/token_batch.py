@@ -20,7 +20,7 @@ from rl_megatron._data.held import ROUTING, Held
 from rl_megatron._data.routing import checked_routing, routing_keys
 from rl_megatron._data.sample import Sample, plain
 from rl_megatron._dist.agree import from_all, together
-from rl_megatron._dist.exchange import from_all_large
+from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._errors import InputError, RunError
 from rl_megatron._families.spec import ModelSpec
 

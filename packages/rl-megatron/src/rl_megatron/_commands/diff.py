@@ -14,7 +14,7 @@ from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.files import dotted_settings, resolve, stored_settings
 from rl_megatron._data.sample import is_finite
 from rl_megatron._errors import InputError
-from rl_megatron._run.metrics import depends_on_machine
+from rl_megatron._logs.metrics import depends_on_machine
 
 Row = dict[str, Any]
 

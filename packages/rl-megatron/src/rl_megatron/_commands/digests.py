@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rl_megatron._run.folder import RunFolder
-from rl_megatron._run.metrics import depends_on_machine
+from rl_megatron._logs.metrics import depends_on_machine
+from rl_megatron._store.folder import RunFolder
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,8 +40,8 @@ def digest_metrics(metrics: Mapping[str, object]) -> Digests:
 def digest_state(trainer: "Trainer") -> Digests:
     """The master weights and Adam's moments. All ranks call this together."""
     from rl_megatron._learner.optimizer import STATE
-    from rl_megatron._run.state import whole_state
     from rl_megatron._run.trainer import trained_networks
+    from rl_megatron._store.state import whole_state
 
     return _of_tensors(
         (f"{role}.{state}.{name}", tensor)
@@ -53,7 +53,7 @@ def digest_state(trainer: "Trainer") -> Digests:
 
 def digest_run(out: Path) -> Digests:
     """Each step's episodes and metrics, then the last checkpoint's state and the saved model."""
-    from rl_megatron._run.boxes import SHARD_PREFIX, open_boxes
+    from rl_megatron._store.boxes import SHARD_PREFIX, open_boxes
 
     episodes: dict[int, hashlib._Hash] = {}
     for line in _lines(out / "samples.jsonl"):

@@ -8,14 +8,14 @@ from pathlib import Path
 from rl_megatron._commands.preflight import checked
 from rl_megatron._commands.tables import table
 from rl_megatron._config import Algorithm, RunConfig
+from rl_megatron._episodes.task import Inputs, gather_inputs, load_task, read_prompt_file
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_policy
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._files import replace_text, writing
+from rl_megatron._logs.loggers import json_lines, without_nan
 from rl_megatron._run.crashes import crashes_told
-from rl_megatron._run.loggers import json_lines, without_nan
-from rl_megatron._run.manifest import read_manifest
-from rl_megatron._run.task import Inputs, gather_inputs, load_task, read_prompt_file
+from rl_megatron._store.manifest import read_manifest
 
 
 def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> None:
@@ -49,13 +49,13 @@ def _on_rank(
     config: RunConfig, spec: ModelSpec, inputs: Inputs, checkpoint: Path | None, out: Path | None
 ) -> None:
     from rl_megatron._dist.agree import on_first_rank, together
+    from rl_megatron._episodes.evaluation import by_source, play_held_out
+    from rl_megatron._episodes.player import Player
+    from rl_megatron._episodes.sampled import episode_row
     from rl_megatron._generate.engine import Engine
     from rl_megatron._generate.sources import InTurn
     from rl_megatron._learner.learner import learner_for, network_of
-    from rl_megatron._run.episodes import episode_row
-    from rl_megatron._run.evaluation import by_source, play_held_out
-    from rl_megatron._run.player import Player
-    from rl_megatron._run.run import say
+    from rl_megatron._logs.console import say
     from rl_megatron._run.trainer import Trainer
 
     if checkpoint is None:

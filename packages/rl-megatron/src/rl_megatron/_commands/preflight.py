@@ -15,8 +15,8 @@ from rl_megatron._data.sample import Sample
 from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._errors import InputError
 from rl_megatron._families.spec import ModelSpec
-from rl_megatron._run.folder import RunFolder
-from rl_megatron._run.manifest import read_manifest
+from rl_megatron._store.folder import RunFolder
+from rl_megatron._store.manifest import read_manifest
 
 T = TypeVar("T")
 

@@ -70,7 +70,7 @@ def _with_other_parts(part: _Named) -> _Named:
     """All ranks' samples. Each keeps the large fields of its own."""
     import torch.distributed as dist
 
-    from rl_megatron._dist.exchange import from_all_large
+    from rl_megatron._dist.large_values import from_all_large
 
     own = [(name, held_by(dist.get_rank(), sample)) for name, sample in part]
     return [each for some in from_all_large(own) for each in some]
@@ -86,7 +86,8 @@ def _step_on_rank(
     *,
     is_part: bool,
 ) -> dict[str, float]:
-    from rl_megatron._run.run import say, start_run
+    from rl_megatron._logs.console import say
+    from rl_megatron._run.run import start_run
 
     with start_run(config, out, resume, overwrite, loss) as run:
         if run.unlogged:  # `train` was stopped in an evaluation

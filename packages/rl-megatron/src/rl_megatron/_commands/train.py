@@ -12,14 +12,14 @@ from rl_megatron._config import RunConfig
 from rl_megatron._config.algorithm import needs_rewards
 from rl_megatron._config.files import stored_settings
 from rl_megatron._config.run import DASHBOARDS
+from rl_megatron._episodes.task import Inputs, gather_inputs, load_task, read_prompt_files
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_models
 from rl_megatron._generate.interface import Sampler
+from rl_megatron._logs.dashboards import Dashboard, check_dashboard, forget_dashboards
+from rl_megatron._logs.loggers import Guarded, TensorBoard, users_logger
 from rl_megatron._run.crashes import crashes_told
-from rl_megatron._run.dashboards import Dashboard, check_dashboard, forget_dashboards
-from rl_megatron._run.folder import RunFolder
-from rl_megatron._run.loggers import Guarded, TensorBoard, users_logger
-from rl_megatron._run.task import Inputs, gather_inputs, load_task, read_prompt_files
+from rl_megatron._store.folder import RunFolder
 
 if TYPE_CHECKING:
     from rl_megatron._algorithm.losses import CustomLoss
@@ -121,11 +121,12 @@ def _train_on_rank(
 ) -> list[dict[str, float]]:
     from rl_megatron._dist.agree import on_first_rank, together
     from rl_megatron._dist.ranks import join
-    from rl_megatron._run.demonstrations import Demonstrations
-    from rl_megatron._run.episodes import SampledEpisodes
-    from rl_megatron._run.generators import choose_source
+    from rl_megatron._episodes.demonstrations import Demonstrations
+    from rl_megatron._episodes.generators import choose_source
+    from rl_megatron._episodes.sampled import SampledEpisodes
+    from rl_megatron._logs.console import say
     from rl_megatron._run.loop import run_loop
-    from rl_megatron._run.run import say, start_run
+    from rl_megatron._run.run import start_run
 
     join(config.layout)
     config = on_first_rank(functools.partial(_dated, config, resume, overwrite))

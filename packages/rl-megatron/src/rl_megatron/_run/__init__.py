@@ -1,1 +1,1 @@
-"""A run: the trainer, the loop, its folder, checkpoints and loggers."""
+"""A run: the trainer, the loop, and when it saves and stops."""

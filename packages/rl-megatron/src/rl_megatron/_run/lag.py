@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from rl_megatron._dist.agree import from_all
-from rl_megatron._run.ahead import Drawn
-from rl_megatron._run.episodes import EpisodeSource
+from rl_megatron._episodes.sampled import EpisodeSource
 from rl_megatron._run.run import Run
+from rl_megatron._store.ahead import Drawn
 
 
 class Schedule:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import torch.distributed as dist
 from tqdm import tqdm
 
-from rl_megatron._algorithm.ppo import Metrics
+from rl_megatron._algorithm.recipe import Metrics
 from rl_megatron._config import RunConfig
 from rl_megatron._dist.signals import stopped_by
 from rl_megatron._dist.watch import now_doing
-from rl_megatron._run.episodes import EpisodeSource
+from rl_megatron._episodes.sampled import EpisodeSource
+from rl_megatron._logs.console import say
 from rl_megatron._run.lag import Schedule
-from rl_megatron._run.run import Run, say
+from rl_megatron._run.run import Run
 
 
 def run_loop(config: RunConfig, run: Run, episodes: EpisodeSource) -> list[Metrics]:

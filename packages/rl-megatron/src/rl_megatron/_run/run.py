@@ -5,8 +5,6 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from rl_megatron._algorithm.losses import CustomLoss
 from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._data.sample import Sample
@@ -16,23 +14,18 @@ from rl_megatron._dist.ranks import join
 from rl_megatron._dist.shared_folder import check_shared
 from rl_megatron._dist.watch import now_doing, watched
 from rl_megatron._errors import Halt, Stopped
-from rl_megatron._run import checkpoint
-from rl_megatron._run.ahead import Drawn, Unlogged, episode_files, read_episodes
-from rl_megatron._run.console import Console
-from rl_megatron._run.dependencies import record
-from rl_megatron._run.folder import RunFolder
-from rl_megatron._run.keeping import Keeping
-from rl_megatron._run.loggers import JsonLines, Logger, write
+from rl_megatron._logs.console import Console, say
+from rl_megatron._logs.loggers import JsonLines, Logger
 from rl_megatron._run.numbers import Numbers
 from rl_megatron._run.opening import describe_ahead, describe_run
-from rl_megatron._run.rollout_files import save_rollouts
 from rl_megatron._run.saving import Saver
 from rl_megatron._run.trainer import Trainer, trained_networks
-
-
-def say(text: str) -> None:
-    if dist.get_rank() == 0:
-        write(text)
+from rl_megatron._store import checkpoint
+from rl_megatron._store.ahead import Drawn, Unlogged, episode_files, read_episodes
+from rl_megatron._store.dependencies import record
+from rl_megatron._store.folder import RunFolder
+from rl_megatron._store.keeping import Keeping
+from rl_megatron._store.rollout_files import save_rollouts
 
 
 @contextmanager

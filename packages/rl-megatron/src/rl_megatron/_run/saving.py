@@ -12,10 +12,10 @@ from rl_megatron._dist.folders import Files, write_folder
 from rl_megatron._dist.quiet import without_stdout
 from rl_megatron._dist.world import group_timeout
 from rl_megatron._learner.learner import model_files
-from rl_megatron._run import checkpoint
-from rl_megatron._run.folder import RunFolder
-from rl_megatron._run.keeping import Keeping
 from rl_megatron._run.trainer import Trainer, trained_networks
+from rl_megatron._store import checkpoint
+from rl_megatron._store.folder import RunFolder
+from rl_megatron._store.keeping import Keeping
 
 
 class Saver:

@@ -36,8 +36,8 @@ from rl_megatron._learner.learner import (
     trained_network_of,
 )
 from rl_megatron._learner.network import TrainedNetwork
-from rl_megatron._run import checkpoint
-from rl_megatron._run.digest import weights_digest
+from rl_megatron._run.weights_digest import weights_digest
+from rl_megatron._store import checkpoint
 
 
 class Trainer:

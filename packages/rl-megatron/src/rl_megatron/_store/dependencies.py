@@ -17,7 +17,7 @@ from rl_megatron._families.find import find_models
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._files import checksum
 from rl_megatron._learner.network import Network
-from rl_megatron._run.manifest import Dependencies, Fingerprint, Manifest
+from rl_megatron._store.manifest import Dependencies, Fingerprint, Manifest
 
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _NO_EFFECT = ("_name_or_path", "dtype", "torch_dtype", "transformers_version")

@@ -10,8 +10,8 @@ from rl_envs.support import escaped, lookup
 from rl_megatron._algorithm.recipe import Metrics
 from rl_megatron._config import RunConfig
 from rl_megatron._dist.agree import from_all
-from rl_megatron._run.player import Group, Player, episodes_of, truncated_share
-from rl_megatron._run.run import say
+from rl_megatron._episodes.player import Group, Player, episodes_of, truncated_share
+from rl_megatron._logs.console import say
 
 
 def play_held_out(

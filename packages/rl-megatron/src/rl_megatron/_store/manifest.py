@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rl_megatron._errors import InputError
-from rl_megatron._run.keeping import Keeping
+from rl_megatron._store.keeping import Keeping
 
 CHECKPOINT_VERSION = 3
 _READABLE = (1, 2, CHECKPOINT_VERSION)

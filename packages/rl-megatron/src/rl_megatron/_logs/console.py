@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch.distributed as dist
+
 from rl_megatron._config import RunConfig, TrainerConfig
-from rl_megatron._run.loggers import Episodes, Logger, write
+from rl_megatron._logs.loggers import Episodes, Logger, write
 
 _SHOWN = {
     "reward": "reward {:.3f}",
@@ -29,6 +31,12 @@ _SHOWN = {
     "peak_memory_gib": "{:.1f} GiB",
 }
 _RECENT_STEPS = 50
+
+
+def say(text: str) -> None:
+    """Print a line once, whichever ranks call this."""
+    if dist.get_rank() == 0:
+        write(text)
 
 
 class Console(Logger):

@@ -18,8 +18,8 @@ from rl_megatron._files import (
     replace_text,
     writing,
 )
-from rl_megatron._run.keeping import Keeping
-from rl_megatron._run.manifest import MANIFEST, saved_steps
+from rl_megatron._store.keeping import Keeping
+from rl_megatron._store.manifest import MANIFEST, saved_steps
 
 _LOGS = ("metrics.jsonl", "samples.jsonl")
 _FOLDERS = ("hf", "adapter", "tensorboard")

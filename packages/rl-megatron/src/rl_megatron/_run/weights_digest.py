@@ -6,9 +6,9 @@ import torch
 
 from rl_megatron._dist.agree import from_all
 from rl_megatron._learner.network import TrainedNetwork
+from rl_megatron._model import kernels
 
 _BITS = 48  # so that the number survives as a float, in any reader of JSON
-_ODD = 0x2545F4914F6CDD1D
 
 
 def weights_digest(networks: Iterable[TrainedNetwork]) -> int:
@@ -18,9 +18,5 @@ def weights_digest(networks: Iterable[TrainedNetwork]) -> int:
         for shard in network.optimizer.shards:
             weight = shard.weight
             if weight.is_counted_here(network.ranks) and weight.owned.stop > weight.owned.start:
-                bits = shard.master.view(torch.int32)
-                for piece in bits.split(1 << (24 if bits.is_cuda else 16)):
-                    mixed = piece.long().mul_(_ODD)
-                    # Without this step the sum would be linear, and two changes could cancel.
-                    sums.append(mixed.bitwise_xor_(mixed >> 29).sum())
+                sums.append(kernels.hashes(shard.master).sum())
     return sum(from_all(int(torch.stack(sums).sum()) if sums else 0)) % (1 << _BITS)

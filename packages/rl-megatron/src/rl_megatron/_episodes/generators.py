@@ -5,10 +5,10 @@ from typing import Any
 
 from rl_megatron._config import RunConfig
 from rl_megatron._families.hf_config import end_tokens
-from rl_megatron._generate.adapter import SamplerAdapter
 from rl_megatron._generate.engine import Engine
 from rl_megatron._generate.interface import Sampler
 from rl_megatron._generate.sources import InTurn, Source
+from rl_megatron._generate.users_sampler import SamplerAdapter
 from rl_megatron._learner.learner import Learner, network_of
 
 

@@ -12,14 +12,14 @@ from rl_megatron._config import RunConfig, Sampling
 from rl_megatron._config.algorithm import needs_rewards
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all
+from rl_megatron._episodes.dynamic import Choice, begin_choice
+from rl_megatron._episodes.evaluation import for_the_log, held_out_metrics, play_held_out
+from rl_megatron._episodes.player import Group, Played, Player, episodes_of, truncated_share
+from rl_megatron._episodes.task import UNSCORED, Inputs, prompt_at
 from rl_megatron._errors import InputError
 from rl_megatron._generate.sources import Source
-from rl_megatron._run.ahead import Drawn
-from rl_megatron._run.dynamic import Choice, begin_choice
-from rl_megatron._run.evaluation import for_the_log, held_out_metrics, play_held_out
-from rl_megatron._run.player import Group, Played, Player, episodes_of, truncated_share
-from rl_megatron._run.run import say
-from rl_megatron._run.task import UNSCORED, Inputs, prompt_at
+from rl_megatron._logs.console import say
+from rl_megatron._store.ahead import Drawn
 
 _FAULTS = ("no_verdict", "errors", "timeouts")
 

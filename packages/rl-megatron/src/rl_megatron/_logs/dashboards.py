@@ -17,7 +17,7 @@ from rl_megatron._config import RunConfig
 from rl_megatron._config.files import dotted_settings
 from rl_megatron._errors import InputError
 from rl_megatron._files import replace_text, writing
-from rl_megatron._run.loggers import Episodes, Guarded, Logger, curves, write
+from rl_megatron._logs.loggers import Episodes, Guarded, Logger, curves, write
 
 _IDS = "dashboards.json"
 _PROJECT = "rl-megatron"

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rl_megatron._config import Sampling
-from rl_megatron._run.player import Group
+from rl_megatron._episodes.player import Group
 
 Round = Callable[[int, int], Callable[[], list[Group]]]  # begins the step's prompts from, and to
 

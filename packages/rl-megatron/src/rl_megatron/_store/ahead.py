@@ -13,9 +13,9 @@ import torch.distributed as dist
 from rl_megatron._data.held import Held, held_by, held_values, holder
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import together
-from rl_megatron._dist.exchange import from_all_large
 from rl_megatron._dist.folders import Files
-from rl_megatron._run.manifest import damaged
+from rl_megatron._dist.large_values import from_all_large
+from rl_megatron._store.manifest import damaged
 
 AHEAD, UNLOGGED = "episodes.json", "unlogged.json"
 _ARRAYS = "tokens-{:05d}.npz"  # one from each rank, with the per-token fields of some samples

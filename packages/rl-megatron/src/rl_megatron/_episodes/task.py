@@ -12,12 +12,12 @@ from typing import Any
 from rl_envs import Chat, Prompt, Runner, Task, read_prompts
 from rl_megatron._config import RunConfig
 from rl_megatron._config.run import uses_reward
+from rl_megatron._episodes.conversations import Conversations
+from rl_megatron._episodes.long_prompts import short_enough
 from rl_megatron._errors import InputError
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tokenizer import load_tokenizer
-from rl_megatron._run.conversations import Conversations
-from rl_megatron._run.long_prompts import short_enough
 
 
 @dataclass(frozen=True)

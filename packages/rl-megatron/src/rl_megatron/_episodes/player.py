@@ -12,13 +12,13 @@ from rl_envs import Episode, Generate, Prompt, Task
 from rl_envs.support import all_of
 from rl_megatron._config import RunConfig
 from rl_megatron._data.sample import Sample
-from rl_megatron._dist.exchange import from_all_large
+from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._dist.memory import memory_explained
+from rl_megatron._episodes.segments import sample_of, without_tokens
+from rl_megatron._episodes.task import Inputs, make_runner
 from rl_megatron._generate.interface import Answer, Request
 from rl_megatron._generate.sources import Source
-from rl_megatron._run.run import say
-from rl_megatron._run.segments import sample_of, without_tokens
-from rl_megatron._run.task import Inputs, make_runner
+from rl_megatron._logs.console import say
 
 
 @dataclass(frozen=True)

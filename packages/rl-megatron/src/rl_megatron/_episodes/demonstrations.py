@@ -13,12 +13,12 @@ from rl_megatron._algorithm.recipe import Metrics
 from rl_megatron._config import RunConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all, together
+from rl_megatron._episodes.conversations import Conversations, whole_conversation
+from rl_megatron._episodes.evaluation import for_the_log
+from rl_megatron._episodes.task import Inputs, make_chat, prompt_at
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._learner.learner import Learner, network_of
-from rl_megatron._run.ahead import Drawn
-from rl_megatron._run.conversations import Conversations, whole_conversation
-from rl_megatron._run.evaluation import for_the_log
-from rl_megatron._run.task import Inputs, make_chat, prompt_at
+from rl_megatron._store.ahead import Drawn
 
 
 class Demonstrations:

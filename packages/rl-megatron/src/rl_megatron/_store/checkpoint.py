@@ -13,11 +13,17 @@ from rl_megatron._dist.folders import Files, Listing, write_folder
 from rl_megatron._dist.notices import warn_once
 from rl_megatron._dist.shared_folder import check_shared
 from rl_megatron._learner.network import TrainedNetwork
-from rl_megatron._run.ahead import AHEAD
-from rl_megatron._run.boxes import SHARD_PREFIX, box_files, open_boxes
-from rl_megatron._run.dependencies import checksums, compare, record
-from rl_megatron._run.manifest import Dependencies, Manifest, damaged, read_manifest, write_manifest
-from rl_megatron._run.state import copy_state, load_state
+from rl_megatron._store.ahead import AHEAD
+from rl_megatron._store.boxes import SHARD_PREFIX, box_files, open_boxes
+from rl_megatron._store.dependencies import checksums, compare, record
+from rl_megatron._store.manifest import (
+    Dependencies,
+    Manifest,
+    damaged,
+    read_manifest,
+    write_manifest,
+)
+from rl_megatron._store.state import copy_state, load_state
 
 Networks = Mapping[str, TrainedNetwork]
 

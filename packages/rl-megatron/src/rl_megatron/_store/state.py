@@ -13,7 +13,7 @@ from rl_megatron._dist.agree import merge_disjoint
 from rl_megatron._learner.network import TrainedNetwork
 from rl_megatron._learner.optimizer import STATE, Shard
 from rl_megatron._model.gather import whole_tensors
-from rl_megatron._run.boxes import Box, StoredBoxes
+from rl_megatron._store.boxes import Box, StoredBoxes
 
 
 def copy_state(networks: Mapping[str, TrainedNetwork]) -> Iterator[tuple[str, Box]]:

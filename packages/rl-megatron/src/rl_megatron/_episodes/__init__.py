@@ -1,0 +1,1 @@
+"""From prompts to a step's samples, and to held-out scores."""

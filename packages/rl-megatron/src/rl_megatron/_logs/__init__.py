@@ -1,0 +1,1 @@
+"""Where a step's metrics and episodes go: files, the console and dashboards."""
