@@ -17,12 +17,13 @@ import time
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from workspace import ROOT
 
 SECONDS = 570
-QWEN3 = {
+QWEN3: dict[str, Any] = {
+    "family": "qwen3",
     "vocab_size": 151_936,
     "hidden_size": 1024,
     "intermediate_size": 3072,
@@ -136,7 +137,7 @@ def main(arguments: list[str] | None = None) -> int:
         chosen = [x for x in parts(folder, options.toy) if x.name in (options.only or [x.name])]
         if unknown := set(options.only or ()) - {part.name for part in chosen}:
             sys.exit(f"--only: there is no part {', '.join(sorted(unknown))}")
-        write_model(folder / "model", **{} if options.toy else {"family": "qwen3", **QWEN3})
+        write_model(folder / "model", **{} if options.toy else QWEN3)
         write_rollouts(folder / "rollouts.jsonl")
         for at, part in enumerate(chosen):
             share = min(1, 2 * part.weight / sum(later.weight for later in chosen[at:]))

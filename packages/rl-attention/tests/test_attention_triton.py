@@ -118,8 +118,20 @@ def check_trees_across_ranks(device):
     assert_same_bits(on_triton(own, packing, window=40, exact_chunk=1), expected)
 
 
+def multiply_in_order(_builder, a, b, total, *_options):
+    """As on a GPU. The interpreter's own product is BLAS's, where a row's place can change it."""
+    sums = total.data.copy()
+    for column, row in zip(a.data.T.astype(sums.dtype), b.data.astype(sums.dtype), strict=True):
+        sums += column[:, None] * row
+    return type(total)(sums, total.dtype)
+
+
 def run_check(check, device):
-    check(choose_device(device))
+    if choose_device(device) == "cpu":
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        InterpreterBuilder.create_dot = multiply_in_order
+    check(device)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -21,9 +21,11 @@ from megatron_fixtures import (
     on_ranks,
 )
 
+import rl_cp
 import rl_megatron
-from rl_megatron import InputError, Sample, read_rollouts
-from rl_megatron._batch.token_batch import prepared
+from rl_megatron import Algorithm, InputError, Sample, read_rollouts
+from rl_megatron._algorithm import rollouts
+from rl_megatron._batch.token_batch import TokenBatch, prepared
 from rl_megatron._data.checks import check_samples, numbered
 from rl_megatron._families.find import find_model
 
@@ -252,3 +254,19 @@ def test_ranks_that_each_read_a_part_of_a_file_make_the_update_of_one(spec, tmp_
     status, _, error = step("bad", "--dp", 2, ranks=2)
     assert status == 2
     assert "r.jsonl:12: group_index is '0' here and 0 at" in error
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 130])
+def test_advantages_do_not_notice_how_many_samples_are_taken_at_once(monkeypatch, tokens):
+    batch = TokenBatch(make_samples())
+    values, penalties = torch.randn(2, len(batch.new_column()), generator=torch.manual_seed(0))
+
+    def columns(whiten):
+        algorithm = Algorithm(name="ppo", gamma=0.9, whiten=whiten, mixed_rewards="average")
+        return rollouts.Rollouts(batch).advantages(algorithm, values, penalties)
+
+    advantages, returns = columns(whiten=False)
+    monkeypatch.setattr(rollouts, "_SPAN_TOKENS", tokens)
+    assert all(map(torch.equal, columns(whiten=False), (advantages, returns)))
+    whitened = rl_cp.whiten(advantages, None, mask=batch.lengths.loss_mask)
+    torch.testing.assert_close(columns(whiten=True), (whitened, returns), rtol=1e-6, atol=0)

@@ -235,8 +235,8 @@ def test_a_shared_row_adds_its_gradients_in_pairs(dtype):
     assert outputs.grad.flatten().tolist() == [2, 5, 0, 4]
 
 
-def test_exact_mode_bundles_only_what_is_shorter_than_a_chunk(model):
-    lengths = [5, 3, 8, 4, 20, 4]
+def test_exact_mode_bundles_only_what_is_shorter_than_four_chunks(model):
+    lengths = [20, 12, 32, 16, 60, 16]
     batch = TokenBatch([Sample.unscored([at] * size, 1) for at, size in enumerate(lengths)])
     config = make_config(model, **EXACT)
     sequences = exact_sequences(find_trees(batch, config), config)

@@ -57,7 +57,7 @@ class Groups(NamedTuple):
     worker_bytes: int  # of scratch: a job, its steps, and from `buffers_at` on its buffers
     buffers_at: int
     bounds: int
-    count: int
+    products: int
     chunks: int  # a sum's terms in each group; 0 where the tokens are rows, not K
     parts: int
     jobs: int  # pairs of the most tokens that a job takes, and its address

@@ -224,7 +224,7 @@ def _write_steps(own: int, bounds: int, chunks: int, most: int) -> None:
         start, end = peek(bounds, chunk), peek(bounds, chunk + 1)
         for first in range(start, end, most):
             length = min(most, end - first)
-            offset = offset if offset + length <= most else 0
+            offset = offset if offset + length <= most else np.int64(0)
             resumes, finishes = np.int64(first > start), np.int64(first + length == end)
             zero = np.int64(0)
             for index, word in enumerate((first, length, zero, resumes, zero, finishes, offset)):
@@ -274,7 +274,7 @@ def work(address: int) -> None:
         job, share = whole, claim(address)
         if whole.groups:
             groups = read_groups(whole.groups)
-            if share >= groups.count * groups.parts:
+            if share >= groups.products * groups.parts:
                 return
             own = own if own else whole.scratch + claim(whole.groups) * groups.worker_bytes
             if not _write_group(whole, groups, share, own):

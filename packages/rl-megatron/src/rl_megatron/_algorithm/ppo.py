@@ -38,9 +38,8 @@ class PPO:
             if pays_kl:
                 penalties = algorithm.kl_coef * kl_estimate(old, reference, algorithm.kl_estimator)
         values = None if self.critic is None else work.score(self.critic, batch)
-        columns = rollouts.advantages(algorithm, values, penalties)
-        advantages, returns = (column.to(old.device) for column in columns)
-        sampled = batch.sampler_log_probs()
+        advantages, returns = rollouts.advantages(algorithm, values, penalties)
+        advantages, sampled = advantages.to(old.device), batch.sampler_log_probs()
 
         for indices in (first, *later):
             part, is_first = batch.only(indices), indices is first
@@ -58,7 +57,8 @@ class PPO:
                 scores = work.optimize(self.policy, part, loss, loss.sample_terms)
                 if is_first and not pays_kl:
                     old += scores
-            if self.critic is not None and values is not None:
+            if self.critic is not None and values is not None and returns is not None:
+                returns = returns.to(old.device)
                 value_loss = ValueLoss(algorithm.value_clip, weights, values, returns)
                 work.optimize(self.critic, part, value_loss)
         return rollouts.metrics() | (sampler_gap(batch, sampled, old) if trains_policy else {})

@@ -15,6 +15,8 @@ from rl_megatron._config import Algorithm
 from rl_megatron._dist.notices import warn_once
 from rl_megatron._errors import InputError, shown
 
+_SPAN_TOKENS = 1 << 16
+
 
 class Rollouts:
     """A batch seen as rollouts: the samples that share a `rollout_id`, and their reward."""
@@ -46,8 +48,8 @@ class Rollouts:
 
     def advantages(
         self, algorithm: Algorithm, values: Tensor | None, penalties: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The columns of advantages and of returns, which are a critic's targets.
+    ) -> tuple[Tensor, Tensor | None]:
+        """The column of advantages, and with a critic's `values` that of its targets.
 
         A token pays its penalty where it stands. Where groups are compared, its rollout pays.
         """
@@ -55,8 +57,8 @@ class Rollouts:
         rewards = torch.tensor(given, dtype=torch.float64)
         paid = None if penalties is None else -penalties.cpu()
         if paid is not None and algorithm.advantage not in ("return", "gae"):
-            units = torch.tensor(unit_of).repeat_interleave(self.batch.lengths.response_lengths)
-            rewards += torch.from_numpy(np.bincount(units.numpy(), paid.numpy(), len(given)))
+            sums = [some.sum(dtype=np.float64) for some in self.batch.by_sample(paid)]
+            rewards += torch.from_numpy(np.bincount(unit_of, sums, len(given)))
             paid = None
         numbers: dict[object, int] = {}
         groups = [numbers.setdefault(self.batch[at].group_index, len(numbers)) for at in firsts]
@@ -65,20 +67,10 @@ class Rollouts:
             rewards = rl_ppo_fused.grpo_advantages(rewards, groups, normalize=normalize)
         elif algorithm.advantage == "leave_one_out":
             rewards = rl_ppo_fused.rloo_advantages(rewards, groups)
-        # Without a critic, GAE on zero values with lambda 1 is the discounted return.
-        advantages, returns = rl_ppo_fused.gae(
-            rewards[unit_of].float(),
-            self.batch.new_column() if values is None else values.cpu(),
-            self.batch.lengths.response_lengths,
-            mask=self.batch.lengths.loss_mask,
-            token_rewards=paid,
-            gamma=algorithm.gamma,
-            lam=1.0 if values is None else algorithm.gae_lambda,
-        )
+        values = None if values is None else values.cpu()
+        advantages, returns = self._by_token(algorithm, rewards[unit_of].float(), values, paid)
         if algorithm.whiten:
-            advantages = rl_cp.whiten(
-                advantages, None, mask=self.batch.lengths.loss_mask, exact=True
-            )
+            self._whiten(advantages)
         return advantages, returns
 
     def mini_batches(self, algorithm: Algorithm, seed: str) -> list[list[int]]:
@@ -96,16 +88,52 @@ class Rollouts:
         return batches
 
     def token_weights(self, algorithm: Algorithm, indices: Sequence[int]) -> Tensor:
-        """The column whose weighted sum is the algorithm's average over these samples."""
-        samples, column = [self.batch[index] for index in indices], self.batch.new_column()
-        column[self.batch.places(indices)] = rl_cp.token_weights(
-            lengths_of(samples),
+        """The column whose weighted sum is the algorithm's average over these, which rise."""
+        samples = [self.batch[index] for index in indices]
+        weights = rl_cp.token_weights(
+            self.batch.lengths if len(samples) == len(self.batch) else lengths_of(samples),
             algorithm.average,
             rollout_ids=[self._rollout_of[index] for index in indices],
             prompt_ids=[sample.group_index for sample in samples],
             length=algorithm.constant_length,
         )
+        if len(samples) == len(self.batch):
+            return weights
+        column = self.batch.new_column()
+        column[self.batch.places(indices)] = weights
         return column
+
+    def _by_token(
+        self, algorithm: Algorithm, rewards: Tensor, values: Tensor | None, paid: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """GAE works in float64, so it gets a few samples at a time."""
+        batch = self.batch
+        advantages, returns = batch.new_column(), None if values is None else batch.new_column()
+        for samples, tokens in batch.spans(_SPAN_TOKENS):
+            # Without a critic, GAE on zero values with lambda 1 is the discounted return.
+            found = rl_ppo_fused.gae(
+                rewards[samples],
+                advantages[tokens] if values is None else values[tokens],
+                batch.lengths.response_lengths[samples],
+                mask=batch.lengths.loss_mask[tokens],
+                token_rewards=None if paid is None else paid[tokens],
+                gamma=algorithm.gamma,
+                lam=1.0 if values is None else algorithm.gae_lambda,
+            )
+            advantages[tokens] = found.advantages
+            if returns is not None:
+                returns[tokens] = found.returns
+        return advantages, returns
+
+    def _whiten(self, column: Tensor) -> None:
+        """In place. NumPy's sums, unlike torch's, do not depend on the number of threads."""
+        batch, count = self.batch, self.batch.trained_tokens
+        parts = list(zip(*map(batch.by_sample, (column, batch.lengths.loss_mask)), strict=True))
+        mean = math.fsum(x.sum(dtype=np.float64) for x, _ in parts) / max(1, count)
+        squares = math.fsum(np.square(x[mask].astype(np.float64) - mean).sum() for x, mask in parts)
+        deviation = math.sqrt(squares / max(1, count - 1) + 1e-8)
+        for x, mask in parts:
+            x[mask] = (x[mask].astype(np.float64) - mean) / deviation
 
     def _ranked(self, algorithm: Algorithm) -> tuple[list[float], list[int], list[int]]:
         """What competes in a group: each one's reward and first sample, and each sample's."""

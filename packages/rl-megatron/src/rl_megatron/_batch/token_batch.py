@@ -107,6 +107,18 @@ class TokenBatch(Sequence[Sample]):
         spans = [torch.arange(self._starts[index], self._starts[index + 1]) for index in indices]
         return torch.cat([torch.zeros(0, dtype=torch.int64), *spans])
 
+    def spans(self, tokens: int) -> Iterator[tuple[slice, slice]]:
+        """Runs of whole samples with about this many response tokens, and their places."""
+        first = 0
+        while first < len(self):
+            end = min(len(self), bisect.bisect_left(self._starts, self._starts[first] + tokens))
+            yield slice(first, end), slice(self._starts[first], self._starts[end])
+            first = end
+
+    def by_sample(self, column: Tensor) -> list[np.ndarray]:
+        """Each sample's view of a column on the host."""
+        return np.split(column.numpy(), self._starts[1:-1])
+
     def new_column(self) -> Tensor:
         return torch.zeros(self._starts[-1], dtype=torch.float32)
 

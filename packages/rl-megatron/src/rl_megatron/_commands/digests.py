@@ -58,7 +58,7 @@ def digest_run(out: Path) -> Digests:
     episodes: dict[int, hashlib._Hash] = {}
     for line in _lines(out / "samples.jsonl"):
         episodes.setdefault(json.loads(line)["step"], hashlib.sha256()).update(line)
-    digests = {}
+    digests = Digests()
     for metrics in map(json.loads, _lines(out / "metrics.jsonl")):
         step = metrics["step"]
         found = {"the episodes": episodes[step].hexdigest()} if step in episodes else {}

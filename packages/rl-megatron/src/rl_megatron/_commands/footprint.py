@@ -77,7 +77,8 @@ class Footprint:
 
     def parts(self, layout: Layout, stage: int) -> dict[str, float]:
         work, size, config = self._work, self._size, self._work.config
-        parts, copy = {}, 0.0
+        parts: dict[str, float] = {}
+        copy = 0.0
         for role in ("policy", "critic")[: 1 + config.algorithm.has_critic]:
             held = self._policy.held(layout, stage, has_head=role == "policy")
             trained = held.adapter if config.lora.is_on else held.model

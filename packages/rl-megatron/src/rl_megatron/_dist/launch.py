@@ -41,7 +41,8 @@ def launch(
     It joins the job's ranks if there are any. A single rank is this process, unless `isolated`
     asks for a new one. Ranks that it starts may each get one of `shares` as an argument.
     """
-    calls = [functools.partial(work, share) for share in shares or ()] or [work] * layout.world_size
+    calls: list[Callable[[], T]] = [functools.partial(work, share) for share in shares or ()]
+    calls = calls or [work] * layout.world_size
     try:
         if dist.is_initialized() or launched_size():
             return work()

@@ -30,7 +30,7 @@ from rl_megatron._model.exact import ExactArithmetic
 from rl_megatron._model.hf_files import load_weights
 from rl_megatron._model.rotary import Rotary
 from rl_megatron._model.row import Row
-from rl_megatron._model.weights import WeightMaker
+from rl_megatron._model.weights import Weight, WeightMaker
 
 # From a micro-batch and its trained tokens' outputs, on the last stage, to their summed loss.
 Finish = Callable[[MicroBatch, Tensor], Tensor | None]
@@ -70,7 +70,7 @@ class Network:
         make = WeightMaker(spec, ranks, getattr(torch, config.dtype), self.trains, lender)
         self.stages = build_stages(make, self.math, config, critic=critic)
         self._scheduled: list[Any] = self.stages
-        self.all_weights = make.weights
+        self.all_weights: list[Weight] = make.weights
         self.weights = [weight for weight in make.weights if weight.param.requires_grad]
         together(lambda: load_weights(self.all_weights, spec, config.seed))
 

@@ -44,7 +44,8 @@ class Unlogged:
 def episode_files(steps: Sequence[Drawn], unlogged: Unlogged | None) -> Files:
     """This rank's files. What they refer to is never changed, so it needs no copy."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    arrays, described, number = {}, [], 0
+    arrays: dict[str, Any] = {}
+    described, number = [], 0
     for drawn in steps:
         samples = []
         for sample in drawn.samples:

@@ -267,7 +267,7 @@ def squares(first: int, end: int, xs: ndarray, out: ndarray, size: int, exponent
 @_kernel
 def hashes(first: int, end: int, xs: ndarray, out: ndarray, size: int) -> None:
     for block in range(first, end):
-        x, total = _row(xs, block, SUM_BLOCK), 0
+        x, total = _row(xs, block, SUM_BLOCK), np.int64(0)
         for i in range(len(x)):
             mixed = np.int64(_recast(x[i])) * HASH_FACTOR
             total += mixed ^ (mixed >> 29)  # or the sum would be linear, and changes could cancel
