@@ -4,13 +4,10 @@ Each mode has a process of its own. They take turns, and each one's best update 
 """
 
 import argparse
-import contextlib
 import random
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
-from workloads import MODEL, peak_memory
+from workloads import MODEL, own_process, peak_memory
 
 from rl_megatron import Sample
 
@@ -47,23 +44,18 @@ def update(settings, samples):
 
 def on_one_rank(options, scale):
     best = {name: [float("inf")] * 2 for name in LENGTHS}
-    with contextlib.ExitStack() as stack:
+    with own_process() as default, own_process() as exact:
         modes = [
-            (
-                stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))),
-                (options.model, options.dtype, exact, 1),
-            )
-            for exact in (False, True)
+            (call, (options.model, options.dtype, call is exact, 1)) for call in (default, exact)
         ]
-        # This loads the kernels, and touches the optimizer's memory.
-        for started in [pool.submit(update, mode, samples_of([40, 40], 1)) for pool, mode in modes]:
-            started.result()
+        for call, mode in modes:  # this loads the kernels, and touches the optimizer's memory
+            call(update, mode, samples_of([40, 40], 1))
         for _ in range(options.updates):
             for name, lengths in LENGTHS.items():
-                for index, (pool, mode) in enumerate(modes):
-                    seconds = pool.submit(update, mode, samples_of(lengths, scale)).result()
+                for index, (call, mode) in enumerate(modes):
+                    seconds = call(update, mode, samples_of(lengths, scale))
                     best[name][index] = min(best[name][index], seconds)
-        peaks = [pool.submit(peak_memory).result() for pool, _ in modes]
+        peaks = [default(peak_memory), exact(peak_memory)]
     return {f"{name}, s": times for name, times in best.items()} | {"Peak memory, GiB": peaks}
 
 

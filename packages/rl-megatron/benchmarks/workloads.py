@@ -2,9 +2,11 @@
 
 import random
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from multiprocessing import get_context
+from typing import Any
 
 from rl_megatron import Sample
 
@@ -25,10 +27,17 @@ def make_samples(response_lengths: list[int], prompt_length: int, group_size: in
     return samples
 
 
+@contextmanager
+def own_process() -> Iterator[Callable[..., Any]]:
+    """Gives `call(function, *arguments)`, which runs in one new process."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        yield lambda *call: pool.submit(*call).result()
+
+
 def in_new_process(work: Callable[..., dict], *arguments: object) -> dict:
     """`work`'s results and `peak`, its most memory in GiB: on the GPU if there is one."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_with_peak, work, *arguments).result()
+    with own_process() as call:
+        return call(_with_peak, work, *arguments)
 
 
 def _with_peak(work: Callable[..., dict], *arguments: object) -> dict:

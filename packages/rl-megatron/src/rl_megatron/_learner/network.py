@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rl_megatron._batch.micro_batch import MicroBatch
 from rl_megatron._config import TrainerConfig
+from rl_megatron._dist import cpu
 from rl_megatron._dist.agree import together
 from rl_megatron._dist.megatron import (
     DistributedDataParallel,
@@ -120,6 +121,9 @@ class Network:
         pull: Tensor | None = None,
     ) -> None:
         def forward_step(batches: Iterator[MicroBatch], stage: Any) -> tuple[Tensor, Callable]:
+            # With an adapter those gaps are a sixth of the memory, which is worth some page faults.
+            if self.spec.adapter is not None and torch.is_grad_enabled():
+                cpu.return_freed_memory()
             batch, packed = next(batches), PackedSeqParams()
             packed.row = self._row(batch, load, pull)
             output = stage(batch.tokens[None], packed.row, None, packed_seq_params=packed)
