@@ -1,6 +1,7 @@
 """Prefix trees against sets of prefixes, which need no tree."""
 
 import random
+import tracemalloc
 from itertools import chain
 
 import numpy as np
@@ -26,6 +27,10 @@ def random_samples(rng, most=14):
 
 def prefixes(samples):
     return {tuple(sample[:end]) for sample in samples for end in range(1, len(sample) + 1)}
+
+
+def common_length(one, other):
+    return int(np.cumprod(one[: len(other)] == other[: len(one)]).sum())
 
 
 def real_cost(samples, cost):
@@ -83,6 +88,37 @@ def test_a_token_is_shared_only_while_the_keys_agree():
         keys = [np.array([[[7, token // 2]] for token in sample]) for sample in marked]
         check_forest(forest := PrefixTrees(samples, keys=keys, min_shared=1).forest(), samples)
         assert len(forest.tokens) == len(prefixes(marked))
+
+
+@pytest.mark.parametrize("has_keys", [False, True])
+def test_long_samples_share_up_to_where_they_part(has_keys):
+    rng, places = random.Random(2), [1, 1023, 1024, 1025, 4095, 4096, 4097, 5000]
+    for _ in range(100):
+        samples = [np.ones(rng.choice(places), np.int32) for _ in range(rng.randint(1, 6))]
+        for sample in samples:
+            sample[rng.choice(places) :] = rng.choice([0, 256])
+            sample.flags.writeable = rng.random() < 0.5
+        keys = [np.zeros_like(sample) for sample in samples] if has_keys else None
+        forest = PrefixTrees(samples, keys=keys, min_shared=1).forest()
+        assert all(map(np.array_equal, (forest.tokens[path] for path in forest.paths), samples))
+        shared = [
+            max((common_length(sample, other) for other in samples[:at]), default=0)
+            for at, sample in enumerate(samples)
+        ]
+        assert len(forest.tokens) == sum(map(len, samples)) - sum(shared)
+
+
+def test_a_writable_array_is_copied_and_a_read_only_one_is_not():
+    samples = np.random.default_rng(0).integers(0, 1000, (8, 50_000), np.int32)
+    trees, expected = PrefixTrees(samples), samples[0].tolist()
+    samples[0] += 1
+    assert trees.forest([0]).tokens.tolist() == expected
+    samples.flags.writeable = False
+    tracemalloc.start()
+    PrefixTrees(samples)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < samples.nbytes / 10
 
 
 def test_an_opening_token_or_two_makes_no_tree():

@@ -4,6 +4,7 @@ Numbers are stored big-endian, so that the bytes sort as the numbers do.
 """
 
 import struct
+from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
@@ -11,15 +12,16 @@ from typing import Any
 import numpy as np
 
 TOKEN = np.dtype(">u4")
+_FIRST_OPENING = 1024  # tokens
 
 
-def token_bytes(index: int, sample: Any) -> bytes:
-    """A sample's ids, each as a `TOKEN`."""
+def checked_ids(index: int, sample: Any) -> np.ndarray:
+    """A sample's ids, which are a copy unless they are read-only."""
     wanted = f"samples[{index}] must be a list or array of one or more token ids"
     try:
         if isinstance(sample, list | tuple) and sample:
             # Faster than NumPy, and it refuses what is not a whole number.
-            return struct.pack(f">{len(sample)}I", *sample)
+            return np.frombuffer(struct.pack(f">{len(sample)}I", *sample), TOKEN)
         ids = np.asarray(sample)
     except (TypeError, struct.error) as error:
         raise TypeError(f"{wanted}: {error}") from None
@@ -27,10 +29,23 @@ def token_bytes(index: int, sample: Any) -> bytes:
         raise ValueError(f"{wanted}, got {ids.dtype} of shape {list(ids.shape)}")
     if int(np.bitwise_or.reduce(ids)) >> 32:
         raise ValueError(f"{wanted}, each from 0 to 2**32 - 1")
-    return ids.astype(TOKEN).tobytes()
+    return ids.astype(TOKEN) if ids.flags.writeable else ids
 
 
-def with_keys(samples: list[bytes], keys: Iterable[Any]) -> tuple[list[bytes], int]:
+def openings(samples: list[np.ndarray]) -> list[bytes]:
+    """Each sample as `TOKEN`s, cut somewhere after it has parted from all the others."""
+    words, count = [b""] * len(samples), _FIRST_OPENING
+    unsettled = list(range(len(samples)))
+    while unsettled:
+        for at in unsettled:
+            words[at] = samples[at][:count].astype(TOKEN, copy=False).tobytes()
+        longer = [at for at in unsettled if len(samples[at]) >= count]
+        equals = Counter(words[at] for at in longer)
+        unsettled, count = [at for at in longer if equals[words[at]] > 1], 4 * count
+    return words
+
+
+def with_keys(samples: list[np.ndarray], keys: Iterable[Any]) -> tuple[list[bytes], int]:
     """The samples with each token followed by its key, and the bytes that such a pair takes.
 
     A sample is cut after its first token that no other shares, as the rest decides nothing.
@@ -39,19 +54,18 @@ def with_keys(samples: list[bytes], keys: Iterable[Any]) -> tuple[list[bytes], i
     if len(arrays) != len(samples):
         raise ValueError(f"keys has {len(arrays)} entries for {len(samples)} samples")
     widest, keyed = max((key.itemsize for key in arrays), default=1), []
-    order, shared = depth_first(samples, TOKEN.itemsize, 1)
+    order, shared = depth_first(openings(samples), TOKEN.itemsize, 1)
     reach, width = np.empty_like(order), TOKEN.itemsize
     reach[order] = 1 + np.maximum(shared, np.roll(shared, -1))
     for index, (sample, key) in enumerate(zip(samples, arrays, strict=True)):
-        tokens = np.frombuffer(sample, np.uint8).reshape(-1, TOKEN.itemsize)
-        if key.shape != (wanted := (len(tokens), *arrays[0].shape[1:])):
+        if key.shape != (wanted := (len(sample), *arrays[0].shape[1:])):
             raise ValueError(
                 f"keys[{index}] has shape {list(key.shape)}, not {list(wanted)}: "
                 "every token needs a key, and all keys the same shape"
             )
         if key.dtype.kind not in "iu":
             raise TypeError(f"keys[{index}] must hold integers, got {key.dtype}")
-        tokens, key = tokens[: reach[index]], key[: reach[index]]
+        tokens, key = sample[: reach[index], None].astype(TOKEN).view(np.uint8), key[: reach[index]]
         rows = key.astype(f">u{widest}", order="C").reshape(len(tokens), -1).view(np.uint8)
         keyed.append(np.hstack([tokens, rows]).tobytes())
         width = TOKEN.itemsize + rows.shape[1]

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from rl_dpsched._checks import as_list, whole_number
 from rl_dpsched._cost import Cost
 from rl_dpsched._forest import Forest, lay_out
-from rl_dpsched._token_rows import TOKEN, depth_first, token_bytes, with_keys
+from rl_dpsched._token_rows import TOKEN, checked_ids, depth_first, openings, with_keys
 from rl_dpsched._trie import Trie
 
 
@@ -18,7 +18,8 @@ class PrefixTrees:
     Pass it to `plan` in place of the lengths, and each micro-batch of the plan to `forest`.
 
     Args:
-        samples: Each sample's token ids, as a list, an array or a CPU tensor.
+        samples: Each sample's token ids, as a list, an array or a CPU tensor. A read-only array
+            is not copied, so its ids must stay as they are.
         keys: For each sample, an integer or an array of them for every token, such as the experts
             that it was routed to. A token is then shared only if its key, and those of all
             tokens before it, are equal too.
@@ -34,10 +35,11 @@ class PrefixTrees:
         min_shared: int = 3,
     ) -> None:
         min_shared = whole_number("min_shared", min_shared)
-        self._samples = [token_bytes(index, sample) for index, sample in enumerate(samples)]
-        lengths = np.fromiter(map(len, self._samples), np.int64) // TOKEN.itemsize
-        words, width = self._samples, TOKEN.itemsize
-        if keys is not None:
+        self._samples = [checked_ids(index, sample) for index, sample in enumerate(samples)]
+        lengths = np.fromiter(map(len, self._samples), np.int64)
+        if keys is None:
+            words, width = openings(self._samples), TOKEN.itemsize
+        else:
             words, width = with_keys(self._samples, keys)
         order, shared = depth_first(words, width, min_shared)
         self._trie = Trie(order, lengths[order], shared)
@@ -50,7 +52,7 @@ class PrefixTrees:
         asked = self._leaves(samples)
         places = np.argsort(asked)
         leaves, shared = self._trie.shared([asked[places].tolist()])
-        rows = [np.frombuffer(self._samples[index], TOKEN) for index in self._trie.samples[leaves]]
+        rows = [self._samples[index] for index in self._trie.samples[leaves]]
         return lay_out(rows, shared.tolist(), places.tolist())
 
     def cut(self, max_tokens: int | None, samples: Sequence[int] | None = None) -> list[list[int]]:

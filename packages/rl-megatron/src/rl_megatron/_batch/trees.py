@@ -3,7 +3,7 @@
 Attention keeps sequences apart, and CP cuts each by its own length.
 """
 
-from torch import Tensor
+import numpy as np
 
 import rl_dpsched
 from rl_megatron._batch.token_batch import TokenBatch
@@ -15,8 +15,7 @@ _BUNDLE_CHUNKS = 4
 
 def find_trees(batch: TokenBatch, config: TrainerConfig) -> rl_dpsched.PrefixTrees:
     """The trees of the samples that are computed. Their sample `i` is `batch.trained[i]`."""
-    given = (batch[index].tokens for index in batch.trained)
-    samples = [tokens.cpu() if isinstance(tokens, Tensor) else tokens for tokens in given]
+    samples = [_read_only(batch[index].tokens) for index in batch.trained]
     if config.exact and config.exact_tree_tokens and not config.layout.share_prompts:
         warn_once(
             "Exact mode ignores layout.share_prompts, since no layout may change a bit. "
@@ -25,6 +24,13 @@ def find_trees(batch: TokenBatch, config: TrainerConfig) -> rl_dpsched.PrefixTre
     if config.exact_tree_tokens if config.exact else config.layout.share_prompts:
         return rl_dpsched.PrefixTrees(samples, keys=batch.routing_keys())
     return rl_dpsched.PrefixTrees(samples, min_shared=max(map(len, samples), default=0) + 1)
+
+
+def _read_only(tokens: np.ndarray) -> np.ndarray:
+    """A view, which `PrefixTrees` does not copy."""
+    view = tokens.view()
+    view.flags.writeable = False
+    return view
 
 
 def exact_sequences(trees: rl_dpsched.PrefixTrees, config: TrainerConfig) -> list[list[int]]:
