@@ -1,6 +1,6 @@
 """What `rl-megatron estimate` predicts, beside the peak that the fullest rank then reaches.
 
-Each case is two steps of `train` and a save, in new processes. Two of the models are random.
+Each case is two steps of `train` and a save, in new processes. All models but one are random.
 The peak is the process's resident memory on a CPU, and torch's allocated memory on a GPU.
 """
 
@@ -26,7 +26,9 @@ from rl_megatron._dist.launch import launch
 
 PROMPT_TOKENS = 500
 SHAPE = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
+TINY = {"hidden_size": 16, "head_dim": 8}
 MODELS = {
+    "tiny": ("llama", {"intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 600} | TINY),
     "dense": ("llama", {"intermediate_size": 2048, "num_hidden_layers": 8, "vocab_size": 32000}),
     "experts": (
         "qwen3_moe",
@@ -37,6 +39,7 @@ MODELS = {
 SHARED = {"layout.share_prompts": True}
 CASES = {
     "plain": ("dense", {}),
+    "runtime alone": ("tiny", {}),
     "bfloat16": ("dense", {"dtype": "bfloat16"}),
     "exact": ("dense", {"exact": True}),
     "recompute": ("dense", {"layout.recompute": True}),

@@ -102,6 +102,23 @@ def test_default_grpo_matches_transformers(tiny, layout):
     check_against_reference(config, [make_samples()], on_ranks(train, config, [make_samples()]))
 
 
+def train_on_the_other_products(config, batches):
+    from rl_megatron._learner import network
+
+    is_slow = network.is_blas_slow()
+    network.is_blas_slow = lambda: not is_slow
+    return train(config, batches)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"), [("llama", {"dp": 2}), ("qwen2", {"tp": 2})], ids=layout_id
+)
+def test_the_products_that_other_processors_get_match_too(tiny, model, layout):
+    config = make_config(tiny(model), layout, {"name": "ppo", "kl_coef": 0.1})
+    batches = [make_samples(0), make_samples(1)]
+    check_against_reference(config, batches, on_ranks(train_on_the_other_products, config, batches))
+
+
 ALGORITHMS = [
     {"name": "dr_grpo", "constant_length": 50},
     {"name": "dapo", "epochs": 2, "dual_clip": 1.05, "entropy_coef": 0.05},

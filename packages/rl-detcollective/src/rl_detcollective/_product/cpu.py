@@ -58,13 +58,19 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, leaves: int, parts: int) -> None
     run_plan(plan, left.data_ptr(), right.data_ptr(), out.data_ptr(), 0, 0, 0)
 
 
-def add_products(bins: Bins, a: Tensor, b: Tensor, bounds: tuple[int, ...]) -> None:
-    """Add each chunk's product to the compact counts, tile by tile."""
+def add_products(to: Bins | Tensor, a: Tensor, b: Tensor, bounds: tuple[int, ...]) -> None:
+    """Add each chunk's product to compact counts or to a matrix, tile by tile."""
+    mode, outputs = destination(to)
     plan = _plan_terms(
-        a.shape[0], b.shape[1], a.stride(), b.stride(), a.itemsize, b.itemsize,
+        mode, a.shape[0], b.shape[1], a.stride(), b.stride(), a.itemsize, b.itemsize,
         bounds, torch.get_num_threads(),
     )  # fmt: skip
-    run_plan(plan, a.data_ptr(), b.data_ptr(), *(part.data_ptr() for part in bins), 0)
+    run_plan(plan, a.data_ptr(), b.data_ptr(), *(part.data_ptr() for part in outputs), 0)
+
+
+def destination(to: Bins | Tensor) -> tuple[int, Sequence[Tensor]]:
+    """The kind of job that adds to it, and that job's three outputs."""
+    return (jobs.ADD, (to, to, to)) if isinstance(to, Tensor) else (jobs.ADD_TERMS, to)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -83,10 +89,10 @@ def plan_product(shape: Any, columns: int, *rest: Any) -> Plan:
 
 
 @functools.lru_cache(maxsize=256)
-def _plan_terms(rows: int, columns: int, *rest: Any) -> Plan:
+def _plan_terms(mode: int, rows: int, columns: int, *rest: Any) -> Plan:
     *layout, bounds, threads = rest
     (left, right), order = operands(*layout), list(steps.of_chunks(bounds))
-    return make_plan(jobs.ADD_TERMS, rows, columns, left, right, 4 * columns, order, threads)
+    return make_plan(mode, rows, columns, left, right, 4 * columns, order, threads)
 
 
 def operands(a: Any, b: Any, a_size: int, b_size: int) -> tuple[_Operand, _Operand]:

@@ -16,6 +16,8 @@ from .cpu import (
     LONGEST_GROUP,
     MOST_BLOCK_ROWS,
     Plan,
+    add_products,
+    destination,
     make_plan,
     operands,
     plan_product,
@@ -46,9 +48,12 @@ def multiply_groups(a: Tensor, b: Tensor, out: Tensor, bounds: Tensor) -> None:
 def add_grouped_products(
     to: Bins | Tensor, a: Tensor, b: Tensor, bounds: Tensor, count: int
 ) -> None:
+    if count == 1 and isinstance(to, Tensor):  # then the threads share out its tiles
+        add_products(to, a, b, tuple(bounds.tolist()))
+        return
     (rows, inner), columns = a.shape, b.shape[1]
     parts, chunks = _column_parts(count, columns), (len(bounds) - 1) // count
-    mode, outputs = (jobs.ADD, (to, to, to)) if isinstance(to, Tensor) else (jobs.ADD_TERMS, to)
+    mode, outputs = destination(to)
     part, layout = columns // parts, (a.stride(), b.stride(), a.itemsize, b.itemsize)
     plans = _plan_grouped_terms(mode, rows, part, columns, *layout)
     strides = 0, 0, part * b.stride(1) * b.itemsize, 4 * rows * columns, 4 * part

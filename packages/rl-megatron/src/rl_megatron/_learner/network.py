@@ -32,9 +32,18 @@ from rl_megatron._model.hf_files import load_weights
 from rl_megatron._model.rotary import Rotary
 from rl_megatron._model.row import Row
 from rl_megatron._model.weights import Weight, WeightMaker
+from rl_megatron._model.without_blas import ArithmeticWithoutBlas, is_blas_slow
 
 # From a micro-batch and its trained tokens' outputs, on the last stage, to their summed loss.
 Finish = Callable[[MicroBatch, Tensor], Tensor | None]
+
+
+def _arithmetic(spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> Arithmetic:
+    if config.exact:
+        return ExactArithmetic(ranks, spec.leaves, config.exact_chunk)
+    if ranks.device.type == "cpu" and is_blas_slow():
+        return ArithmeticWithoutBlas(ranks)
+    return Arithmetic(ranks)
 
 
 class Network:
@@ -59,11 +68,7 @@ class Network:
         beside: "Network | None" = None,
     ) -> None:
         self.spec, self.config, self.ranks, self.is_critic = spec, config, ranks, critic
-        self.math = (
-            ExactArithmetic(ranks, spec.leaves, config.exact_chunk)
-            if config.exact
-            else Arithmetic(ranks)
-        )
+        self.math = _arithmetic(spec, config, ranks)
         if ranks.device.type == "cuda" and config.dtype == "float32":
             warn_once('float32 products use no tensor cores; dtype = "bfloat16" is far faster')
         self.rotary = Rotary(spec, ranks.device)
