@@ -65,7 +65,7 @@ def test_a_large_model_is_written_in_several_files(step, tmp_path):
     def shrink_files():
         from rl_megatron._model import export
 
-        export._SHARD_BYTES = 100_000
+        export.SHARD_BYTES = 100_000
 
     step("one", "--dtype", "bfloat16")
     step("many", "--dtype", "bfloat16", before=shrink_files)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rl_megatron._config import Layout, RunConfig
 from rl_megatron._families.layouts import stage_layers
-from rl_megatron._families.spec import ModelSpec
+from rl_megatron._families.spec import SHARD_BYTES, ModelSpec
 from rl_megatron._families.tensors import TensorSpec
 
 _MIB = 1 << 20
@@ -78,7 +78,7 @@ class Footprint:
     def parts(self, layout: Layout, stage: int) -> dict[str, float]:
         work, size, config = self._work, self._size, self._work.config
         parts: dict[str, float] = {}
-        copy = 0.0
+        copy = self._model_files(layout)
         for role in ("policy", "critic")[: 1 + config.algorithm.has_critic]:
             held = self._policy.held(layout, stage, has_head=role == "policy")
             trained = held.adapter if config.lora.is_on else held.model
@@ -91,7 +91,7 @@ class Footprint:
                 "optimizer": (8 if size == 4 else 12) * state,
             }
             parts |= own if role == "policy" else {role: sum(own.values())}
-            copy += 12 * trained.sharded + (size * held.model.sharded if role == "policy" else 0)
+            copy += 12 * trained.sharded
         if self._frozen is not None:
             role = "teacher" if config.algorithm.name == "distill" else "reference"
             parts[role] = size * self._frozen.held(layout, stage, has_head=True).model.whole
@@ -102,6 +102,11 @@ class Footprint:
             "runtime": _CPU_RUNTIME if work.on_cpu else _GPU_RUNTIME,
             COPY: copy,
         }
+
+    def _model_files(self, layout: Layout) -> float:
+        """The ranks share out the files of `hf/` whole."""
+        total = self._size * self._policy.total
+        return min(total, math.ceil(total / SHARD_BYTES / layout.world_size) * SHARD_BYTES)
 
     def _activations(self, layout: Layout, stage: int) -> float:
         spec, (count, tokens) = self._work.policy, self._work.micro_batches(layout)
@@ -174,6 +179,7 @@ class _Elements:
                 factors |= dict.fromkeys(spec.adapter.factors(tensor), key)
         for factor, key in factors.items():  # the parts of a fused module share one
             self._adapter[key] += math.prod(factor.shape)
+        self.total = self._model.total()
 
     def layers(self, layout: Layout, stage: int) -> list[int]:
         if (key := (layout.pp, layout.vpp, stage)) not in self._layers:

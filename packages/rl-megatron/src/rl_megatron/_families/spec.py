@@ -11,6 +11,7 @@ from rl_megatron._families.tensors import AdapterSpec, TensorSpec, describe_tens
 
 # TP beyond the key-value heads ends at a host's GPUs in practice, and each leaf costs a little.
 _MOST_EXTRA_LEAVES = 8
+SHARD_BYTES = 4 << 30  # the most in one file of a model that we write
 
 
 @dataclass(frozen=True)

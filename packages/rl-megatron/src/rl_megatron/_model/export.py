@@ -19,11 +19,10 @@ from torch import Tensor
 from rl_megatron._dist.folders import Files
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families import adapter as peft
-from rl_megatron._families.spec import ModelSpec
+from rl_megatron._families.spec import SHARD_BYTES, ModelSpec
 from rl_megatron._model.gather import added_tensors, stored_tensors
 from rl_megatron._model.weights import Weight
 
-_SHARD_BYTES = 4 << 30
 # Weights in any format, and logs: they would describe the model as it was before training.
 _OUTDATED = (
     *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx"),
@@ -37,7 +36,7 @@ def model_files(weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks) -> Fil
     shards: list[dict[str, Tensor]] = [{}]
     numbers, used, rank, size = {}, 0, dist.get_rank(), dist.get_world_size()
     for name, tensor in stored_tensors(weights, spec, ranks):
-        if used and used + tensor.nbytes > _SHARD_BYTES:
+        if used and used + tensor.nbytes > SHARD_BYTES:
             shards, used = [*shards, {}], 0
         numbers[name], used = len(shards) - 1, used + tensor.nbytes
         if numbers[name] % size == rank:
