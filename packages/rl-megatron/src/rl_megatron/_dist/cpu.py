@@ -86,13 +86,6 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
 
 
-def return_freed_memory() -> None:
-    """Give back the gaps that small blocks keep apart, which large tensors no longer fit."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    if trim is not None and not torch.cuda.is_available():
-        trim(0)
-
-
 @contextmanager
 def cuda_tensor_methods() -> Iterator[None]:
     """While a model or optimizer is built: `.cuda()` stays put and `.type()` has CUDA names."""

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from rl_megatron._batch.micro_batch import MicroBatch
 from rl_megatron._config import TrainerConfig
-from rl_megatron._dist import cpu
 from rl_megatron._dist.agree import together
 from rl_megatron._dist.megatron import (
     DistributedDataParallel,
@@ -125,10 +124,13 @@ class Network:
         load: ExpertLoad | None = None,
         pull: Tensor | None = None,
     ) -> None:
+        spent: list[Tensor] = []
+
         def forward_step(batches: Iterator[MicroBatch], stage: Any) -> tuple[Tensor, Callable]:
-            # With an adapter those gaps are a sixth of the memory, which is worth some page faults.
-            if self.spec.adapter is not None and torch.is_grad_enabled():
-                cpu.return_freed_memory()
+            # Megatron still holds the last loss. Its graph's nodes would keep the freed activations
+            # apart on the heap, in gaps that the new ones just fail to fit.
+            while spent:
+                spent.pop().detach_()
             batch, packed = next(batches), PackedSeqParams()
             packed.row = self._row(batch, load, pull)
             output = stage(batch.tokens[None], packed.row, None, packed_seq_params=packed)
@@ -140,7 +142,10 @@ class Network:
             tokens = gather(output.squeeze(0), False, self.ranks.tp)
             loss = finish(batch, batch.take_trained(tokens))
             unused_count = output.new_zeros((), dtype=torch.int32)
-            return output.new_zeros(()) if loss is None else loss, unused_count, {}
+            loss = output.new_zeros(()) if loss is None else loss.clone()
+            if self.ranks.pp.size() == 1:  # then its backward comes before the next forward
+                spent.append(loss)
+            return loss, unused_count, {}
 
         get_forward_backward_func()(
             forward_step_func=forward_step,

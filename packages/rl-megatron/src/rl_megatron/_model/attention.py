@@ -69,7 +69,9 @@ class Attention:
         q, k = q.reshape(tokens, *self._q_shape), k.reshape(tokens, *self._kv_shape)
         if self._head_norms is not None:
             q, k = self._head_norms[0](q), self._head_norms[1](k)
-        return q, k, v.reshape(tokens, *self._kv_shape)
+        v = v.reshape(tokens, *self._kv_shape)
+        # A view would keep all of `qkv` until the backward pass.
+        return q, k, v.contiguous() if v.requires_grad else v
 
     def _over_all_heads(self, norm: Norm, x: Tensor) -> Tensor:
         if (tp := self._math.ranks.tp.size()) == 1:

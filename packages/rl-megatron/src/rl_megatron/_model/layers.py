@@ -52,7 +52,9 @@ class Layer(nn.Module):
         for before, compute, after in self._blocks:
             out = compute(hidden if before is None else before(hidden), row)
             out = out if after is None else after(out)
-            hidden = hidden + (out if self._scale == 1 else out * self._scale)
+            out = out if self._scale == 1 else out * self._scale
+            # In place leaves no gap on the heap, but autograd forbids it on a function's view.
+            hidden = out.add_(hidden) if out._base is None else out + hidden  # noqa: SLF001
         return hidden
 
 

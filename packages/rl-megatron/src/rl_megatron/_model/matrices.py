@@ -34,6 +34,10 @@ class Matrix:
     def forward(self, x: Tensor, row: Any) -> Tensor:
         return _as_dtype(self.math.product(x, self.param.T), x.dtype)
 
+    def add_forward(self, out: Tensor, x: Tensor, row: Any) -> None:
+        """Add the product to `out`, which is `[tokens, slabs, columns]`."""
+        out.add_(self.forward(x, row).view_as(out))
+
     def backward(self, grad: Tensor, row: Any) -> tuple[Tensor, Accumulate]:
         """The input's gradient. The input itself is asked for later, so it can be recomputed."""
 
@@ -70,6 +74,14 @@ class ColumnMatrix(Matrix):
 
     def forward(self, x: Tensor, row: Row) -> Tensor:
         return _as_dtype(self.math.product(self.math.gather_tokens(x), self.param.T), x.dtype)
+
+    def add_forward(self, out: Tensor, x: Tensor, row: Row) -> None:
+        """These are the widest products, so where any order will do they get no temporary."""
+        if self.math.exact_chunk or (x.is_cpu and x.dtype != torch.float32):
+            super().add_forward(out, x, row)
+            return
+        x, slabs = self.math.gather_tokens(x), self.param.unflatten(0, (out.shape[1], -1))
+        out.transpose(0, 1).baddbmm_(x.expand(len(slabs), -1, -1), slabs.mT)
 
     def backward(self, grad: Tensor, row: Row) -> tuple[Tensor, Accumulate]:
         math = self.math

@@ -76,7 +76,7 @@ class Projection:
         for down, ups in self._adapters:
             narrow.append(down.forward(x, row).mul_(self._scale))
             for columns, up in ups:
-                self._in_slabs(out)[:, :, columns].add_(self._in_slabs(up.forward(narrow[-1], row)))
+                up.add_forward(self._in_slabs(out)[:, :, columns], narrow[-1], row)
         return out, narrow
 
     def backward(
