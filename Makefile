@@ -62,11 +62,11 @@ api: install  ## Rewrite tests/public_api.txt after a deliberate change
 
 bench: install  ## Run every benchmark, one after the other
 	@for script in packages/*/benchmarks/bench_*.py; do \
-		echo "== $$script"; $(RUN) python $$script || exit; \
+		echo "== $$script"; tools/full-mkl $(RUN) python $$script || exit; \
 	done
 
 bench-trl: install  ## Time an update and a whole step beside TRL
-	$(RUN) python packages/rl-megatron/benchmarks/bench_trl.py $(ARGS)
+	tools/full-mkl $(RUN) python packages/rl-megatron/benchmarks/bench_trl.py $(ARGS)
 
 gpu-report: install  ## On one GPU: the cuda tests, verify and the benchmarks, into gpu-report.md
 	$(RUN) python tools/gpu_report.py $(ARGS)
