@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from rl_megatron._config import Lora
-from rl_megatron._errors import InputError, listed, suggestion
+from rl_megatron._errors import InputError, listed, shown, suggestion
 from rl_megatron._families.hf_config import read_json
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import AdapterSpec, TensorSpec
@@ -113,7 +113,10 @@ def _stored_adapter(spec: ModelSpec, lora: Lora, folder: Path) -> AdapterSpec:
             raise InputError(f"{path}: {option} = {json.dumps(raw[option])} is not supported")
     rank, alpha = raw.get("r", 8), raw.get("lora_alpha", 8)
     if type(rank) is not int or type(alpha) not in (int, float) or not (rank > 0 and alpha > 0):
-        raise InputError(f"{path}: r and lora_alpha must be positive numbers")
+        raise InputError(
+            f"{path}: r must be a positive integer and lora_alpha a positive number, not "
+            f"{shown(rank)} and {shown(alpha)}"
+        )
     modules = _stored_modules(spec, file, rank)
     chosen = {"rank": lora.rank, "alpha": lora.alpha}
     chosen["targets"] = lora.targets and _targeted(spec, lora.targets)  # type: ignore[assignment]
