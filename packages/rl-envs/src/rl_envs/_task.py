@@ -61,7 +61,7 @@ class Task:
         for text in responses:
             messages = [*as_messages(prompt.content), {"role": "assistant", "content": text}]
             final = final_part(text)
-            attempts.append(Attempt(Response(text, text, final, final), messages, 1))
+            attempts.append(Attempt(Response(text, final, final), messages, 1))
         calls = Calls(TIMEOUT, CONCURRENCY, None)
         with outside_any_loop():
             asyncio.run(

@@ -24,14 +24,12 @@ class Response:
 
     Attributes:
         text: As rewards and environments see it.
-        whole: With its special tokens, less the closing one.
-        final: The part of `whole` that follows any reasoning.
+        final: The part that follows any reasoning, with its special tokens but the closing one.
         plain_final: That, without special tokens.
         tokens: As sampled.
     """
 
     text: str
-    whole: str
     final: str
     plain_final: str
     tokens: Sequence[int] = ()
@@ -79,7 +77,7 @@ class Conversation:
         self._response = self._vocabulary.as_sampled(whole, body)
         final = final_part(whole, starts_inside=opens_reasoning(before))
         plain_final = self._vocabulary.special_spelling.sub(" ", final)
-        return Response(text, whole, final, plain_final, tokens)
+        return Response(text, final, plain_final, tokens)
 
     def add_observation(self, observation: str | list[Message]) -> Ending | None:
         """Make the context of the next turn, or say why there is no room for one."""

@@ -11,7 +11,7 @@ from rl_envs._rewards.base import Attempt, Reward
 from rl_envs._user_code import ByName, row_keywords
 
 _RESPONSE_NAMES = ("response", "solution_str", "completions", "completion_ids", "conversation")
-_NO_ATTEMPT = Attempt(Response("", "", "", ""), [], 1)
+_NO_ATTEMPT = Attempt(Response("", "", ""), [], 1)
 
 
 class FunctionReward(Reward):
