@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 import weakref
 
 import clients_fake as fake
@@ -87,7 +88,7 @@ async def test_one_bucket_is_held_at_a_time_and_its_memory_may_be_reused(engine,
             yield [(name, memory.T)]
         yield {}
         for number in range(4):
-            assert sum(reference() is not None for reference in tensors) == 0
+            assert are_freed(tensors)
             spare = torch.zeros(3)
             tensors.append(weakref.ref(spare.untyped_storage()))
             bucket = [{f"spare{number}": spare, f"tied{number}": spare}]
@@ -105,6 +106,15 @@ async def test_one_bucket_is_held_at_a_time_and_its_memory_may_be_reused(engine,
             expected = torch.from_numpy(array).bfloat16().float()
             assert torch.equal(torch.from_numpy(server.tensors[name]), expected)
         assert not server.groups
+
+
+def are_freed(references):
+    """gloo's thread lets go just after a send. The loop stands still, so its holds would show."""
+    for _ in range(500):
+        if all(reference() is None for reference in references):
+            return True
+        time.sleep(0.01)
+    return False
 
 
 def read_with_torch(server, folder):
