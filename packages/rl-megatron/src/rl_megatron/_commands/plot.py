@@ -24,14 +24,27 @@ _TITLES = {
     "eval_loss": "Held-out loss",
     "reward": "Training reward",
     "teacher_kl": "KL to the teacher",
+    "response_length": "Sampled tokens",
+    "truncated": "Cut off",
+    "equal_groups": "Groups with equal rewards",
+    "identical_groups": "Groups with one text",
+    "turns": "Turns",
+    "tool_calls": "Tool calls",
+    "tool_errors": "Tool errors",
     "loss": "Loss",
     "value_loss": "Value loss",
     "grad_norm": "Gradient norm",
     "entropy": "Entropy",
     "kl": "KL",
     "clip_fraction": "Clip fraction",
-    "tokens_per_second": "Tokens a second",
+    "reference_kl": "KL to the reference",
+    "sampler_gap": "Sampler's gap",
 }
+# A flat line of these is news too, unless it is at 0: every answer cut off, or every call failed.
+_FAULTS = ("truncated", "equal_groups", "identical_groups", "tool_errors")
+# These are often 0 but for rounding, which is not worth a panel.
+_NEAR_ZERO = ("loss", "kl", "sampler_gap")
+_ROUNDING = 1e-3
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
 _SMOOTH_FROM = 60
 _BEFORE = re.compile(r"^(eval_\w+)_before(?=/|$)")
@@ -41,7 +54,7 @@ def plot_runs(runs: Sequence[Path], out: Path, metrics: Sequence[str] | None = N
     """Write a picture with a panel for each metric and a line for each run.
 
     A run is a folder that holds `metrics.jsonl`, or that file. Without `metrics`, the usual
-    ones that any run has are drawn.
+    ones that moved are drawn.
     """
     out = Path(out)
     kind = out.suffix.lower().removeprefix(".")
@@ -152,7 +165,7 @@ def _number(value: Any) -> float:
 def _choose(runs: Sequence[dict[str, Curve]], metrics: Sequence[str] | None) -> list[str]:
     present = list(dict.fromkeys(metric for run in runs for metric in run))
     if not metrics:
-        return [metric for metric in _TITLES if metric in present] or present
+        return [metric for metric in _TITLES if _is_telling(metric, runs)] or present
     chosen = list(dict.fromkeys(map(canonical, metrics)))
     for metric in chosen:
         if metric not in present:
@@ -161,6 +174,18 @@ def _choose(runs: Sequence[dict[str, Curve]], metrics: Sequence[str] | None) -> 
                 f"there are {listed(present)}"
             )
     return chosen
+
+
+def _is_telling(metric: str, runs: Sequence[dict[str, Curve]]) -> bool:
+    """Whether a metric moved, or says something by standing still."""
+    values = [x for run in runs for x in run.get(metric, {}).values() if not math.isnan(x)]
+    if not values:
+        return False
+    if metric in ("eval_reward", "eval_loss", "reward"):
+        return True
+    if metric in _FAULTS:
+        return max(values) > 0
+    return max(values) - min(values) > (_ROUNDING if metric in _NEAR_ZERO else 0)
 
 
 def _names(paths: Sequence[Path]) -> list[str]:

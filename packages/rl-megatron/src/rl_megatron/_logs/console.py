@@ -1,14 +1,20 @@
-"""A step's line on the terminal: what tells whether the run is healthy, and the time left."""
+"""What the terminal shows: a line for each step, a few episodes, and a closing summary."""
 
 import itertools
+import json
+import math
 import statistics
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from rl_megatron._config import RunConfig, TrainerConfig
+from rl_megatron._logs.excerpts import before_and_after, best_and_worst, first_answers
+from rl_megatron._logs.health import Health
 from rl_megatron._logs.loggers import Episodes, Logger, write
 
 _SHOWN = {
@@ -21,6 +27,8 @@ _SHOWN = {
     "teacher_kl": "teacher_kl {:.4f}",
     "equal_groups": "equal groups {:.0%}",
     "turns": "turns {:.2f}",
+    "tool_calls": "tool calls {:.2f}",
+    "tool_errors": "tool errors {:.2f}",
     "response_length": "length {:.0f}",
     "truncated": "truncated {:.0%}",
     "entropy": "entropy {:.3f}",
@@ -40,32 +48,68 @@ def say(text: str) -> None:
 
 
 class Console(Logger):
-    def __init__(self, config: TrainerConfig) -> None:
+    """`folder` has the logs of the steps before a resume, which the summary covers too."""
+
+    def __init__(self, config: TrainerConfig, folder: Path | None = None) -> None:
         self._algorithm = algorithm = config.algorithm
+        self._folder = folder
         self._steps = config.steps if isinstance(config, RunConfig) else 0
+        self._health = Health(config) if isinstance(config, RunConfig) else None
         self._seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
-        # A policy-gradient loss is near 0 however the run goes, and one step never clips.
-        self._hidden = {"loss"} if algorithm.name != "sft" else set()
-        if algorithm.epochs * algorithm.mini_batches == 1:
+        self._held_out: dict[int, Episodes] = {}  # a few, of the first and the latest evaluation
+        self._hidden = set()
+        if algorithm.epochs * algorithm.mini_batches == 1:  # one optimizer step never clips
             self._hidden.add("clip_fraction")
         if isinstance(config, RunConfig) and config.sampling.group_size == 1:
             self._hidden.add("equal_groups")
+        if isinstance(config, RunConfig) and config.data.tools is None:
+            self._hidden |= {"tool_calls", "tool_errors"}
 
     def log(self, metrics: Mapping[str, float], episodes: Episodes) -> None:
-        names = [name for name in _SHOWN if name in metrics and name not in self._hidden]
+        if not self._seconds and metrics["step"] > 1:
+            self._recall(int(metrics["step"]))
+        # A policy-gradient loss, which comes with a clip fraction, is near 0 however the run goes.
+        hidden = self._hidden | ({"loss"} if "clip_fraction" in metrics else set())
+        names = [name for name in _SHOWN if name in metrics and name not in hidden]
         line = ", ".join(
             [*(_SHOWN[name].format(metrics[name]) for name in names), self._times(metrics)]
         )
-        for text in (line, *self._remarks(metrics)):
+        for text in (line, *self._remarks(metrics), *self._warnings(metrics, episodes)):
             write(f"step {metrics['step']}: {text}")
-        firsts: dict[object, Mapping[str, Any]] = {}
-        for episode in episodes:
-            firsts.setdefault(episode["group_index"], episode)
-        for episode in list(firsts.values())[:2]:
-            prompt, reward = episode["prompt"], episode.get("reward")
-            asked = _short(prompt if isinstance(prompt, str) else prompt[-1]["content"])
-            scored = "" if reward is None else f" (reward {reward:g})"
-            write(f"    {' -> '.join([asked, *map(_short, _replies(episode))])}{scored}")
+        for text in best_and_worst(episodes):
+            write(f"    {text}")
+
+    def log_held_out(self, step: int, metrics: Mapping[str, float], episodes: Episodes) -> None:
+        first = list(self._held_out.items())[:1]
+        self._held_out = dict([*first, (step, first_answers(episodes))])
+
+    def close(self) -> None:
+        if len(self._held_out) > 1:
+            write("held-out answers, before and after:")
+            for text in before_and_after(self._held_out):
+                write(f"    {text}")
+        for text in self._health.summary() if self._health else ():
+            write(f"warning, {text}")
+
+    def _recall(self, step: int) -> None:
+        """Take in the steps before a resume, without telling of them again."""
+        if self._folder is None or self._health is None:
+            return
+        for row in _rows(self._folder / "metrics.jsonl"):
+            if row["step"] < step:
+                self._health.observe(row)
+        for first, rows in itertools.groupby(
+            _rows(self._folder / "eval_samples.jsonl"), lambda row: row["step"]
+        ):
+            self._held_out = {first: first_answers(rows)} | dict(list(self._held_out.items())[-1:])
+            break
+
+    def _warnings(self, metrics: Mapping[str, float], episodes: Episodes) -> list[str]:
+        if self._health is None:
+            return []
+        rewards = (one["reward"] for one in episodes if one.get("reward") is not None)
+        started = self._health.observe(metrics, max(rewards, default=-math.inf))
+        return [f"warning: {text}" for text in started]
 
     def _times(self, metrics: Mapping[str, float]) -> str:
         seconds = metrics.get("step_seconds", metrics["update_seconds"])
@@ -88,10 +132,11 @@ class Console(Logger):
                 "sampler_gap, algorithm.correction_low and algorithm.correction_high"
             )
         if metrics.get("zero_advantages") == 1:
-            cause = (
-                ", as each group's rewards are equal" if metrics.get("equal_groups") == 1 else ""
-            )
-            yield f"every advantage is 0{cause}, so there was nothing to learn from"
+            if metrics.get("equal_groups") != 1:
+                yield "every advantage is 0, so there was nothing to learn from"
+            else:
+                why = f": {self._health.why_equal(metrics)}" if self._health else ""
+                yield f"every advantage is 0, as each group's rewards are equal{why}"
 
 
 def _duration(seconds: float) -> str:
@@ -101,13 +146,7 @@ def _duration(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
-def _replies(episode: Mapping[str, Any]) -> list[str]:
-    """The last few messages from the model's first turn on."""
-    messages = episode.get("messages", ())
-    later = itertools.dropwhile(lambda message: message["role"] != "assistant", messages)
-    return [message["content"] for message in later][-3:] or [episode["response"]]
-
-
-def _short(text: str) -> str:
-    line = " ".join(text.split())
-    return repr(line if len(line) <= 70 else line[:67] + "...")
+def _rows(path: Path) -> Iterator[dict[str, Any]]:
+    """A log that was removed or edited only makes the summary shorter."""
+    with suppress(OSError, ValueError), path.open(encoding="utf-8") as lines:
+        yield from map(json.loads, lines)

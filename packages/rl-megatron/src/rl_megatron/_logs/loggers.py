@@ -30,6 +30,10 @@ class Logger(Protocol):
     def log(self, metrics: Mapping[str, float], episodes: Episodes) -> None:
         """Take one step's row of `metrics.jsonl`, and its rows of `samples.jsonl`."""
 
+    def log_held_out(self, step: int, metrics: Mapping[str, float], episodes: Episodes) -> None:
+        """Take an evaluation's figures and its rows of `eval_samples.jsonl`. It may be left out."""
+        return None
+
     def close(self) -> None:
         """Called once, however the run ends. A logger with nothing to close may leave it out."""
         return None
@@ -43,6 +47,10 @@ class JsonLines(Logger):
         if episodes:
             self._append("samples.jsonl", episodes)
         self._append("metrics.jsonl", [without_nan(metrics)])
+
+    def log_held_out(self, step: int, metrics: Mapping[str, float], episodes: Episodes) -> None:
+        if episodes:
+            self._append("eval_samples.jsonl", episodes)
 
     def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         text = json_lines(rows)
@@ -82,6 +90,10 @@ class Guarded(Logger):
 
     def log(self, metrics: Mapping[str, float], episodes: Episodes) -> None:
         self._try(lambda: self._logger.log(dict(metrics), episodes))
+
+    def log_held_out(self, step: int, metrics: Mapping[str, float], episodes: Episodes) -> None:
+        if hasattr(self._logger, "log_held_out"):
+            self._try(lambda: self._logger.log_held_out(step, dict(metrics), episodes))
 
     def close(self) -> None:
         self._try(getattr(self._logger, "close", lambda: None))
