@@ -24,6 +24,9 @@ _NOT_FOR_TEMPLATES = {
     "tokenize",
 }
 
+# A run must not depend on the day it starts. Llama 3's templates fall back on this one.
+_DEFAULT_DATE = datetime.date(2024, 7, 26)
+
 _log = logging.getLogger(__name__)
 
 
@@ -37,7 +40,7 @@ class Chat:
         vocab_size: The rows of the model's embedding, if it may have fewer than the tokenizer.
         chat_template: False encodes prompts as plain text, as a model without a template does.
         chat_template_kwargs: Keywords for the template, such as `enable_thinking`.
-        date: What the template's `strftime_now` sees. By default the day that this is made.
+        date: What the template's `strftime_now` sees. By default 26 July 2024, and never today.
         skip_special_tokens: False keeps special tokens in the text that rewards see.
     """
 
@@ -47,7 +50,7 @@ class Chat:
     vocab_size: int | None = None
     chat_template: bool = True
     chat_template_kwargs: Mapping[str, Any] | None = None
-    date: datetime.date = field(default_factory=datetime.date.today)
+    date: datetime.date | None = None
     skip_special_tokens: bool = True
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -85,7 +88,7 @@ class Codec:
         if refused := _NOT_FOR_TEMPLATES & options.keys():
             raise InputError(f"chat_template_kwargs cannot set {listed(sorted(refused))}")
         source = self.tokenizer.get_chat_template(None, options.get("tools"))
-        return Template(self.tokenizer, with_date(source, self._chat.date), options)
+        return Template(self.tokenizer, with_date(source, self._chat.date or _DEFAULT_DATE), options)
 
     def needs_template(self, what: str) -> InputError:
         cause = "chat_template is off" if self.tokenizer.chat_template else "the model has none"

@@ -18,6 +18,7 @@ ABSENT = object()
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _OBJECTS = re.compile(r"\s*\[\s*\{")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
+_PLACE = re.compile(r"(?P<file>.+):(?:row )?(?P<line>\d+)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -38,6 +39,16 @@ class Prompt:
     extra: Mapping[str, Any] = field(default_factory=dict)
     source: str = "the prompt"
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def file(self) -> str | None:
+        """The file in `source`, or `None` if it names no row of a file."""
+        return place["file"] if (place := _PLACE.fullmatch(self.source)) else None
+
+    @property
+    def line(self) -> int | None:
+        """The line of that file on which the row starts, or Parquet's row. The first is 1."""
+        return int(place["line"]) if (place := _PLACE.fullmatch(self.source)) else None
 
 
 @dataclass(frozen=True)
