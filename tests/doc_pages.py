@@ -9,7 +9,9 @@ from markdown_it import MarkdownIt
 from workspace import ROOT
 
 PAGES = sorted(
-    [*ROOT.glob("README.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
+    page
+    for folder in (ROOT, *ROOT.glob("packages/*"))
+    for page in (*folder.glob("README.md"), *folder.glob("docs/*.md"))
 )
 
 
