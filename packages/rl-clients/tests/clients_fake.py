@@ -52,6 +52,11 @@ def routing(tokens):
     return np.add.outer(tokens[:-1], np.arange(LAYERS * EXPERTS_PER_TOKEN).reshape(LAYERS, -1))
 
 
+def for_json(log_prob):
+    """As vLLM sends it."""
+    return log_prob if log_prob > -9999 else -9999.0
+
+
 def refusal(status, message):
     return web.json_response({"success": False, "message": message}, status=status)
 
@@ -131,7 +136,7 @@ class FakeServer:
                     finish = ("stop", tokens[-1])
                 elif found := [string for string in stop if string in text]:
                     finish = ("stop", found[0])
-                elif len(tokens) >= min(limit, CONTEXT - len(prompt)):
+                elif len(tokens) >= min(limit, self.settings[self.context_key] - len(prompt)):
                     finish = ("length", None)
         finally:
             self.running -= 1
@@ -154,8 +159,10 @@ class FakeServer:
 
 class FakeVLLM(FakeServer):
     generate_path, load_path = "/inference/v1/generate", "/collective_rpc"
-    flush_path = "/reset_prefix_cache"
+    flush_path, context_key = "/reset_prefix_cache", "max_model_len"
     defaults = {  # noqa: RUF012
+        "max_model_len": CONTEXT,
+        "dtype": "torch.float32",
         "logprobs_mode": "processed_logprobs",
         "logits_processors": None,
         "return_sampling_mask": False,
@@ -194,7 +201,7 @@ class FakeVLLM(FakeServer):
         values = scores(tensors, token_ids, tokens, temperature or 1, kept if top_k else None)
         choice = {
             "token_ids": tokens,
-            "logprobs": {"content": [{"logprob": value} for value in values]},
+            "logprobs": {"content": [{"logprob": for_json(value)} for value in values]},
             "finish_reason": finish,
             "stop_reason": None if matched == END else matched,
             "sampling_mask": kept if masks else None,
@@ -234,8 +241,9 @@ class FakeVLLM(FakeServer):
 
 class FakeSGLang(FakeServer):
     generate_path, load_path, flush_path = "/generate", "/update_weights_from_disk", "/flush_cache"
-    original_log_probs = False
+    original_log_probs, context_key = False, "max_req_len"
     defaults = {  # noqa: RUF012
+        "dtype": "float32",
         "preferred_sampling_params": None,
         "allow_auto_truncate": False,
         "enable_watermark": False,
@@ -272,7 +280,9 @@ class FakeSGLang(FakeServer):
             return web.json_response({"error": {"message": message}}, status=400)
         if max(input_ids) >= VOCABULARY:
             await asyncio.shield(self.kill())
-        if len(input_ids) + limit > CONTEXT:
+        if wants.get("return_sampling_mask") and top_k > 4096:
+            return web.json_response({"error": {"message": "top_k is too high"}}, status=400)
+        if len(input_ids) + limit > self.settings["max_req_len"]:
             return web.json_response({"error": {"message": "bad prompt"}}, status=400)
         tokens, kept, tensors, spans, (finish, matched) = await self.sample(
             *(input_ids, limit, option("sampling_seed"), temperature, option("top_p", 1)),

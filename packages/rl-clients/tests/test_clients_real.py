@@ -205,6 +205,13 @@ async def test_routed_experts_are_those_of_transformers_or_refused(server):
             assert np.array_equal(np.sort(answer.routed_experts), np.sort(expected))
 
 
+async def test_the_context_and_dtype_are_read(server):
+    async with server.client(context_length=256, require_float32=True):
+        pass
+    with pytest.raises(ServerError, match="context of 256 tokens"):
+        await server.client(context_length=257).__aenter__()
+
+
 async def test_a_wrong_key_is_named(server, monkeypatch):
     monkeypatch.setenv("RL_CLIENTS_API_KEY", "wrong")
     with pytest.raises(ServerError, match="Set RL_CLIENTS_API_KEY"):

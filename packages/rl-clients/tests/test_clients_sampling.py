@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+import traceback
 
 import clients_fake as fake
 import numpy as np
@@ -80,6 +81,60 @@ async def test_what_vllm_would_leave_out_is_refused(settings, options, text):
     async with Client("vllm", (await fake.start("vllm", **settings)).url) as client:
         with pytest.raises(ServerError, match=text):
             await client.generate(PROMPT, seed=0, max_new_tokens=1, **options)
+
+
+@both
+@pytest.mark.parametrize("top_k", [fake.VOCABULARY, 1024, 10_000])
+async def test_a_top_k_above_the_vocabulary_keeps_every_id(engine, top_k):
+    server = await fake.start(engine, return_sampling_mask=True)
+    async with Client(engine, server.url) as client:
+        answer = await client.generate(PROMPT, seed=1, max_new_tokens=4, top_k=top_k)
+    assert {tuple(sorted(ids)) for ids in answer.kept_ids} == {tuple(range(fake.VOCABULARY))}
+    assert answer.log_probs == pytest.approx(fake.scores(fake.weights(0), PROMPT, answer.tokens))
+
+
+@both
+@pytest.mark.parametrize("broken", [float("nan"), -float("inf")])
+async def test_an_answer_from_broken_logits_is_never_returned(engine, broken, monkeypatch):
+    server = await fake.start(engine)
+    async with Client(engine, server.url) as client:
+        monkeypatch.setattr(fake, "scores", lambda *_: [-0.5, -0.5, broken, -0.5])
+        with pytest.raises(ServerError, match=f"{server.url}.*not finite"):
+            await client.generate(PROMPT, seed=3, max_new_tokens=4)
+
+
+@pytest.mark.parametrize(
+    ("engine", "setting", "flag"),
+    [("vllm", "max_model_len", "--max-model-len"), ("sglang", "max_req_len", "--context-length")],
+)
+async def test_a_short_context_is_found_at_the_start_and_at_an_update(
+    engine, setting, flag, tmp_path
+):
+    good, short = await fake.start(engine), await fake.start(engine, **{setting: 63})
+    text = f"context of 63 tokens would cut answers short, since 64 are needed.*{flag}"
+    with pytest.raises(ServerError, match=f"^{short.url}.*{text}"):
+        await Client(engine, [good.url, short.url], context_length=64).__aenter__()
+    async with Client(engine, good.url, context_length=64) as client:
+        good.settings[setting] = 63
+        with pytest.raises(ServerError, match=text):
+            await client.load_weights(fake.saved(tmp_path / "1", 1), version=1)
+
+
+async def test_an_answer_cut_by_a_limit_that_the_server_did_not_state_is_never_returned():
+    server = await fake.start("vllm")
+    async with Client("vllm", server.url) as client:
+        server.settings["max_model_len"] = len(PROMPT) + 2
+        with pytest.raises(ServerError, match="cut an answer short, at 2 of 4 tokens"):
+            await client.generate(PROMPT, seed=3, max_new_tokens=4)
+
+
+@pytest.mark.parametrize(("engine", "dtype"), [("vllm", "torch.bfloat16"), ("sglang", "auto")])
+async def test_a_narrow_dtype_is_refused_where_float32_is_required(engine, dtype):
+    wide, narrow = await fake.start(engine), await fake.start(engine, dtype=dtype)
+    async with Client(engine, narrow.url), Client(engine, wide.url, require_float32=True):
+        pass
+    with pytest.raises(ServerError, match=f"^{narrow.url}.*{dtype}.*--dtype float32"):
+        await Client(engine, [wide.url, narrow.url], require_float32=True).__aenter__()
 
 
 @both
@@ -201,6 +256,7 @@ async def test_a_bad_request_is_named(options, error, text):
         ({"urls": ["http://127.0.0.1:1", "http://127.0.0.1:1/v1/"]}, "more than once"),
         ({"urls": ["http://me:secret@127.0.0.1"]}, "^an address must have no user[^@]*$"),
         ({"timeout": 0}, "timeout must be positive"),
+        ({"context_length": 0}, "context_length must be at least 2"),
         ({"retries": -1}, "retries must be at least 0"),
         ({"max_concurrency": 0}, "max_concurrency must be at least 1"),
     ],
@@ -208,6 +264,26 @@ async def test_a_bad_request_is_named(options, error, text):
 def test_a_bad_option_is_named(options, text):
     with pytest.raises(ValueError, match=text):
         Client(**{"engine": "vllm", "urls": ["http://127.0.0.1:1"]} | options)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "http://me:{}@127.0.0.1:1",
+        "me:{}@127.0.0.1:1",
+        "http://me:a/{}@127.0.0.1:1",
+        "http://me:{}%40127.0.0.1:1",
+        "http://me:{}\uff20127.0.0.1:1",  # a full-width @
+        "http://me:{}127.0.0.1:1",
+        "http://127.0.0.1:1?password={}",
+    ],
+)
+def test_a_password_in_an_address_is_never_shown(form):
+    url = form.format(password := "hunter2")
+    for arguments in [("vllm", url), ("vllm", [url, url]), ("vllm", [[url]]), (url, "vllm")]:
+        with pytest.raises((TypeError, ValueError)) as caught:
+            Client(*arguments)
+        assert password not in "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.parametrize(

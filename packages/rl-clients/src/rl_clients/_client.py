@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
-from rl_clients._engine import Engine
+from rl_clients._engine import Engine, Requirements
 from rl_clients._http import Endpoint, base_urls, new_session
 from rl_clients._messages import Answer, Probe, Request, integer, positive
 from rl_clients._pool import Pool
@@ -35,6 +35,10 @@ class Client:
         patience: Seconds to wait for a server when none is in service.
         max_concurrency: Requests at a time on each server. The rest wait here.
         experts_per_token: For a mixture of experts, give this to get each answer's routing.
+        context_length: The most tokens, of prompt and answer together, that you will ask for.
+            A server with a shorter context is refused, since it would cut answers short.
+        require_float32: Refuse a server that holds its weights in a narrower type, which would
+            round away small updates such as a merged LoRA adapter's.
     """
 
     def __init__(
@@ -47,16 +51,23 @@ class Client:
         patience: float = 120.0,
         max_concurrency: int = 256,
         experts_per_token: int | None = None,
+        context_length: int | None = None,
+        require_float32: bool = False,
     ) -> None:
         if engine not in _ENGINES:
-            raise ValueError(f"engine must be 'vllm' or 'sglang', not {engine!r}")
-        self._engine, self._urls = _ENGINES[engine], base_urls(urls)
-        self._timeout, self._patience = positive("timeout", timeout), positive("patience", patience)
+            # Not quoted: with the arguments swapped it is a URL, which may hold a password.
+            raise ValueError("engine must be 'vllm' or 'sglang'")
+        self._engine = _ENGINES[engine]
+        self._urls = base_urls(urls)
+        self._timeout = positive("timeout", timeout)
+        self._patience = positive("patience", patience)
         self._retries = integer("retries", retries, least=0)
         self._max_concurrency = integer("max_concurrency", max_concurrency, least=1)
         if experts_per_token is not None:
             experts_per_token = integer("experts_per_token", experts_per_token, least=1)
-        self._experts_per_token = experts_per_token
+        if context_length is not None:
+            context_length = integer("context_length", context_length, least=2)
+        self._required = Requirements(experts_per_token, context_length, require_float32)
         self._pool: Pool | None = None
 
     async def __aenter__(self) -> Self:
@@ -68,7 +79,7 @@ class Client:
             stack.callback(self._remove_written)
             session = await stack.enter_async_context(new_session())
             endpoints = (Endpoint(url, session, self._timeout) for url in self._urls)
-            engines = (self._engine(http, self._experts_per_token) for http in endpoints)
+            engines = (self._engine(http, self._required) for http in endpoints)
             servers = [Server(engine, self._max_concurrency) for engine in engines]
             pool = Pool(servers, self._retries, self._patience)
             stack.push_async_callback(pool.close)
@@ -103,7 +114,7 @@ class Client:
             key: Requests with one key go to one server, whose cache holds their shared prefix.
 
         Raises:
-            ServerError: The server refused the request.
+            ServerError: The server refused the request, cut the answer short, or computed NaN.
             NoServerError: No server could answer it.
         """
         request = Request(prompt, seed, max_new_tokens, temperature, top_p, top_k, stop, end_ids)

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -18,6 +19,19 @@ if TYPE_CHECKING:
 # before it is paused until it has passed the probe, so that no client trusts it in between.
 UNCHECKED = "unchecked"
 
+# JSON has no NaN or infinity, so vLLM sends this in their place. No token that was really sampled
+# is as unlikely.
+_NOT_A_NUMBER = -9999.0
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What the user asks of every server. See `Client` for each."""
+
+    experts_per_token: int | None
+    context_length: int | None
+    float32: bool
+
 
 def version_of(label: str | None) -> int | None:
     return int(label) if label and label.isdecimal() else None
@@ -28,10 +42,13 @@ class Engine(abc.ABC):
 
     needs: ClassVar[str]  # What the server must be, for a user whose server is something else.
     streams: ClassVar[bool] = False
+    context_flags: ClassVar[str]  # The server's flags that give it a longer context.
 
-    def __init__(self, http: Endpoint, experts_per_token: int | None) -> None:
-        self.http, self.url = http, http.url
-        self.experts_per_token = experts_per_token
+    def __init__(self, http: Endpoint, required: Requirements) -> None:
+        self.http = http
+        self.url = http.url
+        self.required = required
+        self.context_length: int | None = None  # The server's own, once it has stated one.
 
     @abc.abstractmethod
     async def label(self) -> str | None:
@@ -89,6 +106,28 @@ class Engine(abc.ABC):
         if found := [text for text, present in faults.items() if present]:
             raise ServerError(f"{self.url} cannot be used for training: {'; '.join(found)}")
 
+    def check_model(self, context_length: int | None, dtype: str | None) -> None:
+        """Refuse a server whose stated context or dtype is less than the user requires."""
+        self.context_length = context_length
+        needed = self.required.context_length
+        too_short = context_length and needed and context_length < needed
+        too_narrow = dtype and dtype.removeprefix("torch.") not in ("float", "float32")
+        self.refuse(
+            {
+                f"its context of {context_length} tokens would cut answers short, since {needed} "
+                f"are needed, so raise its {self.context_flags}": too_short,
+                f"its dtype {self.http.quote(str(dtype))} would round the weights, so start it "
+                "with --dtype float32": self.required.float32 and too_narrow,
+            }
+        )
+
+    def token_limit(self, request: Request) -> int:
+        """`max_new_tokens`, or as many as the context has room for: a server may refuse more."""
+        if self.context_length is None:
+            return request.max_new_tokens
+        # With no room at all we ask for one token, and the server's refusal names its limit.
+        return max(1, min(request.max_new_tokens, self.context_length - len(request.prompt)))
+
     def stop_reason(self, finish: str, matched: object) -> StopReason:
         if finish == "length":
             return "length"
@@ -104,14 +143,25 @@ class Engine(abc.ABC):
         return version_of(labels[0])
 
     def check_answer(self, request: Request, answer: Answer) -> None:
-        count, kept = len(answer.tokens), answer.kept_ids
+        """Raise for an answer that training must not see."""
+        count = len(answer.tokens)
+        kept = answer.kept_ids
         if not 1 <= count == len(answer.log_probs) <= request.max_new_tokens:
             raise ValueError(f"{count} tokens and {len(answer.log_probs)} log-probabilities")
-        if None in answer.log_probs or not math.isfinite(sum(answer.log_probs)):
-            raise ServerError(f"{self.url} returned log-probabilities that are not finite")
+        values = answer.log_probs
+        if None in values or not math.isfinite(sum(values)) or min(values) <= _NOT_A_NUMBER:
+            raise ServerError(
+                f"{self.url} returned log-probabilities that are not finite (NaN, null or "
+                f"{_NOT_A_NUMBER:g}), so it sampled from broken logits"
+            )
+        if answer.stop_reason == "length" and count < self.token_limit(request):
+            raise ServerError(
+                f"{self.url} cut an answer short, at {count} of {request.max_new_tokens} tokens "
+                f"after a prompt of {len(request.prompt)}. Raise its {self.context_flags}"
+            )
         if request.top_k and len(kept or ()) != count:
             raise ValueError(f"{count} tokens and {len(kept or ())} lists of kept ids")
         if answer.routed_experts is not None:
             shape = answer.routed_experts.shape
-            if shape[::2] != (len(request.prompt) + count - 1, self.experts_per_token):
+            if shape[::2] != (len(request.prompt) + count - 1, self.required.experts_per_token):
                 raise ValueError(f"routed experts of shape {shape}")

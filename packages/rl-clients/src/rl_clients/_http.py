@@ -25,7 +25,8 @@ class NoRoute(ServerError):
 
 
 def base_urls(urls: Sequence[str] | str) -> list[str]:
-    checked = [_base_url(url) for url in ([urls] if isinstance(urls, str) else urls)]
+    given = [urls] if isinstance(urls, str) else urls
+    checked = [_base_url(url, f"urls[{index}]") for index, url in enumerate(given)]
     if not checked:
         raise ValueError("urls is empty: give at least one server's address")
     if twice := [url for url in checked if checked.count(url) > 1]:
@@ -33,10 +34,11 @@ def base_urls(urls: Sequence[str] | str) -> list[str]:
     return checked
 
 
-def _base_url(url: str) -> str:
+def _base_url(url: str, name: str) -> str:
+    """Check an address. No error quotes it, since a mistyped one may still hold a password."""
     if not isinstance(url, str):
-        raise TypeError(f"an address must be a string, not {type(url).__name__}")
-    if set(url) & set("@?#"):  # Not shown, since it may hold a secret.
+        raise TypeError(f"{name} must be a string, not {type(url).__name__}")
+    if set(url) & set("@?#"):
         raise ValueError(f"an address must have no user, password or query; put a key in {API_KEY}")
     try:
         parts = urlsplit(url.strip())
@@ -44,7 +46,7 @@ def _base_url(url: str) -> str:
             return parts.geturl().rstrip("/").removesuffix("/v1")
     except ValueError:
         pass
-    raise ValueError(f"{url!r} is not an address of the form http://host:port")
+    raise ValueError(f"{name} is not an address of the form http://host:port")
 
 
 def _watchful_socket(address: Any) -> socket.socket:

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class SGLang(Engine):
     needs = "SGLang 1.0, at its own address and not a router's"
     streams = True
+    context_flags = "--context-length or --max-total-tokens"
 
-    _context = 0
     _vocabulary = 0
     _ranks = 0
     _can_join = False
@@ -48,11 +48,14 @@ class SGLang(Engine):
                 "speculative decoding ignores seeds without --enable-deterministic-inference": (
                     speculates and not info["enable_deterministic_inference"]
                 ),
-                "routed experts need --enable-return-routed-experts": self.experts_per_token
-                and not info["enable_return_routed_experts"],
+                "routed experts need --enable-return-routed-experts": (
+                    self.required.experts_per_token and not info["enable_return_routed_experts"]
+                ),
             }
         )
-        self._context, self._ranks = info["max_req_len"], info["tp_size"]
+        # The lesser of its context and its KV cache. Its dtype "auto" never means float32.
+        self.check_model(info["max_req_len"], info.get("dtype"))
+        self._ranks = info["tp_size"]
         self._can_join = info["dp_size"] == info["pp_size"] == 1
 
     async def check_sampling(self) -> None:
@@ -86,13 +89,13 @@ class SGLang(Engine):
         return max(values) - min(values)
 
     async def generate(self, request: Request) -> Answer:
-        room = self._context - len(request.prompt)  # SGLang refuses more, where vLLM stops there.
         sampling = {
-            "max_new_tokens": max(1, min(request.max_new_tokens, room)),
+            "max_new_tokens": self.token_limit(request),
             "sampling_seed": request.seed,
             "temperature": request.temperature,
             "top_p": request.top_p,
-            "top_k": request.top_k or -1,
+            # It refuses a top_k above --sampling-mask-max-tokens, however small the vocabulary.
+            "top_k": min(request.top_k, self._vocabulary) if request.top_k else -1,
             "stop": request.stop,
             "stop_token_ids": request.end_ids,
             "skip_special_tokens": False,
@@ -101,18 +104,20 @@ class SGLang(Engine):
             request.prompt,
             sampling,
             return_sampling_mask=bool(request.top_k),
-            return_routed_experts=bool(self.experts_per_token),
+            return_routed_experts=bool(self.required.experts_per_token),
         )
-        tokens, meta = reply["output_ids"], reply["meta_info"]
+        tokens = reply["output_ids"]
+        meta = reply["meta_info"]
         finish = meta["finish_reason"]
         stop_reason = self.stop_reason(finish["type"], finish.get("matched"))
-        log_probs, kept_ids, experts = [row[0] for row in meta["output_token_logprobs"]], None, None
+        log_probs = [row[0] for row in meta["output_token_logprobs"]]
+        kept_ids = experts = None
         if request.top_k:  # The usual ones are from before top-k and top-p.
             log_probs = meta["output_token_sampling_logprobs"]
             kept_ids = meta["output_token_sampling_mask"]
-        if self.experts_per_token:
+        if self.required.experts_per_token:
             rows = len(request.prompt) + len(tokens) - 1
-            experts = _experts(meta["routed_experts"], rows, self.experts_per_token)
+            experts = _experts(meta["routed_experts"], rows, self.required.experts_per_token)
         version = self.one_version(meta["weight_versions"])
         return Answer(tokens, log_probs, kept_ids, stop_reason, version, experts)
 

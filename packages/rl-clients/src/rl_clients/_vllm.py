@@ -13,6 +13,7 @@ from rl_clients._messages import Answer, Request
 
 class VLLM(Engine):
     needs = "vLLM 0.32, started with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out"
+    context_flags = "--max-model-len"
 
     _returns_kept_ids = False
     _has_tokenizer = False
@@ -24,7 +25,8 @@ class VLLM(Engine):
     async def read_settings(self) -> None:
         info = await self.http.call("/server_info?config_format=json", method="GET")
         config = info["vllm_config"]
-        model, speculation = config["model_config"], config["speculative_config"] or {}
+        model = config["model_config"]
+        speculation = config["speculative_config"] or {}
         self.refuse(
             {
                 "its log-probabilities are not those that it samples from, so start it with "
@@ -35,10 +37,13 @@ class VLLM(Engine):
                 "synthetic acceptance of draft tokens changes the distribution": (
                     speculation.get("rejection_sample_method") == "synthetic"
                 ),
-                "routed experts need --enable-return-routed-experts": self.experts_per_token
-                and not config["aux_output_config"]["enable_return_routed_experts"],
+                "routed experts need --enable-return-routed-experts": (
+                    self.required.experts_per_token
+                    and not config["aux_output_config"]["enable_return_routed_experts"]
+                ),
             }
         )
+        self.check_model(model.get("max_model_len"), model.get("dtype"))
         self._returns_kept_ids = model["return_sampling_mask"]
         self._has_tokenizer = not model["skip_tokenizer_init"]
 
@@ -48,13 +53,14 @@ class VLLM(Engine):
     async def generate(self, request: Request) -> Answer:
         (choice,) = (await self._generate(request.prompt, self._sampling(request)))["choices"]
         stop_reason = self.stop_reason(choice["finish_reason"], choice["stop_reason"])
+        wants_experts = self.required.experts_per_token
         return Answer(
             tokens=choice["token_ids"],
             log_probs=[entry["logprob"] for entry in choice["logprobs"]["content"]],
             kept_ids=choice["sampling_mask"],
             stop_reason=stop_reason,
             version=self.one_version(choice["weight_versions"]),
-            routed_experts=_experts(choice["routed_experts"]) if self.experts_per_token else None,
+            routed_experts=_experts(choice["routed_experts"]) if wants_experts else None,
         )
 
     def _sampling(self, request: Request) -> dict[str, Any]:
@@ -67,11 +73,11 @@ class VLLM(Engine):
         if request.stop and not self._has_tokenizer:
             raise ServerError(f"{self.url} has no tokenizer, so it cannot look for stop strings")
         sampling = {
-            "max_tokens": request.max_new_tokens,
+            "max_tokens": self.token_limit(request),
             "seed": request.seed,
             "temperature": request.temperature,
             "top_p": request.top_p,
-            "top_k": request.top_k or 0,
+            "top_k": request.top_k or 0,  # It caps this at the vocabulary itself.
             "stop": request.stop,
             "stop_token_ids": request.end_ids,
             "logprobs": 0,
