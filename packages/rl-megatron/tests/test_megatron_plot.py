@@ -117,3 +117,17 @@ def test_bad_arguments(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(InputError, match="`plot` extra"):
         plot_runs([run], tmp_path / "a.png")
+
+
+def test_the_default_panels_are_what_moved_and_any_standing_fault(tmp_path):
+    still = {"reward": 1, "truncated": 1, "tool_errors": 0, "turns": 2, "clip_fraction": 0}
+    rows = [
+        {"step": n, "response_length": n, "equal_groups": n / 4, "loss": n * 1e-8} | still
+        for n in (1, 2)
+    ]
+    assert list(panels(draw_runs([write_run(tmp_path, rows)]))) == [
+        "Training reward",
+        "Sampled tokens",
+        "Cut off",
+        "Groups with equal rewards",
+    ]

@@ -56,7 +56,7 @@ class Console(Logger):
         self._steps = config.steps if isinstance(config, RunConfig) else 0
         self._health = Health(config) if isinstance(config, RunConfig) else None
         self._seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
-        self._held_out: dict[int, Episodes] = {}  # a few, of the first and the latest evaluation
+        self._held_out: dict[int, Episodes] = {}  # a few of each evaluation, by step
         self._hidden = set()
         if algorithm.epochs * algorithm.mini_batches == 1:  # one optimizer step never clips
             self._hidden.add("clip_fraction")
@@ -80,13 +80,13 @@ class Console(Logger):
             write(f"    {text}")
 
     def log_held_out(self, step: int, metrics: Mapping[str, float], episodes: Episodes) -> None:
-        first = list(self._held_out.items())[:1]
-        self._held_out = dict([*first, (step, first_answers(episodes))])
+        self._held_out[step] = first_answers(episodes)
 
     def close(self) -> None:
-        if len(self._held_out) > 1:
+        if len(steps := sorted(step for step, some in self._held_out.items() if some)) > 1:
             write("held-out answers, before and after:")
-            for text in before_and_after(self._held_out):
+            ends = {step: self._held_out[step] for step in (steps[0], steps[-1])}
+            for text in before_and_after(ends):
                 write(f"    {text}")
         for text in self._health.summary() if self._health else ():
             write(f"warning, {text}")
@@ -98,11 +98,9 @@ class Console(Logger):
         for row in _rows(self._folder / "metrics.jsonl"):
             if row["step"] < step:
                 self._health.observe(row)
-        for first, rows in itertools.groupby(
-            _rows(self._folder / "eval_samples.jsonl"), lambda row: row["step"]
-        ):
-            self._held_out = {first: first_answers(rows)} | dict(list(self._held_out.items())[-1:])
-            break
+        rows = _rows(self._folder / "eval_samples.jsonl")
+        if earliest := next(itertools.groupby(rows, lambda row: row["step"]), None):
+            self._held_out[earliest[0]] = first_answers(earliest[1])
 
     def _warnings(self, metrics: Mapping[str, float], episodes: Episodes) -> list[str]:
         if self._health is None:

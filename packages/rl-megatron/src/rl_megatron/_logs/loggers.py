@@ -122,9 +122,7 @@ def users_logger(name: str, config: RunConfig) -> Logger:
 
 def curves(metrics: Mapping[str, float]) -> dict[str, float]:
     """The metrics that are worth drawing."""
-    return {
-        k: v for k, v in metrics.items() if k not in ("step", "samples_digest", "weights_digest")
-    }
+    return {k: v for k, v in metrics.items() if k != "step" and not k.endswith("_digest")}
 
 
 def json_lines(rows: Iterable[Mapping[str, Any]]) -> str:
