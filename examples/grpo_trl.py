@@ -40,11 +40,18 @@ class FusedHeadTrainer(GRPOTrainer):
         return log_probs, torch.cat([x.entropy for x in scores])[:, -logits_to_keep:], None
 
 
-def digits(completions, **_):
-    return [sum(map(str.isdigit, text)) / 32 for text in completions]
+ROWS = [
+    {"prompt": " ".join(map(str, range(n - 2 - n % 3, n))), "following": str(n)}
+    for n in range(5, 21)
+]
 
 
-def train(model, folder, trainer_class=FusedHeadTrainer, **settings):
+def counts_on(completions, following, **_):
+    """The answer must begin with the next number."""
+    return [float(text.split()[:1] == [n]) for text, n in zip(completions, following, strict=True)]
+
+
+def train(model, folder, trainer_class=FusedHeadTrainer, reward=counts_on, **settings):
     defaults = {
         "max_steps": 2,
         "per_device_train_batch_size": 4,
@@ -55,9 +62,9 @@ def train(model, folder, trainer_class=FusedHeadTrainer, **settings):
         "bf16": torch.cuda.is_available(),
         "report_to": "none",
     }
-    prompts = Dataset.from_dict({"prompt": [f"{n} {n + 1} " * (1 + n % 3) for n in range(3, 19)]})
+    prompts = Dataset.from_list(ROWS)
     config = GRPOConfig(folder, **defaults | settings)
-    trainer = trainer_class(model, reward_funcs=digits, args=config, train_dataset=prompts)
+    trainer = trainer_class(model, reward_funcs=reward, args=config, train_dataset=prompts)
     trainer.train()
     return trainer
 

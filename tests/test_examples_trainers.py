@@ -107,8 +107,12 @@ def _trl(folder):
     # Two passes over each batch and a KL term bring in the old policy and the reference.
     settings = {"num_iterations": 2, "beta": 0.1, "temperature": 0.8, "max_completion_length": 5}
     settings |= {"optim": "sgd", "learning_rate": 0.3, "save_strategy": "no", "disable_tqdm": True}
+
+    def digits(completions, **_):  # a random model cannot count, and would get no gradient
+        return [sum(map(str.isdigit, text)) / 32 for text in completions]
+
     trainers = [
-        grpo.train(str(folder / "my-model"), str(folder / "out"), kind, **settings)
+        grpo.train(str(folder / "my-model"), str(folder / "out"), kind, digits, **settings)
         for kind in (trl.GRPOTrainer, grpo.FusedHeadTrainer)
     ]
     assert calls

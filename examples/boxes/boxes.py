@@ -7,29 +7,33 @@ from pathlib import Path
 
 
 class Boxes:
-    """The code is new in each episode, so only the first turn can reveal it."""
+    """The code is new in each episode, so only the first turn can reveal it.
+
+    Each turn must be the answer and nothing else, so that repeating the question wins nothing.
+    """
 
     def __init__(self, label, seed):
-        self.box, self.code = label, str(random.Random(seed).randrange(10, 100))
+        self.box = label
+        self.code = str(random.Random(seed).randrange(10, 100))
         self.is_open = False
 
     async def step(self, response):
-        words = re.findall(r"[a-z]+|\d+", response.lower())
+        said = " ".join(re.findall(r"\w+", response.lower()))
         if self.is_open:
-            return "", float([word for word in words if word.isdigit()] == [self.code]), True
-        if self.box not in words:
+            return "", 0.5 * (said == self.code), True
+        if said != self.box:
             return "It is empty.", 0.0, True
         self.is_open = True
-        return f"You find {self.code}. Type it.", 0.0, False
+        return f"The code is {self.code}. Name the number.", 0.5, False
 
 
-TRAINING = "red blue green black white pink small big old new left top round tall steel paper"
-HELD_OUT = "yellow brown purple orange grey gold silver wooden glass square"
+TRAINING = "red blue green black white pink violet beige teal crimson maroon navy"
+HELD_OUT = "yellow brown purple orange grey gold silver indigo scarlet olive"
 QUESTIONS = (
-    "The code is in the {} box. Name a box to open.",
-    "The code is in the {} box. Pick a box.",
-    "I hid the code in the {} box. Name a box to open.",
-    "A code lies in the {} box. What do you open?",
+    "The code is in the {} box. Name the color.",
+    "The box with the code is {}. Name the color.",
+    "I hid the code in the {} box. Name the color.",
+    "A code lies in the {} box. Name the color.",
 )
 
 if __name__ == "__main__":
@@ -38,7 +42,7 @@ if __name__ == "__main__":
             for box in boxes.split():
                 for question in QUESTIONS:
                     messages = [
-                        {"role": "system", "content": "Be brief."},
+                        {"role": "system", "content": "Answer with one word."},
                         {"role": "user", "content": question.format(box)},
                     ]
                     print(json.dumps({"prompt": messages, "label": box}), file=file)
