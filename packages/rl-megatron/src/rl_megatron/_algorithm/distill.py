@@ -39,6 +39,7 @@ class Distill:
             scores = work.optimize(self.policy, batch.only(indices), loss, loss.sample_terms)
             if indices is first:
                 old += scores
+        work.advantages = taught - old
         # NumPy's sum, unlike torch's, does not depend on the number of threads.
         gap = float((old - taught).cpu().numpy().sum(dtype="float64"))
         return {"teacher_kl": gap / max(1, batch.trained_tokens)} | sampler_gap(batch, sampled, old)

@@ -40,6 +40,7 @@ class PPO:
         values = None if self.critic is None else work.score(self.critic, batch)
         advantages, returns = rollouts.advantages(algorithm, values, penalties)
         advantages, sampled = advantages.to(old.device), batch.sampler_log_probs()
+        work.advantages = advantages
 
         for indices in (first, *later):
             part, is_first = batch.only(indices), indices is first

@@ -44,6 +44,7 @@ class Update:
 
     def __init__(self, step: int, seed: str) -> None:
         self.step, self.seed = step, seed
+        self.advantages: Tensor | None = None
         self.seconds = dict.fromkeys(_PHASES, 0.0)
         self._reported: dict[str, list[float]] = defaultdict(list)
         self._defaults, self._skipped = dict.fromkeys(("loss", "grad_norm", "lr"), 0.0), 0

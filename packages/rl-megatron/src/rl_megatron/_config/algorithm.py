@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from rl_megatron._config.needs import Needs
 from rl_megatron._config.section import (
     Count,
     Fraction,
@@ -105,6 +106,14 @@ class Algorithm(Section):
     @property
     def has_critic(self) -> bool:
         return self.advantage == "gae"
+
+
+def needs_of(algorithm: Algorithm) -> Needs:
+    if algorithm.name == "sft":
+        return Needs("demonstrations", rewards=False)
+    if algorithm.name == "distill":
+        return Needs(rewards=False, frozen=("teacher",))
+    return Needs(frozen=("reference",) if algorithm.kl_coef else ())
 
 
 def needs_rewards(algorithm: Algorithm) -> bool:

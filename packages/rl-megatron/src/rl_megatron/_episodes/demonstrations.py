@@ -14,7 +14,8 @@ from rl_megatron._config import RunConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._episodes.conversations import Conversations, whole_conversation
-from rl_megatron._episodes.evaluation import for_the_log
+from rl_megatron._episodes.evaluation import Evaluation, timed
+from rl_megatron._episodes.rows import Row, origin
 from rl_megatron._episodes.task import Inputs, make_chat, prompt_at
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._learner.learner import Learner, network_of
@@ -33,19 +34,19 @@ class Demonstrations:
     def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
         counts = range(prompts_drawn, prompts_drawn + self._config.sampling.prompts_per_step)
         prompts = [prompt_at(self._inputs.prompts, self._config, count) for count in counts]
-        rows = []
         samples = self._samples(prompts)
-        for group, prompt in enumerate(prompts):
-            *before, last = whole_conversation(prompt)
-            rows.append({"group_index": group, "prompt": before, "response": last["content"]})
+        rows = _rows(prompts, samples)
         return lambda: Drawn(step - 1, len(prompts), samples, rows, {})
 
     def evaluation(self, step: int) -> Metrics:
+        return self.evaluate(step).for_the_step
+
+    def evaluate(self, step: int) -> Evaluation:
         """The mean negative log-probability of the held-out turns' tokens."""
         started, samples = time.perf_counter(), self._held_out
         total = math.fsum(self._policy.forward(samples).tolist())
         tokens = sum(sum(sample.loss_mask or ()) for sample in samples)
-        return for_the_log(step, {"eval_loss": -total / tokens}, started)
+        return timed(step, {"eval_loss": -total / tokens}, [], started)
 
     def take_idle(self) -> float:
         return 0.0
@@ -64,3 +65,14 @@ class Demonstrations:
             for at in range(len(prompts))
             for sample in shares[at % ranks][at // ranks]
         ]
+
+
+def _rows(prompts: Sequence[Prompt], samples: Sequence[Sample]) -> list[Row]:
+    rows = []
+    for group, prompt in enumerate(prompts):
+        *before, last = whole_conversation(prompt)
+        texts = {"prompt": before, "response": last["content"]}
+        rows.append({"group_index": group, **origin(prompt), **texts, "tokens": 0})
+    for sample in samples:
+        rows[int(sample.group_index)]["tokens"] += sum(sample.loss_mask or ())
+    return rows

@@ -4,14 +4,25 @@ import math
 import statistics
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from rl_envs import Prompt
-from rl_envs.support import escaped, lookup
+from rl_envs.support import escaped
 from rl_megatron._algorithm.recipe import Metrics
 from rl_megatron._config import RunConfig
 from rl_megatron._dist.agree import from_all
 from rl_megatron._episodes.player import Group, Player, episodes_of, truncated_share
+from rl_megatron._episodes.rows import Row, origin
 from rl_megatron._logs.console import say
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The held-out prompts' results at one step."""
+
+    metrics: Metrics
+    rows: list[Row]  # for eval_samples.jsonl
+    for_the_step: Metrics  # what goes into a row of metrics.jsonl
 
 
 def play_held_out(
@@ -31,9 +42,8 @@ def by_source(groups: Sequence[Group], pass_reward: float) -> dict[str, Metrics]
     """The figures of all the prompts, under "", and of those of each `data_source`."""
     sources: dict[str, list[Group]] = {"": list(groups)}
     for group in groups:
-        name = lookup(group[0].episode.prompt.extra, "data_source")
-        if name is not None and str(name).strip():
-            sources.setdefault(escaped(str(name)), []).append(group)
+        if name := origin(group[0].episode.prompt).get("data_source"):
+            sources.setdefault(escaped(name), []).append(group)
     return {name: _figures(sources[name], pass_reward) for name in sorted(sources)}
 
 
@@ -46,11 +56,11 @@ def held_out_metrics(groups: Sequence[Group], pass_reward: float) -> Metrics:
     }
 
 
-def for_the_log(step: int, metrics: Metrics, started: float) -> Metrics:
+def timed(step: int, metrics: Metrics, rows: list[Row], started: float) -> Evaluation:
     """With the time taken. Step 0 has no row, so its metrics go into the next as `*_before`."""
     seconds = max(from_all(time.perf_counter() - started))
     if step:
-        return metrics | {"eval_seconds": seconds}
+        return Evaluation(metrics, rows, metrics | {"eval_seconds": seconds})
     first = next(iter(metrics))
     say(f"step 0: {first} {metrics[first]:.3f}")
     parts = {name: name.partition("/") for name in metrics}
@@ -58,7 +68,7 @@ def for_the_log(step: int, metrics: Metrics, started: float) -> Metrics:
         f"{base}_before{slash}{source}": metrics[name]
         for name, (base, slash, source) in parts.items()
     }
-    return before | {"eval_before_seconds": seconds}
+    return Evaluation(metrics, rows, before | {"eval_before_seconds": seconds})
 
 
 def pass_at(k: int, answers: int, passed: int) -> float:

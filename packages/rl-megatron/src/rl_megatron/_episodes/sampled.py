@@ -13,8 +13,9 @@ from rl_megatron._config.algorithm import needs_rewards
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all
 from rl_megatron._episodes.dynamic import Choice, begin_choice
-from rl_megatron._episodes.evaluation import for_the_log, held_out_metrics, play_held_out
+from rl_megatron._episodes.evaluation import Evaluation, held_out_metrics, play_held_out, timed
 from rl_megatron._episodes.player import Group, Played, Player, episodes_of, truncated_share
+from rl_megatron._episodes.rows import SAMPLE_COUNT, origin
 from rl_megatron._episodes.task import UNSCORED, Inputs, prompt_at
 from rl_megatron._errors import InputError
 from rl_megatron._generate.sources import Source
@@ -32,8 +33,10 @@ class EpisodeSource(Protocol):
     def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
         """Begin a step's episodes with the present weights. Call the result to wait for them."""
 
-    def evaluation(self, step: int) -> Metrics:
-        """The metrics of the held-out prompts."""
+    def evaluate(self, step: int) -> Evaluation:
+        """Score the held-out prompts."""
+
+    def evaluation(self, step: int) -> Metrics: ...
 
     def take_idle(self) -> float:
         """The seconds between one draw's end and the next one's start, since the last call."""
@@ -74,9 +77,17 @@ class SampledEpisodes:
         return wait
 
     def evaluation(self, step: int) -> Metrics:
+        return self.evaluate(step).for_the_step
+
+    def evaluate(self, step: int) -> Evaluation:
         started = time.perf_counter()
         groups = play_held_out(self._config, self._player, self._inputs.held_out, step)
-        return for_the_log(step, held_out_metrics(groups, self._config.eval_pass_reward), started)
+        rows = [
+            {"step": step} | episode_row(at, one, self._player.has_turns)
+            for at, group in enumerate(groups)
+            for one in group
+        ]
+        return timed(step, held_out_metrics(groups, self._config.eval_pass_reward), rows, started)
 
     def take_idle(self) -> float:
         idle, self._player.idle_seconds = self._player.idle_seconds, 0.0
@@ -115,6 +126,10 @@ class SampledEpisodes:
         }
         metrics |= {name: faults[name] for name in _FAULTS}
         metrics["truncated"] = truncated_share(choice.used)
+        lengths = [sum(one.answer_lengths) for group in choice.kept for one in group]
+        metrics["response_length"] = statistics.fmean(lengths)
+        if sampling.group_size > 1:
+            metrics["identical_groups"] = statistics.fmean(map(_is_identical, choice.used))
         if sampling.dynamic:
             metrics |= {"drawn_prompts": len(choice.used), "drawn_reward": _mean_reward(used)}
         if sampling.overlong_tokens:
@@ -140,11 +155,17 @@ def episode_row(
     episode = played.episode
     row: dict[str, Any] = {
         "group_index": group,
+        **origin(episode.prompt),
         "prompt": episode.prompt.content,
         "label": episode.prompt.label,
         "response": episode.response,
         "reward": None if UNSCORED in episode.rewards else episode.reward,
+        "tokens": sum(played.answer_lengths),
+        "truncated": played.is_truncated,
+        "advantage": None,
     }
+    if sampling is not None:
+        row[SAMPLE_COUNT] = len(played.samples)
     if sampling is not None and sampling.overlong_tokens:
         row["overlong_penalty"] = overlong_penalty(played, sampling)
     if len(episode.rewards) > 1:
@@ -173,6 +194,15 @@ def _samples(played: Played, sampling: Sampling, group: int, rollout: int) -> li
         )
         for sample in played.samples
     ]
+
+
+def _is_identical(group: Group) -> bool:
+    """Whether the model wrote the same text in all of a group's episodes, in every turn."""
+    texts = {
+        tuple(m["content"] for m in one.episode.messages if m["role"] == "assistant")
+        for one in group
+    }
+    return len(texts) == 1
 
 
 def _mean_reward(episodes: Sequence[Episode]) -> float:

@@ -11,7 +11,7 @@ from rl_megatron._algorithm.distill import Distill
 from rl_megatron._algorithm.losses import CustomLoss
 from rl_megatron._algorithm.ppo import PPO
 from rl_megatron._algorithm.recipe import Metrics, Recipe, Update
-from rl_megatron._algorithm.rollouts import check_for_algorithm
+from rl_megatron._algorithm.rollouts import Rollouts, check_for_algorithm
 from rl_megatron._algorithm.sft import SFT
 from rl_megatron._batch.token_batch import TokenBatch, accept
 from rl_megatron._config import RunConfig, Sampling, TrainerConfig
@@ -21,6 +21,7 @@ from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._dist.memory import memory_explained, peak_gib
 from rl_megatron._dist.ranks import join
+from rl_megatron._episodes.rows import Row, with_advantages
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_models
 from rl_megatron._families.spec import ModelSpec
@@ -62,6 +63,7 @@ class Trainer:
         if loss is not None and algorithm.name == "sft":
             raise InputError("sft has its own loss; for another, use a Learner")
         self._engine: Engine | None = None
+        self._advantages: list[tuple[float, int]] | None = None
         self.reference: Learner | None = None
         self.teacher: Learner | None = None
         with memory_explained(config):
@@ -95,7 +97,11 @@ class Trainer:
             own = self._recipe.update(batch, work)
         self.step += 1
         metrics = {"step": self.step, **work.metrics(), **own}
-        metrics["response_length"] = int(batch.lengths.response_lengths.sum()) / len(batch)
+        self._advantages = None
+        if work.advantages is not None:
+            sums = [float(x.sum(dtype="float64")) for x in batch.by_sample(work.advantages.cpu())]
+            self._advantages = list(zip(sums, batch.lengths.trained_counts.tolist(), strict=True))
+        metrics["response_length"] = _response_length(batch)
         metrics["trained_tokens"] = batch.trained_tokens
         if config.exact:
             metrics["samples_digest"] = batch.fingerprint()
@@ -156,6 +162,18 @@ class Trainer:
                     check_samples(batch, vocab_size=spec.vocab_size, max_length=spec.context_length)
                 except InputError as error:
                     raise InputError(f"teacher_model cannot score {error}") from None
+
+
+def _response_length(batch: TokenBatch) -> float:
+    """A rollout's mean number of sampled tokens. Masked ones are observations, unless all are."""
+    counts = batch.lengths.trained_counts
+    sampled = counts.where(counts > 0, batch.lengths.response_lengths)
+    return int(sampled.sum()) / len(Rollouts(batch).rewards)
+
+
+def rows_after_update(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:
+    """The rows of the last update's episodes, with the advantages that it gave them."""
+    return with_advantages(rows, trainer._advantages)  # noqa: SLF001 (this module's class)
 
 
 def trained_networks(trainer: Trainer) -> dict[str, TrainedNetwork]:
