@@ -6,6 +6,9 @@ RUN := $(UV) run --no-sync
 # For the scripts that need only the standard library, and so no .venv.
 SCRIPT := $(UV) run --no-project --python '>=3.11' python
 
+# What the publishing action in release.yml uploads with. Move the two together.
+TWINE := $(UV) tool run --quiet --no-config --from twine==7.0.0 --with packaging==26.2 twine
+
 PYTHON := 3.11
 VERSIONS := newest
 CHECK = $(SCRIPT) tools/check_install.py --python $(PYTHON) --versions $(VERSIONS) \
@@ -92,6 +95,7 @@ check-py312: uv  ## check-git on Python 3.12 at the lower bounds; skipped withou
 release: uv  ## Check TAG, such as rl-cp-v0.1.0, and build that package alone into dist/
 	rm -rf dist
 	package=$$($(SCRIPT) tools/release.py "$$TAG") && $(UV) build --no-sources --package "$$package"
+	$(TWINE) check --strict dist/*
 
 pins: uv  ## Move every version pin, and the exclude-newer date, up to yesterday or DATE
 	$(SCRIPT) tools/pins.py $(UV) $(DATE)
