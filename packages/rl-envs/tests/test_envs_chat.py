@@ -1,5 +1,6 @@
 import datetime
 import random
+from itertools import compress
 
 import jinja2
 import pytest
@@ -16,13 +17,51 @@ from envs_models import (
     row,
     spelt,
 )
+from transformers.utils import get_json_schema
 
 from rl_envs import Chat, InputError, Prompt, Runner, Task
 from rl_envs._chat.vocabulary import Vocabulary
+from rl_envs.support import Codec, passages
 
 NUMBERED = CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index if m.role == 'user' }}")
 FORGETFUL = CHATML.replace("in messages", "in messages[-9:]")
 CENSORING = CHATML.replace("m.content", "m.content | replace('secret', '')")
+CALLING = "{{ tools | tojson if tools }}" + CHATML.replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for c in m.tool_calls or [] %}"
+    "{{ '\\n<tool_call>' }}{{ c.function | tojson }}</tool_call>{% endfor %}",
+)
+STRICT = (
+    "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+    "{{ raise_exception('take turns') }}{% endif %}{% endfor %}"
+)
+TEMPLATES = {
+    "no tools": CHATML,
+    "skips other roles": CHATML.replace("messages", "messages if m.role in ['user', 'assistant']"),
+    "refuses other roles": STRICT + CHATML,
+    "asks for tags": QWEN2,
+    "writes calls": CALLING,
+}
+
+
+def add(a: int, b: int):
+    """Add two numbers.
+
+    Args:
+        a: One of them.
+        b: The other.
+    """
+    return a + b
+
+
+def said(role, content="?"):
+    return {"role": role, "content": content}
+
+
+SCHEMA = get_json_schema(add)
+FUNCTION = {"name": "add", "arguments": {"a": 1, "b": 3}}
+CALL = {**said("assistant", "Well."), "tool_calls": [{"type": "function", "function": FUNCTION}]}
+TAGGED = 'Well.\n<tool_call>{"name": "add", "arguments": {"a": 1, "b": 3}}</tool_call>'
 
 
 def saying(*observations):
@@ -37,8 +76,9 @@ def saying(*observations):
 
 
 def rendered(tokenizer, messages, **options):
+    fixed = tokenizer.chat_template.replace('strftime_now("%d %b %Y")', '"26 Jul 2024"')
     return tokenizer.apply_chat_template(
-        messages, tokenize=False, add_generation_prompt=True, **options
+        messages, tokenize=False, add_generation_prompt=True, chat_template=fixed, **options
     )
 
 
@@ -149,10 +189,11 @@ def test_an_observation_that_spells_control_tokens_stays_text(template, metaspac
         assert contexts(text) == (harmless.replace("MARK", text), structure)
 
 
-def test_an_observation_that_the_template_would_drop_is_refused():
+def test_an_observation_that_the_template_would_drop_becomes_the_users():
     deaf = make_tokenizer(CHATML.replace("in messages", "in messages if m.role != 'tool'"))
-    with pytest.raises(InputError, match=r"p\.jsonl:12: turn 1: .*drops a message"):
-        play(saying([{"role": "tool", "content": "a"}]), Script(deaf, "a"))
+    script = Script(deaf, "a")
+    play(saying([{"role": "tool", "content": "b"}, {"role": "user", "content": "c"}]), script)
+    assert "<|im_start|>user\n<tool_response>b</tool_response>\n\nc<|im_end|>" in script.contexts[1]
 
 
 def test_a_response_that_spells_a_special_token_does_not_become_one():
@@ -187,23 +228,133 @@ def test_the_date_is_the_chats_and_not_the_clocks():
     assert tokenizer.decode(tokens) == "Tuesday 5 March 2024, 00:00, 100% 065"
 
 
+def test_the_default_date_is_fixed():
+    tokenizer = make_tokenizer("{{ strftime_now('%F') }} {{ messages[0].content }}")
+    assert tokenizer.decode(Chat(tokenizer, max_length=99).encode(Prompt("a"))) == "2024-07-26 a"
+
+
 @pytest.mark.parametrize("text", ["a", "<s>a", "a<|endoftext|>", "<s>a<|endoftext|>"])
 def test_without_a_template_nothing_is_added_twice(text):
     tokenizer = make_tokenizer(None, around="<s> $A <|endoftext|>")
     assert Chat(tokenizer, max_length=9).encode(Prompt(text)) == tokenizer.encode("a")
 
 
-def test_with_a_template_nothing_is_added_twice(caplog):
+def test_with_a_template_nothing_is_added_twice():
     tokenizer = make_tokenizer(LLAMA)
     chat, text = (
         Chat(tokenizer, max_length=999),
         rendered(tokenizer, [{"role": "user", "content": "a"}]),
     )
     for content in "a", "<s>a", text, text.removeprefix("<s>"):
-        assert chat.encode(Prompt(content)) == ids(tokenizer, text)
-    assert not caplog.text
-    chat.encode(Prompt("<s>a<|eot_id|>"))
-    assert "holds special tokens" in caplog.text
+        for form in content, [said("user", content)]:
+            assert chat.encode(Prompt(form)) == ids(tokenizer, text)
+    unfinished = text.rpartition("<|start_header_id|>")[0]
+    for content in unfinished, [said("system", "b"), said("user", text)]:
+        with pytest.raises(InputError, match="would be formatted twice"):
+            chat.encode(Prompt(content))
+    with pytest.raises(InputError, match="the tool 'add' is missing"):
+        chat.encode(Prompt(text, chat_template_kwargs={"tools": [SCHEMA]}))
+
+
+def test_a_formatted_prompt_is_known_where_nothing_opens_the_reply():
+    tokenizer = make_tokenizer(
+        "{% for m in messages %}<answer>{{ m.content }}</answer>{% endfor %}"
+    )
+    tokens = Chat(tokenizer, max_length=99).encode(Prompt("<answer>a</answer>"))
+    assert tokenizer.decode(tokens) == "<answer>a</answer>"
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_every_part_of_a_prompt_is_there_once(template):
+    tokenizer, rng = make_tokenizer(TEMPLATES[template]), random.Random(0)
+    chat = Chat(tokenizer, max_length=9999)
+    for _ in range(30):
+        roles = [*rng.choice([[], ["system"], ["developer"], ["system", "developer"]]), "user"]
+        for _ in range(rng.randrange(3)):
+            replies = [["user"], ["tool"], ["tool", "function", "user"], ["developer", "user"]]
+            roles += ["assistant", *rng.choice(replies)]
+        messages = [said(role, f"text{at}.") for at, role in enumerate(roles)]
+        parts = [message["content"] for message in messages]
+        for at, message in enumerate(messages[:-1]):
+            if roles[at : at + 2] == ["assistant", "tool"]:
+                message["tool_calls"] = [{"function": {"name": f"f{at}.", "arguments": {}}}]
+                parts.append(f"f{at}.")
+        tools = rng.choice([None, [SCHEMA]])
+        text = tokenizer.decode(chat.encode(Prompt(messages, None, {}, "", {"tools": tools})))
+        assert [text.count(part) for part in parts] == [1] * len(parts)
+        assert text.count("Add two numbers") == bool(tools)
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "lost"),
+    [
+        (FORGETFUL, [said("user"), said("assistant")] * 5, "the text of .* role 'user'"),
+        (LLAMA, [said("user"), CALL], "a tool call"),
+        (
+            CALLING.replace(" | tojson }}<", ".name }}<").replace("tool_call>", "call>"),
+            [said("user"), CALL],
+            "the arg",
+        ),
+        (
+            CALLING.replace("m.content", "m.content if not m.tool_calls"),
+            [said("user"), CALL],
+            "the",
+        ),
+    ],
+    ids=["a message", "a call", "its arguments", "the text beside it"],
+)
+def test_what_a_template_loses_is_refused(template, messages, lost):
+    prompt = Prompt([*messages, said("user")], source="p.jsonl:3")
+    with pytest.raises(InputError, match=rf"^p\.jsonl:3: the chat template leaves out {lost}"):
+        Chat(make_tokenizer(template), max_length=999).encode(prompt)
+
+
+def demonstrated(tokenizer, messages, ends=(), **options):
+    codec = Codec(Chat(tokenizer, max_length=9999))
+    trained = {at: 0 for at, message in enumerate(messages) if message["role"] == "assistant"}
+    ends = {tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(ends)}
+    return passages(codec, codec.template(options), messages, trained, ends)
+
+
+def check_against_an_episode(tokenizer, call, **options):
+    script = Script(tokenizer, call, "It is 4.")
+    [episode] = play(Task(tools=[add]), script, chat={"chat_template_kwargs": options})
+    assert (episode.tool_calls, episode.tool_errors) == (1, 0)
+    messages = [said("user", "2+2?"), CALL, said("tool", "4"), said("assistant", "It is 4.")]
+    found = demonstrated(tokenizer, messages, tools=[SCHEMA], **options)
+    assert [(one.tokens, one.mask[one.mask.index(1) :]) for one in found] == [
+        (segment.tokens, segment.loss_mask) for segment in episode.segments
+    ]
+    assert "Add two numbers" in script.contexts[0]
+
+
+@pytest.mark.parametrize("template", [*TEMPLATES, "thinking off"])
+def test_a_demonstration_has_the_ids_of_an_episode(template):
+    if template == "thinking off":
+        check_against_an_episode(make_tokenizer(QWEN3), TAGGED, enable_thinking=False)
+    else:
+        check_against_an_episode(make_tokenizer(TEMPLATES[template]), TAGGED)
+
+
+def test_a_call_closes_the_reasoning_that_the_template_opens():
+    opening = CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif")
+    check_against_an_episode(make_tokenizer(opening), TAGGED.replace("Well.\n", "</think>Well.\n"))
+
+
+def test_a_turn_is_trained_to_its_own_end_where_the_text_has_another():
+    phi = make_tokenizer(CHATML.replace("{% endif", "{% else %}<|endoftext|>{% endif"))
+    messages = [said("user"), said("assistant", "a"), said("user"), said("assistant", "b")]
+    [passage] = demonstrated(phi, messages, ["<|endoftext|>"])
+    assert phi.decode(list(compress(passage.tokens, passage.mask))) == "a<|im_end|>b<|im_end|>"
+    assert phi.decode(passage.tokens) == rendered(phi, messages[:3]) + "b<|im_end|>"
+
+
+def test_reasoning_is_trained_or_refused():
+    cutting = make_tokenizer(CHATML.replace("m.content", "m.content.split('</think>')[-1]"))
+    [passage] = demonstrated(cutting, [said("user"), said("assistant", "<think>a</think>b")])
+    assert passage.text.endswith("assistant\n<think>a</think>b<|im_end|>")
+    with pytest.raises(InputError, match="leaves out a turn's reasoning_content"):
+        demonstrated(cutting, [said("user"), {**said("assistant"), "reasoning_content": "a"}])
 
 
 @pytest.mark.parametrize(
@@ -233,3 +384,4 @@ def test_a_real_tokenizer():
     [episode] = play(saying("Wrong.", "<|im_end|>"), script)
     assert script.asked[1][0] == ids(tokenizer, rendered(tokenizer, episode.messages[:3]))
     assert episode.segments[0].tokens.count(tokenizer.eos_token_id) == 7
+    check_against_an_episode(tokenizer, TAGGED)

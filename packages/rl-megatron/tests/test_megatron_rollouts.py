@@ -51,7 +51,7 @@ def read(tmp_path):
 @pytest.fixture
 def read_dump(tmp_path):
     def read(*changes, **options):
-        blank = {"index": 0, "rollout_id": None, "status": "completed", "remove_sample": False}
+        blank = {"index": None, "rollout_id": None, "status": "completed", "remove_sample": False}
         samples = [{**ROW, **blank, "metadata": {}, **change} for change in changes]
         torch.save({"rollout_id": 41, "samples": samples}, tmp_path / "41.pt")
         return read_rollouts(tmp_path / "41.pt", **LIMITS, **options)
@@ -88,6 +88,13 @@ def test_a_file_reads_the_same_however_it_was_saved(read, form):
 def test_parquet(tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "r.parquet")
     assert read_rollouts(tmp_path / "r.parquet", **LIMITS) == SAMPLES
+
+
+def test_other_columns_of_numbers_are_kept_for_the_loss(read):
+    numbers = {"level": 3, "is_hard": True, "teacher": [-0.5, -1]}
+    others = {"note": "a", "other_length": [1, 2, 3], "texts": ["a", "b"], "none": None}
+    [sample] = read([{**ROW, **numbers, **others, "extra": {"hint": "b"}}])
+    assert sample.extra == {"hint": "b", **numbers}
 
 
 def test_a_pipe():

@@ -7,7 +7,7 @@ import torch
 from megatron_fixtures import add_tokenizer, command, make_model, model_bytes, read_metrics
 from megatron_server import WORDS, read_lines, settings, write_run
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer
 
 from rl_envs import Chat, Prompt
 from rl_megatron import InputError
@@ -51,6 +51,12 @@ def marked(config, template, prompt):
     return texts
 
 
+def marking(key, value=0):
+    """Of three turns of the assistant, the first and the last have this mark."""
+    messages = chat("w6", "w7", "w9", "w10", "w11", "w8")
+    return [one | {key: value if at in (1, 5) else 1} for at, one in enumerate(messages)]
+
+
 FIRST = "w3 w6 </s> w5 w4"
 
 
@@ -74,8 +80,24 @@ FIRST = "w3 w6 </s> w5 w4"
         (PLAIN, Prompt("w6", label="w7"), [f"{FIRST} [w7] [</s>]"]),
         (PLAIN, Prompt("w6", extra={"completion": chat("", "w7")[1:]}), [f"{FIRST} [w7] [</s>]"]),
         (None, Prompt("w6 w7", extra={"completion": " w8"}), ["w6 w7 [w8] [</s>]"]),
+        *(
+            (PLAIN, Prompt(marking(key)), [f"{FIRST} w7 </s> w5 w3 w9 </s> w5 w4 [w10] [</s>]"])
+            for key in ("weight", "step_loss_mask")
+        ),
+        (
+            PLAIN,
+            Prompt(chat("w6", "w7", "w9"), extra={"completion": "w10"}),
+            [f"{FIRST} w7 </s> w5 w3 w9 </s> w5 w4 [w10] [</s>]"],
+        ),
+        (PLAIN, Prompt(chat("w6", "w7"), extra={"completion": " w8"}), [f"{FIRST} w7 [w8] [</s>]"]),
+        (PLAIN, Prompt(chat("w6", "w7"), extra={"completion": "w7"}), [f"{FIRST} [w7] [</s>]"]),
+        (PLAIN, Prompt("w6", label=chat("w6", "w7")), [f"{FIRST} [w7] [</s>]"]),
+        (PLAIN, Prompt("w6", label="w7 </s>"), [f"{FIRST} [w7] [</s>]"]),
     ],
-    ids=["turns", "rewritten", "opened", "label", "completion", "no template"],
+    ids=[
+        *("turns", "rewritten", "opened", "label", "completion", "no template", "weight", "mask"),
+        *("after turns", "continued", "copied", "prompt repeated", "ended already"),
+    ],
 )
 def test_only_the_assistants_turns_and_their_ends_are_trained(config, template, prompt, expected):
     assert marked(config, template, prompt) == expected
@@ -84,6 +106,29 @@ def test_only_the_assistants_turns_and_their_ends_are_trained(config, template, 
 def test_a_row_with_no_answer_is_refused(config):
     with pytest.raises(InputError, match=r"f\.csv:3: sft has nothing to learn"):
         marked(config, PLAIN, Prompt("w6", source="f.csv:3"))
+
+
+def test_a_mark_that_cannot_be_honoured_is_refused(config):
+    with pytest.raises(InputError, match=r"message 2 has the weight 0\.5"):
+        marked(config, PLAIN, Prompt(marking("weight", 0.5)))
+    with pytest.raises(InputError, match="nothing to learn"):
+        marked(config, PLAIN, Prompt(marking("weight")[:2]))
+
+
+def test_a_call_is_trained_with_the_tools_of_a_file(tmp_path):
+    (tmp_path / "tools.py").write_text("def double(n: int):\n    return 2 * n\n")
+    tokenizer = ByT5Tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    call = {"function": {"name": "double", "arguments": '{"n": 2}'}}
+    completion = [{"role": "assistant", "content": None, "tool_calls": [call]}]
+    conversations = Conversations(
+        Chat(tokenizer, max_length=999), frozenset({1}), tools=str(tmp_path / "tools.py")
+    )
+    [sample] = conversations.samples(Prompt("Twice 2?", extra={"completion": completion}))
+    assert 'tools:\n{"name": "double"' in tokenizer.decode(sample.tokens)
+    assert tokenizer.decode(sample.tokens[-sample.response_length :]) == (
+        '<tool_call>{"name": "double", "arguments": {"n": 2}}</tool_call></s>'
+    )
 
 
 def train(config, out, *flags, **options):

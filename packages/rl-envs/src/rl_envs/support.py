@@ -1,7 +1,11 @@
 """For a trainer's other inputs, such as rollouts or a loss: the readers and loader used here."""
 
+from pathlib import Path
+from typing import Any
+
 from rl_envs._calls import all_of, outside_any_loop
 from rl_envs._chat.chat import Codec
+from rl_envs._chat.turns import Passage, passages
 from rl_envs._errors import described, escaped, listed, shown, suggestion
 from rl_envs._files.columns import canonical, check_distinct, lookup
 from rl_envs._files.json_rows import JsonRows
@@ -9,20 +13,23 @@ from rl_envs._files.parquet_rows import ParquetRows
 from rl_envs._files.reading import UserFile, read_file
 from rl_envs._files.rows import Row
 from rl_envs._prompts.file import to_check
-from rl_envs._prompts.messages import as_messages
-from rl_envs._user_code import load_named
+from rl_envs._prompts.messages import as_messages, checked_messages
+from rl_envs._tools.toolbox import Toolbox
+from rl_envs._user_code import Loader, load_named
 from rl_envs._watchdog import in_user_code
 
 __all__ = [
     "Codec",
     "JsonRows",
     "ParquetRows",
+    "Passage",
     "Row",
     "UserFile",
     "all_of",
     "as_messages",
     "canonical",
     "check_distinct",
+    "checked_messages",
     "described",
     "escaped",
     "in_user_code",
@@ -30,8 +37,15 @@ __all__ = [
     "load_named",
     "lookup",
     "outside_any_loop",
+    "passages",
     "read_file",
     "shown",
     "suggestion",
     "to_check",
+    "tool_schemas",
 ]
+
+
+def tool_schemas(tools: str) -> list[dict[str, Any]]:
+    """The schemas that episodes show the model for this file of tools."""
+    return Toolbox(tools, Loader(Path())).schemas

@@ -3,14 +3,14 @@
 import datetime
 import functools
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from rl_envs._chat.template import Template, with_date
+from rl_envs._chat.adapting import adapted_opening, function_of
+from rl_envs._chat.template import A_QUESTION, A_TOOL, Template, with_date
 from rl_envs._chat.vocabulary import Vocabulary
-from rl_envs._errors import InputError, listed
+from rl_envs._errors import InputError, listed, shown
 from rl_envs._prompts.messages import Message, as_messages
 from rl_envs._prompts.prompt import Prompt
 
@@ -26,8 +26,6 @@ _NOT_FOR_TEMPLATES = {
 
 # A run must not depend on the day it starts. Llama 3's templates fall back on this one.
 _DEFAULT_DATE = datetime.date(2024, 7, 26)
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,18 +66,21 @@ class Chat:
 
 
 class Codec:
-    """Does what a `Chat` describes."""
+    """Encodes prompts and decodes answers, as a `Chat` describes."""
 
     def __init__(self, chat: Chat) -> None:
-        self._chat, self.tokenizer, self.max_length = chat, chat.tokenizer, chat.max_length
+        self._chat = chat
+        self.tokenizer = chat.tokenizer
+        self.max_length = chat.max_length
         self.vocabulary = Vocabulary(chat.tokenizer, str(chat.tokenizer.chat_template))
         self._templates = functools.lru_cache(maxsize=256)(self._new_template)
-        self._has_warned = False
 
     def template(self, options: Mapping[str, Any]) -> Template | None:
         """The template with these keywords on top of the chat's own."""
         options = {**(self._chat.chat_template_kwargs or {}), **options}
         if not (self._chat.chat_template and self.tokenizer.chat_template):
+            if options.get("tools"):
+                raise self.needs_template("tools")
             return None
         return self._templates(json.dumps(options, default=str))
 
@@ -87,8 +88,14 @@ class Codec:
         options = json.loads(options_as_json)
         if refused := _NOT_FOR_TEMPLATES & options.keys():
             raise InputError(f"chat_template_kwargs cannot set {listed(sorted(refused))}")
-        source = self.tokenizer.get_chat_template(None, options.get("tools"))
-        return Template(self.tokenizer, with_date(source, self._chat.date or _DEFAULT_DATE), options)
+        tools = options.get("tools")
+        if tools and not (isinstance(tools, list) and all(isinstance(t, dict) for t in tools)):
+            raise InputError(f"tools must be a list of JSON schemas, not {shown(tools)}")
+        source = self.tokenizer.get_chat_template(None, tools)
+        source = with_date(source, self._chat.date or _DEFAULT_DATE)
+        has_own_tools = tools and tools != [A_TOOL]
+        trials = self.template({**options, "tools": [A_TOOL]}) if has_own_tools else None
+        return Template(self.tokenizer, source, options, trials)
 
     def needs_template(self, what: str) -> InputError:
         cause = "chat_template is off" if self.tokenizer.chat_template else "the model has none"
@@ -96,7 +103,7 @@ class Codec:
 
     def encode(self, content: str | list[Message], template: Template | None) -> list[int]:
         if template is not None:
-            return self.checked(self.vocabulary.encode(self._text(content, template)))
+            return self.checked(self.vocabulary.encode(self.text(content, template)))
         if not isinstance(content, str):
             raise self.needs_template("chat messages")
         return self.checked(self.vocabulary.encode_whole(content))
@@ -107,30 +114,48 @@ class Codec:
         return tokens
 
     def is_formatted(self, content: str | list[Message], template: Template) -> bool:
-        """Whether this text has been through the template before it was saved."""
-        if not isinstance(content, str) or not self.vocabulary.special_spelling.search(content):
-            return False
-        opening = template.reply_opening.strip().partition("\n")[0]
-        return bool(self.vocabulary.special_spelling.search(opening)) and opening in content
-
-    def _text(self, content: str | list[Message], template: Template) -> str:
-        """The prompt in the template, less whatever of the template it has already."""
+        """Whether this text, alone or as the only message, went through the template already."""
+        first, *others = as_messages(content)
         spelling = self.vocabulary.special_spelling
-        if not isinstance(content, str) or not spelling.search(content):
-            return template.render(as_messages(content))
+        if others or not spelling.search(first["content"]):
+            return False
+        # Mistral's templates write nothing to open a reply, so there the user's closing tag tells.
+        opening = template.reply_opening or template.shortest.rpartition(A_QUESTION["content"])[2]
+        opening = opening.strip().partition("\n")[0]
+        return bool(spelling.search(opening)) and opening in first["content"]
+
+    def text(self, content: str | list[Message], template: Template) -> str:
+        """The prompt in the template, with nothing of it lost and nothing added twice."""
         start = self.tokenizer.bos_token or ""
-        start = start if template.shortest.startswith(start) else ""
         if self.is_formatted(content, template):
-            return start + content.removeprefix(start)
-        if not spelling.search(content.removeprefix(start)):
-            content = content.removeprefix(start)
-        elif not self._has_warned:
-            self._has_warned = True
-            _log.warning(
-                "A prompt holds special tokens, and is put in the chat template all the same. "
-                "If the prompts are formatted already, set chat_template to false."
+            start = start if template.shortest.startswith(start) else ""
+            text = start + as_messages(content)[0]["content"].removeprefix(start)
+        else:
+            messages = [self._unformatted(one, template) for one in as_messages(content)]
+            messages = adapted_opening(template, messages)
+            template.check(messages)
+            text = template.render(messages)
+        for tool in template.tools:
+            if str(name := function_of(tool).get("name", "")) not in text:
+                raise InputError(f"the tool {shown(name)} is missing from the formatted prompt")
+        return text
+
+    def _unformatted(self, message: Message, template: Template) -> Message:
+        """The message less a beginning-of-text token. One that opens a turn itself is refused."""
+        spelling = self.vocabulary.special_spelling
+        if not spelling.match(text := message["content"]):
+            return message
+        # SmolLM2 begins a text with the token that opens each turn.
+        start = self.tokenizer.bos_token or ""
+        if template.shortest.startswith(start) and template.shortest.count(start) == 1:
+            text = text.removeprefix(start)
+        openings = spelling.findall(template.shortest.rpartition(A_QUESTION["content"])[0])
+        if (first := spelling.match(text)) and first[0] in openings:
+            raise InputError(
+                f"a message starts with the chat template's own {shown(first[0])}, and would be "
+                "formatted twice; give plain text, or a whole formatted prompt and nothing else"
             )
-        return template.render(as_messages(content))
+        return {**message, "content": text}
 
     def decode(self, tokens: Sequence[int]) -> tuple[str, str]:
         """The text with its special tokens, and as rewards see it."""

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rl_envs._chat.adapting import adapted, adapted_opening
 from rl_envs._chat.chat import Codec
 from rl_envs._chat.reasoning import final_part, opens_reasoning
-from rl_envs._chat.template import Template
+from rl_envs._chat.template import A_REPLY, Template
 from rl_envs._episode import Ending, Segment
 from rl_envs._errors import InputError
 from rl_envs._prompts.messages import Message, as_messages
@@ -27,12 +28,16 @@ class Response:
         final: The part that follows any reasoning, with its special tokens but the closing one.
         plain_final: That, without special tokens.
         tokens: As sampled.
+        whole: The reasoning too, with its special tokens but the closing one.
+        starts_inside: Whether the template had opened the reasoning.
     """
 
     text: str
     final: str
     plain_final: str
     tokens: Sequence[int] = ()
+    whole: str = ""
+    starts_inside: bool = False
 
 
 def is_too_long(codec: Codec, messages: Sequence[Message]) -> bool:
@@ -41,6 +46,8 @@ def is_too_long(codec: Codec, messages: Sequence[Message]) -> bool:
 
 
 class Conversation:
+    """The ids that the model has seen in one episode, and the segments to train on."""
+
     def __init__(
         self,
         codec: Codec,
@@ -48,11 +55,17 @@ class Conversation:
         opening: str | list[Message],
         tokens: Sequence[int],
     ) -> None:
-        self._codec, self._vocabulary, self._template = codec, codec.vocabulary, template
+        self._codec = codec
+        self._vocabulary = codec.vocabulary
+        self._template = template
         self._is_formatted = template is not None and codec.is_formatted(opening, template)
-        self._opening, self._opening_size = as_messages(opening), len(tokens)
+        self._opening = as_messages(opening)
+        if template is not None:
+            self._opening = adapted_opening(template, self._opening)
+        self._opening_size = len(tokens)
         self._history = list(self._opening)
-        self._response, self._ending = "", ""
+        self._response = ""
+        self._ending = ""  # The special token that the last response ended with, if any.
         self.context = list(tokens)
         self.segments: list[Segment] = []
 
@@ -75,9 +88,10 @@ class Conversation:
         body = tokens[:-1] if self._ending else tokens
         whole, text = self._codec.decode(body)
         self._response = self._vocabulary.as_sampled(whole, body)
-        final = final_part(whole, starts_inside=opens_reasoning(before))
+        starts_inside = opens_reasoning(before)
+        final = final_part(whole, starts_inside=starts_inside)
         plain_final = self._vocabulary.special_spelling.sub(" ", final)
-        return Response(text, final, plain_final, tokens)
+        return Response(text, final, plain_final, tokens, whole, starts_inside)
 
     def add_observation(self, observation: str | list[Message]) -> Ending | None:
         """Make the context of the next turn, or say why there is no room for one."""
@@ -86,21 +100,21 @@ class Conversation:
         if self.room < 1:
             return "context_full"
         observation = self._vocabulary.as_text(observation)
-        messages = as_messages(observation)
-        self._history += [{"role": "assistant", "content": self._response}, *messages]
         if self._template is None:
             if not isinstance(observation, str):
                 raise self._codec.needs_template("chat messages")
             return self._append(observation)
+        messages = adapted(self._template, as_messages(observation), after=[A_REPLY])
+        self._history += [{"role": "assistant", "content": self._response}, *messages]
         text = self._template.text_after(self._opening, self._response, messages)
         if text is not None:
-            return self._append(self._without_ending(text))
+            return self._append(without_ending(text, self._ending))
         if self._is_formatted:
             raise InputError(
                 "the chat template rewrites earlier turns, so it needs the prompt as text or "
                 "messages, and this one is formatted already"
             )
-        context = self._codec.encode(self._history, self._template)
+        context = self._codec.checked(self._vocabulary.encode(self._template.render(self._history)))
         if len(context) >= self._codec.max_length:
             said = "".join(message["content"] for message in messages)
             return self._why_full(len(self._vocabulary.encode(said)))
@@ -118,8 +132,9 @@ class Conversation:
         could_fit = self._opening_size + observation_size < self._codec.max_length
         return "context_full" if could_fit else "long_observation"
 
-    def _without_ending(self, text: str) -> str:
-        """The template closes the model's turn, unless the model has."""
-        ending = _SAME_ENDING.get(self._ending, self._ending)
-        closed = ending and text.lstrip().startswith(ending)
-        return text.lstrip().removeprefix(ending) if closed else text
+
+def without_ending(text: str, ending: str) -> str:
+    """What the template writes after a response, less the end token if the model wrote that."""
+    ending = _SAME_ENDING.get(ending, ending)
+    is_closed = ending and text.lstrip().startswith(ending)
+    return text.lstrip().removeprefix(ending) if is_closed else text

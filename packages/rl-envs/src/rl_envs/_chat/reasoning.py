@@ -5,7 +5,7 @@ import re
 _NAMES = "think|thinking|thought|reasoning|seed:think"
 _OPEN = rf"<(?:{_NAMES})>|\[THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis"
 _CLOSE = rf"</(?:{_NAMES})>|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final"
-_TAG = re.compile(f"(?P<open>{_OPEN})|{_CLOSE}")
+REASONING_TAG = re.compile(f"(?P<open>{_OPEN})|{_CLOSE}")
 _OPEN_AT_END = re.compile(rf"(?:{_OPEN})\s*$")
 
 
@@ -16,7 +16,7 @@ def opens_reasoning(context: str) -> bool:
 
 def final_part(text: str, *, starts_inside: bool = False) -> str:
     """What follows the reasoning. Nothing does if the reasoning never closes."""
-    tags = list(_TAG.finditer(text))
+    tags = list(REASONING_TAG.finditer(text))
     if not tags:
         return "" if starts_inside else text
     return "" if tags[-1]["open"] else text[tags[-1].end() :]

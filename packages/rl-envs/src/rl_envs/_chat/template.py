@@ -8,13 +8,28 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from rl_envs._chat.losses import Outline, first_lost, outline, stand_in
 from rl_envs._chat.reasoning import opens_reasoning
 from rl_envs._errors import InputError, escaped
 from rl_envs._prompts.messages import Message
 
-_STAND_IN = [{"role": "user", "content": "?"}]
+A_QUESTION = {"role": "user", "content": "?"}
+A_REPLY = {"role": "assistant", "content": "?"}
+A_TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {
+        "name": "trial_tool",
+        "description": "?",
+        "parameters": {
+            "type": "object",
+            "properties": {"value": {"type": "string", "description": "?"}},
+            "required": ["value"],
+        },
+    },
+}
+
 _PROBE_TURNS = 12
-_PLAIN_KEYS = {"role", "content", "name"}
+_PLAIN_KEYS = {"role", "content", "name", "tool_call_id"}
 
 # transformers hands templates no function of ours, so the date is a macro over a table.
 _STRFTIME = (
@@ -37,9 +52,27 @@ def with_date(source: str, date: datetime.date) -> str:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, source: str, options: Mapping[str, Any]) -> None:
-        self._tokenizer, self.source, self._options = tokenizer, source, options
-        self._appends: dict[tuple[tuple[str, ...], ...], bool] = {}
+    """Renders conversations, and learns by trials what the template does with them.
+
+    `trials` is this template with `A_TOOL` for its tools. Trials run on it, so that rows which
+    each bring their own tools share the results.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        source: str,
+        options: Mapping[str, Any],
+        trials: "Template | None" = None,
+    ) -> None:
+        self.source = source
+        self.tools: Sequence[Mapping[str, Any]] = options.get("tools") or ()
+        self._tokenizer = tokenizer
+        self._options = options
+        self._fault: Callable[[tuple[Outline, ...]], str | None]
+        self._appends: Callable[[tuple[Outline, ...], tuple[Outline, ...]], bool]
+        self._fault = trials._fault if trials else functools.lru_cache(4096)(self._find_fault)
+        self._appends = trials._appends if trials else functools.lru_cache(4096)(self._only_appends)
 
     def render(self, messages: Sequence[Message], *, reply: bool = True, **changes: Any) -> str:
         """The conversation as text, which with `reply` ends where the model is to write."""
@@ -54,12 +87,37 @@ class Template:
     @functools.cached_property
     def shortest(self) -> str:
         """The text of the shortest conversation."""
-        return self.render(_STAND_IN, tools=None)
+        return self.render([A_QUESTION], tools=None)
 
     @functools.cached_property
     def reply_opening(self) -> str:
         """What the template writes to have the model reply."""
-        return self.shortest.removeprefix(self.render(_STAND_IN, reply=False, tools=None))
+        return self.shortest.removeprefix(self.render([A_QUESTION], reply=False, tools=None))
+
+    @functools.cached_property
+    def lists_tools(self) -> bool:
+        """Whether the template itself tells the model of tools."""
+        try:
+            return A_TOOL["function"]["name"] in self.render([A_QUESTION], tools=[A_TOOL])
+        except InputError:
+            return False
+
+    def keeps(self, messages: Sequence[Message]) -> bool:
+        """Whether `check` would pass."""
+        return self._fault(outline(messages)) is None
+
+    def check(self, messages: Sequence[Message]) -> None:
+        """Raise `InputError` if the template refuses such messages, or loses any part of them."""
+        if fault := self._fault(outline(messages)):
+            raise InputError(fault)
+
+    def _find_fault(self, outlines: Sequence[Outline]) -> str | None:
+        render = functools.partial(self.render, reply=outlines[-1].role != "assistant")
+        try:
+            lost = first_lost(render, outlines)
+        except InputError as error:
+            return str(error)
+        return lost and f"the chat template leaves out {lost}"
 
     def text_after(
         self, opening: Sequence[Message], response: str, observation: Sequence[Message]
@@ -68,13 +126,13 @@ class Template:
 
         Only this turn is rendered, so the cost does not grow with the conversation.
         """
-        roles = (_roles(opening), _roles(observation))
-        if roles not in self._appends:
-            self._appends[roles] = self._only_appends(*roles)
-        return self._text_after(response, observation) if self._appends[roles] else None
+        self.check([A_QUESTION, A_REPLY, *observation])
+        if not self._appends(outline(opening), outline(observation)):
+            return None
+        return self._text_after(response, observation)
 
     def _text_after(self, response: str, observation: Sequence[Message]) -> str | None:
-        turn = [*_STAND_IN, {"role": "assistant", "content": response}, *observation]
+        turn = [A_QUESTION, {"role": "assistant", "content": response}, *observation]
         text = self._render_turn(turn)
         if not text.startswith(self.shortest):
             return None
@@ -95,6 +153,7 @@ class Template:
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., str] | None:
+        # transformers offers no public way to render without its tidying.
         from transformers.utils import chat_template_utils
 
         if compiler := getattr(chat_template_utils, "_compile_jinja_template", None):
@@ -103,22 +162,16 @@ class Template:
             return functools.partial(compiler(self.source).render, names)
         return None
 
-    def _only_appends(self, opening: Sequence[str], observation: Sequence[str]) -> bool:
+    def _only_appends(self, opening: Sequence[Outline], observation: Sequence[Outline]) -> bool:
         """Whether a long conversation of these roles, with reasoning, is its turns end to end."""
-        messages = [{"role": role, "content": "Start."} for role in opening]
+        messages = [stand_in(one, "Start.") for one in opening]
         text = self.render(messages)
         for turn in range(_PROBE_TURNS):
             response = f"Reason {turn}.\n</think>\n\nReply {turn}."
             response = response if opens_reasoning(text) else f"<think>\n{response}"
-            seen = [{"role": role, "content": f"Seen {turn}."} for role in observation]
+            seen = [stand_in(one, f"Seen {turn}.") for one in observation]
             if (after := self._text_after(response, seen)) is None:
                 return False
-            if after.count(f"Seen {turn}.") < len(seen):
-                raise InputError(f"the chat template drops a message among the roles {observation}")
             messages += [{"role": "assistant", "content": response}, *seen]
             text += response + after
         return text == self.render(messages)
-
-
-def _roles(messages: Sequence[Message]) -> tuple[str, ...]:
-    return tuple(message["role"] for message in messages)

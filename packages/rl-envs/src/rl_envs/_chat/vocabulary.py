@@ -15,6 +15,8 @@ def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 class Vocabulary:
+    """A tokenizer, with the spellings of the tokens that only a template or a model may write."""
+
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)

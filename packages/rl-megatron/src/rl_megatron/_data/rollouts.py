@@ -5,6 +5,7 @@ import difflib
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +18,8 @@ from rl_megatron._errors import InputError, listed, shown
 
 _REQUIRED = ("tokens", "response_length", "reward", "group_index")
 _UNSCORED = {"reward": 0.0, "group_index": 0}
-_FIELDS = (*(field.name for field in dataclasses.fields(Sample)), "remove_sample", "status")
+_SAMPLE_FIELDS = (field.name for field in dataclasses.fields(Sample) if field.name != "extra")
+_FIELDS = (*_SAMPLE_FIELDS, "remove_sample", "status")
 _UNFINISHED = ("pending", "aborted", "failed")
 # Optional fields that must not go unnoticed under a misspelling, or under these other names.
 _CHANGES_THE_LOSS = {
@@ -85,7 +87,7 @@ def _samples(
                 continue
             if not scored:
                 fields |= {key: _UNSCORED[key] for key in _UNSCORED if fields.get(key) is None}
-            sample = _sample(fields, removed, reward_key)
+            sample = _sample(fields, removed, reward_key, _extra(row, fields["response_length"]))
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
         yield source, sample
@@ -132,13 +134,29 @@ def _fields(row: dict[str, Any], scored: bool) -> dict[str, Any]:
     }
 
 
+def _extra(row: dict[str, Any], response_length: object) -> dict[str, Any] | None:
+    """The row's own `extra`, and its other columns that hold a number, or one for each token."""
+    extra = dict(row["extra"]) if isinstance(row.get("extra"), dict) else {}
+    for name in row:
+        if not isinstance(name, str) or canonical(name) in _FIELDS:
+            continue
+        with suppress(InputError):  # A dump's array of anything but numbers is of no use here.
+            value = plain(row[name])
+            is_per_token = isinstance(value, list) and 0 < len(value) == plain(response_length)
+            if set(map(type, value if is_per_token else [value])) <= {bool, int, float}:
+                extra[name] = value
+    return extra or None
+
+
 def _removed(value: object) -> bool:
     if value not in (None, True, False):
         raise InputError(f"remove_sample must be true or false, not {shown(value)}")
     return bool(value)
 
 
-def _sample(fields: dict[str, Any], removed: bool, reward_key: str | None) -> Sample:
+def _sample(
+    fields: dict[str, Any], removed: bool, reward_key: str | None, extra: dict[str, Any] | None
+) -> Sample:
     reward, log_probs = fields.pop("reward"), fields.pop("rollout_log_probs", None)
     fields |= {field: _integral(value) for field, value in fields.items() if field != ROUTING}
     length, tokens = fields["response_length"], fields["tokens"]
@@ -149,7 +167,9 @@ def _sample(fields: dict[str, Any], removed: bool, reward_key: str | None) -> Sa
         fields["loss_mask"] = [int(flag) if isinstance(flag, bool) else flag for flag in mask]
     if isinstance(log_probs, list | tuple):
         log_probs = _log_probs(log_probs, mask)
-    return Sample(reward=_reward(reward, reward_key), rollout_log_probs=log_probs, **fields)
+    return Sample(
+        reward=_reward(reward, reward_key), rollout_log_probs=log_probs, extra=extra, **fields
+    )
 
 
 def _log_probs(values: Sequence[Any], mask: object) -> list[Any]:

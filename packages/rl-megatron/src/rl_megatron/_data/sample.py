@@ -1,6 +1,6 @@
 """One training sample."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -28,6 +28,8 @@ class Sample:
         rollout_routed_experts: The experts that the sampler sent each token but the last to, which
             training then uses: lists or an array of shape `(tokens - 1, expert layers, top k)`,
             or base64 of its int32 values or of its `.npy` file.
+        extra: What else its row brought, as JSON values. A loss can read each that is a number,
+            or a list with a number for each response token.
     """
 
     tokens: Sequence[int]
@@ -41,6 +43,7 @@ class Sample:
     rollout_top_p_token_offsets: Sequence[int] | None = None
     rollout_vocab_size: int | None = None
     rollout_routed_experts: Any = None
+    extra: Mapping[str, Any] | None = None
 
     @classmethod
     def unscored(
