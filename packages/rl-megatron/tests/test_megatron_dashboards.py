@@ -86,6 +86,42 @@ def test_a_resumed_run_goes_on_in_the_same_dashboard_runs(config, local, tmp_pat
     run_ranks(check, 1, backend=None, preload=PRELOAD, timeout=240)
 
 
+def log_to_mlflow(config, out, *rows):
+    """One start of a run. Returns MLflow's run as it is afterwards."""
+    from mlflow import MlflowClient
+
+    logger = dashboards.Dashboard("mlflow", load_config(config, {"steps": rows[-1]["step"]}), out)
+    for row in rows:
+        logger.log(row, ())
+    logger.close()
+    return MlflowClient().get_run(json.loads((out / "dashboards.json").read_text())["mlflow"])
+
+
+def test_a_resume_whose_mlflow_run_was_deleted_gets_a_new_one(config, local, tmp_path):
+    from mlflow import MlflowClient
+
+    removals = [
+        lambda run: MlflowClient().delete_run(run.info.run_id),
+        lambda run: MlflowClient().delete_experiment(run.info.experiment_id),
+        lambda _: (tmp_path / "dashboards.json").write_text(json.dumps({"mlflow": "0" * 32})),
+    ]
+    run = log_to_mlflow(config, tmp_path, {"step": 1, "reward": 1.0})
+    for step, remove in enumerate(removals, start=2):
+        remove(old := run)
+        run = log_to_mlflow(config, tmp_path, {"step": step, "reward": float(step)})
+        assert run.info.run_id != old.info.run_id
+        assert (run.info.status, run.data.metrics) == ("FINISHED", {"reward": step})
+
+
+def test_names_that_mlflow_would_spell_alike_stay_apart_over_a_resume(config, local, tmp_path):
+    long = "x" * 250
+    row = {"step": 1, "pass@1": 1.0, "pass_1": 2.0, f"{long}a": 3.0, f"{long}b": 4.0}
+    expected = {"pass_1-2": 1.0, "pass_1": 2.0, long: 3.0, f"{long[:240]}-2": 4.0}
+    assert log_to_mlflow(config, tmp_path, row).data.metrics == expected
+    run = log_to_mlflow(config, tmp_path, {"step": 2, "pass#1": 5.0, "pass@1": 6.0})
+    assert run.data.metrics == expected | {"pass_1-3": 5.0, "pass_1-2": 6.0}
+
+
 @pytest.mark.slow
 def test_steps_wait_while_mlflow_cannot_be_reached(config, local, tmp_path, monkeypatch, capsys):
     from mlflow import MlflowClient
