@@ -1,7 +1,11 @@
 """What actionlint cannot know about the workflows."""
 
 import re
+import subprocess
+import sys
+from unittest import mock
 
+import check_install
 import pytest
 import yaml
 from workspace import PACKAGES, ROOT
@@ -39,3 +43,22 @@ def test_actions_are_pinned_to_commits(name):
     versions = re.findall(r"uses: \S+@(\S+)", FILES[name])
     assert versions
     assert [version for version in versions if not re.fullmatch("[0-9a-f]{40}", version)] == []
+
+
+def test_make_release_checks_with_the_twine_that_uploads():
+    # From the action's requirements/runtime.txt at that commit. Earlier ones refuse metadata 2.5.
+    tools = {"dc37677b2e1c63e2034f94d8a5b11f265b73ba33": ["twine==7.0.0", "packaging==26.2"]}
+    (commit,) = re.findall(r"gh-action-pypi-publish@(\w+)", FILES["release"])
+    recipe = subprocess.check_output(["make", "--dry-run", "release"], cwd=ROOT, text=True)
+    (check,) = [line.split() for line in recipe.splitlines() if "twine check" in line]
+    assert [word for word in check if "==" in word] == tools[commit]
+
+
+def test_a_wheel_is_checked_without_its_slow_tests(tmp_path, monkeypatch):
+    monkeypatch.setattr(check_install, "check_contents", lambda *_: None)
+    environment = mock.Mock(folder=tmp_path)
+    check_install.check_wheel(environment, "rl-clients", ["--collect-only", "-q"])
+    _, *arguments = environment.run.call_args.args
+    selected = subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, text=True)
+    assert "test_clients_faults.py" in selected
+    assert "test_clients_real.py" not in selected

@@ -1,6 +1,6 @@
 """Install packages as a user would, in fresh environments outside the checkout, and run them.
 
-wheel  each wheel alone, then with its test extra and its tests
+wheel  each wheel alone, then with its test extra and its tests that are not slow
 pip    rl-megatron from the wheels with pip, then `train`, `step` and `verify`
 git    rl-megatron from this clone's last commit with uv, then `train`, `step` and `verify`
 
@@ -32,7 +32,8 @@ HIDDEN_VARIABLES = ("PYTHONPATH", "VIRTUAL_ENV", "PYTHONDONTWRITEBYTECODE")
 
 class Environment:
     def __init__(self, folder: Path, python: str, lowest: bool) -> None:
-        self.folder, self.bin = folder, folder / "venv" / "bin"
+        self.folder = folder
+        self.bin = folder / "venv" / "bin"
         self.resolution = "lowest-direct" if lowest else "highest"
         folder.mkdir(parents=True)
         self.run(UV, "venv", "--quiet", "--no-config", "--python", python, "venv")
@@ -82,7 +83,9 @@ def check_contents(environment: Environment, package: str) -> None:
         origin = json.loads(installed[name].read_text("direct_url.json") or "{}").get("url", "")
         if not origin.startswith(ROOT.as_uri()):
             sys.exit(f"{name} came from {origin or 'an index'}, not from this clone")
-        if missing := {"py.typed", "LICENSE"} - {file.name for file in installed[name].files or ()}:
+        pages = [page.name for page in ROOT.glob(f"packages/{name}/docs/*.md")]
+        files = {file.name for file in installed[name].files or ()}
+        if missing := {"py.typed", "LICENSE", *pages} - files:
             sys.exit(f"{name} was installed without {', '.join(sorted(missing))}")
 
 
@@ -96,7 +99,9 @@ def check_wheel(environment: Environment, package: str, pytest_arguments: Sequen
     environment.install(*wheels(package, ["test"]), *third_parties(package, ["test"]))
     tests = ROOT / "packages" / package / "tests"
     shutil.copytree(tests, environment.folder / "tests", ignore=shutil.ignore_patterns("*.pyc"))
-    environment.run("python", "-m", "pytest", "--strict-markers", "-ra", *pytest_arguments)
+    # The slow tests have a nightly workflow of their own. A later -m replaces this one.
+    options = ["--strict-markers", "-ra", "-m", "not slow", *pytest_arguments]
+    environment.run("python", "-m", "pytest", *options)
 
 
 def install_with_pip(environment: Environment) -> None:
@@ -116,7 +121,8 @@ def install_from_git(environment: Environment) -> None:
 def check_trainer(environment: Environment) -> None:
     check_contents(environment, TRAINER)
     environment.run("python", ROOT / "tools" / "tiny_inputs.py")
-    command, inputs = environment.bin / TRAINER, ["--model=my-model", "--rollouts=rollouts.jsonl"]
+    command = environment.bin / TRAINER
+    inputs = ["--model=my-model", "--rollouts=rollouts.jsonl"]
     environment.run(command, "step", *inputs, "--algorithm=ppo", "--tp=2", "--pp=2", "--out=run")
     mixture = ["--model=my-mixture", "--set=lora.rank=2", "--dp=2", "--ep=2"]
     environment.run(command, "train", "run.toml", *mixture, "--distributed-optimizer")

@@ -56,6 +56,7 @@ jobs:
       - uses: actions/setup-python@a309ff8b426b58ec0e2a45f0f869d46889d02405 # v6.2.0
         with:
           python-version: ${{ matrix.python }}
+      # This leaves out the tests marked slow, which slow.yml runs.
       - run: >-
           make check-wheels PACKAGES=${{ matrix.package }}
           PYTHON=${{ matrix.python }} VERSIONS=${{ matrix.versions }}

@@ -29,6 +29,7 @@ jobs:
           name: dist
           path: dist/
           if-no-files-found: error
+      # This leaves out the tests marked slow, which slow.yml runs.
       - run: make check-wheels PACKAGES="${TAG%-v*}" PYTHON=3.12
 
   publish:
@@ -43,4 +44,5 @@ jobs:
         with:
           name: dist
           path: dist/
-      - uses: pypa/gh-action-pypi-publish@ed0c53931b1dc9bd32cbe73a98c7f6766f8a527e # v1.13.0
+      # `make release` checks with this version's twine: see TWINE in the Makefile.
+      - uses: pypa/gh-action-pypi-publish@dc37677b2e1c63e2034f94d8a5b11f265b73ba33 # v1.14.2
