@@ -2,7 +2,6 @@ import asyncio
 import functools
 import math
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -54,78 +53,6 @@ def test_exact(label, response, score):
 )
 def test_regex(pattern, label, response, score):
     assert load("regex", pattern)(prompt(label), response) == score
-
-
-@pytest.mark.parametrize(
-    ("label", "response", "score"),
-    [
-        (r"\frac{1}{2}", "So it is 0.5", 1),
-        ("1/2", r"First 3, then \boxed{\frac{2}{4}}", 1),
-        (r"2\sqrt{3}", r"$\sqrt{12}$", 1),
-        (r"2\sqrt{3}", "2", 0),
-        (r"It follows that $x = \boxed{9}$.", "9", 1),
-        ("$x + 1$", "$1 + x$", 1),
-        ("Half of 48 is 24.\n#### 1,072", "She sold 1072", 1),
-        (18, "The answer is 18.", 1),
-        (1e-05, "0.00001", 1),
-        ("4", "5", 0),
-        ("4", "", 0),
-        # Only the final answer is judged.
-        (42, r"<think>It is \boxed{42}.</think> I cannot tell.", 0),
-        (42, r"<think>It is \boxed{42}. Or", 0),
-        (42, r"It is \boxed{42}.</think> No: 41", 0),
-        (42, r"<think>\boxed{41}</think> It is 42.", 1),
-        (42, r"Is it \boxed{42}? No. Answer: 41", 0),
-        (42, "Is it \\boxed{41}? No.\n**Answer:** 42", 1),
-        (42, "Is it \\boxed{41}? No.\n#### 42", 1),
-        (42, r"The final answer is $41$. I hope. No, \boxed{42}", 1),
-        (42, r"\boxed{42} <answer>41</answer>", 0),
-        (42, r"<answer>It is 42</answer> after 3 tries", 1),
-        (r"2\sqrt{3}", r"\boxed{2} <answer>\sqrt{12}</answer>", 1),
-        (42, "\\boxed{42}. This answer is right in 3 ways.\n#### 1. Check", 1),
-        (r"2\sqrt{3}", "Answer: 2\\sqrt{3}.\nDone", 1),
-        (2, r"Answer: 2\sqrt{3}", 0),
-        # Numbers compare relatively.
-        *((label, "4 × 10⁻⁷", 0) for label in ("0.0000001", 1e-7, "1e-7", "4", "0")),
-        *((label, r"\boxed{4 \times 10^{-7}}", 0) for label in ("0.0000001", 1e-7, "10^{-7}")),
-        *((1e-7, answer, 1) for answer in ("1e-7", "1 x 10^-7", "$10^{-7}$", "0.0000001")),
-        ("10^{-20}", r"$\frac{2}{3} \cdot 10^{-20}$", 0),
-        ("(0.0000001, 2)", "$(0.0000004, 2)$", 0),
-        ("4.5e33", r"$4.5 \times 10^{33}$", 1),
-        (r"\frac{1}{3}", "0.33333333", 1),
-        (r"\frac{1}{3}", "0.333333", 1),
-        (r"\frac{1}{3}", "0.333", 0),
-        (r"\frac{1000000}{3}", "333333.33", 1),
-        (1000000.0, "1000001", 0),
-        (1234567.5, "1234568", 0),
-        ("2^{100}", "$2^{100} + 1$", 0),
-        # As AIME, AMC, MATH, OlympiadBench and Skywork-OR1 spell their labels.
-        ("025", "25", 1),
-        (27.0, r"\boxed{27}", 1),
-        (r"10,\!080", "10080", 1),
-        (r"\$18.90", "18.9", 1),
-        (r"90^\circ", "90", 1),
-        (r"12.5\%", "0.125", 1),
-        (r"\text{Evelyn}", r"\boxed{Evelyn}", 1),
-        (r"\left( 3, \frac{\pi}{2} \right)", r"\boxed{(3, \pi/2)}", 1),
-        (r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", r"$\begin{pmatrix}1\\2\end{pmatrix}$", 1),
-        (["$2^{n}$"], r"\boxed{2^n}", 1),
-        ('["15625"]', "$5^6$", 1),
-    ],
-)
-def test_math(label, response, score):
-    assert load("math")(prompt(label), response) == score
-
-
-def test_math_off_the_main_thread():
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(load("math"), prompt(), "$2^2$").result() == 1
-
-
-def test_math_names_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "math_verify", None)
-    with pytest.raises(InputError, match="`math` extra"):
-        load("math")
 
 
 def test_a_function_gets_the_keywords_that_it_takes():

@@ -10,7 +10,7 @@ from rl_envs._chat.conversation import Response
 from rl_envs._errors import InputError, shown, suggestion
 from rl_envs._files.columns import lookup
 from rl_envs._prompts.prompt import Prompt
-from rl_envs._rewards.base import Rule
+from rl_envs._rewards.base import BuiltInReward
 
 __all__ = ["Score", "ScoreWithEval", "write_prompts"]
 
@@ -41,7 +41,7 @@ def write_prompts(
             file.write(json.dumps(entry, default=str) + "\n")
 
 
-class Score(Rule):
+class Score(BuiltInReward):
     """The task's own score of the last `<answer>`, or of all that follows the reasoning.
 
     A task whose scoring would run the model's text as Python is refused.

@@ -7,7 +7,6 @@ from rl_envs._errors import InputError, listed, suggestion
 from rl_envs._rewards.base import Reward
 from rl_envs._rewards.function import FunctionReward
 from rl_envs._rewards.matching import ExactReward, RegexReward
-from rl_envs._rewards.maths import MathReward
 from rl_envs._user_code import Loader, is_reference
 
 _BUILT_IN = ("exact", "regex", "math")
@@ -20,7 +19,9 @@ def load_reward(spec: str | Callable[..., Any], pattern: str | None, loader: Loa
     if spec == "regex":
         return RegexReward(pattern)
     if spec == "math":
-        return MathReward()
+        from rl_envs._rewards.maths import MathReward  # Only this one needs mpmath.
+
+        return MathReward("math")
     if isinstance(spec, str) and is_reference(spec):
         name, spec = spec.rpartition(":")[2], loader.find(spec, "reward")
     elif callable(spec):

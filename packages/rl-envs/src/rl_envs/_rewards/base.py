@@ -64,7 +64,7 @@ class Reward(ABC):
         """The call that gives the score, or with `sees_group` the scores."""
 
 
-class Rule(Reward):
+class BuiltInReward(Reward):
     """A reward of ours, which looks at one response."""
 
     def _bound(self, prompt: Prompt, attempts: Sequence[Attempt]) -> Callable[[], Any]:

@@ -8,7 +8,7 @@ from decimal import Decimal
 from rl_envs._chat.conversation import Response
 from rl_envs._errors import InputError, listed, shown
 from rl_envs._prompts.prompt import Prompt
-from rl_envs._rewards.base import Rule
+from rl_envs._rewards.base import BuiltInReward
 from rl_envs._user_code import no_label
 
 _log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def unusable(label: object, prompt: Prompt) -> str | None:
     return None
 
 
-class ExactReward(Rule):
+class ExactReward(BuiltInReward):
     def _unmet_need(self, prompt: Prompt) -> str | None:
         return unusable(prompt.label, prompt)
 
