@@ -159,5 +159,5 @@ def _dated(config: RunConfig, resume: bool | str | Path, overwrite: bool) -> Run
         with suppress(KeyError, ValueError):
             stored = stored_settings(run / "resolved.toml")["data.date"]
             date = datetime.date.fromisoformat(str(stored))
-    data = config.data.model_copy(update={"date": date or datetime.date.today()})
+    data = config.data.model_copy(update={"date": date})
     return config.model_copy(update={"data": data})

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 import torch.distributed as dist
 
 from rl_envs import Prompt
-from rl_megatron._algorithm.recipe import Metrics
 from rl_megatron._config import RunConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._episodes.conversations import Conversations, whole_conversation
 from rl_megatron._episodes.evaluation import Evaluation, timed
+from rl_megatron._episodes.feed import Feed
 from rl_megatron._episodes.rows import Row, origin
 from rl_megatron._episodes.task import Inputs, make_chat, prompt_at
 from rl_megatron._families.hf_config import end_tokens
@@ -22,13 +22,15 @@ from rl_megatron._learner.learner import Learner, network_of
 from rl_megatron._store.ahead import Drawn
 
 
-class Demonstrations:
-    """An `EpisodeSource` that reads its episodes."""
+class Demonstrations(Feed):
+    """The conversations of a file."""
 
     def __init__(self, config: RunConfig, inputs: Inputs, policy: Learner) -> None:
         self._config, self._inputs, self._policy = config, inputs, policy
         ends = end_tokens(network_of(policy).spec, inputs.tokenizer.eos_token_id)
-        self._conversations = Conversations(make_chat(config, inputs), ends)
+        self._conversations = Conversations(
+            make_chat(config, inputs), ends, tools=config.data.tools
+        )
         self.has_held_out = bool(inputs.held_out)
 
     def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
@@ -38,18 +40,12 @@ class Demonstrations:
         rows = _rows(prompts, samples)
         return lambda: Drawn(step - 1, len(prompts), samples, rows, {})
 
-    def evaluation(self, step: int) -> Metrics:
-        return self.evaluate(step).for_the_step
-
     def evaluate(self, step: int) -> Evaluation:
         """The mean negative log-probability of the held-out turns' tokens."""
         started, samples = time.perf_counter(), self._held_out
         total = math.fsum(self._policy.forward(samples).tolist())
         tokens = sum(sum(sample.loss_mask or ()) for sample in samples)
         return timed(step, {"eval_loss": -total / tokens}, [], started)
-
-    def take_idle(self) -> float:
-        return 0.0
 
     @functools.cached_property
     def _held_out(self) -> list[Sample]:

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from rl_envs import Episode, Task, summarize
 from rl_megatron._algorithm.recipe import Metrics
@@ -14,6 +14,7 @@ from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all
 from rl_megatron._episodes.dynamic import Choice, begin_choice
 from rl_megatron._episodes.evaluation import Evaluation, held_out_metrics, play_held_out, timed
+from rl_megatron._episodes.feed import Feed
 from rl_megatron._episodes.player import Group, Played, Player, episodes_of, truncated_share
 from rl_megatron._episodes.rows import SAMPLE_COUNT, origin
 from rl_megatron._episodes.task import UNSCORED, Inputs, prompt_at
@@ -25,24 +26,10 @@ from rl_megatron._store.ahead import Drawn
 _FAULTS = ("no_verdict", "errors", "timeouts")
 
 
-class EpisodeSource(Protocol):
-    """Where the loop gets its data. All ranks make the same calls."""
-
-    has_held_out: bool
-
-    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
-        """Begin a step's episodes with the present weights. Call the result to wait for them."""
-
-    def evaluate(self, step: int) -> Evaluation:
-        """Score the held-out prompts."""
-
-    def evaluation(self, step: int) -> Metrics: ...
-
-    def take_idle(self) -> float:
-        """The seconds between one draw's end and the next one's start, since the last call."""
+EpisodeSource = Feed
 
 
-class SampledEpisodes:
+class SampledEpisodes(Feed):
     """The policy's own answers."""
 
     def __init__(self, config: RunConfig, inputs: Inputs, task: Task, source: Source) -> None:
@@ -75,9 +62,6 @@ class SampledEpisodes:
             return self._drawn(version, step, choice)
 
         return wait
-
-    def evaluation(self, step: int) -> Metrics:
-        return self.evaluate(step).for_the_step
 
     def evaluate(self, step: int) -> Evaluation:
         started = time.perf_counter()

@@ -1,6 +1,5 @@
 """A run's prompts and their order, and rl-envs set up from the settings."""
 
-import datetime
 import functools
 import random
 from collections.abc import Callable, Sequence
@@ -99,7 +98,7 @@ def gather_inputs(
     room, why = context, f"must fit the model's context of {context:,}"
     if name == "sft":
         ends = end_tokens(spec, tokenizer.eos_token_id)
-        length = Conversations(make_chat(config, inputs), ends).length
+        length = Conversations(make_chat(config, inputs), ends, tools=data.tools).length
     else:
         room -= config.sampling.max_new_tokens
         why = f"with max_new_tokens ({config.sampling.max_new_tokens:,}) {why}"
@@ -124,7 +123,7 @@ def _opening_length(runner: Runner, prompt: Prompt) -> int:
 def _unused_by_sft(config: RunConfig) -> list[str]:
     changed = config.model_dump(exclude_defaults=True)
     keys = [f"sampling.{key}" for key in changed.get("sampling", ()) if key != "prompts_per_step"]
-    return keys + [f"data.{key}" for key in ("env", "tools", "reward") if key in changed["data"]]
+    return keys + [f"data.{key}" for key in ("env", "reward") if key in changed["data"]]
 
 
 def make_chat(config: RunConfig, inputs: Inputs) -> Chat:
@@ -135,7 +134,7 @@ def make_chat(config: RunConfig, inputs: Inputs) -> Chat:
         vocab_size=inputs.vocab_size,
         chat_template=data.chat_template,
         chat_template_kwargs=data.chat_template_kwargs,
-        date=data.date or datetime.date.today(),
+        date=data.date,
         skip_special_tokens=data.skip_special_tokens,
     )
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from rl_megatron._dist.agree import from_all
-from rl_megatron._episodes.sampled import EpisodeSource
+from rl_megatron._episodes.feed import Feed
 from rl_megatron._run.run import Run
 from rl_megatron._store.ahead import Drawn
 
@@ -14,7 +14,7 @@ from rl_megatron._store.ahead import Drawn
 class Schedule:
     """Keeps `run.ahead` filled. At most one draw is under way, and it is the last in line."""
 
-    def __init__(self, run: Run, episodes: EpisodeSource, lag: int) -> None:
+    def __init__(self, run: Run, episodes: Feed, lag: int) -> None:
         self._run, self._episodes, self._lag = run, episodes, lag
         self._under_way: Callable[[], Drawn] | None = None
         self._waited, self._step_began = 0.0, time.perf_counter()

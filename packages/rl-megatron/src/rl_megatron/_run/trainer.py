@@ -63,6 +63,7 @@ class Trainer:
         if loss is not None and algorithm.name == "sft":
             raise InputError("sft has its own loss; for another, use a Learner")
         self._engine: Engine | None = None
+        self.algorithm_state: dict[str, object] = {}
         self._advantages: list[tuple[float, int]] | None = None
         self.reference: Learner | None = None
         self.teacher: Learner | None = None

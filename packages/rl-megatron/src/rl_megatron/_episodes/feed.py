@@ -1,0 +1,28 @@
+"""What the training loop asks of its data, whether that is sampled or read from a file."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from rl_megatron._episodes.evaluation import Evaluation
+from rl_megatron._store.ahead import Drawn
+
+
+class Feed(ABC):
+    """There is a subclass for each kind of `Needs.data`. All ranks make the same calls."""
+
+    has_held_out: bool
+
+    @abstractmethod
+    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
+        """Begin a step's data with the present weights. Call the result to wait for it."""
+
+    @abstractmethod
+    def evaluate(self, step: int) -> Evaluation:
+        """Score the held-out prompts."""
+
+    def evaluation(self, step: int) -> dict[str, float]:
+        return self.evaluate(step).for_the_step
+
+    def take_idle(self) -> float:
+        """The seconds between one draw's end and the next one's start, since the last call."""
+        return 0.0
