@@ -12,10 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rl_envs import InputError, Prompt, read_prompts
-from rl_envs._files import reading
+from rl_envs import InputError, Prompt, Task, read_prompts
+from rl_envs._files import reading, shapes
 from rl_envs._prompts import file as prompt_file
-from rl_envs._prompts.prompt import MAX_PROMPT_CHARACTERS
+from rl_envs._prompts.layouts import MAX_PROMPT_CHARACTERS
+from rl_envs.support import checked_messages, to_check
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2+2?"}]
 TABLE = [("Bond's number?", "007"), ('Say "1,5"; stop', "1e3"), ("Où?\nIci", "NA")]
@@ -124,9 +125,102 @@ def test_any_cell_survives(read):
         assert pairs(read("p.csv", sheet(rows=rows, delimiter=delimiter))) == rows
 
 
-def test_western_windows_text_is_read_aloud(read, caplog):
-    assert pairs(read("p.csv", sheet().encode("cp1252"))) == TABLE
-    assert "p.csv:4: not UTF-8, so read as Windows-1252" in caplog.text
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [("cp1252", "Où"), ("cp1251", "Вопрос"), ("gbk", "问题"), ("shift_jis", "質問")],
+)
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_a_code_page_is_never_guessed(read, encoding, word, ending):
+    rows = [("a", "1"), (word, "2")]
+    data = sheet(rows=rows, lineterminator=ending).encode(encoding)
+    with pytest.raises(InputError, match=r"^p\.csv:3: the line is not UTF-8.*data\.encoding"):
+        read("p.csv", data)
+    assert pairs(read("p.csv", data, encoding=encoding)) == rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_stray_byte_is_refused_at_its_line(read, encoding):
+    data = sheet(rows=[("é", "1")] * 50).encode(encoding) + b"\xe9,2\n"
+    with pytest.raises(InputError, match=r"^p\.csv:52: the line is not UTF-8"):
+        read("p.csv", data)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "text,type\nHello,greeting\nWhy?,question\nSo.,statement\n",
+        "text,type\n\nWhy?,question\n\nSo.,statement\n",
+        'text,type\n"One\nquestion\nmore",poem\n',
+        "text\nquestion\nmore\n",
+    ],
+)
+def test_a_row_is_not_taken_for_the_header(read, text):
+    with pytest.raises(InputError, match="no header"):
+        read("p.csv", text)
+    assert read("p.csv", text, prompt_key="text")[0].line <= 3
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.parquet"])
+def test_sharegpt(read, name):
+    call = {"name": "add", "arguments": {"a": 2}}
+    said = {"human": "2+2?", "function_call": json.dumps(call), "observation": "4", "gpt": "Four"}
+    turns = [{"from": who, "value": text} for who, text in said.items()]
+    rows = [{"conversations": turns, "system": "Be brief."}]
+    whole = [
+        *CHAT,
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"type": "function", "function": call}],
+        },
+        {"role": "tool", "content": "4"},
+        {"role": "assistant", "content": "Four"},
+    ]
+    assert pairs(read(name, rows, whole=True)) == [(whole, None)]
+    assert pairs(read(name, rows)) == [(whole[:-1], "Four")]
+
+
+def test_alpaca(read):
+    header, rows = ("instruction", "input", "output"), [("Sum", "1 2", "3"), ("2+2?", "", "4")]
+    objects = [dict(zip(header, row, strict=True)) for row in rows]
+    for name, data in ("p.json", objects), ("p.parquet", objects), ("p.csv", sheet(header, rows)):
+        assert pairs(read(name, data)) == [("Sum\n\n1 2", "3"), ("2+2?", "4")]
+    [prompt] = read("p.json", [{**objects[1], "system": "Be brief.", "history": [["a", "b"]]}])
+    assert [message["content"] for message in prompt.content] == ["Be brief.", "a", "b", "2+2?"]
+
+
+def test_a_question_that_the_prompt_holds_is_no_rival(read):
+    assert read("p.jsonl", [{"prompt": "Solve: 2 +\n2", "question": "2 + 2"}])[0].label is None
+
+
+def test_calls_are_the_same_from_every_format(read):
+    def turn(arguments):
+        call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        return {"role": "assistant", "content": None, "tool_calls": [call]}
+
+    every = [{"x": 1}, {"y": "é"}]
+    rows = [{"prompt": "a", "completion": [turn(arguments)]} for arguments in every]
+    cells = sheet(rows[0], [["a", json.dumps(row["completion"])] for row in rows])
+    as_text = [{"prompt": "a", "completion": [turn(json.dumps(one))]} for one in every]
+    for name, data in ("p.parquet", rows), ("p.csv", cells), ("p.jsonl", as_text):
+        found = [checked_messages(p.extra["completion"]) for p in read(name, data, whole=True)]
+        assert found == [[turn(arguments) | {"content": ""}] for arguments in every]
+
+
+def test_a_float32_is_the_number_that_was_typed(read, tmp_path):
+    numbers = pa.array([0.1, 1234.56, None], pa.float32())
+    nested = pa.StructArray.from_arrays([numbers], ["ground_truth"])
+    for column in {"label": numbers}, {"reward_model": nested}:
+        pq.write_table(pa.table({"prompt": ["a"] * 3, **column}), tmp_path / "p.parquet")
+        prompts = read_prompts("p.parquet")
+        assert [prompt.label for prompt in prompts] == [0.1, 1234.56, None]
+        assert Task("exact").score(prompts[0], ["0.1", "0.2"]) == [1, 0]
+
+
+def test_a_prompt_gives_its_file_and_line(read):
+    [text], [table] = (read(name, [{"prompt": "a"}]) for name in ("a:1.jsonl", "p.parquet"))
+    places = [(prompt.file, prompt.line) for prompt in (text, table, Prompt("a"))]
+    assert places == [("a:1.jsonl", 1), ("p.parquet", 1), (None, None)]
 
 
 def test_sources_count_the_files_own_lines(read):
@@ -155,15 +249,17 @@ def test_a_gap_never_falls_back_on_another_column(read):
         ("p.jsonl", "\n", "no prompts"),
         ("p.csv", "prompt,answer\n", "no prompts"),
         ("p.jsonl", [{"text": "a"}], ":1: no prompt column; .*prompt_key.*'text'"),
-        ("p.jsonl", [{"instruction": "Sum", "input": "1 2"}], ":1: .*could be the prompt"),
+        ("p.jsonl", [{"instruction": "Sum", "question": "1 2"}], ":1: .*could be the prompt"),
+        ("p.jsonl", [{"problem": "Sum", "input": "1 2"}], ":1: .*could be the prompt"),
+        ("p.jsonl", [{"prompt": "Sum", "input": "1 2"}], ":1: .*could be the prompt"),
         ("p.jsonl", [{"prompt": "a", "label": 1, "answer": 2}], ":1: .*choose one with label_key"),
         ("p.jsonl", [{"prompt": "a", "Prompt": "b"}], ":1: .*the same column"),
         ("p.jsonl", [{"prompt": "a"}, {"prompt": " "}], ":2: the prompt .* is missing or empty"),
         ("p.parquet", [{"prompt": "a"}, {"prompt": None}], ":row 2: the prompt"),
         ("p.jsonl", [{"prompt": [1, 2]}], "message 1 must have a role"),
         ("p.jsonl", [{"prompt": 7}], "must be text or a list of messages"),
-        ("p.jsonl", [{"prompt": [{"from": "human", "value": "a"}]}], "'role' and 'content'"),
-        ("p.jsonl", [{"prompt": [{"role": "human", "content": "a"}]}], "the role 'human'"),
+        ("p.jsonl", [{"prompt": [{"from": "human", "text": "a"}]}], "'role' and 'content'"),
+        ("p.jsonl", [{"prompt": [{"role": "man", "content": "a"}]}], "the role 'man'"),
         ("p.jsonl", [{"prompt": [{"role": "user", "content": ""}]}], "all empty"),
         ("p.jsonl", [{"prompt": [*CHAT, {"role": "assistant", "content": "4"}]}], "assistant's"),
         ("p.jsonl", [{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}], "media"),
@@ -178,7 +274,7 @@ def test_a_gap_never_falls_back_on_another_column(read):
         ("p.csv", "prompt,answer\na,1\nb,2\nTotal,3\n", ":4: .*totals"),
         ("p.csv", b"prompt\n" + "ťava".encode("cp1250"), ":2: the line is not UTF-8.*encoding"),
         ("p.jsonl", b'{"prompt": "a"}\n{"prompt": "\xe9"}', ":2: the line is not UTF-8"),
-        ("p.jsonl", '{"prompt": "a"}'.encode("utf-16-le"), ":1: the line holds NUL bytes"),
+        ("p.jsonl", '{"prompt": "a"}\n\0\0', ":2: the line holds NUL bytes"),
         ("p.jsonl", '{"prompt": "a"}\n{"prompt": "b"', ":2: not valid JSON: the row is cut short"),
         ("p.jsonl", '{"prompt": "a", "prompt": "b"}', ":1: the key 'prompt' is given twice"),
         ("p.jsonl", '{"a": ' + "[" * 100_000, ":1: the row is nested too deeply"),
@@ -240,9 +336,8 @@ def test_a_named_encoding(read):
 
 def test_text_is_never_taken_for_another_encoding(read):
     rng = random.Random(0)
-    western = "aeno ñéÃ©½×€“"
-    for encoding in ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-32"] * 20:
-        letters = western if encoding == "cp1252" else western + "Łж語🙂\x1b\x85\u2028"
+    letters = "aeno ñéÃ©½×€“Łж語🙂\x1b\x85\u2028"
+    for encoding in ["utf-8", "utf-8-sig", "utf-16", "utf-32"] * 20:
         rows = [("señor " + "".join(rng.choices(letters, k=rng.choice([1, 9, 3000]))), "1")]
         assert pairs(read("p.csv", sheet(rows=rows).encode(encoding))) == rows
 
@@ -304,30 +399,70 @@ def test_template_columns_are_the_same_from_every_format(read):
     assert read("p.jsonl", [{"prompt": "a", "tools": ["saw"]}])[0].chat_template_kwargs == {}
 
 
-@pytest.mark.parametrize("name", ["p.jsonl", "p.parquet", "p.csv"])
-def test_a_large_file_is_spot_checked_and_read_lazily(read, monkeypatch, caplog, name):
-    def with_faults(*faults):
-        texts = [f"q{n}" + "!" * 99 * (n == 77) for n in range(300)]
-        chats = [
-            [{"role": "man" if n in faults else "user", "content": text}]
-            for n, text in enumerate(texts)
-        ]
-        if name == "p.csv":
-            return read(name, sheet(["prompt"], [[json.dumps(chat)] for chat in chats]))
-        return read(name, [{"prompt": chat} for chat in chats])
+GOOD = {"prompt": CHAT, "label": "4", "answer": None}
+ODD_ROWS = {
+    "no label": {**GOOD, "label": None},
+    "blank label": {**GOOD, "label": " "},
+    "no prompt": {**GOOD, "prompt": None},
+    "role": {**GOOD, "prompt": [CHAT[0], {"role": "man", "content": "a"}]},
+    "order": {**GOOD, "prompt": [CHAT[1], {"role": "assistant", "content": "a"}]},
+    "empty": {**GOOD, "prompt": [{**message, "content": ""} for message in CHAT]},
+    "two labels": {**GOOD, "answer": "5"},
+}
 
-    whole = with_faults()
+
+def as_file(name, rows):
+    if name != "p.csv":
+        return rows
+    cells = [[json.dumps(v) if isinstance(v, list) else v for v in row.values()] for row in rows]
+    return sheet(rows[0], cells)
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.parquet", "p.csv"])
+@pytest.mark.parametrize("odd", ODD_ROWS)
+def test_a_large_file_is_refused_as_a_small_one_is(read, monkeypatch, name, odd):
+    def refusal():
+        with pytest.raises(InputError) as error:
+            Task("regex", pattern=".").check(read(name, as_file(name, rows)))
+        return str(error.value)
+
+    # Rows that are longer, so that no spot check falls on the odd one.
+    rows = [{**GOOD, "prompt": [CHAT[0], {**CHAT[1], "content": "a" * 99}]}] * 300
+    rows[172] = ODD_ROWS[odd]
+    if odd == "two labels":
+        rows[0] = {**rows[0], "answer": "4"}
+    small = refusal()
     monkeypatch.setattr(prompt_file, "CHECKED_WHOLE", 200)
     monkeypatch.setattr(prompt_file, "_SPOT_CHECKS", 3)
-    lazy = pickle.loads(pickle.dumps(with_faults()))
-    assert (list(lazy), lazy[-1], lazy[5:8]) == (whole, whole[-1], whole[5:8])
-    assert "of its 300 rows are checked now" in caplog.text
-    for first_last_or_longest in 0, 299, 77:
-        with pytest.raises(InputError, match="the role 'man'"):
-            with_faults(first_last_or_longest)
-    unchecked = with_faults(42)
-    with pytest.raises(InputError, match=f"^{whole[42].source}: .*the role 'man'"):
-        unchecked[42]
+    monkeypatch.setattr(shapes, "_BATCH", 100)
+    assert refusal() == small
+
+
+@pytest.mark.parametrize(
+    "odd",
+    ['"label": [1]', '"label": "1", "label": "2"', '"label": "1",', '"a": ' + "[" * 10**6],
+    ids=["type", "key twice", "not JSON", "nested"],
+)
+def test_a_large_file_that_arrow_cannot_read_is_checked_too(read, monkeypatch, odd):
+    lines = [json.dumps({"prompt": "a" * 99, "label": "1"})] * 300
+    lines[172] = '{"prompt": "a", ' + odd + "}"
+    monkeypatch.setattr(prompt_file, "CHECKED_WHOLE", 200)
+    monkeypatch.setattr(prompt_file, "_SPOT_CHECKS", 3)
+    with pytest.raises(InputError, match=r"^p\.jsonl:173: "):
+        Task().check(read("p.jsonl", "\n".join(lines)))
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.parquet", "p.csv"])
+def test_a_large_file_is_decoded_only_where_it_must_be(read, monkeypatch, name):
+    rows = [{"prompt": f"q{n}", "label": str(n)} for n in range(100_001)]
+    decoded, shape = [], shapes._shape
+    monkeypatch.setattr(shapes, "_shape", lambda *given: decoded.append(1) or shape(*given))
+    prompts = pickle.loads(pickle.dumps(read(name, as_file(name, rows))))
+    assert (len(to_check(prompts)) <= 1001, len(decoded) < 100) == (True, True)
+    assert pairs([prompts[-1], *prompts[5:7]]) == [(f"q{n}", str(n)) for n in (100_000, 5, 6)]
+    rows[501]["label"] = None
+    with pytest.raises(InputError, match=r"50[23]: this prompt has no label"):
+        Task("regex", pattern=".").check(read(name, as_file(name, rows)))
 
 
 def test_text_files_load_no_heavy_library(tmp_path):

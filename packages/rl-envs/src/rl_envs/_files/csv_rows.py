@@ -1,9 +1,15 @@
-"""Rows of a CSV file as spreadsheets save it. Every cell stays text."""
+"""Rows of a CSV file as spreadsheets save it. Every cell stays text.
+
+`csv` splits the cells. Its `Sniffer` cannot find a header under a title, and prose misleads its
+guess at the delimiter, so both are found by looking for a column whose name we know.
+"""
 
 import csv
 from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
 
 from rl_envs._errors import InputError, listed, shown
 from rl_envs._files import reading
@@ -29,9 +35,9 @@ class CsvRows(Rows):
     def __init__(
         self, name: str, lines: Sequence[str], required: Collection[str], likely: Collection[str]
     ) -> None:
-        self._name, self._lines = name, array("q")
+        self._name = name
+        self._lines = array("q")
         self._cells: list[tuple[str, ...]] = []
-        self._sizes: list[int] = []
         previous_limit = csv.field_size_limit(reading.MAX_ROW_SIZE)
         try:
             self._header = _find_header(name, lines, required, likely)
@@ -51,7 +57,13 @@ class CsvRows(Rows):
         return f"{self._name}:{self._lines[index]}", values
 
     def sizes(self) -> list[int]:
-        return self._sizes
+        return [sum(map(len, cells)) for cells in self._cells]
+
+    def in_arrow(self, start: int, stop: int) -> Any:
+        import pyarrow
+
+        columns = zip_longest(*self._cells[start:stop], fillvalue="")
+        return pyarrow.table({str(at): column for at, column in enumerate(columns)})
 
     def _read(self, lines: Sequence[str]) -> None:
         """Keep the cells of each row that is neither blank nor the header again."""
@@ -69,7 +81,6 @@ class CsvRows(Rows):
                 if text.strip() and list(map(str.strip, cells)) != header.cells:
                     self._cells.append(tuple(cells))
                     self._lines.append(line)
-                    self._sizes.append(len(text))
                 line = first_line + reader.line_num
         except csv.Error as error:
             if "field limit" in str(error):
@@ -80,7 +91,8 @@ class CsvRows(Rows):
             ) from None
 
     def _check_widths(self) -> None:
-        columns, delimiter = self._header.cells, self._header.delimiter
+        columns = self._header.cells
+        delimiter = self._header.delimiter
         named_width = max(position for position, column in enumerate(columns, 1) if column)
         # Spare empty cells are harmless on every row. On some, they betray a cell that was split.
         width = max(len(columns), min(map(len, self._cells), default=0))
@@ -108,19 +120,22 @@ def _find_header(
     name: str, lines: Sequence[str], required: Collection[str], likely: Collection[str]
 ) -> _Header:
     found = []
+    widest = dict.fromkeys(_DELIMITERS, 0)  # The most cells on any line so far.
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
-        if len(line) > _LONGEST_HEADER:
-            continue
-        for delimiter in _DELIMITERS:
+        for delimiter in _DELIMITERS if len(line) <= _LONGEST_HEADER else ():
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if any(canonical(cell) in required for cell in cells):
+            names = [canonical(cell) for cell in cells if cell.strip()]
+            # Under a line as wide as itself, this may be a row whose cell happens to be `question`.
+            is_header = len(names) > widest[delimiter] or any(name in likely for name in names)
+            if is_header and any(name in required for name in names):
                 found.append(_Header(index, delimiter, [cell.strip() for cell in cells]))
+            widest[delimiter] = max(widest[delimiter], len(names))
     if not found:
         first = next((line.strip() for line in lines if line.strip()), "")
         raise InputError(
             f"{name}:1: no header in the first {_HEADER_WITHIN} lines names a prompt column "
-            f"({listed(required)}); the file starts with {shown(first)}. Add a header, or set "
-            "prompt_key"
+            f"({listed(required)}); the file starts with {shown(first)}. Add a header, remove "
+            "any title above it, or set prompt_key"
         )
 
     def likeness(header: _Header) -> tuple[bool, bool]:

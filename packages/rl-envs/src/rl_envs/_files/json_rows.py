@@ -1,4 +1,8 @@
-"""Rows of JSON: one object a line, or else an array or a series of indented objects."""
+"""Rows of JSON: one object a line, or else an array or a series of indented objects.
+
+`json` parses every row. Arrow's reader cannot: it gives no line for a row, and wants one type for
+a column, so it refuses labels that are sometimes numbers and sometimes text.
+"""
 
 import json
 import re
@@ -11,6 +15,7 @@ from rl_envs._errors import InputError, shown
 from rl_envs._files import reading
 from rl_envs._files.rows import Row, Rows
 
+_MOST_BRACKETS = 500
 _NEXT_ROW = re.compile(r"[^\s,]")
 
 
@@ -29,7 +34,8 @@ class JsonRows(Rows):
     """The objects in a file's lines. Each is kept as its text."""
 
     def __init__(self, name: str, lines: Sequence[str]) -> None:
-        self._name, self._lines = name, array("q")
+        self._name = name
+        self._lines = array("q")
         self._texts: list[str] = []
         for number, line in enumerate(lines, 1):
             if line[:1] == "{" and line[-1] == "}" and '}{"' not in line:  # As nearly all are.
@@ -66,16 +72,35 @@ class JsonRows(Rows):
     def sizes(self) -> list[int]:
         return list(map(len, self._texts))
 
+    def in_arrow(self, start: int, stop: int) -> Any:
+        import pyarrow.json
+
+        data = "\n".join(self._texts[start:stop]).encode()
+        options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) % 2**31)
+        # Arrow's parser recurses, so a row of many thousand brackets would crash the process.
+        long_rows = (text for text in self._texts[start:stop] if len(text) > _MOST_BRACKETS)
+        if any(text.count("[") + text.count("{") > _MOST_BRACKETS for text in long_rows):
+            return None
+        try:
+            table = pyarrow.json.read_json(pyarrow.BufferReader(data), options)
+        except pyarrow.ArrowException:
+            return None
+        return table if len(table) == stop - start and table.num_columns else None
+
 
 def _objects(name: str, first_line: int, text: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
     """The objects in a text, each after the line on which it starts and its own text."""
-    line, start, position, in_array = first_line, 0, 0, False
+    line = first_line
+    start = position = 0
+    in_array = False
     while found := _NEXT_ROW.search(text, position):
         position = found.start()
         if text[position] == ("]" if in_array else "["):
-            position, in_array = position + 1, not in_array
+            position += 1
+            in_array = not in_array
             continue
-        line, start = line + text.count("\n", start, position), position
+        line += text.count("\n", start, position)
+        start = position
         try:
             value, position = _DECODER.raw_decode(text, position)
         except json.JSONDecodeError as error:

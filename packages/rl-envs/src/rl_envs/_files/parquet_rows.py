@@ -12,13 +12,17 @@ _BATCH = 256
 
 
 class ParquetRows(Rows):
-    """The rows of a Parquet file, kept as Arrow's columns."""
+    """The rows of a Parquet file, kept as Arrow's columns.
 
-    def __init__(self, file: reading.UserFile) -> None:
+    With `as_typed`, a float32 is the shortest decimal that gives it: 0.1, not 0.10000000149.
+    """
+
+    def __init__(self, file: reading.UserFile, *, as_typed: bool = False) -> None:
         import pyarrow
         import pyarrow.parquet
 
-        self._name, self._count, size = file.name, 0, 0
+        self._name = file.name
+        self._count = size = 0
         batches = []
         try:
             stored = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(file.data))
@@ -39,6 +43,13 @@ class ParquetRows(Rows):
             self._table = pyarrow.Table.from_batches(batches, stored.schema_arrow)
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise InputError(f"{file.name}: cannot read it as Parquet: {error}") from None
+        # Arrow calls float64 "double", so this finds only the shorter kinds.
+        self._short_floats = [f for f in self._table.schema if as_typed and "float" in str(f.type)]
+
+    def _row(self, index: int, values: dict[str, Any]) -> Row:
+        for column in self._short_floats:
+            values[column.name] = _as_typed(values[column.name], column.type)
+        return self._source(index), values
 
     def _source(self, index: int) -> str:
         return f"{self._name}:row {index + 1}"
@@ -47,15 +58,32 @@ class ParquetRows(Rows):
         return self._count
 
     def __getitem__(self, index: int) -> Row:
-        return self._source(index), self._table.slice(index, 1).to_pylist()[0]
+        return self._row(index, self._table.slice(index, 1).to_pylist()[0])
 
     def __iter__(self) -> Iterator[Row]:
         values = (row for batch in self._table.to_batches() for row in batch.to_pylist())
-        return ((self._source(index), row) for index, row in enumerate(values))
+        return (self._row(index, row) for index, row in enumerate(values))
 
     def sizes(self) -> list[int]:
         batches = self._table.to_batches()
         return [size for batch in batches for size in _sizes(batch.to_struct_array()).tolist()]
+
+    def in_arrow(self, start: int, stop: int) -> Any:
+        return self._table.slice(start, stop - start)
+
+
+def _as_typed(value: Any, kind: Any) -> Any:
+    from pyarrow import types
+
+    if value is None:
+        return None
+    if types.is_floating(kind):
+        return float(str(kind.to_pandas_dtype()(value)))  # NumPy prints the shortest decimal.
+    if types.is_struct(kind):
+        return {field.name: _as_typed(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and not types.is_map(kind):
+        return [_as_typed(item, kind.value_type) for item in value]
+    return value
 
 
 def _sizes(values: Any) -> Any:
@@ -63,7 +91,8 @@ def _sizes(values: Any) -> Any:
     import numpy
     from pyarrow import compute, types
 
-    kind, none = values.type, numpy.zeros(len(values), numpy.int64)
+    kind = values.type
+    none = numpy.zeros(len(values), numpy.int64)
     if types.is_string(kind) or types.is_large_string(kind):
         return compute.binary_length(values).fill_null(0).to_numpy()
     if types.is_struct(kind):

@@ -2,8 +2,7 @@
 
 import gzip
 import io
-import logging
-import math
+import json
 import os
 import zlib
 from dataclasses import dataclass, field
@@ -17,9 +16,6 @@ MAX_FILE_SIZE = 8 * 2**30
 MAX_PACKING, PACKING_FREE_SIZE = 100, 2**30
 
 _BLOCK = 2**24
-_UNICODE = ("utf_8", "utf_16", "utf_32")
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,9 +26,9 @@ class UserFile:
     format: Literal["text", "parquet", "torch"]
     data: bytes = field(repr=False)
 
-    def lines(self, encoding: str | None = None, *, or_windows: bool = False) -> list[str]:
-        """Every line, without its ending. `or_windows` also accepts Excel's Windows-1252."""
-        text = self._text(encoding, (*_UNICODE, "cp1252") if or_windows else _UNICODE)
+    def lines(self, encoding: str | None = None, *, advice: str = "save it as UTF-8") -> list[str]:
+        """Every line, without its ending. `advice` is for a file in another encoding."""
+        text = self._text(encoding, advice)
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         if (at := text.find("\0")) >= 0:
@@ -49,36 +45,17 @@ class UserFile:
             raise row_too_large(f"{self.name}:{number}")
         return lines
 
-    def _text(self, encoding: str | None, usual: tuple[str, ...]) -> str:
-        if encoding is not None:
-            return self._text_in(encoding)
-        from charset_normalizer import from_bytes
-
-        # With no threshold, the library keeps each listed encoding in which the bytes are valid.
-        valid = from_bytes(
-            self.data, cp_isolation=list(usual), threshold=math.inf, preemptive_behaviour=False
-        )
-        match = min(valid, key=lambda match: usual.index(match.encoding), default=None)
-        if match is None:
-            return self._text_in("UTF-8")  # Only to name the line at fault.
-        if match.encoding not in _UNICODE:
-            lines = enumerate(str(match).split("\n"), 1)
-            number, line = next(((n, line) for n, line in lines if not line.isascii()), (1, ""))
-            _log.warning(
-                "%s:%d: not UTF-8, so read as Windows-1252: %s. If that looks wrong, save the "
-                "file as CSV (UTF-8), or set `encoding`.",
-                *(self.name, number, shown(line.strip())),
-            )
-        return str(match)
-
-    def _text_in(self, encoding: str) -> str:
+    def _text(self, encoding: str | None, advice: str) -> str:
         try:
-            return self.data.decode(encoding)
+            # UTF-8, unless the first bytes announce UTF-16 or UTF-32. No code page is guessed,
+            # since the same bytes are valid text in many.
+            return self.data.decode(encoding or json.detect_encoding(self.data))
         except UnicodeDecodeError as error:
-            number = self.data.count(b"\n", 0, error.start) + 1
+            before = error.object[: error.start].decode(encoding or error.encoding, "replace")
+            number = 1 + before.count("\n") + before.count("\r") - before.count("\r\n")
             raise InputError(
-                f"{self.name}:{number}: the line is not {encoding}, or the file is damaged; save "
-                "it as UTF-8, or name its encoding with `encoding`"
+                f"{self.name}:{number}: the line is not {encoding or error.encoding.upper()}, or "
+                f"the file is damaged; {advice}"
             ) from None
         except (LookupError, ValueError):
             raise InputError(

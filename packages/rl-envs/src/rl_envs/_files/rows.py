@@ -21,5 +21,9 @@ class Rows(ABC):
     def sizes(self) -> Sequence[int]:
         """Roughly how much text each row holds."""
 
+    @abstractmethod
+    def in_arrow(self, start: int, stop: int) -> Any:
+        """These rows as an Arrow table, or `None` if they do not fit one."""
+
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))

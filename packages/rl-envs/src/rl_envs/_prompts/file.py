@@ -1,7 +1,6 @@
 """A file of prompts: which reader it needs, and which of its columns are used."""
 
 import heapq
-import logging
 import os
 from collections.abc import Sequence
 from itertools import chain
@@ -14,31 +13,38 @@ from rl_envs._files.json_rows import JsonRows
 from rl_envs._files.parquet_rows import ParquetRows
 from rl_envs._files.reading import UserFile, read_file
 from rl_envs._files.rows import Row, Rows
-from rl_envs._prompts.prompt import ABSENT, Columns, Prompt, value_at
+from rl_envs._files.shapes import first_of_each_shape
+from rl_envs._prompts.layouts import ABSENT, Columns, value_at
+from rl_envs._prompts.prompt import Prompt
 
 CHECKED_WHOLE = 100_000
-_SPOT_CHECKS = 500  # Of each kind: the first rows, the last, the longest, and some evenly spread.
+_SPOT_CHECKS = 500  # Of the longest rows, and of some evenly spread, beside one of each shape.
 
 _Tiers = Sequence[Sequence[str]]
 
 # The first tier that a file has is used. Within a tier no name outranks another, so two that
-# differ are refused: Alpaca's `input`, for one, is only half of its prompt.
-_PROMPT_TIERS = (("prompt", "input", "messages", "instruction"), ("question", "problem", "query"))
+# differ are refused.
+_QUESTIONS = ("question", "problem", "query")
+_PROMPT_TIERS = (("prompt", "messages", "conversations", "instruction", "input"), _QUESTIONS)
 _LABEL_TIERS = (
     ("reward_model.ground_truth",),
     ("label", "answer", "ground_truth"),
     ("expected_answer", "correct_answer", "final_answer"),
     ("solution", "target", "expected"),
 )
-
-_log = logging.getLogger(__name__)
+_ENCODING_ADVICE = (
+    "save it as UTF-8, or name its encoding with data.encoding (read_prompts' `encoding`), such "
+    'as "cp1252" for Western Windows'
+)
 
 
 class LazyPrompts(Sequence[Prompt]):
     """The prompts of a large file. Each is decoded and checked when it is asked for."""
 
     def __init__(self, rows: Rows, columns: Columns, spot_checked: list[Prompt]) -> None:
-        self._rows, self._columns, self.spot_checked = rows, columns, spot_checked
+        self._rows = rows
+        self._columns = columns
+        self.spot_checked = spot_checked
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -51,7 +57,7 @@ class LazyPrompts(Sequence[Prompt]):
 
 
 def to_check(prompts: Sequence[Prompt]) -> Sequence[Prompt]:
-    """The prompts that a check before training looks at: all, unless the file is large."""
+    """The prompts that a check before training looks at. Of a large file, one of each shape."""
     return prompts.spot_checked if isinstance(prompts, LazyPrompts) else prompts
 
 
@@ -67,8 +73,8 @@ def read_prompts(
 
     The keys name the columns where the usual names do not; `a.b` reaches into a nested one.
     With `whole`, a conversation keeps the assistant's last turn, as supervised training needs.
-    Raises `InputError` with the file, line and cause of the first fault. Past 100,000 rows, about
-    2,000 are checked now and the others when they are used.
+    Raises `InputError` with the file, line and cause of the first fault. Past 100,000 rows, a
+    row is decoded only when it is used, or to check it for all the rows of its shape.
     """
     prompt_tiers = _PROMPT_TIERS if prompt_key is None else ((prompt_key,),)
     label_tiers = _LABEL_TIERS if label_key is None else ((label_key,),)
@@ -79,7 +85,16 @@ def read_prompts(
     if not seen:
         raise InputError(f"{file.name}: there are no prompts in the file")
 
-    columns = Columns(_present(seen, prompt_tiers), _present(seen, label_tiers), kind, whole)
+    prompt_keys = _present(seen, prompt_tiers)
+    is_alpaca = prompt_key is None and "instruction" in prompt_keys
+    columns = Columns(
+        prompt_keys,
+        _present(seen, (*label_tiers, ("output",)) if is_alpaca and not label_key else label_tiers),
+        question_keys=[] if prompt_key else _present(seen, [_QUESTIONS]),
+        is_alpaca=is_alpaca,
+        format=kind,
+        whole=whole,
+    )
     if not columns.prompt_keys:
         raise _no_column(seen[0], "prompt", prompt_key)
     if not columns.label_keys and label_key is not None:
@@ -87,10 +102,9 @@ def read_prompts(
     prompts = [columns.prompt(row) for row in seen]
     if not is_large:
         return prompts
-    _log.warning(
-        f"{file.name}: {len(seen):,} of its {len(rows):,} rows are checked now, the longest among "
-        "them, and the others as they are used"
-    )
+    if columns.may_disagree(prompts[0]):  # That depends on a row's words, and not on its shape.
+        for row in rows:
+            columns.prompt(row)
     return LazyPrompts(rows, columns, prompts)
 
 
@@ -98,24 +112,25 @@ def _rows(
     file: UserFile, encoding: str | None, prompt_tiers: _Tiers, label_tiers: _Tiers
 ) -> tuple[Rows, Literal["json", "csv", "parquet"]]:
     if file.format == "parquet":
-        return ParquetRows(file), "parquet"
+        return ParquetRows(file, as_typed=True), "parquet"
     if file.format != "text":
         raise InputError(f"{file.name}: prompts must be in JSON Lines, Parquet or CSV")
     suffix = os.path.splitext(file.name.lower().removesuffix(".gz"))[1]
-    is_json, is_csv = suffix in (".jsonl", ".json", ".ndjson"), suffix in (".csv", ".tsv")
-    lines = file.lines(encoding, or_windows=not is_json)
+    is_json = suffix in (".jsonl", ".json", ".ndjson")
+    is_csv = suffix in (".csv", ".tsv")
+    lines = file.lines(encoding, advice=_ENCODING_ADVICE)
     first = next(filter(None, map(str.strip, lines)), "")
     if is_json or not first or (not is_csv and first.startswith(("{", "["))):
         return JsonRows(file.name, lines), "json"
     prompt_columns = [canonical(key) for key in chain(*prompt_tiers)]
-    label_columns = [canonical(key) for key in chain(*label_tiers)]
+    label_columns = [canonical(key) for key in chain(*label_tiers, ["output"])]
     return CsvRows(file.name, lines, prompt_columns, label_columns), "csv"
 
 
 def _spots(rows: Rows) -> list[int]:
-    every, count = range(len(rows)), _SPOT_CHECKS
-    longest = heapq.nlargest(count, every, key=rows.sizes().__getitem__)
-    return sorted({*every[:count], *every[-count:], *every[:: len(every) // count], *longest})
+    every = range(len(rows))
+    longest = heapq.nlargest(_SPOT_CHECKS, every, key=rows.sizes().__getitem__)
+    return sorted({*first_of_each_shape(rows), *every[:: len(every) // _SPOT_CHECKS], *longest})
 
 
 def _present(rows: Sequence[Row], tiers: _Tiers) -> list[str]:
