@@ -40,7 +40,7 @@ def _shape(value: Any, name: str = "") -> Hashable:
     if canonical(name) in _BY_VALUE:
         return repr(value)
     if not isinstance(value, str):
-        return type(value), value != value  # NaN is how data frames write a gap.
+        return type(value).__name__, value != value  # NaN is how data frames write a gap.
     if re.match(_JSON_START, value):
         with suppress(ValueError):
             return "JSON", _shape(json.loads(value))
