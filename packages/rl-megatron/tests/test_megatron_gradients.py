@@ -18,7 +18,7 @@ def negated(tokens):
 
 def three_passes(config):
     learner, samples = Learner(config), make_samples()
-    arithmetic, calls = network_of(learner).math, mock.Mock()
+    arithmetic, calls = network_of(learner).arithmetic, mock.Mock()
     for name in ("add_outer", "reduce"):
         getattr(calls, name).side_effect = getattr(arithmetic, name)
         setattr(arithmetic, name, getattr(calls, name))

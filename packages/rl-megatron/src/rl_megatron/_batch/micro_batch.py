@@ -18,6 +18,7 @@ from rl_megatron._batch.trained_rows import TrainedRows
 from rl_megatron._config import TrainerConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.ranks import Ranks
+from rl_megatron._families.blocks.base import KVPages
 from rl_ppo_fused import KeptIds
 
 
@@ -51,7 +52,8 @@ class MicroBatch:
         ranks: Ranks,
     ) -> None:
         samples: list[Sample] = [batch[index] for index in indices]
-        self._cp, self._device = ranks.cp, ranks.device
+        self._cp = ranks.cp
+        self._device = ranks.device
         self._exact_chunk = config.exact_chunk if config.exact else None
         sizes = [len(forest.tokens) for forest in forests]
         starts = np.cumsum([0, *sizes])
@@ -115,9 +117,11 @@ class MicroBatch:
             spans = itertools.pairwise(np.searchsorted(scorers[here], edges).tolist())
             self.trained_bounds = [*(at for span in spans for at in range(*span, chunk)), len(here)]
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    def attend(self, pages: KVPages, q: Tensor, k: Tensor, v: Tensor, scale: Any) -> Tensor:
         """Each token's attention to its ancestors, across CP ranks."""
-        return attention(q, k, v, self._packing, exact_chunk=self._exact_chunk, **options)
+        return attention(
+            q, k, v, self._packing, exact_chunk=self._exact_chunk, window=pages.window, scale=scale
+        )
 
     @functools.cached_property
     def uses(self) -> Tensor:

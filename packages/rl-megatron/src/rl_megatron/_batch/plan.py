@@ -19,24 +19,15 @@ class Plan(NamedTuple):
 
 def plan_batch(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> Plan:
     """This rank's share of the trained samples. A policy and its critic get the same one."""
-    cost = rl_dpsched.CostModel(
-        hidden_size=spec.width,
-        num_layers=spec.layers,
-        num_heads=spec.heads,
-        ffn_hidden_size=spec.top_k * spec.expert_width or spec.mlp_width,
-        vocab_size=spec.vocab_size,
-        num_query_groups=spec.kv_heads,
-        head_dim=spec.head_dim,
-    )
-    if (cost, config) not in samples.plans:
-        samples.plans[cost, config] = _plan(samples, cost, config, ranks)
-    return samples.plans[cost, config]
+    key = (spec.cost, spec.vocab_size), config
+    if key not in samples.plans:
+        samples.plans[key] = _plan(samples, spec, config, ranks)
+    return samples.plans[key]
 
 
-def _plan(
-    samples: TokenBatch, cost: rl_dpsched.CostModel, config: TrainerConfig, ranks: Ranks
-) -> Plan:
-    layout, trees = config.layout, find_trees(samples, config)
+def _plan(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> Plan:
+    layout = config.layout
+    trees = find_trees(samples, config)
     limits = rl_dpsched.Layout(
         dp=layout.dp,
         cp=layout.cp,
@@ -51,7 +42,7 @@ def _plan(
         indices = [[samples.trained[at] for at in itertools.chain(*some)] for some in mine]
         whole = samples.with_held(list(itertools.chain(*indices)))
         return [
-            MicroBatch(whole, chosen, list(map(trees.forest, some)), cost.vocab_size, config, ranks)
+            MicroBatch(whole, chosen, list(map(trees.forest, some)), spec.vocab_size, config, ranks)
             for chosen, some in zip(indices, mine, strict=True)
         ]
 
@@ -60,10 +51,10 @@ def _plan(
     if config.exact:
         fixed = exact_sequences(trees, config)
         sizes = list(map(int, trees.costs(fixed)))
-        (step,) = rl_dpsched.plan(sizes, limits, cost=trees.costs(fixed, cost)).steps
+        (step,) = rl_dpsched.plan(sizes, limits, cost=trees.costs(fixed, spec.cost)).steps
         mine = [[fixed[at] for at in some] for some in step.ranks[ranks.dp.rank()]]
     else:
-        (step,) = rl_dpsched.plan(trees, limits, cost=cost).steps
+        (step,) = rl_dpsched.plan(trees, limits, cost=spec.cost).steps
         mine = [trees.cut(None, some) for some in step.ranks[ranks.dp.rank()]]
     saved = 1 - step.tokens / int(samples.lengths.total_lengths[samples.trained].sum())
     return Plan(build(mine), {"balance": step.balance, "tokens_saved": saved})

@@ -126,7 +126,10 @@ def _layouts(work: Workload, devices: int) -> Iterator[list[Layout]]:
     """For each way to split the devices, its ways to save memory, from the fastest on."""
     own, spec = work.config.layout, work.policy
     sizes = [size for size in range(1, devices + 1) if devices % size == 0]
-    tps, pps = ([size for size in sizes if size <= most] for most in (spec.heads, spec.layers))
+    tps, pps = (
+        [size for size in sizes if size <= most]
+        for most in (max(spec.tp_sizes, default=1), spec.layers)
+    )
     # CP pays only once a rank's part of a sample is still long.
     cps = [size for size in sizes if size <= max(2, own.cp, work.sample_tokens // 512)]
     eps = [size for size in sizes if max(1, spec.experts) % size == 0]

@@ -4,11 +4,12 @@ import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import get_args
 
 from rl_megatron._config import Layout, RunConfig
+from rl_megatron._families.blocks.base import KVPages, Sharding, WeightSpec, declared
 from rl_megatron._families.layouts import stage_layers
 from rl_megatron._families.spec import SHARD_BYTES, ModelSpec
-from rl_megatron._families.tensors import TensorSpec
 
 _MIB = 1 << 20
 _CPU_RUNTIME = 600 * _MIB  # Python, torch, Megatron and the kernels, as measured
@@ -105,19 +106,17 @@ class Footprint:
 
     def _model_files(self, layout: Layout) -> float:
         """The ranks share out the files of `hf/` whole."""
-        total = self._size * self._policy.total
+        total = (4 if self._work.config.lora.is_on else self._size) * self._policy.total
         return min(total, math.ceil(total / SHARD_BYTES / layout.world_size) * SHARD_BYTES)
 
     def _activations(self, layout: Layout, stage: int) -> float:
-        spec, (count, tokens) = self._work.policy, self._work.micro_batches(layout)
-        layers, queries = self._policy.layers(layout, stage), spec.heads * spec.head_dim
-        keys = max(spec.kv_heads, layout.tp) * spec.head_dim
-        # What a layer keeps of each token for the backward pass, over all TP ranks.
-        common = 4 * spec.width + 3 * queries + 3 * keys
-        mixture = spec.top_k * 2 * (spec.width + spec.expert_width) + 2 * spec.experts
-        kept = [
-            common + (mixture if at in spec.expert_layers else 2 * spec.mlp_width) for at in layers
-        ]
+        spec = self._work.policy
+        count, tokens = self._work.micro_batches(layout)
+        layers = self._policy.layers(layout, stage)
+        by_layer = self._policy.activations(layout.tp)
+        kept = [by_layer[at] for at in layers]
+        # CP gathers one layer's keys and values at a time.
+        keys = max((max(x.kv_heads, layout.tp) * x.head_dim for x in spec.pages), default=0)
         # A stage holds a micro-batch until its gradient has come back from the last.
         waiting = layout.pp - stage + (layout.pp - 1 - stage) / layout.vpp * (layout.vpp > 1)
         saved = min(count, waiting) * (len(kept) * spec.width if layout.recompute else sum(kept))
@@ -135,11 +134,12 @@ class Footprint:
 
     def _cache(self, layout: Layout, stage: int) -> float:
         """On a GPU the least that will do, since the cache takes whatever room is free."""
-        work, spec, sampling = self._work, self._work.policy, self._work.config.sampling
+        work = self._work
+        sampling = work.config.sampling
         if sampling.uses_servers or work.config.algorithm.name == "sft":
             return 0
-        heads, layers = max(1, spec.kv_heads // layout.tp), len(self._policy.layers(layout, stage))
-        token = 2 * self._size * layers * heads * spec.head_dim
+        pages = (x for at in self._policy.layers(layout, stage) for x in self._policy.pages[at])
+        token = 2 * self._size * sum(max(1, x.kv_heads // layout.tp) * x.head_dim for x in pages)
         if not work.on_cpu:
             return (sampling.cache_gib or 0) * 2**30 or token * work.sample_tokens
         prompts = math.ceil(sampling.prompts_per_step / (layout.dp * layout.cp))
@@ -154,7 +154,7 @@ class _Count:
 
 
 @dataclass(frozen=True)
-class _Held:
+class _StageCounts:
     model: _Count
     adapter: _Count
 
@@ -169,17 +169,29 @@ class _Elements:
         # The search asks for the same stages thousands of times.
         self._layers: dict[tuple[int, ...], list[int]] = {}
         self._sums: dict[tuple[int, ...], list[list[int]]] = {}
-        factors: dict[TensorSpec, tuple[int | str, str]] = {}
-        for (part, layer), tensor in spec.tensors.items():
-            is_whole = len(tensor.shape) == 1 or part == "router"
-            cut = "ep" if len(tensor.shape) == 3 else "none" if is_whole else "tp"
-            key = part if layer is None else layer, cut
-            self._model[key] += math.prod(tensor.shape)
-            if spec.adapter is not None and tensor.module in spec.adapter.modules:
-                factors |= dict.fromkeys(spec.adapter.factors(tensor), key)
-        for factor, key in factors.items():  # the parts of a fused module share one
-            self._adapter[key] += math.prod(factor.shape)
+        self._activations: dict[int, list[int]] = {}
+        model = spec.model
+        self.pages = [declared(layer, KVPages) for layer in model.layers]
+        places: dict[WeightSpec, int | str] = {model.output: "output"}
+        for place, block in (
+            ("input", model.input),
+            *enumerate(model.layers),
+            ("head", model.head),
+        ):
+            places |= dict.fromkeys(declared(block, WeightSpec), place)
+        factors = {}  # by name, since the parts of a fused module share one
+        for weight, tensor in spec.tensors.items():
+            self._model[places[weight], weight.sharding] += math.prod(weight.shape)
+            factors |= {x.name: (places[weight], x.weight) for x in spec.factors(tensor)}
+        for place, factor in factors.values():
+            self._adapter[place, factor.sharding] += math.prod(factor.shape)
         self.total = self._model.total()
+
+    def activations(self, tp: int) -> list[int]:
+        """What each layer keeps of a token for the backward pass, over all TP ranks."""
+        if tp not in self._activations:
+            self._activations[tp] = [layer.activations(tp) for layer in self._spec.model.layers]
+        return self._activations[tp]
 
     def layers(self, layout: Layout, stage: int) -> list[int]:
         if (key := (layout.pp, layout.vpp, stage)) not in self._layers:
@@ -187,18 +199,22 @@ class _Elements:
             self._layers[key] = [layer for some in stages for layer in some]
         return self._layers[key]
 
-    def held(self, layout: Layout, stage: int, *, has_head: bool) -> _Held:
+    def held(self, layout: Layout, stage: int, *, has_head: bool) -> _StageCounts:
         if (key := (layout.pp, layout.vpp, stage, has_head)) not in self._sums:
-            places: set[int | str] = {*self.layers(layout, stage), *["embedding"] * (stage == 0)}
+            places: set[int | str] = {*self.layers(layout, stage), *["input"] * (stage == 0)}
             if stage == layout.pp - 1:
-                places |= {"final_norm", *["embedding" if self._spec.tied else "output"] * has_head}
+                places |= {
+                    "head",
+                    *["input" if self._spec.model.head.tied else "output"] * has_head,
+                }
             self._sums[key] = [
-                [sum(elements[at, cut] for at in places) for cut in ("none", "tp", "ep")]
+                [sum(elements[at, sharding] for at in places) for sharding in get_args(Sharding)]
                 for elements in (self._model, self._adapter)
             ]
 
-        def count(uncut: int, by_tp: int, by_ep: int) -> _Count:
-            dense, replicas = uncut + by_tp / layout.tp, layout.dp * layout.cp
+        def count(replicated: int, column: int, row: int, by_ep: int) -> _Count:
+            dense = replicated + (column + row) / layout.tp
+            replicas = layout.dp * layout.cp
             return _Count(dense + by_ep / layout.ep, (dense + by_ep / layout.tp) / replicas)
 
-        return _Held(*itertools.starmap(count, self._sums[key]))
+        return _StageCounts(*itertools.starmap(count, self._sums[key]))

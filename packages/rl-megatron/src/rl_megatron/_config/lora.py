@@ -13,7 +13,8 @@ class Lora(Section):
 
     Attributes:
         alpha: An adapter's output is scaled by `alpha / rank`. By default, twice the rank.
-        targets: Projections under their last name in the model, such as `q_proj`. By default, all.
+        targets: Projections under their last name in the model, such as `q_proj`. By default, all
+            but a mixture's router.
         adapter: A PEFT adapter's folder to start from, which brings the other three settings.
     """
 

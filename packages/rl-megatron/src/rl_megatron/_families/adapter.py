@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from rl_megatron._config import Lora
 from rl_megatron._errors import InputError, listed, shown, suggestion
 from rl_megatron._families.hf_config import read_json
 from rl_megatron._families.spec import ModelSpec
-from rl_megatron._families.tensors import AdapterSpec, TensorSpec
+from rl_megatron._families.tensors import AdapterSpec, ModuleAdapter, TensorSpec
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Options of PEFT's that we do not compute, each with the values that switch it off.
@@ -21,7 +22,7 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "bias": ("none",),
     # The others change the base model's weights, which an adapter's folder does not hold.
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
-    **dict.fromkeys(("alpha_pattern", "rank_pattern", "use_dora", "use_qalora", "lora_bias"), ()),
+    **dict.fromkeys(("use_dora", "use_qalora", "lora_bias"), ()),
     **dict.fromkeys(("fan_in_fan_out", "layer_replication", "alora_invocation_tokens"), ()),
     **dict.fromkeys(("modules_to_save", "trainable_token_indices", "arrow_config"), ()),
 }
@@ -34,8 +35,10 @@ def with_adapter(spec: ModelSpec, lora: Lora) -> ModelSpec:
         )
     if lora.rank is None:
         return spec
-    adapter = AdapterSpec(lora.rank, lora.alpha or 2.0 * lora.rank, _targeted(spec, lora.targets))
-    return dataclasses.replace(spec, adapter=adapter)
+    alpha = lora.alpha or 2.0 * lora.rank
+    each = ModuleAdapter(lora.rank, alpha / lora.rank)
+    modules: dict[str | None, ModuleAdapter] = dict.fromkeys(_targeted(spec, lora.targets), each)
+    return dataclasses.replace(spec, adapter=AdapterSpec(lora.rank, alpha, modules))
 
 
 def modules_of(spec: ModelSpec) -> dict[str, list[TensorSpec]]:
@@ -52,19 +55,21 @@ def peft_prefixes(spec: ModelSpec, adapter: AdapterSpec) -> dict[str, str]:
     prefixes: dict[str, str] = {}
     for module, parts in reversed(modules_of(spec).items()):
         if module in adapter.modules:
-            prefixes[module] = _prefix(module, parts[0], prefixes)
+            prefixes[module] = _prefix(parts[0], prefixes)
     return prefixes
 
 
-def _prefix(module: str, part: TensorSpec, later: dict[str, str]) -> str:
-    """Experts are parameters of one module, which PEFT wraps once for each, in their order."""
-    prefix = f"base_model.model.{module.rpartition('.')[0] if len(part.shape) == 3 else module}"
+def _prefix(part: TensorSpec, later: dict[str, str]) -> str:
+    """The experts' matrices have one owner, which PEFT wraps once for each, in their order."""
+    prefix = f"base_model.model.{part.loaded_name.rpartition('.')[0]}"
     return prefix + ".base_layer" * (prefix in later.values())
 
 
 def peft_config(spec: ModelSpec, adapter: AdapterSpec, base_model: str) -> dict[str, Any]:
     modules = modules_of(spec)
-    experts = {module for module in adapter.modules if len(modules[module][0].shape) == 3}
+    adapted = {module: parts[0] for module, parts in modules.items() if module in adapter.modules}
+    bare = sorted(part.loaded_name for part in adapted.values() if part.weight.is_bare)
+    linear = frozenset(module for module, part in adapted.items() if not part.weight.is_bare)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -72,8 +77,9 @@ def peft_config(spec: ModelSpec, adapter: AdapterSpec, base_model: str) -> dict[
         "r": adapter.rank,
         "lora_alpha": adapter.alpha,
         "use_rslora": adapter.is_rank_stabilized,
-        "target_modules": _shortest(adapter.modules - experts, modules),
-        **({"target_parameters": sorted(experts)} if experts else {}),
+        "target_modules": _shortest(linear, modules),
+        **({"target_parameters": bare} if bare else {}),
+        **adapter.patterns,
     }
 
 
@@ -97,7 +103,9 @@ def _targeted(spec: ModelSpec, targets: Collection[str] | None) -> frozenset[str
                 f"lora.targets: the model has no projection {target!r}"
                 f"{suggestion(target, known)}; it has {listed(known)}"
             )
-    return frozenset(module for module in modules if _last_name(module) in (targets or known))
+    if targets:
+        return frozenset(module for module in modules if _last_name(module) in targets)
+    return frozenset(name for name, parts in modules.items() if parts[0].weight.lora == "default")
 
 
 def _stored_adapter(spec: ModelSpec, lora: Lora, folder: Path) -> AdapterSpec:
@@ -112,23 +120,51 @@ def _stored_adapter(spec: ModelSpec, lora: Lora, folder: Path) -> AdapterSpec:
         if raw.get(option) and raw[option] not in allowed:
             raise InputError(f"{path}: {option} = {json.dumps(raw[option])} is not supported")
     rank, alpha = raw.get("r", 8), raw.get("lora_alpha", 8)
-    if type(rank) is not int or type(alpha) not in (int, float) or not (rank > 0 and alpha > 0):
-        raise InputError(
-            f"{path}: r must be a positive integer and lora_alpha a positive number, not "
-            f"{shown(rank)} and {shown(alpha)}"
-        )
-    modules = _stored_modules(spec, file, rank)
-    chosen = {"rank": lora.rank, "alpha": lora.alpha}
-    chosen["targets"] = lora.targets and _targeted(spec, lora.targets)  # type: ignore[assignment]
-    for (key, given), stored in zip(chosen.items(), (rank, alpha, modules), strict=True):
+    patterns = {key: raw[key] for key in ("rank_pattern", "alpha_pattern") if raw.get(key)}
+    is_stabilized = bool(raw.get("use_rslora"))
+
+    def of_module(part: TensorSpec) -> ModuleAdapter:
+        name = part.loaded_name if part.weight.is_bare else str(part.module)
+        try:
+            own_rank = _matched(patterns.get("rank_pattern", {}), name, rank)
+            own_alpha = _matched(patterns.get("alpha_pattern", {}), name, alpha)
+        except (re.error, AttributeError):
+            raise InputError(
+                f"{path}: rank_pattern and alpha_pattern must map regular expressions to numbers"
+            ) from None
+        are_numbers = type(own_rank) is int and type(own_alpha) in (int, float)
+        if not (are_numbers and own_rank > 0 and own_alpha > 0):
+            raise InputError(
+                f"{path}: r must be a positive integer and lora_alpha a positive number, not "
+                f"{shown(own_rank)} and {shown(own_alpha)}"
+            )
+        return ModuleAdapter(own_rank, own_alpha / (own_rank**0.5 if is_stabilized else own_rank))
+
+    possible = {module: of_module(parts[0]) for module, parts in modules_of(spec).items()}
+    modules = _stored_modules(spec, file, possible, rank)
+    for key, given, stored in (
+        ("rank", lora.rank, rank),
+        ("alpha", lora.alpha, alpha),
+        ("targets", lora.targets and _targeted(spec, lora.targets), frozenset(modules)),
+    ):
         if given is not None and given != stored:
             raise InputError(
                 f"lora.{key} differs from that of lora.adapter, {folder}; leave it out"
             )
-    return AdapterSpec(rank, alpha, modules, bool(raw.get("use_rslora")), file)
+    return AdapterSpec(
+        rank, alpha, {x: possible[x] for x in modules}, is_stabilized, patterns, file
+    )
 
 
-def _stored_modules(spec: ModelSpec, file: Path, rank: int) -> frozenset[str]:
+def _matched(patterns: Mapping[str, Any], name: str, default: Any) -> Any:
+    """As in PEFT, the first pattern counts that matches the end of the name, from a dot on."""
+    values = (x for pattern, x in patterns.items() if re.match(rf"(.*\.)?({pattern})$", name))
+    return next(values, default)
+
+
+def _stored_modules(
+    spec: ModelSpec, file: Path, possible: Mapping[str, ModuleAdapter], rank: int
+) -> list[str]:
     """The modules that the file adapts. Every tensor in it must belong to one."""
     try:
         with safe_open(file, framework="numpy") as tensors:
@@ -137,8 +173,9 @@ def _stored_modules(spec: ModelSpec, file: Path, rank: int) -> frozenset[str]:
         raise InputError(f"{file}: cannot be read as safetensors: {error}") from None
     found: dict[str, str] = {}
     for module, parts in reversed(modules_of(spec).items()):
-        prefix = _prefix(module, parts[0], found)
-        stacked = rank * (spec.experts if len(parts[0].shape) == 3 else 1)
+        prefix = _prefix(parts[0], found)
+        experts = spec.experts if parts[0].weight.sharding == "expert" else 1
+        stacked = possible[module].rank * experts
         shapes = {
             f"{prefix}.lora_A.weight": [stacked, parts[0].shape[-1]],
             f"{prefix}.lora_B.weight": [sum(part.shape[-2] for part in parts), stacked],
@@ -152,4 +189,4 @@ def _stored_modules(spec: ModelSpec, file: Path, rank: int) -> frozenset[str]:
         )
     if not found:
         raise InputError(f"{file}: there is no tensor in it")
-    return frozenset(found)
+    return list(found)

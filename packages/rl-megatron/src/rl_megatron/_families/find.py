@@ -1,6 +1,7 @@
 """Find a Hugging Face model, and check that its files are what its config says."""
 
 import dataclasses
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from rl_megatron._families.family import Family
 from rl_megatron._families.hf_config import read_config, read_json
 from rl_megatron._families.layouts import check_layout, check_sharding
 from rl_megatron._families.spec import ModelSpec
-from rl_megatron._families.teacher import check_teacher
+from rl_megatron._families.tokenizer import SIDE_FILES, read_side_files
+from rl_megatron._families.vocabulary import check_vocabulary
 
-_HUB_FILES = ["*.json", "model*.safetensors", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken"]
+_HUB_FILES = ["*.json", "model*.safetensors", *SIDE_FILES]
+_CONSTANTS = "*rotary_emb.inv_freq"  # which older files store
 
 
 def find_models(config: TrainerConfig) -> tuple[ModelSpec, ModelSpec | None]:
@@ -24,18 +27,14 @@ def find_models(config: TrainerConfig) -> tuple[ModelSpec, ModelSpec | None]:
     policy = find_policy(config)
     if config.algorithm.name == "distill":
         teacher = find_model(str(config.teacher_model), "teacher_model", config)
-        check_teacher(policy, teacher)
+        check_vocabulary(policy, teacher, "teacher")
         return policy, teacher
     if not config.algorithm.kl_coef:
         return policy, None
     if config.reference_model is None:
         return policy, policy
     reference = find_model(config.reference_model, "reference_model", config)
-    if reference.vocab_size != policy.vocab_size:
-        raise InputError(
-            f"reference_model has {reference.vocab_size} token ids and the policy has "
-            f"{policy.vocab_size}; they must share a vocabulary"
-        )
+    check_vocabulary(policy, reference, "reference")
     return policy, reference
 
 
@@ -73,8 +72,8 @@ def find_model(
             "or move it away"
         )
     files, shapes = _read_headers(folder)
-    spec = dataclasses.replace(spec, folder=folder, files=files)
-    as_loaded = dataclasses.replace(spec, names=spec.loaded_names)
+    spec = dataclasses.replace(spec, folder=folder, files=files, side_files=read_side_files(folder))
+    as_loaded = dataclasses.replace(spec, is_stored_as_loaded=True)
     if as_loaded.stored_shapes().keys() <= shapes.keys():
         spec = as_loaded
     _check_tensors(spec, shapes)
@@ -84,15 +83,16 @@ def find_model(
 
 def _check_tensors(spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> None:
     folder, files, expected = spec.folder, spec.files, spec.stored_shapes()
-    output, embedding = spec.names["output"], spec.names["embedding"]
+    head, embedding = spec.model.head, spec.model.input.table.name
+    output = head.loaded_name if head.loaded_name in files else head.name
     for tensor, shape in expected.items():
         if shapes.get(tensor) != shape:
             found = f"has shape {list(shapes[tensor])}" if tensor in shapes else "is missing"
             raise InputError(f"{folder}: {tensor} {found}; config.json implies {list(shape)}")
     for tensor in sorted(shapes.keys() - expected.keys() - {output}):
-        if not tensor.endswith("rotary_emb.inv_freq"):  # older files store this constant
+        if not any(fnmatchcase(tensor, x) for x in (_CONSTANTS, *spec.family.ignored_tensors)):
             raise InputError(f"{files[tensor]}: config.json has no place for the tensor {tensor}")
-    if spec.tied and output in files and not _are_equal(spec, output, embedding):
+    if head.tied and output in files and not _are_equal(spec, output, embedding):
         raise InputError(
             f"{folder}: config.json sets tie_word_embeddings, but {output} differs from "
             f"{embedding}; set it to false"

@@ -1,31 +1,23 @@
 """Reading a model's config, and refusing whatever it asks for that we do not compute."""
 
-import copy
-import inspect
 import json
+import traceback
 from pathlib import Path
 from typing import Any
 
-from rl_megatron._errors import InputError, suggestion
-from rl_megatron._families.family import Family, all_names, built_in_families
-from rl_megatron._families.spec import ModelSpec, Options
+from rl_megatron._errors import InputError
+from rl_megatron._families.blocks.model import Model
+from rl_megatron._families.config_keys import WatchedConfig, unaccounted_keys
+from rl_megatron._families.family import Family, built_in_families
+from rl_megatron._families.llama_like import LlamaLike
+from rl_megatron._families.spec import ModelSpec
 
-_ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
-# Options that change the computation, each with the only values that we compute.
-_FIXED_OPTIONS: dict[str, tuple[Any, ...]] = {
-    "attention_dropout": (0,),
-    "rope_interleaved": (False,),
-    "partial_rotary_factor": (1,),
+# What `transformers` reads for every model, outside the model's own file, and the values we take.
+_LIBRARY_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "auto_map": (),
     "is_causal": (True,),
     "quantization_config": (),
 }
-# These count only where the family's own config has them. `transformers` ignores them elsewhere.
-_BIASES = {
-    "attention_bias": ("query", "key", "value", "attention_output"),
-    "mlp_bias": ("gate", "up", "down"),
-}
-_SIZES = ("width", "mlp_width", "layers", "heads", "kv_heads", "vocab_size", "context_length")
 
 
 def read_config(folder: Path, flag: str, own_family: Family | None) -> ModelSpec:
@@ -38,49 +30,39 @@ def read_config(folder: Path, flag: str, own_family: Family | None) -> ModelSpec
     from transformers import AutoConfig
 
     try:
-        hf = AutoConfig.for_model(**copy.deepcopy(raw))
+        # `from_pretrained` would do this too, but might ask to run the folder's own code.
+        hf = AutoConfig.for_model(**json.loads(json.dumps(raw), object_hook=_special_float))
     except Exception as error:  # its validators raise several unrelated types
         raise InputError(f"{path}: {' '.join(str(error).split())}") from None
-    names = all_names(family) | _biases(hf, all_names(family))
-    _check_options(path, raw, hf, family)
-    sizes = _sizes(path, hf, names)
-    return ModelSpec(
-        folder,
-        raw,
-        hf,
-        names,
-        loaded_names=names | dict(family.loaded_names),
-        activation=_ACTIVATIONS[getattr(hf, names["activation"], "silu")],
-        windows=_windows(path, raw, hf, sizes["layers"]),
-        options=_family_options(family, hf),
-        **sizes,
-    )
-
-
-def rope_tables(hf: Any) -> dict[str | None, dict[str, Any]]:
-    """The rotary embedding's parameters for each of `layer_types`, or under `None` for all."""
-    given = getattr(hf, "rope_parameters", None) or {"rope_type": None}
-    kinds = getattr(hf, "layer_types", None) or ()
-    return {kind: given[kind] for kind in kinds if given.get(kind)} or {None: given}
+    try:
+        return ModelSpec(folder, raw, hf, family, _build(family, raw, hf))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def end_tokens(spec: ModelSpec, tokenizer_end: int | None = None) -> frozenset[int]:
     """Chat models often end a turn on a token that only one of their files names."""
     named = [spec.hf.eos_token_id, tokenizer_end]
-    if (path := spec.folder / "generation_config.json").is_file():
-        named.append(read_json(path).get("eos_token_id"))
+    if (content := spec.side_files.get(name := "generation_config.json")) is not None:
+        named.append(read_json(spec.folder / name, content).get("eos_token_id"))
     lists = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]
     return frozenset(token for ids in lists for token in ids)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, content: bytes | None = None) -> dict[str, Any]:
+    """The object in a file, whose content may have been read already."""
     try:
-        content = json.loads(path.read_bytes())
+        found = json.loads(path.read_bytes() if content is None else content)
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot be read as JSON: {error}") from None
-    if not isinstance(content, dict):
+    if not isinstance(found, dict):
         raise InputError(f"{path}: expected a JSON object")
-    return content
+    return found
+
+
+def _special_float(table: dict[str, Any]) -> Any:
+    """`transformers` writes an infinity as `{"__float__": "Infinity"}`, since JSON has none."""
+    return float(table["__float__"]) if table.keys() == {"__float__"} else table
 
 
 def _choose_family(path: Path, raw: dict[str, Any], own: Family | None) -> Family:
@@ -96,74 +78,37 @@ def _choose_family(path: Path, raw: dict[str, Any], own: Family | None) -> Famil
     return family
 
 
-def _sizes(path: Path, hf: Any, names: dict[str, str]) -> dict[str, Any]:
-    counts = (*_SIZES, *(ours for ours in ("experts", "top_k", "expert_width") if ours in names))
-    sizes = {}
-    for ours in (*counts, "norm_eps", "tied"):
-        if not hasattr(hf, names[ours]):
-            raise InputError(f"{path}: there is no {names[ours]}; the family must name its {ours}")
-        sizes[ours] = value = getattr(hf, names[ours])
-        if ours in counts and not (isinstance(value, int) and value > 0):
-            raise InputError(f"{path}: {names[ours]} must be a positive integer, not {value}")
-    if sizes.get("top_k", 0) > sizes.get("experts", 0):
-        raise InputError(f"{path}: {names['top_k']} is above {names['experts']}")
-    sizes["head_dim"] = getattr(hf, names["head_dim"], None) or sizes["width"] // sizes["heads"]
-    for rope in rope_tables(hf).values():
-        # Past this length every angle changes, so a token's would depend on the tokens after it.
-        if rope["rope_type"] == "longrope":
-            sizes["context_length"] = rope["original_max_position_embeddings"]
-    return sizes
-
-
-def _is_declared(hf: Any, option: str) -> bool:
-    declared = inspect.signature(type(hf).__init__).parameters
-    return option in declared or hasattr(type(hf), option)
-
-
-def _biases(hf: Any, names: dict[str, str]) -> dict[str, str]:
-    asked = (option for option in _BIASES if _is_declared(hf, option) and getattr(hf, option))
-    parts = (part for option in asked for part in _BIASES[option])
-    return {f"{part}_bias": names[part].removesuffix("weight") + "bias" for part in parts}
-
-
-def _windows(path: Path, raw: dict[str, Any], hf: Any, layers: int) -> tuple[int | None, ...]:
-    window = hf.sliding_window if _is_declared(hf, "sliding_window") else None
-    kinds = ["full_attention" if window is None else "sliding_attention"] * layers
-    if _is_declared(hf, "layer_types") and window is not None:
-        kinds = hf.layer_types
-    asked = raw.get("layer_types") or kinds
-    if asked != kinds or set(kinds) - {"full_attention", "sliding_attention"}:
+def _build(family: Family, raw: dict[str, Any], hf: Any) -> Model:
+    rope = getattr(hf, "rope_parameters", None) or {}
+    for key, allowed in {**_LIBRARY_OPTIONS, **family.only}.items():
+        # An option that the file leaves out still applies, with the default that `transformers` has.
+        value = rope.get(key, raw.get(key, getattr(hf, key, None)))
+        if value is not None and value not in allowed:
+            raise InputError(f"{key} = {json.dumps(value)} is not supported")
+    accounted = {*family.only, *family.ignored_keys}
+    config = WatchedConfig(hf, accounted)
+    if family.build is None:
+        options = _called(family.options, config) if family.options else {}
+        model = LlamaLike(config, family.names, family.loaded_names, options).build()
+    elif not isinstance(model := _called(family.build, config), Model):
+        raise InputError(f"the family's build must return a Model, not {type(model).__name__}")
+    if left := unaccounted_keys(hf, family.architecture, accounted):
+        values = ", ".join(f"{key} = {json.dumps(x, default=str)}" for key, x in left.items())
         raise InputError(
-            f"{path}: layer_types with {', '.join(sorted(set(asked)))} is not supported"
+            f"{family.architecture} reads {values}, and the family {family.model_type!r} does not. "
+            "A family must compute with such a key, or list it in `only` or `ignored_keys`"
         )
-    if window is not None and window < 1:
-        raise InputError(f"{path}: sliding_window must be positive, not {window}")
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    return model
 
 
-def _family_options(family: Family, hf: Any) -> Options:
-    given, known = family.options(hf) if family.options else {}, vars(Options())
-    for name in sorted(given.keys() - known.keys()):
-        raise InputError(f"a model has no option {name!r}{suggestion(name, known)}")
-    return Options(**given)
-
-
-def _check_options(path: Path, raw: dict[str, Any], hf: Any, family: Family) -> None:
-    activation = all_names(family)["activation"]
-    limits = {"auto_map": (), **family.only, **_FIXED_OPTIONS, activation: tuple(_ACTIVATIONS)}
-    for option in (*_BIASES, "use_sliding_window"):
-        if not _is_declared(hf, option):
-            limits[option] = (False,)
-    # An option that the file leaves out still applies, with the default that `transformers` has.
-    defaults = {option: getattr(hf, option, None) for option in (*family.only, activation)}
-    for rope in rope_tables(hf).values():
-        options = defaults | raw | rope
-        for option, allowed in limits.items():
-            if options.get(option) is not None and options[option] not in allowed:
-                value = json.dumps(options[option])
-                raise InputError(f"{path}: {option} = {value} is not supported")
-        if rope["rope_type"] not in _ROPE_TYPES:
-            raise InputError(
-                f"{path}: rope_type = {rope['rope_type']} is not supported; these are: "
-                + ", ".join(_ROPE_TYPES)
-            )
+def _called(function: Any, config: Any) -> Any:
+    """A family's own function. Its mistakes are shown with their line, and without our frames."""
+    try:
+        return function(config)
+    except InputError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own_file = frames[:2][-1].filename  # the first frame is this function's
+        line = [frame.lineno for frame in frames if frame.filename == own_file][-1]
+        raise InputError(f"{own_file}, line {line}: {type(error).__name__}: {error}") from None

@@ -51,19 +51,18 @@ def stage_layers(spec: ModelSpec, layout: Layout) -> list[range]:
 
 
 def _check_tp(spec: ModelSpec, tp: int, is_exact: bool) -> None:
-    kv_heads, widths = spec.kv_heads, spec.split_sizes
-    sizes = [
-        n for n in _divisors(math.gcd(*widths.values())) if not kv_heads % n or not n % kv_heads
-    ]
-    reason = (
-        f"it must divide the model's {', '.join(f'{name} ({n})' for name, n in widths.items())}, "
-        f"and divide its {kv_heads} key-value heads or be a multiple of them"
+    kv_heads = sorted({pages.kv_heads for pages in spec.pages})
+    sizes = _divisors(math.gcd(*spec.tp_sizes) or 1)
+    sizes = [n for n in sizes if all(not heads % n or not n % heads for heads in kv_heads)]
+    named = ", ".join(f"{name} ({size})" for size, name in spec.tp_sizes.items())
+    reason = f"it must divide the model's {named}" + "".join(
+        f", and divide its {heads} key-value heads or be a multiple of them" for heads in kv_heads
     )
     if is_exact:
         if tp in sizes:
             reason = (
-                f"--exact adds the model's {spec.leaves} parts in a fixed pairwise tree, so each "
-                "rank must hold a power of two of them"
+                f"--exact cuts each weight into {spec.leaves} slices, and a TP rank must hold all "
+                "of them or a power of two"
             )
         whole = (n for n in sizes if spec.leaves % n == 0)
         sizes = [n for n in whole if n == 1 or (spec.leaves // n).bit_count() == 1]

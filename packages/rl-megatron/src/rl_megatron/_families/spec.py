@@ -1,33 +1,38 @@
-"""A model on disk, described in our terms. Nothing else reads its config."""
+"""A model on disk, described by its blocks. Nothing else reads its config."""
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from rl_megatron._families.tensors import AdapterSpec, TensorSpec, describe_tensors
+from rl_megatron._errors import InputError
+from rl_megatron._families.blocks.base import Block, KVPages, WeightSpec, declared
+from rl_megatron._families.blocks.feed_forward import Mixture
+from rl_megatron._families.blocks.model import Model
+from rl_megatron._families.blocks.rotary import Rotary
+from rl_megatron._families.family import Family
+from rl_megatron._families.tensors import AdapterSpec, TensorSpec, place_weights
 
 # TP beyond the key-value heads ends at a host's GPUs in practice, and each leaf costs a little.
 _MOST_EXTRA_LEAVES = 8
 SHARD_BYTES = 4 << 30  # the most in one file of a model that we write
 
 
-@dataclass(frozen=True)
-class Options:
-    """How a model computes where it is not as Llama does. `Family.options` gives these."""
+class ForwardCost(NamedTuple):
+    """Gives a sample's forward FLOPs from its length."""
 
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # of a block's output, before it is added
-    attention_scale: float | None = None  # by default, 1 / sqrt(head_dim)
-    logit_scale: float = 1.0
-    logit_cap: float | None = None
-    norm_offset: float = 0.0  # added to every norm's gain
-    norm_all_heads: bool = False  # one query norm and one key norm over all heads together
-    unrotated_layers: tuple[int, ...] = ()
-    dense_layers: tuple[int, ...] = ()  # of a mixture
-    normalize_top_k: bool = True  # the chosen experts' weights add up to 1
+    per_token: int
+    query_widths: tuple[tuple[int | None, int], ...]  # over all layers, for each window
+
+    def __call__(self, length: int) -> int:
+        total = self.per_token * length
+        for window, width in self.query_widths:
+            # Causal attention fills half a square, and a window cuts off its far corner.
+            total += 2 * width * (length**2 - max(0, length - (window or length)) ** 2)
+        return total
 
 
 @dataclass(frozen=True)
@@ -35,48 +40,93 @@ class ModelSpec:
     folder: Path
     config: Mapping[str, Any]  # config.json as it is stored
     hf: Any  # the same as `transformers` reads it, with its defaults
-    names: Mapping[str, str]  # the family's table, as this folder spells it
-    loaded_names: Mapping[str, str]  # and as `transformers` does in memory
-    width: int
-    mlp_width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocab_size: int
-    context_length: int
-    norm_eps: float
-    tied: bool
-    activation: str  # "silu" or "gelu"
-    windows: tuple[int | None, ...]  # how many keys each layer's tokens see
-    options: Options
-    experts: int = 0  # in each of `expert_layers`
-    top_k: int = 0
-    expert_width: int = 0
+    family: Family
+    model: Model
     files: Mapping[str, Path] = field(default_factory=dict)  # each stored tensor's file
+    side_files: Mapping[str, bytes] = field(default_factory=dict)  # the tokenizer's, and the like
+    is_stored_as_loaded: bool = False  # the files have the names of the model in memory
     adapter: AdapterSpec | None = None  # with LoRA, on the policy and its critic
     is_policy: bool = False  # the model that drew the samples, so their routing is its own
 
-    @functools.cached_property
-    def expert_layers(self) -> tuple[int, ...]:
-        layers = range(self.layers if self.experts else 0)
-        return tuple(layer for layer in layers if layer not in self.options.dense_layers)
+    def __post_init__(self) -> None:
+        # Replayed routing and the load's counts are arrays of [layers, experts or top k].
+        routers = {(x.router.experts, x.router.top_k) for x in self.mixtures}
+        if len(routers) > 1 or len(self.mixtures) > len(self.expert_layers):
+            raise InputError("a layer may have one Mixture, and all need equal experts and top_k")
+        layers = Counter(x for layer in self.model.layers for x in declared(layer, KVPages))
+        if max(layers.values(), default=1) > 1:
+            raise InputError("each layer needs KVPages of its own")
 
     @property
-    def split_sizes(self) -> dict[str, int]:
-        """What every TP size must divide."""
-        sizes = {"heads": self.heads, "keys' width": self.kv_heads * self.head_dim}
-        is_dense = len(self.expert_layers) < self.layers
-        return sizes | ({"feed-forward width": self.mlp_width} if is_dense else {})
+    def vocab_size(self) -> int:
+        return self.model.input.table.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.model.input.table.shape[1]
+
+    @property
+    def layers(self) -> int:
+        return len(self.model.layers)
+
+    @functools.cached_property
+    def context_length(self) -> int:
+        limits = [rotary.max_length for rotary in declared(self.model, Rotary)]
+        return min([self.model.context_length, *filter(None, limits)])
+
+    @functools.cached_property
+    def pages(self) -> list[KVPages]:
+        return declared(self.model, KVPages)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(pages.window for pages in self.pages)
+
+    @functools.cached_property
+    def mixtures(self) -> list[Mixture]:
+        return declared(self.model, Mixture)
+
+    @functools.cached_property
+    def expert_layers(self) -> tuple[int, ...]:
+        return tuple(at for at, x in enumerate(self.model.layers) if declared(x, Mixture))
+
+    @property
+    def experts(self) -> int:
+        """In each of `expert_layers`."""
+        return self.mixtures[0].router.experts if self.mixtures else 0
+
+    @property
+    def top_k(self) -> int:
+        return self.mixtures[0].router.top_k if self.mixtures else 0
+
+    @functools.cached_property
+    def cost(self) -> ForwardCost:
+        widths: Counter[int | None] = Counter()
+        for pages in self.pages:
+            widths[pages.window] += pages.heads * pages.head_dim
+        per_token = self.model.flops() + 2 * self.width * self.vocab_size
+        return ForwardCost(per_token, tuple(widths.items()))
+
+    @functools.cached_property
+    def tp_sizes(self) -> dict[int, str]:
+        """What every TP size must divide, each with a name for messages."""
+        sizes = {pages.heads: "heads" for pages in self.pages}
+        for block in declared(self.model, Block):
+            for name, size in block.tp_sizes().items():
+                sizes.setdefault(size, name)
+        for weight in self.tensors:
+            is_split = weight.sharding in ("column", "row") and weight.kind != "table"
+            if is_split and all((size := weight.shape[weight.split_dim]) % x for x in sizes):
+                sizes[size] = weight.name
+        return sizes
 
     @functools.cached_property
     def leaves(self) -> int:
-        """The most parts that TP can cut the model into in exact mode."""
-        most = math.gcd(*self.split_sizes.values())
-        leaves = math.gcd(self.kv_heads, most)
-        while (
-            leaves >= self.kv_heads and 2 * leaves <= _MOST_EXTRA_LEAVES and most // leaves % 2 == 0
-        ):
+        """The number of slices that exact mode cuts each weight into: the largest TP it can take."""
+        most = math.gcd(*self.tp_sizes) or 1
+        kv_heads = math.gcd(*(pages.kv_heads for pages in self.pages)) or 1
+        leaves = math.gcd(kv_heads, most)
+        while leaves >= kv_heads and 2 * leaves <= _MOST_EXTRA_LEAVES and most // leaves % 2 == 0:
             leaves *= 2
         return leaves
 
@@ -85,17 +135,16 @@ class ModelSpec:
         return math.ceil(self.vocab_size / multiple) * multiple
 
     @functools.cached_property
-    def tensors(self) -> dict[tuple[str, int | None], TensorSpec]:
-        """Each of the model's own tensors, by our name of its part and by its layer, if any."""
-        return describe_tensors(self)
+    def tensors(self) -> dict[WeightSpec, TensorSpec]:
+        """The place of each weight that the blocks declare, from the input to the output."""
+        return place_weights(declared(self.model, WeightSpec), self.is_stored_as_loaded)
+
+    def factors(self, tensor: TensorSpec) -> tuple[TensorSpec, ...]:
+        return self.adapter.factors(tensor) if self.adapter else ()
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor, the adapter's too, under the name that it has in a checkpoint."""
-        shapes = {tensor.name: tensor.shape for tensor in self.tensors.values()}
-        for tensor in self.tensors.values():
-            if self.adapter is not None and tensor.module in self.adapter.modules:
-                shapes |= {factor.name: factor.shape for factor in self.adapter.factors(tensor)}
-        return shapes
+        return {x.name: x.shape for own in self.tensors.values() for x in (own, *self.factors(own))}
 
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor of the model's files."""

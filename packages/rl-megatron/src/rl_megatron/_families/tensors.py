@@ -1,115 +1,109 @@
-"""A model's tensors as we hold them, and where each lies in its files.
+"""Where each weight that a block declares lies in the model's files, and its LoRA factors.
 
-Ours are never fused, and hold all of a layer's experts. A file may stack the queries, keys and
-values in one tensor, and may have one tensor for each expert.
+Our tensors are never fused, and hold all of a layer's experts. A file may stack the queries, keys
+and values in one tensor, and may have one tensor for each expert.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-PROJECTIONS = (
-    *("query", "key", "value", "attention_output"),
-    *("gate", "up", "down", "expert_gate", "expert_up", "expert_down"),
-)
-Shapes = dict[str, tuple[int, ...]]
+from rl_megatron._errors import InputError
+from rl_megatron._families.blocks.base import Sharding, WeightSpec
+
+# How ranks share out an adapter's A and B, so that they fit around a matrix with this sharding.
+_FACTOR_SHARDINGS: dict[Sharding, tuple[Sharding, Sharding]] = {
+    "replicated": ("replicated", "replicated"),
+    "column": ("replicated", "column"),
+    "row": ("row", "replicated"),
+    "expert": ("expert", "expert"),
+}
 
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """A declared weight with its place. One that no file holds, such as an adapter's, has none."""
+
     name: str  # in checkpoints: its stored name, where it is one stored tensor and all of it
-    shape: tuple[int, ...]
+    weight: WeightSpec
     stored: tuple[str, ...] = ()  # one name, or one for each expert
     stored_shape: tuple[int, ...] = ()
     first_row: int = 0  # in the stored tensor, or in each expert's matrix
-    module: str | None = None  # of a projection: what `transformers` and `peft` call it
+    is_stored_by_expert: bool = False
 
     @property
-    def row_dim(self) -> int:
-        return max(0, len(self.shape) - 2)
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
 
     @property
     def stored_size(self) -> int:
         return len(self.stored) * math.prod(self.stored_shape)
 
     @property
-    def is_stored_by_expert(self) -> bool:
-        return len(self.stored_shape) < len(self.shape)
+    def loaded_name(self) -> str:
+        return (self.weight.loaded_name or self.weight.name).replace("{expert}", "*")
+
+    @property
+    def module(self) -> str | None:
+        """What `transformers` and `peft` call the projection, if LoRA may target it."""
+        return None if self.weight.lora == "never" else self.loaded_name.removesuffix(".weight")
+
+
+class ModuleAdapter(NamedTuple):
+    rank: int
+    scale: float
 
 
 @dataclass(frozen=True)
 class AdapterSpec:
-    """A module's output gains `scale * B @ A @ x`. Each part of a fused one has its rows of B."""
+    """A module's output gains `scale * B @ A @ x`. Each part of a fused one has its rows of B.
+
+    Attributes:
+        rank, alpha, is_rank_stabilized, patterns: As PEFT's config has them.
+        modules: The adapted ones, each with what those settings come to for it.
+        file: The factors to start from.
+    """
 
     rank: int
     alpha: float
-    modules: frozenset[str]
+    modules: Mapping[str | None, ModuleAdapter]
     is_rank_stabilized: bool = False
-    file: Path | None = None  # to start from
+    patterns: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    file: Path | None = None
 
-    @property
-    def scale(self) -> float:
-        return self.alpha / (self.rank**0.5 if self.is_rank_stabilized else self.rank)
-
-    def factors(self, tensor: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    def factors(self, tensor: TensorSpec) -> tuple[TensorSpec, ...]:
+        """A and B, or nothing if the tensor has no adapter."""
+        if tensor.module not in self.modules:
+            return ()
+        rank = self.modules[tensor.module].rank
         *experts, rows, columns = tensor.shape
-        return (
-            TensorSpec(f"{tensor.module}.lora_A", (*experts, self.rank, columns)),
-            TensorSpec(f"{tensor.name}.lora_B", (*experts, rows, self.rank)),
-        )
+        names = f"{tensor.module}.lora_A", f"{tensor.name}.lora_B"
+        shapes = (*experts, rank, columns), (*experts, rows, rank)
+        each = zip(names, shapes, _FACTOR_SHARDINGS[tensor.weight.sharding], strict=True)
+        return tuple(TensorSpec(x[0], WeightSpec(*x, kind="matrix")) for x in each)
 
 
-def describe_tensors(spec: Any) -> dict[tuple[str, int | None], TensorSpec]:
-    table = (spec.vocab_size, spec.width)
-    outer = {"embedding": table, "final_norm": table[1:]} | ({} if spec.tied else {"output": table})
-    found = dict(_describe(spec, outer, None))
-    for layer in range(spec.layers):
-        found |= _describe(spec, _layer_shapes(spec, layer), layer)
-    return found
-
-
-def _layer_shapes(spec: Any, layer: int) -> Shapes:
-    width, query, key = spec.width, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    shapes: Shapes = {"query": (query, width), "key": (key, width), "value": (key, width)}
-    shapes["attention_output"] = (width, query)
-    if layer in spec.expert_layers:
-        inward, outward = (spec.expert_width, width), (width, spec.expert_width)
-        shapes["router"] = (spec.experts, width)
-        for part, shape in (("gate", inward), ("up", inward), ("down", outward)):
-            shapes[f"expert_{part}"] = (spec.experts, *shape)
-    else:
-        inward = (spec.mlp_width, width)
-        shapes |= {"gate": inward, "up": inward, "down": (width, spec.mlp_width)}
-    shapes |= {f"{part}_bias": shape[:1] for part, shape in shapes.items()}
-    for part in ("attention", "after_attention", "mlp", "after_mlp"):
-        shapes[f"{part}_norm"] = (width,)
-    for part, whole in (("query_norm", query), ("key_norm", key)):
-        shapes[part] = (whole if spec.options.norm_all_heads else spec.head_dim,)
-    return {part: shape for part, shape in shapes.items() if part in spec.names}
-
-
-def _describe(
-    spec: Any, shapes: Shapes, layer: int | None
-) -> Iterator[tuple[tuple[str, int | None], TensorSpec]]:
-    for part, shape in shapes.items():
-        template, dim = spec.names[part], max(0, len(shape) - 2)
-        fused = [other for other in shapes if spec.names[other] == template]
-        rows = [shapes[other][dim] for other in fused]
-        stored_shape = (*shape[:dim], sum(rows), *shape[dim + 1 :])
-        name = template.format(layer=layer, expert="*")
+def place_weights(weights: Sequence[WeightSpec], as_loaded: bool) -> dict[WeightSpec, TensorSpec]:
+    """Their places under the stored names, or under those of `transformers`' model in memory."""
+    by_name: dict[str, list[WeightSpec]] = defaultdict(list)
+    for weight in weights:
+        by_name[(as_loaded and weight.loaded_name) or weight.name].append(weight)
+    placed = {}
+    for template, parts in by_name.items():
+        if len({weight.part for weight in parts}) < len(parts):
+            raise InputError(f"the family declares {template} twice, and not in one Stack")
+        name = template.replace("{expert}", "*")
+        shape, dim = list(parts[0].shape), parts[0].row_dim
+        shape[dim] = sum(weight.shape[dim] for weight in parts)
         stored: tuple[str, ...] = (name,)
-        if "{expert}" in template:
-            stored = tuple(template.format(layer=layer, expert=at) for at in range(spec.experts))
-            stored_shape = stored_shape[1:]
-        module = spec.loaded_names[part].format(layer=layer, expert="*").removesuffix(".weight")
-        tensor = TensorSpec(
-            name=f"{name}.{part}" if len(fused) > 1 else name,
-            shape=shape,
-            stored=stored,
-            stored_shape=stored_shape,
-            first_row=sum(rows[: fused.index(part)]),
-            module=module if part in PROJECTIONS else None,
-        )
-        yield (part, layer), tensor
+        if by_expert := "{expert}" in template:
+            stored = tuple(template.replace("{expert}", str(at)) for at in range(shape.pop(0)))
+        row = 0
+        for weight in parts:
+            own = f"{name}.{weight.part}" if len(parts) > 1 else name
+            placed[weight] = TensorSpec(own, weight, stored, tuple(shape), row, by_expert)
+            row += weight.shape[dim]
+    return {weight: placed[weight] for weight in weights}

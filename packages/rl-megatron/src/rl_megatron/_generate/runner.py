@@ -10,10 +10,12 @@ from torch import Tensor
 
 import rl_ppo_fused
 from rl_attention import CacheStep, KVCache, cached_attention
+from rl_megatron._families.blocks.base import KVPages, declared
 from rl_megatron._generate.pages import PAGE, pages_for
 from rl_megatron._generate.scheduler import Draft, Step
 from rl_megatron._learner.network import Network
-from rl_megatron._model.inference import run_stage
+from rl_megatron._model.modules import run_stage
+from rl_megatron._model.ops import RankOps
 from rl_megatron._model.row import Row
 
 _CPU_CACHE_BYTES = 2 << 30
@@ -28,9 +30,9 @@ class Token(NamedTuple):
 def cache_pages(network: Network, gib: float | None, max_drafts: int) -> int:
     """How many pages this rank can have. By default, the longest answer always fits."""
     spec, ranks = network.spec, network.ranks
-    layers = sum(len(stage.decoder.layers) for stage in network.stages)
-    values = 2 * PAGE * layers * _kv_heads(network) * spec.head_dim
-    page_bytes = values * getattr(torch, network.config.dtype).itemsize
+    shapes = _cache_shapes(network).items()
+    values = 2 * PAGE * sum(len(users) * heads * head_dim for (heads, head_dim), users in shapes)
+    page_bytes = max(1, values) * getattr(torch, network.config.dtype).itemsize
     longest = pages_for(spec.context_length)
     if gib is not None:
         return min(int(gib * 2**30) // page_bytes, max_drafts * longest)
@@ -46,40 +48,46 @@ class Runner:
     """Holds the KV cache, so it lives only as long as the weights stay as they are."""
 
     def __init__(self, network: Network, pages: int, vocab_size: int) -> None:
-        self._network, self._vocab_size = network, vocab_size
-        spec, ranks = network.spec, network.ranks
+        self._network = network
+        self._vocab_size = vocab_size
         self._dtype = getattr(torch, network.config.dtype)
-        numbers = [layer.number for stage in network.stages for layer in stage.decoder.layers]
-        self._slots = {number: slot for slot, number in enumerate(numbers)}
-        shape = (len(numbers), pages, PAGE, _kv_heads(network), spec.head_dim)
-        self._cache = KVCache(*shape, dtype=self._dtype, device=ranks.device)
+        # Blocks with equal heads share a cache. A page has the same number in all of them.
+        self._caches = []
+        self._slots: dict[KVPages, tuple[KVCache, int]] = {}
+        for shape, users in _cache_shapes(network).items():
+            cache = KVCache(
+                len(users), pages, PAGE, *shape, dtype=self._dtype, device=network.ranks.device
+            )
+            self._caches.append(cache)
+            self._slots |= {user: (cache, slot) for slot, user in enumerate(users)}
         self._kept_guess = 1 << 16
 
     @torch.no_grad()
     def run(self, step: Step) -> list[Token] | None:
         """Compute the step. The last stage's ranks return a token for each of `step.drawing`."""
-        if step.copies:
-            self._cache.copy_pages(*map(list, zip(*step.copies, strict=True)))
-        rows = _Rows(step, self._cache, self._slots, self._network)
+        for cache in self._caches if step.copies else ():
+            cache.copy_pages(*map(list, zip(*step.copies, strict=True)))
+        rows = _Rows(step, self._slots, self._network)
         hidden = self._through_stages(rows)
         if hidden is None:
             return None
         if not (drawing := step.drawing):
             return []
-        hidden = self._network.math.gather_tokens(hidden)
+        hidden = self._network.arithmetic.gather_tokens(hidden)
         return self._draw(hidden.index_select(0, rows.drawing), drawing)
 
     def _through_stages(self, rows: "_Rows") -> Tensor | None:
         network, ranks = self._network, self._network.ranks
-        row = Row(ranks, len(rows.positions), rows.attend, network.rotary(rows.positions))
+        ops = RankOps(network.binding, Row(ranks, len(rows.positions), rows.attend), rows.positions)
         pipeline = dist.get_process_group_ranks(ranks.pp)
-        here, shape = ranks.pp.rank(), (len(rows.tokens) // ranks.tp.size(), network.spec.width)
+        here = ranks.pp.rank()
         for stage in network.stages:
             given = rows.tokens
             if not stage.pre_process:
+                shape = len(rows.tokens) // ops.tp, network.spec.width
                 given = torch.empty(shape, dtype=self._dtype, device=ranks.device)
                 dist.recv(given, pipeline[here - 1], ranks.pp)
-            hidden = run_stage(stage, given, row)
+            hidden = run_stage(stage, given, ops)
             if stage.post_process:
                 return hidden
             dist.send(hidden, pipeline[(here + 1) % len(pipeline)], ranks.pp)
@@ -114,8 +122,9 @@ class Runner:
 class _Rows:
     """A step's tokens as the layers want them."""
 
-    def __init__(self, step: Step, cache: KVCache, slots: dict[int, int], network: Network) -> None:
-        self._cache, self._slots, device = cache, slots, network.ranks.device
+    def __init__(self, step: Step, slots: dict[KVPages, Any], network: Network) -> None:
+        self._slots = slots
+        device = network.ranks.device
         tokens: list[int] = []
         positions: list[int] = []
         drawing = []
@@ -127,21 +136,30 @@ class _Rows:
                 drawing.append(len(tokens) - 1)
         tp = network.ranks.tp.size()
         tokens += [0] * (-len(tokens) % tp if tokens else tp)
+        # One copy to the device for all three.
         joined = torch.tensor(tokens + positions + drawing).to(device, non_blocking=True)
         sizes = [len(tokens), len(positions), len(drawing)]
         self.tokens, self.positions, self.drawing = joined.split(sizes)
-        tables, counts = [draft.table for draft, _ in step.pieces], [n for _, n in step.pieces]
-        pages, starts = [table.pages for table in tables], [table.stored for table in tables]
+        pages = [draft.table.pages for draft, _ in step.pieces]
+        starts = [draft.table.stored for draft, _ in step.pieces]
+        counts = [count for _, count in step.pieces]
         self._step = CacheStep(pages, starts, counts, PAGE, device)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    def attend(self, pages: KVPages, q: Tensor, k: Tensor, v: Tensor, scale: Any) -> Tensor:
         if not len(q):  # this rank is only here for the other EP ranks' tokens
             return q
-        return cached_attention(q, k, v, self._cache, self._slots[layer], self._step, **options)
+        cache, slot = self._slots[pages]
+        return cached_attention(q, k, v, cache, slot, self._step, window=pages.window, scale=scale)
 
 
-def _kv_heads(network: Network) -> int:
-    return max(1, network.spec.kv_heads // network.ranks.tp.size())
+def _cache_shapes(network: Network) -> dict[tuple[int, int], list[KVPages]]:
+    """What this rank's layers keep while decoding, by its heads here and their width."""
+    shapes: dict[tuple[int, int], list[KVPages]] = {}
+    for layer in (layer for stage in network.stages for layer in stage.decoder.layers):
+        for pages in declared(layer.block, KVPages):
+            heads = max(1, pages.kv_heads // network.ranks.tp.size())
+            shapes.setdefault((heads, pages.head_dim), []).append(pages)
+    return shapes
 
 
 def _per_row(values: list[Any], dtype: torch.dtype) -> Any:

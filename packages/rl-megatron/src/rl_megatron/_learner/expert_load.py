@@ -1,4 +1,4 @@
-"""How many tokens each expert got in a pass, and the loss that evens that out."""
+"""How many tokens each expert got in a pass, and the auxiliary loss that evens that out."""
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,8 @@ class ExpertLoad:
     """A token counts once for each sample that has it, so sharing prompts changes nothing."""
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        self._spec, self._device = spec, device
+        self._spec = spec
+        self._device = device
         self._rows: list[dict[int, Tensor]] = []
 
     def new_row(self) -> dict[int, Tensor]:
@@ -26,7 +27,7 @@ class ExpertLoad:
         idle = sum(layer.count(0) for layer in counts) / (len(counts) * self._spec.experts)
         return {"expert_load": sum(worst) / len(worst), "idle_experts": idle}
 
-    def pull(self, coefficient: float) -> Tensor:
+    def auxiliary_gradient(self, coefficient: float) -> Tensor:
         """The gradient of the balancing loss for one token's probabilities, in each layer.
 
         A layer's loss is the number of experts times the sum, over them, of the share of choices

@@ -1,6 +1,5 @@
 """What stands behind a `Learner`: this rank's stages of a model, on Megatron's schedule."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -28,7 +27,7 @@ from rl_megatron._model.arithmetic import Arithmetic
 from rl_megatron._model.build import build_stages
 from rl_megatron._model.exact import ExactArithmetic
 from rl_megatron._model.hf_files import load_weights
-from rl_megatron._model.rotary import Rotary
+from rl_megatron._model.ops import Binding, RankOps
 from rl_megatron._model.row import Row
 from rl_megatron._model.weights import Weight, WeightMaker
 from rl_megatron._model.without_blas import ArithmeticWithoutBlas, is_blas_slow
@@ -66,14 +65,17 @@ class Network:
         critic: bool = False,
         beside: "Network | None" = None,
     ) -> None:
-        self.spec, self.config, self.ranks, self.is_critic = spec, config, ranks, critic
-        self.math = _arithmetic(spec, config, ranks)
+        self.spec = spec
+        self.config = config
+        self.ranks = ranks
+        self.is_critic = critic
+        self.arithmetic = _arithmetic(spec, config, ranks)
         if ranks.device.type == "cuda" and config.dtype == "float32":
             warn_once('float32 products use no tensor cores; dtype = "bfloat16" is far faster')
-        self.rotary = Rotary(spec, ranks.device)
         lender = beside.all_weights if beside else ()
         make = WeightMaker(spec, ranks, getattr(torch, config.dtype), self.trains, lender)
-        self.stages = build_stages(make, self.math, config, critic=critic)
+        self.binding = Binding(make, self.arithmetic)
+        self.stages = build_stages(self.binding, config, critic=critic)
         self._scheduled: list[Any] = self.stages
         self.all_weights: list[Weight] = make.weights
         self.weights = [weight for weight in make.weights if weight.param.requires_grad]
@@ -85,13 +87,14 @@ class Network:
 
     def head(self, trained_bounds: Sequence[int]) -> dict[str, Any]:
         """The output layer, as rl-ppo-fused takes it."""
-        weight, options = self.stages[-1].output_layer.weight, self.spec.options
+        weight = self.stages[-1].output_layer.weight
+        head = self.spec.model.head
         return {
             "weight": weight,
             "group": self.ranks.tp,
-            "order": self.math.head_order(weight, trained_bounds),
-            "logit_scale": options.logit_scale,
-            "soft_cap": options.logit_cap,
+            "order": self.arithmetic.head_order(weight, trained_bounds),
+            "logit_scale": head.logit_scale,
+            "soft_cap": head.logit_cap,
         }
 
     def head_arguments(self, batch: MicroBatch) -> dict[str, Any]:
@@ -104,25 +107,25 @@ class Network:
             "vocab_size": self.spec.vocab_size if batch.vocab_sizes is None else batch.vocab_sizes,
         }
 
-    def _row(self, batch: MicroBatch, load: ExpertLoad | None, pull: Tensor | None) -> Row:
+    def _ops(self, batch: MicroBatch, load: ExpertLoad | None, auxiliary: Tensor | None) -> RankOps:
         row = Row(
             self.ranks,
             len(batch.positions),
             batch.attend,
-            self.rotary(batch.positions),
             chunks=batch.chunks if self.config.exact and torch.is_grad_enabled() else None,
             routed=batch.routed if self.spec.is_policy else None,
+            uses=None if load is None else batch.uses,
+            auxiliary_gradient=auxiliary,
+            loads={} if load is None else load.new_row(),
         )
-        if load is not None:
-            row = dataclasses.replace(row, uses=batch.uses, pull=pull, loads=load.new_row())
-        return row
+        return RankOps(self.binding, row, batch.positions)
 
     def _run_schedule(
         self,
         micro_batches: Sequence[MicroBatch],
         finish: Finish,
         load: ExpertLoad | None = None,
-        pull: Tensor | None = None,
+        auxiliary: Tensor | None = None,
     ) -> None:
         spent: list[Tensor] = []
 
@@ -131,15 +134,18 @@ class Network:
             # apart on the heap, in gaps that the new ones just fail to fit.
             while spent:
                 spent.pop().detach_()
-            batch, packed = next(batches), PackedSeqParams()
-            packed.row = self._row(batch, load, pull)
-            output = stage(batch.tokens[None], packed.row, None, packed_seq_params=packed)
-            return output, lambda output: last_stage(batch, output)
+            batch = next(batches)
+            # Megatron hands this object to every layer, and to its recomputation.
+            packed = PackedSeqParams()
+            ops = packed.ops = self._ops(batch, load, auxiliary)
+            output = stage(batch.tokens[None], ops, None, packed_seq_params=packed)
+            return output, lambda output: last_stage(batch, ops, output)
 
-        def last_stage(batch: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict]:
+        def last_stage(batch: MicroBatch, ops: RankOps, output: Tensor) -> tuple[Any, ...]:
+            output = self.stages[-1].output_layer.block.forward(output.squeeze(0), ops)
             # Every TP rank goes on to the same loss, so the backward only keeps its own share.
             gather = tensor_parallel.gather_from_sequence_parallel_region
-            tokens = gather(output.squeeze(0), False, self.ranks.tp)
+            tokens = gather(output, False, self.ranks.tp)
             loss = finish(batch, batch.take_trained(tokens))
             unused_count = output.new_zeros((), dtype=torch.int32)
             loss = output.new_zeros(()) if loss is None else loss.clone()
@@ -174,11 +180,11 @@ class TrainedNetwork(Network):
             DistributedDataParallel(stage.config, buffers, stage) for stage in self.stages
         ]
         lr = config.optimizer.critic_lr if self.is_critic else config.optimizer.lr
-        self.optimizer = ShardedAdam(self._scheduled, self.weights, self.math, config, lr)
-        has_head = self.stages[-1].post_process and not spec.tied
+        self.optimizer = ShardedAdam(self._scheduled, self.weights, self.arithmetic, config, lr)
+        has_head = self.stages[-1].post_process and not spec.model.head.tied and not self.is_critic
         head = self.stages[-1].output_layer.weight if has_head else None
         self._reducer = GradientReducer(
-            self.weights, self.math, head, sharded=self.optimizer.is_sharded
+            self.weights, self.arithmetic, head, sharded=self.optimizer.is_sharded
         )
         self.has_gradients = False
         # Called on every rank after a step that was skipped, while the gradient is still there.
@@ -189,13 +195,16 @@ class TrainedNetwork(Network):
 
         Returns the experts' load, if there are any.
         """
-        is_first, self.has_gradients = not self.has_gradients, True
+        is_first = not self.has_gradients
+        self.has_gradients = True
         for stage in self._scheduled if is_first else ():
             stage.zero_grad_buffer()
         load = ExpertLoad(self.spec, self.ranks.device) if self.spec.experts else None
-        pull = self._balancing_pull(micro_batches) if self.config.expert_balance_coef else None
+        auxiliary = None
+        if self.config.expert_balance_coef:
+            auxiliary = self._auxiliary_gradient(micro_batches)
         with self._reducer.during_pass(micro_batches, is_first=is_first), torch.enable_grad():
-            self._run_schedule(micro_batches, finish, load, pull)
+            self._run_schedule(micro_batches, finish, load, auxiliary)
         return {} if load is None else load.metrics()
 
     def step(self) -> float:
@@ -206,9 +215,9 @@ class TrainedNetwork(Network):
             self.on_skip()
         return norm
 
-    def _balancing_pull(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+    def _auxiliary_gradient(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
         """A pass of its own counts the whole batch first, or the loss would depend on its cuts."""
         load = ExpertLoad(self.spec, self.ranks.device)
         with torch.no_grad():
             self._run_schedule(micro_batches, lambda *_: None, load)
-        return load.pull(self.config.expert_balance_coef)
+        return load.auxiliary_gradient(self.config.expert_balance_coef)

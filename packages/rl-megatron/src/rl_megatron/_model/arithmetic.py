@@ -59,7 +59,8 @@ class Arithmetic:
 
     def add_outer(self, param: nn.Parameter, left: Tensor, right: Tensor, chunks: Chunks) -> None:
         """Add `left.T @ right` to a matrix's gradient."""
-        left, right, grad = widened(left).T, widened(right), main_grad(param)
+        left, right = widened(left).T, widened(right)
+        grad = main_grad(param)
         if left.dtype == grad.dtype:
             grad.addmm_(left, right)
         else:
@@ -106,6 +107,7 @@ class Arithmetic:
         if sizes is None:
             dist.all_reduce(grad, group=group)
             return
+        # Megatron cuts its whole buffer evenly, so one weight's shares are unequal, and may be empty.
         for rank, share in enumerate(grad.split(list(sizes))):
             if len(share):
                 dist.reduce(share, group=group, group_dst=rank)

@@ -11,26 +11,30 @@ from rl_megatron._dist.megatron import (
     TransformerConfig,
 )
 from rl_megatron._dist.ranks import Ranks
+from rl_megatron._families.blocks.model import ValueHead
 from rl_megatron._families.layouts import stage_layers
 from rl_megatron._families.spec import ModelSpec
-from rl_megatron._model import layers
-from rl_megatron._model.arithmetic import Arithmetic
-from rl_megatron._model.weights import WeightMaker
+from rl_megatron._model.modules import HeadModule, InputModule, LayerModule
+from rl_megatron._model.ops import Binding
 
 
-def build_stages(
-    make: WeightMaker, math: Arithmetic, config: TrainerConfig, *, critic: bool
-) -> list[GPTModel]:
+def build_stages(binding: Binding, config: TrainerConfig, *, critic: bool) -> list[GPTModel]:
     """This rank's stages, with their weights still to be loaded."""
-    spec, layout, ranks, given = make.spec, config.layout, math.ranks, {"make": make, "math": math}
-    megatron, numbers = _megatron_config(spec, config, ranks), stage_layers(spec, layout)
+    spec, layout, ranks = binding.spec, config.layout, binding.arithmetic.ranks
+    megatron = _megatron_config(spec, config, ranks)
+    numbers = stage_layers(spec, layout)
     stages = []
     for virtual, own in enumerate(numbers[ranks.pp.rank() :: layout.pp]):
-        blocks = [ModuleSpec(layers.Layer, given | {"number": number}) for number in own]
+        layers = [
+            ModuleSpec(
+                LayerModule, {"block": spec.model.layers[at], "binding": binding, "number": at}
+            )
+            for at in own
+        ]
         with cpu.cuda_tensor_methods():
             stage = GPTModel(
                 megatron,
-                TransformerBlockSubmodules(blocks, ModuleSpec(layers.FinalNorm, given)),
+                TransformerBlockSubmodules(layers, layer_norm=None),  # that is part of the head
                 vocab_size=layout.tp,  # for Megatron's own tables, which are replaced below
                 max_sequence_length=spec.context_length,
                 pre_process=own is numbers[0],
@@ -38,26 +42,25 @@ def build_stages(
                 position_embedding_type="none",  # Megatron's own assumes padded zigzag chunks
                 vp_stage=virtual if layout.vpp > 1 else None,
             )
-        _replace_ends(stage, make, math, critic)
+        _replace_ends(stage, binding, critic)
         stages.append(stage)
     return stages
 
 
-def _replace_ends(stage: GPTModel, make: WeightMaker, math: Arithmetic, is_critic: bool) -> None:
-    spec = make.spec
+def _replace_ends(stage: GPTModel, binding: Binding, is_critic: bool) -> None:
+    model = binding.spec.model
     if stage.pre_process:
-        table = make.table("embedding")
-        table.is_tied_across_stages = spec.tied and not is_critic and not stage.post_process
-        stage.embedding = layers.Embedding(table.param, spec.options.embedding_scale, math)
-    if not stage.post_process:
-        return
-    if is_critic:
-        stage.output_layer = layers.ValueHead(make, math)
-        return
-    if not (spec.tied and stage.pre_process):
-        table = make.table("embedding" if spec.tied else "output")
-        table.is_tied_across_stages = table.is_tied_copy = spec.tied
-    stage.output_layer = layers.PolicyHead(table.param)
+        stage.embedding = InputModule(model.input, binding)
+    if stage.post_process:
+        head = ValueHead(model.head, binding.spec.width) if is_critic else model.head
+        stage.output_layer = HeadModule(head, binding)
+        if not is_critic:
+            stage.output_layer.weight = binding.bind_weight(model.output).param
+    if model.head.tied and not is_critic and stage.pre_process != stage.post_process:
+        # The first and the last stage each hold the table, and add up their gradients of it.
+        table = binding.weights[model.output]
+        table.is_tied_across_stages = True
+        table.is_tied_copy = stage.post_process
 
 
 def _megatron_config(spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> TransformerConfig:
@@ -70,7 +73,7 @@ def _megatron_config(spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> Tr
     return TransformerConfig(
         # Our layers know their own numbers and shapes, so these need only pass Megatron's checks.
         num_layers=layout.pp * layout.vpp * len(stage_layers(spec, layout)[0]),
-        num_attention_heads=spec.heads,
+        num_attention_heads=layout.tp,
         hidden_size=spec.width,
         hidden_dropout=0.0,
         attention_dropout=0.0,

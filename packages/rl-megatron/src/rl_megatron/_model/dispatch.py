@@ -22,19 +22,23 @@ class Dispatch:
     """
 
     def __init__(self, chosen: Tensor, experts: int, row: Row) -> None:
-        self._ep, size = row.ranks.ep, row.ranks.ep.size()
+        self._ep = row.ranks.ep
+        size = self._ep.size()
         order = chosen.flatten().argsort(stable=True)
-        self._tokens, self._places = order // chosen.shape[1], _inverse(order).view_as(chosen)
+        self._tokens = order // chosen.shape[1]
+        self._places = _inverse(order).view_as(chosen)
+        # In exact mode rows are counted by expert and chunk, as each pair is a gradient's term.
         keys, chunks = chosen, 1
         if (numbers := row.share.chunk_numbers) is not None:
             keys, chunks = chosen * numbers[1] + numbers[0][:, None], numbers[1]
-        counts = chosen.new_zeros(experts * chunks)
+        counts = chosen.new_zeros(experts * chunks)  # `bincount` would wait for the device
         counts.index_add_(0, keys.flatten(), torch.ones_like(order))
         counts = counts.view(size, experts // size, chunks)
         if size > 1:
             sent, counts = counts, torch.empty_like(counts)
             dist.all_to_all_single(counts, sent, group=self._ep)
             self._sent, self._received = torch.stack([sent, counts]).sum((2, 3)).tolist()
+            # Rows arrive sender by sender, and the grouped product wants them expert by expert.
             runs = torch.arange(experts, device=chosen.device) % (experts // size)
             owners = runs.repeat_interleave(
                 counts.sum(2).flatten(), output_size=sum(self._received)

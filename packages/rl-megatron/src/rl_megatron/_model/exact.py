@@ -2,7 +2,8 @@
 
 A *leaf* is one of the parts that the largest possible TP would cut a weight into: a sum over the
 dimension that TP cuts adds its leaves in the fixed tree. A *chunk* is a run of rows that the data
-alone decides: a weight's gradient is an `ExactSum` of one term for each.
+alone decides: a weight's gradient is an `ExactSum` of one term for each. Every product is
+batch-invariant: a row's bits do not depend on the other rows.
 """
 
 import math
@@ -46,7 +47,7 @@ class ExactArithmetic(Arithmetic):
 
     def add_rows(self, param: nn.Parameter, terms: Tensor) -> None:
         # One term a token, since sequence parallelism cuts chunks anywhere.
-        self._total(param).add_stacked(terms)
+        self._total(param, is_matrix=False).add_stacked(terms)
 
     def add_lookups(self, param: nn.Parameter, rows: Tensor, terms: Tensor, chunks: Chunks) -> None:
         on_host = rows.cpu()
@@ -74,19 +75,20 @@ class ExactArithmetic(Arithmetic):
         sizes: Sequence[int] | None = None,
         most_terms: int | None = None,
     ) -> None:
+        total = self._total(weight.param, weight.is_matrix)
         if sizes is None:
-            self._total(weight.param).all_reduce(group, most_terms=most_terms)
+            total.all_reduce(group, most_terms=most_terms)
         else:
-            self._total(weight.param).reduce_scatter_(sizes, group, most_terms=most_terms)
+            total.reduce_scatter_(sizes, group, most_terms=most_terms)
 
     def keep_owned(self, weight: Weight) -> None:
         if weight.owned.start == weight.owned.stop:  # a reduce-scatter has seen to the other case
-            self._total(weight.param).zero_()
+            self._total(weight.param, weight.is_matrix).zero_()
 
     def settle(self, weight: Weight) -> None:
-        total = self._total(weight.param)
+        total = self._total(weight.param, weight.is_matrix)
         total.value(out=main_grad(weight.param))
-        if weight.param.dim() == 1:
+        if not weight.is_matrix:  # a matrix's sum is cleared with Megatron's buffer
             total.zero_()
 
     def gradient_norm(self, weights: Sequence[Weight]) -> float:
@@ -98,18 +100,20 @@ class ExactArithmetic(Arithmetic):
         largest, has_nan = found.tolist()
         if has_nan or math.isinf(largest):
             return math.nan if has_nan else math.inf
+        # Every square then stays below 2**50, so a block of them fits an int64.
         exponent = 25 - math.frexp(largest)[1]
         blocks = torch.cat([kernels.squares(piece, exponent) for piece in pieces])
+        # The blocks' sum might not fit, so their upper and lower halves are added apart.
         halves = torch.stack([(blocks >> 32).sum(), (blocks & 0xFFFF_FFFF).sum()])
         dist.all_reduce(halves)
         upper, lower = halves.tolist()
         return math.ldexp(math.sqrt((upper << 32) + lower), -exponent)
 
-    def _total(self, param: nn.Parameter) -> ExactSum:
+    def _total(self, param: nn.Parameter, is_matrix: bool = True) -> ExactSum:
         """A parameter's running gradient. A matrix keeps part of it in its `main_grad`."""
         if param not in self._totals:
-            buffer = main_grad(param) if param.dim() > 1 else None
+            buffer = main_grad(param) if is_matrix else None
             self._totals[param] = ExactSum(
-                param.shape, param.device, compact=buffer is not None, buffer=buffer
+                param.shape, param.device, compact=is_matrix, buffer=buffer
             )
         return self._totals[param]

@@ -34,34 +34,36 @@ class Widen(Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, math: Arithmetic, sharers: int, is_partial: bool) -> Tensor:
-        ctx.call = math, sharers, is_partial
-        return _of_sharers(x, math, sharers).movedim(0, 1).flatten(1)
+    def forward(
+        ctx: Any, x: Tensor, arithmetic: Arithmetic, sharers: int, is_partial: bool
+    ) -> Tensor:
+        ctx.call = arithmetic, sharers, is_partial
+        return _of_sharers(x, arithmetic, sharers).movedim(0, 1).flatten(1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        math, sharers, is_partial = ctx.call
-        grad = _of_sharers(grad, math, sharers).sum(0) if is_partial else grad
-        return _own_columns(grad, math, sharers), None, None, None
+        arithmetic, sharers, is_partial = ctx.call
+        grad = _of_sharers(grad, arithmetic, sharers).sum(0) if is_partial else grad
+        return _own_columns(grad, arithmetic, sharers), None, None, None
 
 
 class Narrow(Function):
     """Undoes `Widen`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, math: Arithmetic, sharers: int) -> Tensor:
-        ctx.call = math, sharers
-        return _own_columns(x, math, sharers)
+    def forward(ctx: Any, x: Tensor, arithmetic: Arithmetic, sharers: int) -> Tensor:
+        ctx.call = arithmetic, sharers
+        return _own_columns(x, arithmetic, sharers)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _of_sharers(grad, *ctx.call).movedim(0, 1).flatten(1), None, None
 
 
-def _of_sharers(x: Tensor, math: Arithmetic, sharers: int) -> Tensor:
-    first = math.ranks.tp.rank() // sharers * sharers
-    return math.gather_tokens(x[None])[first : first + sharers]
+def _of_sharers(x: Tensor, arithmetic: Arithmetic, sharers: int) -> Tensor:
+    first = arithmetic.ranks.tp.rank() // sharers * sharers
+    return arithmetic.gather_tokens(x[None])[first : first + sharers]
 
 
-def _own_columns(x: Tensor, math: Arithmetic, sharers: int) -> Tensor:
-    return x.chunk(sharers, 1)[math.ranks.tp.rank() % sharers].clone()
+def _own_columns(x: Tensor, arithmetic: Arithmetic, sharers: int) -> Tensor:
+    return x.chunk(sharers, 1)[arithmetic.ranks.tp.rank() % sharers].clone()

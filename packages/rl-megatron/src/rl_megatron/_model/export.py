@@ -3,11 +3,8 @@
 All ranks call these together, and each gets its share of the files to write.
 """
 
-import functools
 import json
-import math
-import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +17,23 @@ from rl_megatron._dist.folders import Files
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families import adapter as peft
 from rl_megatron._families.spec import SHARD_BYTES, ModelSpec
-from rl_megatron._model.gather import added_tensors, stored_tensors
+from rl_megatron._model.gather import added_tensors, export_dtype, stored_tensors
 from rl_megatron._model.weights import Weight
-
-# Weights in any format, and logs: they would describe the model as it was before training.
-_OUTDATED = (
-    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx"),
-    *(".onnx_data", ".index.json", ".jsonl", peft.ADAPTER_CONFIG),
-)
 
 
 def model_files(weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks) -> Files:
     """A folder that `transformers` loads."""
-    dtype, shapes = weights[0].param.dtype, spec.stored_shapes()
+    rank, size = dist.get_rank(), dist.get_world_size()
     shards: list[dict[str, Tensor]] = [{}]
-    numbers, used, rank, size = {}, 0, dist.get_rank(), dist.get_world_size()
+    numbers = {}  # of each tensor's file
+    used = total = 0
     for name, tensor in stored_tensors(weights, spec, ranks):
         if used and used + tensor.nbytes > SHARD_BYTES:
-            shards, used = [*shards, {}], 0
-        numbers[name], used = len(shards) - 1, used + tensor.nbytes
+            shards.append({})
+            used = 0
+        numbers[name] = len(shards) - 1
+        used += tensor.nbytes
+        total += tensor.nbytes
         if numbers[name] % size == rank:
             shards[-1][name] = tensor.cpu()
     count = len(shards)
@@ -47,13 +42,11 @@ def model_files(weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks) -> Fil
     files = {name: _tensors(shard) for name, shard in zip(names, shards, strict=True) if shard}
     if rank:
         return files
-    for path in _companions(spec.folder):
-        files[str(path.relative_to(spec.folder))] = functools.partial(shutil.copyfile, path)
-    config = {**spec.config, "dtype": str(dtype).removeprefix("torch.")}
+    files |= {name: _bytes(content) for name, content in spec.side_files.items()}
+    config = {**spec.config, "dtype": str(export_dtype(weights, spec)).removeprefix("torch.")}
     config.pop("torch_dtype", None)
     files["config.json"] = _json(config)
     if count > 1:
-        total = sum(map(math.prod, shapes.values())) * dtype.itemsize
         places = {name: names[number] for name, number in numbers.items()}
         index = {"metadata": {"total_size": total}, "weight_map": places}
         files["model.safetensors.index.json"] = _json(index)
@@ -64,25 +57,26 @@ def adapter_files(
     weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks, base_model: str
 ) -> Files:
     """A folder that `peft` loads."""
-    added, modules, tensors = added_tensors(weights, ranks), peft.modules_of(spec), {}
+    added = added_tensors(weights, ranks)
     if dist.get_rank() or (adapter := spec.adapter) is None:
         return {}
+    modules = peft.modules_of(spec)
+    tensors = {}
     for module, prefix in peft.peft_prefixes(spec, adapter).items():
         factors = [adapter.factors(part) for part in modules[module]]
-        a, b = added[factors[0][0].name], torch.cat([added[b.name] for _, b in factors], -2)
-        # PEFT has the experts outermost in A's rows, and innermost in B's columns.
-        b = b.movedim(0, 2).flatten(1) if b.dim() == 3 else b
+        a = added[factors[0][0].name]
+        b = torch.cat([added[b.name] for _, b in factors], -2)
+        if modules[module][0].weight.sharding == "expert":
+            # PEFT has the experts outermost in A's rows, and innermost in B's columns.
+            b = b.movedim(0, 2).flatten(1)
         tensors[f"{prefix}.lora_A.weight"] = a.flatten(0, -2).cpu()
         tensors[f"{prefix}.lora_B.weight"] = b.contiguous().cpu()
     config = peft.peft_config(spec, adapter, base_model)
     return {peft.ADAPTER_CONFIG: _json(config), peft.ADAPTER_WEIGHTS: _tensors(tensors)}
 
 
-def _companions(folder: Path) -> Iterator[Path]:
-    """Whatever else the model's folder holds for it or its tokenizer."""
-    for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")]):
-        if path.is_file() and not path.name.startswith(".") and not path.name.endswith(_OUTDATED):
-            yield path
+def _bytes(content: bytes) -> Callable[[Path], object]:
+    return lambda path: path.write_bytes(content)
 
 
 def _tensors(tensors: dict[str, Tensor]) -> Callable[[Path], object]:

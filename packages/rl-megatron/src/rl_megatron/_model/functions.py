@@ -1,4 +1,4 @@
-"""The layers' autograd functions, over `[tokens, width]` tensors and an `Arithmetic`.
+"""The autograd functions behind `Ops`, over `[tokens, width]` tensors and an `Arithmetic`.
 
 Autograd never sees a parameter's gradient: each backward hands it to the arithmetic.
 """
@@ -13,10 +13,9 @@ from rl_detcollective import matmul
 from rl_megatron._model import kernels
 from rl_megatron._model.arithmetic import Arithmetic, Chunks
 from rl_megatron._model.projection import Projection
-from rl_megatron._model.weights import WeightMaker
 
 
-class _Forgetful:
+class _NoContext:
     """Stands in for autograd's context where there will be no backward."""
 
     def save_for_backward(self, *_: Tensor) -> None:
@@ -27,7 +26,7 @@ def apply(function: Any, *arguments: Any) -> Tensor:
     """`function.apply`, which without autograd would cost as much as a decoding step's kernel."""
     if torch.is_grad_enabled():
         return function.apply(*arguments)
-    return function.forward(_Forgetful(), *arguments)
+    return function.forward(_NoContext(), *arguments)
 
 
 class Project(Function):
@@ -40,7 +39,8 @@ class Project(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (x, *narrow), (projection, row) = ctx.saved_tensors, ctx.call
+        x, *narrow = ctx.saved_tensors
+        projection, row = ctx.call
         grad_x, accumulate = projection.backward(grad, row, narrow)
         accumulate(x)
         return grad_x, None, None
@@ -58,7 +58,8 @@ class GateAndProject(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (x, *narrow), (projection, row, activation) = ctx.saved_tensors, ctx.call
+        x, *narrow = ctx.saved_tensors
+        projection, row, activation = ctx.call
         grad_gated, accumulate = projection.backward(grad, row, narrow)
         grad_x, gated = kernels.gate_backward(grad_gated, x, activation)
         accumulate(gated)
@@ -70,70 +71,91 @@ class Lookup(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, table: nn.Parameter, rows: Tensor, math: Arithmetic, chunks: Chunks
+        ctx: Any, table: nn.Parameter, rows: Tensor, arithmetic: Arithmetic, chunks: Chunks
     ) -> Tensor:
-        ctx.call = table, rows, math, chunks
+        ctx.call = table, rows, arithmetic, chunks
+        # Clamping and masking keep the shapes fixed, so the host need not wait for the device.
         nearest = rows.clamp(0, len(table) - 1)
-        return math.scatter_tokens(table[nearest].masked_fill_((nearest != rows)[:, None], 0))
+        return arithmetic.scatter_tokens(table[nearest].masked_fill_((nearest != rows)[:, None], 0))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        table, rows, math, chunks = ctx.call
-        math.add_lookups(table, rows, math.gather_tokens(grad), chunks)
+        table, rows, arithmetic, chunks = ctx.call
+        arithmetic.add_lookups(table, rows, arithmetic.gather_tokens(grad), chunks)
         return None, None, None, None
 
 
-class Value(Function):
-    """Each row's float32 dot product with a vector, plus a bias, as `[tokens, 1]`."""
-
+class Dot(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, vector: nn.Parameter, bias: nn.Parameter, math: Arithmetic
+        ctx: Any, x: Tensor, vector: nn.Parameter, bias: nn.Parameter, arithmetic: Arithmetic
     ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.call = vector, bias, math
+        ctx.call = vector, bias, arithmetic
         return matmul(x, vector[:, None]) + bias
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (x,), (vector, bias, math) = ctx.saved_tensors, ctx.call
-        math.add_rows(vector, grad * x)
-        math.add_rows(bias, grad)
+        (x,) = ctx.saved_tensors
+        vector, bias, arithmetic = ctx.call
+        if vector.requires_grad:
+            arithmetic.add_rows(vector, grad * x)
+            arithmetic.add_rows(bias, grad)
         return (grad * vector).to(x.dtype), None, None, None
 
 
-class Norm:
-    """RMSNorm over the last dimension. `sharers` neighbouring TP ranks all get the same rows."""
-
-    def __init__(
-        self, make: WeightMaker, math: Arithmetic, part: str, layer: int | None, sharers: int = 1
-    ) -> None:
-        self.param, self.math = make.of_model([make.spec.tensors[part, layer]], None).param, math
-        self.eps, self._offset = make.spec.norm_eps, make.spec.options.norm_offset
-        self.counted = slice(math.ranks.tp.rank() % sharers, None, sharers)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return apply(_Normalize, x, self)
-
-    @property
-    def gain(self) -> Tensor:
-        return self.param.float() + self._offset if self._offset else self.param
-
-
-class _Normalize(Function):
+class Normalize(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, norm: Norm) -> Tensor:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        param: nn.Parameter,
+        eps: float,
+        offset: float,
+        copies: int,
+        arithmetic: Arithmetic,
+    ) -> Tensor:
+        gain = param.float() + offset if offset else param
         ctx.save_for_backward(x)
-        ctx.norm = norm
-        return kernels.normalize(x, norm.gain, norm.eps)
+        ctx.call = param, gain, eps, copies, arithmetic
+        return kernels.normalize(x, gain, eps)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (x,), norm = ctx.saved_tensors, ctx.norm
-        grad_x, terms = kernels.normalize_backward(grad, x, norm.gain, norm.eps)
-        if norm.param.requires_grad:
-            norm.math.add_rows(norm.param, terms[norm.counted])
-        return grad_x, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        param, gain, eps, copies, arithmetic = ctx.call
+        grad_x, terms = kernels.normalize_backward(grad, *ctx.saved_tensors, gain, eps)
+        if param.requires_grad:
+            # Ranks with the same rows take turns, as the gradient is later summed over TP.
+            arithmetic.add_rows(param, terms[arithmetic.ranks.tp.rank() % copies :: copies])
+        return grad_x, None, None, None, None, None
+
+
+class Expand(Function):
+    """Repeats a vector, so that its gradient comes back as one term for each repeat."""
+
+    @staticmethod
+    def forward(ctx: Any, param: nn.Parameter, shape: torch.Size, arithmetic: Arithmetic) -> Tensor:
+        ctx.call = param, arithmetic
+        return param.detach().expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        param, arithmetic = ctx.call
+        arithmetic.add_rows(param, grad.reshape(-1, *param.shape))
+        return None, None, None
+
+
+class RowSum(Function):
+    """A product with a square matrix of ones, which is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        sums = matmul(x.flatten(0, -2), x.new_ones(x.shape[-1], 1))
+        return sums.to(x.dtype).view(*x.shape[:-1], 1).expand_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return RowSum.forward(ctx, grad)
 
 
 class Rotate(Function):
@@ -147,3 +169,16 @@ class Rotate(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return kernels.rotate(grad, ctx.angles, -1.0), None
+
+
+class AttachGradient(Function):
+    """Passes `x` on, and gives `other` a gradient that is known in advance: an auxiliary loss's."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, other: Tensor, gradient: Tensor) -> Tensor:
+        ctx.gradient = gradient
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, ctx.gradient, None

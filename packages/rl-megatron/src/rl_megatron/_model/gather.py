@@ -24,13 +24,19 @@ def whole_tensors(
         if weight.is_counted_here(ranks)
         for piece in weight.pieces
     }
-    listed = from_all({name: piece.whole_shape for name, (_, piece) in held.items()})
-    for name, shape in sorted({item for shapes in listed for item in shapes.items()}):
-        whole = torch.zeros(shape, dtype=dtype, device=ranks.device)
+    # A pipeline stage knows only its own tensors.
+    own = {
+        (name, piece.tensor.shape, weight.sharding, piece.tensor.weight.trained)
+        for name, (weight, piece) in held.items()
+    }
+    for name, shape, sharding, is_trained in sorted(set().union(*from_all(own))):
+        whole = torch.zeros(
+            shape, dtype=dtype if is_trained else torch.float32, device=ranks.device
+        )
         if name in held:
             weight, piece = held[name]
             whole[piece.box] = piece.read(local(weight))
-        for group in (ranks.ep if len(shape) == 3 else ranks.tp, ranks.pp):
+        for group in (ranks.ep if sharding == "expert" else ranks.tp, ranks.pp):
             if group.size() > 1:  # adding bytes to zeros keeps every bit
                 dist.all_reduce(whole.view(torch.uint8), group=group)
         yield name, whole
@@ -39,36 +45,48 @@ def whole_tensors(
 def added_tensors(weights: Sequence[Weight], ranks: Ranks) -> dict[str, Tensor]:
     """Those that are not in the model's files: an adapter, and a critic's head."""
     added = [weight for weight in weights if not weight.pieces[0].tensor.stored]
-    return dict(whole_tensors(added, ranks, weights[0].param.dtype, lambda weight: weight.param))
+    return dict(whole_tensors(added, ranks, _dtype(weights), lambda weight: weight.param))
+
+
+def export_dtype(weights: Sequence[Weight], spec: ModelSpec) -> torch.dtype:
+    """With LoRA, float32: in bfloat16 most of what an adapter adds to a weight rounds away."""
+    return torch.float32 if spec.adapter else _dtype(weights)
 
 
 def stored_tensors(
     weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks
 ) -> Iterator[tuple[str, Tensor]]:
     """The tensors as the model's files have them, with any adapter merged in."""
-    added, specs = added_tensors(weights, ranks), {x.name: x for x in spec.tensors.values()}
+    added = added_tensors(weights, ranks)
+    specs = {tensor.name: tensor for tensor in spec.tensors.values()}
     own = [weight for weight in weights if weight.pieces[0].tensor.stored]
     fused: dict[int, Tensor] = {}  # parts of one tensor, which come one after the other
-    for name, values in whole_tensors(own, ranks, weights[0].param.dtype, lambda x: x.param):
+    for name, values in whole_tensors(own, ranks, export_dtype(weights, spec), lambda x: x.param):
         tensor = specs[name]
         fused[tensor.first_row] = _merged(values, tensor, spec, added)
         if sum(map(Tensor.numel, fused.values())) == tensor.stored_size:
             parts = [fused.pop(row) for row in sorted(fused)]
-            whole = torch.cat(parts, tensor.row_dim) if len(parts) > 1 else parts[0]
+            whole = torch.cat(parts, tensor.weight.row_dim) if len(parts) > 1 else parts[0]
             each = map(torch.clone, whole) if tensor.is_stored_by_expert else [whole]
             yield from zip(tensor.stored, each, strict=True)
-    yield from (item for item in added.items() if ".lora_" not in item[0])
+    factors = spec.shapes()
+    yield from ((name, values) for name, values in added.items() if name not in factors)
+
+
+def _dtype(weights: Sequence[Weight]) -> torch.dtype:
+    """The network's. Constants are float32 in any."""
+    return next(x.param.dtype for x in weights if x.pieces[0].tensor.weight.trained)
 
 
 def _merged(
     values: Tensor, tensor: TensorSpec, spec: ModelSpec, added: dict[str, Tensor]
 ) -> Tensor:
-    if spec.adapter is None or tensor.module not in spec.adapter.modules:
+    # A frozen network leaves out an adapter that is still new.
+    factors = [added[factor.name] for factor in spec.factors(tensor) if factor.name in added]
+    if spec.adapter is None or not factors:
         return values
-    a, b = (added.get(factor.name) for factor in spec.adapter.factors(tensor))
-    if a is None or b is None:  # a frozen network leaves out an adapter that is still new
-        return values
-    a = a.view(-1, *a.shape[-2:])
+    a, b = factors
+    a = a.view(-1, *a.shape[-2:])  # a plain matrix is one expert
     bounds = torch.arange(len(a) + 1, device=a.device) * b.shape[-2]
     change = grouped_matmul(b.flatten(0, -2), a, bounds).view(values.shape)
-    return change.mul_(spec.adapter.scale).add_(values).to(values.dtype)
+    return change.mul_(spec.adapter.modules[tensor.module].scale).add_(values)

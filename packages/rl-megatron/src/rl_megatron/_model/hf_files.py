@@ -14,7 +14,7 @@ from torch import Tensor
 from rl_megatron._errors import InputError
 from rl_megatron._families.adapter import modules_of, peft_prefixes
 from rl_megatron._families.spec import ModelSpec
-from rl_megatron._families.tensors import AdapterSpec
+from rl_megatron._families.tensors import AdapterSpec, TensorSpec
 from rl_megatron._model.weights import Piece, Weight
 
 # From a file, a tensor's name there and a box of it, to its values.
@@ -46,9 +46,10 @@ def load_weights(weights: Sequence[Weight], spec: ModelSpec, seed: int) -> None:
 
 
 def _stored_box(piece: Piece, spec: ModelSpec, read: Read) -> Tensor:
-    tensor, box = piece.tensor, list(piece.box)
-    rows = box[tensor.row_dim]
-    box[tensor.row_dim] = slice(tensor.first_row + rows.start, tensor.first_row + rows.stop)
+    tensor = piece.tensor
+    box = list(piece.box)
+    rows = box[tensor.weight.row_dim]
+    box[tensor.weight.row_dim] = slice(tensor.first_row + rows.start, tensor.first_row + rows.stop)
     if tensor.is_stored_by_expert:
         return torch.stack([read(spec.files[x], x, tuple(box[1:])) for x in tensor.stored[box[0]]])
     return read(spec.files[tensor.stored[0]], tensor.stored[0], tuple(box))
@@ -68,9 +69,11 @@ def _first_factors(
     def stored_a(file: Path, prefix: str, shape: tuple[int, ...]) -> Tensor:
         return read(file, f"{prefix}.lora_A.weight", slice(None)).view(shape)
 
-    def stored_b(file: Path, prefix: str, first: int, shape: tuple[int, ...]) -> Tensor:
-        rows = read(file, f"{prefix}.lora_B.weight", slice(first, first + shape[-2]))
-        return rows.view(*shape[1:], -1).movedim(2, 0) if len(shape) == 3 else rows
+    def stored_b(file: Path, prefix: str, first: int, b: TensorSpec) -> Tensor:
+        rows = read(file, f"{prefix}.lora_B.weight", slice(first, first + b.shape[-2]))
+        if b.weight.sharding == "expert":  # PEFT has the experts innermost
+            return rows.view(*b.shape[1:], -1).movedim(2, 0)
+        return rows
 
     found: dict[str, Callable[[], Tensor]] = {}
     modules, file = modules_of(spec), adapter.file
@@ -80,6 +83,6 @@ def _first_factors(
             found[a.name] = functools.partial(drawn, a.name, a.shape)
             if file is not None:
                 found[a.name] = functools.partial(stored_a, file, prefix, a.shape)
-                found[b.name] = functools.partial(stored_b, file, prefix, row, b.shape)
+                found[b.name] = functools.partial(stored_b, file, prefix, row, b)
             row += b.shape[-2]
     return found

@@ -28,11 +28,12 @@ class Groups(NamedTuple):
 class Matrix:
     """Every TP rank holds all of it, and applies it to its own tokens."""
 
-    def __init__(self, weight: Weight, math: Arithmetic) -> None:
-        self.weight, self.param, self.math = weight, weight.param, math
+    def __init__(self, weight: Weight, arithmetic: Arithmetic) -> None:
+        self.param = weight.param
+        self.arithmetic = arithmetic
 
     def forward(self, x: Tensor, row: Any) -> Tensor:
-        return _as_dtype(self.math.product(x, self.param.T), x.dtype)
+        return _as_dtype(self.arithmetic.product(x, self.param.T), x.dtype)
 
     def add_forward(self, out: Tensor, x: Tensor, row: Any) -> None:
         """Add the product to `out`, which is `[tokens, slabs, columns]`."""
@@ -42,22 +43,22 @@ class Matrix:
         """The input's gradient. The input itself is asked for later, so it can be recomputed."""
 
         def accumulate(x: Tensor) -> None:
-            self.math.add_outer(
+            self.arithmetic.add_outer(
                 self.param, row.share.take(grad), row.share.take(x), row.share.chunks
             )
 
-        return _as_dtype(self.math.product(grad, self.param), grad.dtype), accumulate
+        return _as_dtype(self.arithmetic.product(grad, self.param), grad.dtype), accumulate
 
 
 class RouterMatrix(Matrix):
-    """Takes the tokens of `row.share`. Its logits are float32, and the same in any batch."""
+    """Takes the tokens of `row.share`. Its logits are float32 and batch-invariant."""
 
     def forward(self, x: Tensor, row: Row) -> Tensor:
         return matmul(x, self.param.T)
 
     def backward(self, grad: Tensor, row: Row) -> tuple[Tensor, Accumulate]:
         def accumulate(x: Tensor) -> None:
-            self.math.add_outer(self.param, grad, x.float(), row.share.chunks)
+            self.arithmetic.add_outer(self.param, grad.float(), x.float(), row.share.chunks)
 
         return matmul(grad, self.param).to(self.param.dtype), accumulate
 
@@ -65,47 +66,55 @@ class RouterMatrix(Matrix):
 class ColumnMatrix(Matrix):
     """Column-parallel: a share of the tokens in, all tokens and a share of the columns out.
 
-    `parts` is 2 where the gate and up projections are stacked.
+    `parts` counts the matrices that lie one after the other in it, such as a gate and an up
+    projection. Exact mode cuts each of them into leaves.
     """
 
-    def __init__(self, weight: Weight, math: Arithmetic, parts: int = 1) -> None:
-        super().__init__(weight, math)
+    def __init__(self, weight: Weight, arithmetic: Arithmetic, parts: int = 1) -> None:
+        super().__init__(weight, arithmetic)
         self._parts = parts
 
     def forward(self, x: Tensor, row: Row) -> Tensor:
-        return _as_dtype(self.math.product(self.math.gather_tokens(x), self.param.T), x.dtype)
+        return _as_dtype(
+            self.arithmetic.product(self.arithmetic.gather_tokens(x), self.param.T), x.dtype
+        )
 
     def add_forward(self, out: Tensor, x: Tensor, row: Row) -> None:
         """These are the widest products, so where any order will do they get no temporary."""
-        if self.math.exact_chunk or (x.is_cpu and x.dtype != torch.float32):
+        if self.arithmetic.exact_chunk or (x.is_cpu and x.dtype != torch.float32):
             super().add_forward(out, x, row)
             return
-        x, slabs = self.math.gather_tokens(x), self.param.unflatten(0, (out.shape[1], -1))
+        x = self.arithmetic.gather_tokens(x)
+        slabs = self.param.unflatten(0, (out.shape[1], -1))
         out.transpose(0, 1).baddbmm_(x.expand(len(slabs), -1, -1), slabs.mT)
 
     def backward(self, grad: Tensor, row: Row) -> tuple[Tensor, Accumulate]:
-        math = self.math
+        arithmetic = self.arithmetic
 
         def accumulate(x: Tensor) -> None:
-            math.add_outer(self.param, grad, math.gather_tokens(x), row.chunks or ())
+            # Gathering again spares keeping all ranks' tokens since the forward pass.
+            arithmetic.add_outer(self.param, grad, arithmetic.gather_tokens(x), row.chunks or ())
 
-        partial = math.product(grad, self.param, self._parts)
-        return _as_dtype(math.scatter_tokens(partial), grad.dtype), accumulate
+        partial = arithmetic.product(grad, self.param, self._parts)
+        return _as_dtype(arithmetic.scatter_tokens(partial), grad.dtype), accumulate
 
 
 class RowMatrix(Matrix):
     """Row-parallel: all tokens and a share of the columns in, a share of the tokens out."""
 
     def forward(self, x: Tensor, row: Row) -> Tensor:
-        return _as_dtype(self.math.scatter_tokens(self.math.product(x, self.param.T, 1)), x.dtype)
+        return _as_dtype(
+            self.arithmetic.scatter_tokens(self.arithmetic.product(x, self.param.T, 1)), x.dtype
+        )
 
     def backward(self, grad: Tensor, row: Row) -> tuple[Tensor, Accumulate]:
-        math, grad = self.math, self.math.gather_tokens(grad)
+        arithmetic = self.arithmetic
+        grad = arithmetic.gather_tokens(grad)
 
         def accumulate(x: Tensor) -> None:
-            math.add_outer(self.param, grad, x, row.chunks or ())
+            arithmetic.add_outer(self.param, grad, x, row.chunks or ())
 
-        return _as_dtype(math.product(grad, self.param), grad.dtype), accumulate
+        return _as_dtype(arithmetic.product(grad, self.param), grad.dtype), accumulate
 
 
 class ExpertMatrices(Matrix):
@@ -116,7 +125,7 @@ class ExpertMatrices(Matrix):
 
     def backward(self, grad: Tensor, groups: Groups) -> tuple[Tensor, Accumulate]:
         def accumulate(x: Tensor) -> None:
-            self.math.add_groups(self.param, grad, x, groups.term_bounds)
+            self.arithmetic.add_groups(self.param, grad, x, groups.term_bounds)
 
         return _as_dtype(grouped_matmul(grad, self.param, groups.bounds), grad.dtype), accumulate
 

@@ -1,10 +1,13 @@
-"""A linear layer: one or more stacked matrices, with their biases and LoRA adapters."""
+"""This rank's part of a `Linear`: one or more stacked matrices, their biases and LoRA adapters."""
 
 from collections.abc import Sequence
+from math import lcm
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from rl_megatron._families.blocks.feed_forward import Router
+from rl_megatron._families.blocks.linear import Linear
 from rl_megatron._model.arithmetic import Arithmetic
 from rl_megatron._model.matrices import (
     Accumulate,
@@ -14,67 +17,66 @@ from rl_megatron._model.matrices import (
     RouterMatrix,
     RowMatrix,
 )
-from rl_megatron._model.weights import Cut, WeightMaker
-
-# How ranks share out an adapter's A and B, so that they fit around a matrix with this cut.
-_ADAPTER_CUTS: dict[Cut, tuple[Cut, Cut]] = {
-    "outputs": (None, "outputs"),
-    "inputs": ("inputs", None),
-    "experts": ("experts", "experts"),
-}
-_MATRICES = {None: Matrix, "outputs": ColumnMatrix, "inputs": RowMatrix, "experts": ExpertMatrices}
+from rl_megatron._model.weights import Weight, WeightMaker
 
 
 class _Adapter(NamedTuple):
     down: Matrix  # A
     ups: list[tuple[slice, Matrix]]  # each B, with its columns in every slab of the output
+    scale: float
 
 
 class Projection:
-    """`parts` are our names of the stacked matrices. The output is `slabs` runs of columns, and
-    each of those has its share of one part after the other.
+    """Applies a `Linear`, and takes its gradients.
+
+    Attributes:
+        slabs: The output is this many runs of columns, each with its share of every part.
+        widths: Each part's columns in a slab.
     """
 
-    def __init__(
-        self,
-        make: WeightMaker,
-        math: Arithmetic,
-        layer: int,
-        parts: Sequence[str],
-        cut: Cut,
-        slabs: int = 1,
-    ) -> None:
-        spec, self._math, self._slabs = make.spec, math, slabs
-        tensors = [spec.tensors[part, layer] for part in parts]
-        weight = make.of_model(tensors, cut, slabs)
-        self._matrix: Matrix = (RouterMatrix if cut is None else _MATRICES[cut])(weight, math)
-        if cut == "outputs" and tuple(parts) == ("gate", "up"):
-            self._matrix = ColumnMatrix(weight, math, parts=2)
-        self._bias = None
-        if (f"{parts[0]}_bias", layer) in spec.tensors:
-            biases = [spec.tensors[f"{part}_bias", layer] for part in parts]
-            self._bias = make.of_model(biases, cut if cut == "outputs" else None, slabs).param
+    def __init__(self, linear: Linear, make: WeightMaker, arithmetic: Arithmetic) -> None:
+        self._arithmetic = arithmetic
+        self.slabs = 1
+        parts = len(linear.weights)
+        if linear.groups is not None and linear.sharding == "column":
+            # Each leaf's rows lie together, so that they are the same leaves at every TP size.
+            tp = arithmetic.ranks.tp.size()
+            leaves = tp if arithmetic.exact_chunk is None else make.spec.leaves
+            self.slabs = lcm(linear.groups, leaves) // tp
+            parts = 1
+
+        def matrix(weight: Weight, parts: int = 1) -> Matrix:
+            if weight.sharding == "column":
+                return ColumnMatrix(weight, arithmetic, parts)
+            whole = RouterMatrix if isinstance(linear, Router) else Matrix
+            kinds = {"replicated": whole, "row": RowMatrix, "expert": ExpertMatrices}
+            return kinds[weight.sharding](weight, arithmetic)
+
+        weight = make.of_blocks(linear.weights, self.slabs)
+        self.widths = [piece.rows.stop - piece.rows.start for piece in weight.pieces]
+        self._matrix = matrix(weight, parts)
+        self._bias = make.of_blocks(linear.biases, self.slabs).param if linear.biases else None
 
         adapters: dict[str | None, _Adapter] = {}
-        for tensor, piece in zip(tensors, weight.pieces, strict=True):
-            if make.adapter is not None and tensor.module in make.adapter.modules:
-                (a, b), (a_cut, b_cut) = make.adapter.factors(tensor), _ADAPTER_CUTS[cut]
-                if tensor.module not in adapters:
-                    down = _MATRICES[a_cut](make.added(a, a_cut), math)
-                    adapters[tensor.module] = _Adapter(down, [])
-                up = _MATRICES[b_cut](make.added(b, b_cut), math)
-                adapters[tensor.module].ups.append((piece.rows, up))
+        for piece in weight.pieces:
+            module = piece.tensor.module
+            if make.adapter is not None and module in make.adapter.modules:
+                a, b = make.adapter.factors(piece.tensor)
+                if module not in adapters:  # the parts of a fused module share their A
+                    scale = make.adapter.modules[module].scale
+                    adapters[module] = _Adapter(matrix(make.added(a)), [], scale)
+                adapters[module].ups.append((piece.rows, matrix(make.added(b))))
         self._adapters = list(adapters.values())
-        self._scale = make.adapter.scale if make.adapter else 0.0
         self.needs_input = weight.param.requires_grad or bool(adapters)
 
     def forward(self, x: Tensor, row: Any) -> tuple[Tensor, list[Tensor]]:
         """The output, and each adapter's narrow activations, which `backward` takes."""
-        out, narrow = self._matrix.forward(x, row), []
+        out = self._matrix.forward(x, row)
         if self._bias is not None:
             out += self._bias
-        for down, ups in self._adapters:
-            narrow.append(down.forward(x, row).mul_(self._scale))
+        narrow = []
+        for down, ups, scale in self._adapters:
+            narrow.append(down.forward(x, row).mul_(scale))
             for columns, up in ups:
                 up.add_forward(self._in_slabs(out)[:, :, columns], narrow[-1], row)
         return out, narrow
@@ -85,14 +87,14 @@ class Projection:
         grad_x, accumulate = self._matrix.backward(grad, row)
         waiting = [(self._matrix, accumulate)] if self._matrix.param.requires_grad else []
         if self._bias is not None and self._bias.requires_grad:
-            self._math.add_rows(self._bias, grad)
-        for (down, ups), activations in zip(self._adapters, narrow, strict=True):
+            self._arithmetic.add_rows(self._bias, grad)
+        for (down, ups, scale), activations in zip(self._adapters, narrow, strict=True):
             grads = []
             for columns, up in ups:
                 part, accumulate = up.backward(self._in_slabs(grad)[:, :, columns].flatten(1), row)
                 self._finish([(up, accumulate)], activations)
                 grads.append(part)
-            through, accumulate = down.backward(sum(grads[1:], grads[0]).mul_(self._scale), row)
+            through, accumulate = down.backward(sum(grads[1:], grads[0]).mul_(scale), row)
             grad_x += through
             waiting.append((down, accumulate))
         return grad_x, lambda x: self._finish(waiting, x)
@@ -100,7 +102,7 @@ class Projection:
     def _finish(self, waiting: list[tuple[Matrix, Accumulate]], x: Tensor) -> None:
         for matrix, accumulate in waiting:
             accumulate(x)
-            self._math.after_product(matrix.param)
+            self._arithmetic.after_product(matrix.param)
 
     def _in_slabs(self, x: Tensor) -> Tensor:
-        return x.unflatten(1, (self._slabs, -1))
+        return x.unflatten(1, (self.slabs, -1))

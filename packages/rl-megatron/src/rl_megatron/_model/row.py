@@ -3,7 +3,7 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,24 +23,21 @@ class Row:
 
     Attributes:
         tokens: How many are real. They come first.
-        attend: Takes a layer's number, the real tokens' queries, keys and values, and `window` and
-            `scale`. It knows which keys each token sees.
-        angles: For each layer, the real tokens' rotary cosines and sines, unless it has none.
+        attend: `Ops.attend` for the real tokens. It knows which keys each of them sees.
         chunks: `None` unless a gradient is to be summed in exact mode.
         routed: The experts to replay, `[tokens, expert layers, top k]`; -1 where there are none.
         uses: Where the experts' load is counted, the number of samples that have each token.
-        pull: The balancing loss's gradient for the routers' probabilities, of one use of a token.
+        auxiliary_gradient: The balancing loss's, for a router's probabilities at one such use.
         loads: Each expert layer leaves here its experts' counts of this rank's tokens.
     """
 
     ranks: Ranks
     tokens: int
     attend: Callable[..., Tensor]
-    angles: Sequence[Tensor | None]
     chunks: Chunks | None = None
     routed: Tensor | None = None
     uses: Tensor | None = None
-    pull: Tensor | None = None
+    auxiliary_gradient: Tensor | None = None
     loads: dict[int, Tensor] = field(default_factory=dict)
 
     @functools.cached_property
@@ -60,7 +57,8 @@ class Share:
     """
 
     def __init__(self, tokens: int, chunks: Chunks | None, ranks: Ranks) -> None:
-        self._ranks, size, rank = ranks, ranks.tp.size(), ranks.tp.rank()
+        self._ranks = ranks
+        size, rank = ranks.tp.size(), ranks.tp.rank()
         self._held = max(1, -(-tokens // size))
         even = edges = [min(tokens, self._held * at) for at in range(size + 1)]
         if chunks:
@@ -72,8 +70,10 @@ class Share:
             for chunk in chunks or ()
             if edges[rank] <= chunk.start < edges[rank + 1]
         ]
-        self._real, self._moves = even[rank + 1] - even[rank], edges != even
-        self._sent, self._received = _overlaps(even, rank, edges), _overlaps(edges, rank, even)
+        self._real = even[rank + 1] - even[rank]
+        self._moves = edges != even  # the same on all TP ranks, which then exchange rows together
+        self._sent = _overlaps(even, rank, edges)
+        self._received = _overlaps(edges, rank, even)
         self._has_chunks = chunks is not None
 
     def take(self, x: Tensor) -> Tensor:
@@ -90,7 +90,8 @@ class Share:
         """Each token's chunk, and the most chunks that any EP rank has. They ask this together."""
         if not self._has_chunks:
             return None
-        device, most = self._ranks.device, max(1, len(self.chunks))
+        device = self._ranks.device
+        most = max(1, len(self.chunks))
         if self._ranks.ep.size() > 1:
             dist.all_reduce(
                 found := torch.tensor(most, device=device), dist.ReduceOp.MAX, self._ranks.ep

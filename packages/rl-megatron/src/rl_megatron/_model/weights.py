@@ -2,19 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from rl_megatron._dist.ranks import Ranks
+from rl_megatron._families.blocks.base import Sharding, WeightSpec
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import TensorSpec
-
-VALUE_HEAD = "value_head."
-# What ranks share out: TP a matrix's outputs or inputs, EP the experts. With None, each has all.
-Cut = Literal["outputs", "inputs", "experts"] | None
 
 
 @dataclass(frozen=True)
@@ -34,10 +30,6 @@ class Piece:
         return self.tensor.name
 
     @property
-    def whole_shape(self) -> tuple[int, ...]:
-        return self.tensor.shape
-
-    @property
     def shape(self) -> tuple[int, ...]:
         return tuple(side.stop - side.start for side in self.box)
 
@@ -50,7 +42,8 @@ class Piece:
         view.copy_(values.reshape(view.shape))
 
     def _view(self, local: Tensor) -> Tensor:
-        grouped = local if local.dim() == 3 else local.unflatten(0, (self.groups, -1))
+        is_grouped = self.tensor.weight.sharding == "expert"  # each expert is a group
+        grouped = local if is_grouped else local.unflatten(0, (self.groups, -1))
         return grouped.detach()[:, self.rows]
 
 
@@ -60,7 +53,8 @@ class Weight:
 
     param: nn.Parameter
     pieces: list[Piece]
-    cut: Cut
+    sharding: Sharding
+    is_matrix: bool  # or a table; else a vector, as `WeightSpec.kind` has it
     replicas: dist.ProcessGroup  # the ranks that hold the same elements for other samples
     is_borrowed: bool = False  # from another network, which loads it
     is_tied_across_stages: bool = False
@@ -71,11 +65,11 @@ class Weight:
     @property
     def has_partial_gradient(self) -> bool:
         """Whether each TP rank computes only a part of the gradient."""
-        return self.cut is None
+        return self.sharding == "replicated"
 
     def is_counted_here(self, ranks: Ranks) -> bool:
         """True on exactly one of the TP and PP ranks that hold the same elements."""
-        return not self.is_tied_copy and (self.cut is not None or ranks.tp.rank() == 0)
+        return not self.is_tied_copy and (self.sharding != "replicated" or ranks.tp.rank() == 0)
 
 
 class WeightMaker:
@@ -94,45 +88,61 @@ class WeightMaker:
         trains: bool,
         lender: Sequence[Weight],
     ) -> None:
-        self.spec, self._ranks, self._dtype, self._trains = spec, ranks, dtype, trains
+        self.spec = spec
+        self._ranks = ranks
+        self._dtype = dtype
+        self._trains = trains
         self.weights: list[Weight] = []
         self._lent = {w.pieces[0].name: w.param for w in lender if not w.param.requires_grad}
         # A new adapter adds zero, so a frozen network needs none.
         self.adapter = spec.adapter if spec.adapter and (trains or spec.adapter.file) else None
 
-    def of_model(self, tensors: Sequence[TensorSpec], cut: Cut, slabs: int = 1) -> Weight:
-        """Tensors of the model's files, stacked in each of `slabs` runs of rows."""
-        return self._make(tensors, cut, slabs, self._trains and self.adapter is None)
+    def of_blocks(self, weights: Sequence[WeightSpec], slabs: int = 1) -> Weight:
+        """One parameter for declared weights, which are stacked in each of `slabs` runs of rows."""
+        if weights[0] not in self.spec.tensors:  # a critic's head
+            return self.added(TensorSpec(weights[0].name, weights[0]))
+        tensors = [self.spec.tensors[weight] for weight in weights]
+        trains = self._trains and self.adapter is None and weights[0].trained
+        return self._make(tensors, slabs, trains)
 
-    def table(self, part: str) -> Weight:
-        """The embedding or the output layer, whose last share may end in padding."""
-        tensor, tp = self.spec.tensors[part, None], self._ranks.tp.size()
-        trains = self._trains and self.adapter is None
-        return self._make([tensor], "outputs", 1, trains, self.spec.padded_vocab(tp) // tp)
+    def added(self, tensor: TensorSpec) -> Weight:
+        """A tensor that the model's files lack, and that learns with or without LoRA."""
+        return self._make([tensor], 1, self._trains)
 
-    def added(self, tensor: TensorSpec, cut: Cut) -> Weight:
-        """A part of an adapter, or of a critic's head."""
-        return self._make([tensor], cut, 1, self._trains)
-
-    def _make(
-        self, tensors: Sequence[TensorSpec], cut: Cut, slabs: int, trains: bool, rows: int = 0
-    ) -> Weight:
-        ranks, dim = self._ranks, int(cut == "inputs")
-        group, pieces, row = ranks.ep if cut == "experts" else ranks.tp, [], 0
+    def _make(self, tensors: Sequence[TensorSpec], slabs: int, trains: bool) -> Weight:
+        ranks, first = self._ranks, tensors[0].weight
+        is_expert = first.sharding == "expert"
+        group = ranks.ep if is_expert else ranks.tp
+        # A vocabulary need not divide, so the last rank's share of a table may end in padding.
+        table_rows = 0
+        if first.kind == "table":
+            table_rows = self.spec.padded_vocab(group.size()) // group.size()
+        pieces = []
+        row = 0
         for tensor in tensors:
-            box, size = [slice(0, size) for size in tensor.shape], tensor.shape[dim]
-            if cut is not None:
-                share = rows or size // group.size()
-                box[dim] = slice(*(min(share * (group.rank() + at), size) for at in (0, 1)))
+            box = [slice(0, size) for size in tensor.shape]
+            if first.sharding != "replicated":
+                size = tensor.shape[first.split_dim]
+                share = table_rows or size // group.size()
+                start = share * group.rank()
+                box[first.split_dim] = slice(min(start, size), min(start + share, size))
             shape = [side.stop - side.start for side in box]
-            held = slice(row, row + shape[tensor.row_dim] // slabs)
+            held = slice(row, row + shape[first.row_dim] // slabs)
             pieces.append(Piece(tensor, tuple(box), slabs, held))
             row = held.stop
-        shape[tensors[0].row_dim] = rows or row * slabs
+        shape[first.row_dim] = table_rows or row * slabs
         param = borrowed = self._lent.get(tensors[0].name)
         if param is None:
-            param = nn.Parameter(torch.zeros(shape, dtype=self._dtype, device=ranks.device), trains)
-            vars(param)["allreduce"] = cut != "experts"  # else Megatron takes the experts' groups
-        replicas = ranks.expert_replicas if cut == "experts" else ranks.replicas
-        self.weights.append(Weight(param, pieces, cut, replicas, borrowed is not None))
-        return self.weights[-1]
+            dtype = self._dtype if first.trained else torch.float32
+            param = nn.Parameter(torch.zeros(shape, dtype=dtype, device=ranks.device), trains)
+            vars(param)["allreduce"] = not is_expert  # else Megatron takes the experts' groups
+        weight = Weight(
+            param,
+            pieces,
+            first.sharding,
+            is_matrix=first.kind != "vector",
+            replicas=ranks.expert_replicas if is_expert else ranks.replicas,
+            is_borrowed=borrowed is not None,
+        )
+        self.weights.append(weight)
+        return weight

@@ -2,9 +2,7 @@
 
 import functools
 import math
-import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +21,8 @@ class Numbers:
     """
 
     def __init__(self, networks: Mapping[str, TrainedNetwork], skipped_in_a_row: int) -> None:
-        self._networks, self.skipped_in_a_row = networks, skipped_in_a_row
+        self._networks = networks
+        self.skipped_in_a_row = skipped_in_a_row
         self._steps = {name: network.optimizer.steps for name, network in networks.items()}
         self._causes: dict[str, str] = {}
         for name, network in networks.items():
@@ -42,7 +41,8 @@ class Numbers:
         causes, self._causes = self._causes, {}
         steps = {name: network.optimizer.steps for name, network in self._networks.items()}
         is_stuck = any(steps[name] == self._steps[name] for name in causes)
-        self._steps, self.skipped_in_a_row = steps, self.skipped_in_a_row + 1 if is_stuck else 0
+        self._steps = steps
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if is_stuck else 0
         for name, cause in causes.items():
             loss = metrics.get("value_loss" if name == "critic" else "loss", 0.0)
             return cause if math.isfinite(loss) else f"the {name}'s loss is {loss}, and so {cause}"
@@ -58,20 +58,11 @@ class Numbers:
 
 
 def _in_forward_order(network: TrainedNetwork, own: list[str]) -> list[str]:
-    """All ranks' tensors: the embedding, those of each layer, and then the rest."""
+    """All ranks' tensors, in the order that the blocks declare them. A critic's head is last."""
     if not (names := {name for some in from_all(own) for name in some}):
         return []
-    spec = network.spec
-    shapes = spec.shapes()
-    # A layer's norms come before its matrices, which are listed as they are used.
-    listed = {name: (len(shape) > 1, at) for at, (name, shape) in enumerate(shapes.items())}
-
-    def place(name: str) -> tuple[Any, ...]:
-        layer = re.search(r"\.(\d+)\.", name)
-        outer = -1 if name == next(iter(shapes)) else spec.layers
-        return int(layer[1]) if layer else outer, listed.get(name, (True, len(listed))), name
-
-    return sorted(names, key=place)
+    places = {name: at for at, name in enumerate(network.spec.shapes())}
+    return sorted(names, key=lambda name: (places.get(name, len(places)), name))
 
 
 def _not_finite(parts: list[tuple[Weight, slice, Tensor]]) -> list[str]:

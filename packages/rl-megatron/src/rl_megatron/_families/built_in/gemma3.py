@@ -1,7 +1,8 @@
 """Gemma 3, for text: a norm on both sides of each block, GELU, and mostly sliding windows."""
 
 from rl_megatron._families.built_in import qwen3
-from rl_megatron._families.family import LAYER, Family
+from rl_megatron._families.family import Family
+from rl_megatron._families.llama_like import LAYER
 
 FAMILY = Family(
     "gemma3_text",

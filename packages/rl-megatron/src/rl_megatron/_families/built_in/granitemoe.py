@@ -1,7 +1,8 @@
 """GraniteMoE: Granite with experts, which its files hold stacked and fused."""
 
 from rl_megatron._families.built_in.granite import scales
-from rl_megatron._families.family import LAYER, Family
+from rl_megatron._families.family import Family
+from rl_megatron._families.llama_like import LAYER
 
 _BLOCK = LAYER + "block_sparse_moe."
 

@@ -1,6 +1,7 @@
 """Mixtral: Mistral with experts."""
 
-from rl_megatron._families.family import LAYER, Family
+from rl_megatron._families.family import Family
+from rl_megatron._families.llama_like import LAYER
 
 FUSED_EXPERTS = {
     "router": LAYER + "mlp.gate.weight",

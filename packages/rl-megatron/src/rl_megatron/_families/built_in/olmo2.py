@@ -1,7 +1,8 @@
 """OLMo 2: the norms come after each block, and one covers all query heads, or all key heads."""
 
 from rl_megatron._families.built_in import qwen3
-from rl_megatron._families.family import LAYER, Family
+from rl_megatron._families.family import Family
+from rl_megatron._families.llama_like import LAYER
 
 FAMILY = Family(
     "olmo2",

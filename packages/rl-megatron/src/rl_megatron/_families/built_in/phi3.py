@@ -1,6 +1,7 @@
-"""Phi-3: Mistral with fused projections."""
+"""Phi-3: Mistral with fused projections, and perhaps a partial rotary embedding."""
 
-from rl_megatron._families.family import LAYER, Family
+from rl_megatron._families.family import Family
+from rl_megatron._families.llama_like import LAYER
 
 # Its folders point to a copy of the code that `transformers` now has built in.
 _OWN_CODE = {
@@ -15,5 +16,7 @@ FAMILY = Family(
         **dict.fromkeys(("query", "key", "value"), LAYER + "self_attn.qkv_proj.weight"),
         **dict.fromkeys(("gate", "up"), LAYER + "mlp.gate_up_proj.weight"),
     },
-    only={"resid_pdrop": (0,), "embd_pdrop": (0,), "auto_map": (_OWN_CODE,)},
+    only={"auto_map": (_OWN_CODE,)},
+    options=lambda _: {"partial_rotary": True},
+    ignored_keys=("original_max_position_embeddings",),  # `rope_parameters` has a copy
 )

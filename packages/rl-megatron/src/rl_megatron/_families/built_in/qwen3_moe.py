@@ -3,7 +3,8 @@
 from typing import Any
 
 from rl_megatron._families.built_in import mixtral, qwen3
-from rl_megatron._families.family import LAYER, Family
+from rl_megatron._families.family import Family
+from rl_megatron._families.llama_like import LAYER
 
 
 def _options(config: Any) -> dict[str, Any]:

@@ -9,4 +9,5 @@ FAMILY = Family(
     options=lambda config: {
         "unrotated_layers": tuple(at for at, on in enumerate(config.no_rope_layers) if not on)
     },
+    ignored_keys=("use_sliding_window",),  # `layer_types` follows from it, and sets the masks
 )

@@ -1,0 +1,90 @@
+"""A whole model: an input, layers of blocks and a head."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rl_megatron._families.blocks.base import Block, WeightSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rl_megatron._families.blocks.ops import Ops
+
+
+class Input(Block):
+    """From token ids to the first layer's hidden states, and to the positions that blocks see."""
+
+    def __init__(self, name: str, vocab_size: int, width: int, *, scale: float = 1.0) -> None:
+        self.table = WeightSpec(name, (vocab_size, width), "column", kind="table")
+        self.scale = scale
+
+    def forward(self, x: Tensor, ops: Ops) -> Tensor:
+        return ops.embed(self.table, x, self.scale)
+
+    def positions(self, indices: Tensor) -> Tensor:
+        """From each token's index in its sample to its position: `Ops.positions`."""
+        return indices
+
+
+class Head(Block):
+    """From the last layer's hidden states to log-probabilities.
+
+    `forward` stops short of the output matrix. The loss and the sampler apply that a tile at a
+    time, so that no logits are stored.
+
+    Args:
+        name, loaded_name: Of the output matrix, as in `WeightSpec`.
+        tied: Whether that is the input's table.
+        logit_cap: The logits become `logit_cap * tanh(logits / logit_cap)`.
+    """
+
+    def __init__(
+        self,
+        norm: Block,
+        name: str,
+        *,
+        tied: bool,
+        loaded_name: str | None = None,
+        logit_scale: float = 1.0,
+        logit_cap: float | None = None,
+    ) -> None:
+        self.norm = norm
+        self.name = name
+        self.tied = tied
+        self.loaded_name = loaded_name
+        self.logit_scale = logit_scale
+        self.logit_cap = logit_cap
+
+    def forward(self, x: Tensor, ops: Ops) -> Tensor:
+        return self.norm.forward(x, ops)
+
+
+class ValueHead(Block):
+    """A critic's head: a value for each token, in place of the output matrix. It starts at zero."""
+
+    def __init__(self, head: Head, width: int) -> None:
+        self.head = head
+        self.weight = WeightSpec("value_head.weight", (width,))
+        self.bias = WeightSpec("value_head.bias", (1,))
+
+    def forward(self, x: Tensor, ops: Ops) -> Tensor:
+        return ops.dot(self.weight, self.bias, self.head.forward(x, ops))
+
+
+class Model(Block):
+    """What a family makes of a config. Pipeline stages are cut between its layers."""
+
+    def __init__(
+        self, input: Input, layers: Sequence[Block], head: Head, *, context_length: int
+    ) -> None:
+        self.input = input
+        self.layers = list(layers)
+        self.head = head
+        self.output = input.table
+        if not head.tied:
+            self.output = WeightSpec(
+                head.name, input.table.shape, "column", kind="table", loaded_name=head.loaded_name
+            )
+        self.context_length = context_length

@@ -1,0 +1,111 @@
+"""Finding the keys of a config that `transformers`' model reads and a family does not."""
+
+import ast
+import functools
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+# Dropout is never applied, since the sampler and the trainer must agree. The others belong to
+# `transformers`' losses, its outputs and its generation.
+_NO_EFFECT = re.compile(
+    r"_.*|.*(dropout|pdrop).*|output_.*|.*_token_id|use_cache|return_dict|router_aux_loss_coef"
+)
+# Keys that a model's file reads through these names, which the library defines elsewhere.
+_READ_BY_HELPERS = {
+    "PreTrainedModel": "tie_word_embeddings",
+    "create_sliding_window_causal_mask": "sliding_window",
+    "create_chunked_causal_mask": "attention_chunk_size",
+}
+
+
+class WatchedConfig:
+    """Stands for a config, and adds each key that is read, also a nested one, to `read`."""
+
+    def __init__(self, config: Any, read: set[str]) -> None:
+        self._config = config
+        self._read = read
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._config)
+
+    def __getattr__(self, key: str) -> Any:
+        self._read.add(key)
+        return _watched(getattr(self._config, key), self._read)
+
+
+class _WatchedTable(dict):
+    read: set[str]
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return _watched(super().__getitem__(key), self.read)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default
+
+
+def _watched(value: Any, read: set[str]) -> Any:
+    if isinstance(value, dict):
+        value = _WatchedTable(value)
+        value.read = read
+    return value
+
+
+def unaccounted_keys(config: Any, architecture: str, accounted: set[str]) -> dict[str, Any]:
+    """Those that have a value in `config`, with that value."""
+    attributes, strings = _names_in_model(type(config), architecture)
+    found = {key: getattr(config, key, None) for key in attributes}
+    rope = getattr(config, "rope_parameters", None) or {}
+    for table in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        found |= {key: x for key, x in table.items() if key in strings and not isinstance(x, dict)}
+    aliases = config.attribute_map
+    accounted = {aliases.get(key, key) for key in accounted}
+    return {
+        key: value
+        for key, value in sorted(found.items())
+        if not (value is None or callable(value) or _NO_EFFECT.fullmatch(key))
+        and aliases.get(key, key) not in accounted
+        and (key, value) != ("partial_rotary_factor", 1)
+    }
+
+
+@functools.cache
+def _names_in_model(config_class: type, architecture: str) -> tuple[set[str], set[str]]:
+    """The config's attributes and all strings, in the code that the architecture's class reaches.
+
+    The source is parsed, since importing it would add seconds to every start, and a traced run
+    would miss the branches that only long inputs take.
+    """
+    path = Path(inspect.getfile(config_class))
+    module = ast.parse(
+        path.with_name(path.name.replace("configuration_", "modeling_")).read_bytes()
+    )
+    unseen = {x.name: x for x in module.body if isinstance(x, ast.ClassDef | ast.FunctionDef)}
+    waiting: list[ast.AST] = [unseen.pop(architecture, module)]
+    attributes, strings = set(), set()
+    while waiting:
+        match node := waiting.pop():
+            case ast.FunctionDef(name="_init_weights"):  # ours come from files
+                continue
+            case ast.Name(id=name) if name in unseen:
+                waiting.append(unseen.pop(name))
+            case ast.Name(id=name) if name in _READ_BY_HELPERS:
+                attributes.add(_READ_BY_HELPERS[name])
+            case ast.Attribute(value=owner, attr=key) if _is_config(owner):
+                attributes.add(key)
+            case ast.Call(
+                func=ast.Name(id="getattr" | "hasattr"), args=[owner, ast.Constant(str(key)), *_]
+            ) if _is_config(owner):
+                attributes.add(key)
+            case ast.Constant(str(text)):
+                strings.add(text)
+        waiting.extend(ast.iter_child_nodes(node))
+    return attributes, strings
+
+
+def _is_config(node: ast.AST) -> bool:
+    """`config` or `self.config`."""
+    return getattr(node, "id", getattr(node, "attr", None)) == "config"
