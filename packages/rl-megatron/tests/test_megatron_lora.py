@@ -6,7 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
-from megatron_families import SHOWS_GRADIENT, assert_same_changes
+from megatron_families import SHOWS_GRADIENT, assert_same_changes, load_weights
 from megatron_fixtures import layout_id, make_config, make_samples, model_bytes, on_ranks, slow
 from megatron_reference import mask_of
 from safetensors import safe_open
@@ -25,6 +25,13 @@ ADAPTERS = {
     "phi3": {"target_modules": ["qkv_proj", "gate_up_proj"], "use_rslora": True},
     "qwen3_moe": {"target_modules": ["q_proj", "v_proj"], "target_parameters": EXPERTS},
     "granitemoe": {"target_modules": ["o_proj"], "target_parameters": EXPERTS[:1]},
+    # PEFT adds the routers, and a rank_pattern and an alpha_pattern for the fused experts.
+    "mixtral": {"target_modules": "all-linear"},
+    "olmo2": {
+        "target_modules": ["q_proj", "o_proj"],
+        "rank_pattern": {"1.self_attn.q_proj": 5},
+        "alpha_pattern": {"o_proj": 11},
+    },
 }
 WEIGHTS = "adapter_model.safetensors"
 
@@ -120,6 +127,38 @@ def test_a_new_adapter_on_every_projection_loads_with_peft(tiny, tmp_path):
     assert (settings["r"], settings["lora_alpha"], len(settings["target_modules"])) == (2, 4, 7)
 
 
+def test_a_small_update_in_bfloat16_survives_the_merge(tiny, tmp_path):
+    def run(config):
+        learner = Learner(config)
+        for _ in range(3):
+            learner.forward_backward(make_samples()[2:5], lambda tokens: -tokens.scores)
+            learner.optimizer_step()
+        learner.save_adapter(tmp_path / "adapter")
+        learner.save_model(tmp_path / "hf")
+        return dict(learner.weights())  # what servers get
+
+    config = make_config(tiny("llama"), {}, {}, {"lr": 1e-5}, dtype="bfloat16", lora={"rank": 4})
+    sent = on_ranks(run, config)[0]
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "hf").state_dict()
+    factors, start = load_file(tmp_path / "adapter" / WEIGHTS), load_weights(tiny("llama"))
+    for name in (name for name in start if "_proj" in name):
+        prefix = f"base_model.model.{name.removesuffix('.weight')}"
+        a, b = (factors[f"{prefix}.lora_{x}.weight"].double() for x in "AB")
+        change = 2 * b @ a
+        for merged in (sent[name].cpu(), saved[name]):
+            found = merged.double() - start[name].bfloat16().double()
+            assert (found - change).norm() < 0.01 * change.norm(), name
+
+
+def test_an_adapter_on_the_routers_is_exact_across_layouts(tiny, adapters):
+    def digests(layout):
+        settings = {"exact": True, "exact_chunk": 16, "lora": {"adapter": adapters["mixtral"][0]}}
+        config = make_config(tiny("mixtral"), layout, dtype="bfloat16", **settings)
+        return on_ranks(train_and_digest, config, make_samples(), 1)[0]
+
+    assert digests({"tp": 2, "ep": 2}) == digests({})
+
+
 @pytest.mark.parametrize(
     "layout",
     [
@@ -178,7 +217,9 @@ def test_a_checkpoint_holds_the_adapter_alone_and_resumes_at_another_layout(step
     ("stored", "lora", "message"),
     [
         ({"use_dora": True}, {}, "use_dora = true is not supported"),
-        ({"rank_pattern": {"q_proj": 4}}, {}, "rank_pattern"),
+        ({"rank_pattern": {"q_proj": 4}}, {}, "q_proj.* rank_pattern"),
+        ({"rank_pattern": {"(": 4}}, {}, "must map regular expressions to numbers"),
+        ({"alpha_pattern": {"q_proj": "4"}}, {}, "lora_alpha a positive number"),
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights"),
         ({"peft_type": "IA3"}, {}, "peft_type"),
         ({"r": 4}, {}, "no place for base_model.* at rank 4"),

@@ -8,6 +8,7 @@ from contextlib import suppress
 from rl_megatron._commands.footprint import CACHE, COPY, Footprint, Workload
 from rl_megatron._commands.tables import table
 from rl_megatron._config import Layout, RunConfig
+from rl_megatron._config.algorithm import needs_of
 from rl_megatron._errors import InputError
 from rl_megatron._families.adapter import with_adapter
 from rl_megatron._families.find import find_config
@@ -30,7 +31,8 @@ def estimate(
     if not 0 < gib < math.inf:
         raise InputError(f"--memory {gib}: it must be a positive number of GiB")
     work = find_workload(config, prompt_tokens, on_cpu)
-    footprint, own = Footprint(work), config.layout
+    footprint = Footprint(work)
+    own = config.layout
     _check(work, own)
     peaks, fitting = {}, []
     for variants in _layouts(work, devices):
@@ -73,11 +75,12 @@ def estimate(
 
 
 def find_workload(config: RunConfig, prompt_tokens: int | None, on_cpu: bool) -> Workload:
-    policy, frozen = with_adapter(find_config(config.model, "--model", config), config.lora), None
-    if config.algorithm.name == "distill":
-        frozen = find_config(str(config.teacher_model), "teacher_model", config)
-    elif config.algorithm.kl_coef and (config.reference_model or not config.lora.is_on):
-        frozen = find_config(config.reference_model or config.model, "reference_model", config)
+    policy = with_adapter(find_config(config.model, "--model", config), config.lora)
+    frozen = {}
+    for role in needs_of(config.algorithm).frozen:
+        name = getattr(config, f"{role}_model")
+        if name or not config.lora.is_on:  # else it uses the policy's frozen weights
+            frozen[role] = find_config(name or config.model, f"{role}_model", config)
     context = policy.context_length
     if prompt_tokens is None:
         prompt_tokens = min(config.data.max_prompt_tokens or _PROMPT_TOKENS, context // 2)
@@ -118,8 +121,8 @@ def _print_parts(
 def _check(work: Workload, layout: Layout) -> None:
     config = work.config.model_copy(update={"layout": layout})
     check_layout(work.policy, config)
-    if work.frozen is not None:
-        check_sharding(work.frozen, config)
+    for spec in work.frozen.values():
+        check_sharding(spec, config)
 
 
 def _layouts(work: Workload, devices: int) -> Iterator[list[Layout]]:

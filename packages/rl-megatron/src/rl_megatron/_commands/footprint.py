@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from rl_megatron._config import Layout, RunConfig
+from rl_megatron._config.algorithm import needs_of
 from rl_megatron._families.blocks.base import KVPages, Sharding, WeightSpec, declared
 from rl_megatron._families.layouts import stage_layers
 from rl_megatron._families.spec import SHARD_BYTES, ModelSpec
@@ -25,13 +26,13 @@ ACTIVATIONS, CACHE, COPY = "activations", "KV cache", "copy for saving"
 class Workload:
     config: RunConfig
     policy: ModelSpec
-    frozen: ModelSpec | None  # a reference or a teacher with weights of its own
+    frozen: dict[str, ModelSpec]  # by role: a reference or a teacher with weights of its own
     prompt_tokens: int
     on_cpu: bool
 
     @property
     def group_size(self) -> int:
-        return 1 if self.config.algorithm.name == "sft" else self.config.sampling.group_size
+        return self.config.sampling.group_size if needs_of(self.config.algorithm).samples else 1
 
     @property
     def answers(self) -> int:
@@ -61,9 +62,10 @@ class Workload:
 
 class Footprint:
     def __init__(self, work: Workload) -> None:
-        self._work, self._size = work, 2 if work.config.dtype == "bfloat16" else 4
+        self._work = work
+        self._size = 2 if work.config.dtype == "bfloat16" else 4  # bytes of a weight
         self._policy = _Elements(work.policy)
-        self._frozen = None if work.frozen is None else _Elements(work.frozen)
+        self._frozen = {role: _Elements(spec) for role, spec in work.frozen.items()}
 
     def fullest(self, layout: Layout) -> dict[str, float]:
         """The bytes of each part, on the pipeline stage that needs the most."""
@@ -93,9 +95,8 @@ class Footprint:
             }
             parts |= own if role == "policy" else {role: sum(own.values())}
             copy += 12 * trained.sharded
-        if self._frozen is not None:
-            role = "teacher" if config.algorithm.name == "distill" else "reference"
-            parts[role] = size * self._frozen.held(layout, stage, has_head=True).model.whole
+        for role, elements in self._frozen.items():
+            parts[role] = size * elements.held(layout, stage, has_head=True).model.whole
         return parts | {
             ACTIVATIONS: self._activations(layout, stage) + self._head(layout, stage),
             CACHE: self._cache(layout, stage),
@@ -136,7 +137,7 @@ class Footprint:
         """On a GPU the least that will do, since the cache takes whatever room is free."""
         work = self._work
         sampling = work.config.sampling
-        if sampling.uses_servers or work.config.algorithm.name == "sft":
+        if sampling.uses_servers or not needs_of(work.config.algorithm).samples:
             return 0
         pages = (x for at in self._policy.layers(layout, stage) for x in self._policy.pages[at])
         token = 2 * self._size * sum(max(1, x.kv_heads // layout.tp) * x.head_dim for x in pages)

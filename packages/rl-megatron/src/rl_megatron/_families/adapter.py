@@ -141,7 +141,8 @@ def _stored_adapter(spec: ModelSpec, lora: Lora, folder: Path) -> AdapterSpec:
         return ModuleAdapter(own_rank, own_alpha / (own_rank**0.5 if is_stabilized else own_rank))
 
     possible = {module: of_module(parts[0]) for module, parts in modules_of(spec).items()}
-    modules = _stored_modules(spec, file, possible, rank)
+    ranks = f"rank {rank}" + ", or that of its rank_pattern" * ("rank_pattern" in patterns)
+    modules = _stored_modules(spec, file, possible, ranks)
     for key, given, stored in (
         ("rank", lora.rank, rank),
         ("alpha", lora.alpha, alpha),
@@ -163,7 +164,7 @@ def _matched(patterns: Mapping[str, Any], name: str, default: Any) -> Any:
 
 
 def _stored_modules(
-    spec: ModelSpec, file: Path, possible: Mapping[str, ModuleAdapter], rank: int
+    spec: ModelSpec, file: Path, possible: Mapping[str, ModuleAdapter], ranks: str
 ) -> list[str]:
     """The modules that the file adapts. Every tensor in it must belong to one."""
     try:
@@ -184,9 +185,7 @@ def _stored_modules(
             found[module] = prefix
             left = {name: shape for name, shape in left.items() if name not in shapes}
     for name, shape in left.items():
-        raise InputError(
-            f"{file}: the model has no place for {name} of shape {shape} at rank {rank}"
-        )
+        raise InputError(f"{file}: the model has no place for {name} of shape {shape} at {ranks}")
     if not found:
         raise InputError(f"{file}: there is no tensor in it")
     return list(found)

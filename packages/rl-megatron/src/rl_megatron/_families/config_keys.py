@@ -44,7 +44,7 @@ class _WatchedTable(dict):
         return _watched(super().__getitem__(key), self.read)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return self[key] if key in self else default  # noqa: SIM401 (this is `get`)
 
 
 def _watched(value: Any, read: set[str]) -> Any:

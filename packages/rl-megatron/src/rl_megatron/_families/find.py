@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from rl_envs.support import load_named
 from rl_megatron._config import TrainerConfig
+from rl_megatron._config.algorithm import needs_of
 from rl_megatron._errors import InputError
 from rl_megatron._families.adapter import ADAPTER_CONFIG, with_adapter
 from rl_megatron._families.family import Family
@@ -25,17 +26,20 @@ _CONSTANTS = "*rotary_emb.inv_freq"  # which older files store
 def find_models(config: TrainerConfig) -> tuple[ModelSpec, ModelSpec | None]:
     """The policy, and the frozen model that the loss compares it with, if any."""
     policy = find_policy(config)
-    if config.algorithm.name == "distill":
-        teacher = find_model(str(config.teacher_model), "teacher_model", config)
-        check_vocabulary(policy, teacher, "teacher")
-        return policy, teacher
-    if not config.algorithm.kl_coef:
-        return policy, None
-    if config.reference_model is None:
-        return policy, policy
-    reference = find_model(config.reference_model, "reference_model", config)
-    check_vocabulary(policy, reference, "reference")
-    return policy, reference
+    return policy, next(iter(find_frozen(config, policy).values()), None)
+
+
+def find_frozen(config: TrainerConfig, policy: ModelSpec) -> dict[str, ModelSpec]:
+    """The frozen models that the algorithm needs, by role. The default reference is `policy`."""
+    found = {}
+    for role in needs_of(config.algorithm).frozen:
+        found[role] = policy
+        if (name := getattr(config, f"{role}_model")) is not None:
+            found[role] = find_model(name, f"{role}_model", config)
+            check_vocabulary(policy, found[role], role)
+        elif role != "reference":
+            raise InputError(f"{config.algorithm.name} needs {role}_model")
+    return found
 
 
 def find_policy(config: TrainerConfig) -> ModelSpec:

@@ -81,7 +81,7 @@ def _choose_family(path: Path, raw: dict[str, Any], own: Family | None) -> Famil
 def _build(family: Family, raw: dict[str, Any], hf: Any) -> Model:
     rope = getattr(hf, "rope_parameters", None) or {}
     for key, allowed in {**_LIBRARY_OPTIONS, **family.only}.items():
-        # An option that the file leaves out still applies, with the default that `transformers` has.
+        # An option that the file leaves out still applies, with `transformers`' default.
         value = rope.get(key, raw.get(key, getattr(hf, key, None)))
         if value is not None and value not in allowed:
             raise InputError(f"{key} = {json.dumps(value)} is not supported")

@@ -122,7 +122,7 @@ class ModelSpec:
 
     @functools.cached_property
     def leaves(self) -> int:
-        """The number of slices that exact mode cuts each weight into: the largest TP it can take."""
+        """How many slices exact mode cuts each weight into: the largest TP that it can take."""
         most = math.gcd(*self.tp_sizes) or 1
         kv_heads = math.gcd(*(pages.kv_heads for pages in self.pages)) or 1
         leaves = math.gcd(kv_heads, most)

@@ -207,11 +207,11 @@ class TrainedNetwork(Network):
             self._run_schedule(micro_batches, finish, load, auxiliary)
         return {} if load is None else load.metrics()
 
-    def step(self) -> float:
+    def step(self, lr: float | None = None) -> float:
         """One optimizer step on the sum of all ranks' gradients. Returns that sum's norm."""
         self.has_gradients = False
         self._reducer.finish()
-        if not math.isfinite(norm := self.optimizer.step()):
+        if not math.isfinite(norm := self.optimizer.step(lr)):
             self.on_skip()
         return norm
 

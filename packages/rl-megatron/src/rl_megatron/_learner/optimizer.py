@@ -45,8 +45,11 @@ class ShardedAdam:
         config: TrainerConfig,
         lr: float,
     ) -> None:
-        self._weights, self._arithmetic, self._lr = weights, arithmetic, lr
-        self._settings, self.is_sharded = config.optimizer, config.layout.distributed_optimizer
+        self._weights = weights
+        self._arithmetic = arithmetic
+        self._lr = lr
+        self._settings = config.optimizer
+        self.is_sharded = config.layout.distributed_optimizer
         with cpu.cuda_tensor_methods():
             self._megatron = get_megatron_optimizer(
                 OptimizerConfig(
@@ -57,7 +60,8 @@ class ShardedAdam:
                 ),
                 list(stages),
             )
-        self.steps, self._adams = 0, []
+        self.steps = 0
+        self._adams = []
         # Megatron makes one optimizer for each kind of replica: a second for experts.
         shards = {weight.param: _shard(weight, slice(0, 0)) for weight in weights}
         for inner in self._megatron.chained_optimizers:
@@ -75,9 +79,13 @@ class ShardedAdam:
             if self.is_sharded or shard.weight.replicas.rank() == 0:
                 shard.weight.owned = shard.span
 
-    def step(self) -> float:
-        """Clip and update. Returns the norm before clipping; if not finite, nothing changed."""
-        norm, settings = self._arithmetic.gradient_norm(self._weights), self._settings
+    def step(self, lr: float | None = None) -> float:
+        """Clip and update, at `lr` or else at the schedule's rate.
+
+        Returns the norm before clipping. If that is not finite, nothing has changed.
+        """
+        settings = self._settings
+        norm = self._arithmetic.gradient_norm(self._weights)
         if not math.isfinite(norm):
             return norm
         is_clipped = 0 < settings.max_grad_norm < norm + 1e-6
@@ -85,7 +93,7 @@ class ShardedAdam:
         for adam in self._adams:
             adam.steps = self.steps
             adam.grad_scale = settings.max_grad_norm / (norm + 1e-6) if is_clipped else 1.0
-            adam.lr = self._lr * rate(settings, self.steps)
+            adam.lr = self._lr * rate(settings, self.steps) if lr is None else lr
         self._megatron.step_with_ready_grads()
         return norm
 
@@ -116,7 +124,10 @@ class _Adam:
         self._shards = [shard for shard in shards if len(shard.master)]
         self._settings = config.optimizer
         self.param_groups = param_groups
-        self.steps, self.lr, self.grad_scale = 0, 0.0, 1.0
+        # `ShardedAdam` sets these before each step.
+        self.steps = 0
+        self.lr = 0.0
+        self.grad_scale = 1.0
 
     def step(self) -> None:
         beta1, beta2 = map(float, self._settings.betas)

@@ -107,7 +107,7 @@ class Arithmetic:
         if sizes is None:
             dist.all_reduce(grad, group=group)
             return
-        # Megatron cuts its whole buffer evenly, so one weight's shares are unequal, and may be empty.
+        # Megatron cuts its whole buffer evenly, so a weight's shares are unequal, or empty.
         for rank, share in enumerate(grad.split(list(sizes))):
             if len(share):
                 dist.reduce(share, group=group, group_dst=rank)

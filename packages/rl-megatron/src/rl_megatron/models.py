@@ -1,0 +1,40 @@
+"""The parts that a family of models is made of, and the checks for a new one.
+
+from rl_megatron.models import Family, Model
+
+FAMILY = Family("my_model", "MyModelForCausalLM", build=lambda config: Model(...))
+"""
+
+from rl_megatron._commands.check_model import check_conformance, check_model
+from rl_megatron._families.blocks.attention import Attention
+from rl_megatron._families.blocks.base import Block, KVPages, WeightSpec
+from rl_megatron._families.blocks.feed_forward import GatedMLP, Mixture, Router
+from rl_megatron._families.blocks.layers import Residual, RMSNorm, Sequential
+from rl_megatron._families.blocks.linear import Linear, Stack
+from rl_megatron._families.blocks.model import Head, Input, Model
+from rl_megatron._families.blocks.ops import Ops
+from rl_megatron._families.blocks.rotary import Rotary
+from rl_megatron._families.family import Family
+
+__all__ = [
+    "Attention",
+    "Block",
+    "Family",
+    "GatedMLP",
+    "Head",
+    "Input",
+    "KVPages",
+    "Linear",
+    "Mixture",
+    "Model",
+    "Ops",
+    "RMSNorm",
+    "Residual",
+    "Rotary",
+    "Router",
+    "Sequential",
+    "Stack",
+    "WeightSpec",
+    "check_conformance",
+    "check_model",
+]
