@@ -15,7 +15,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=1
 ROWS = st.lists(
     st.tuples(
         st.integers(1, 2**31 - 1),
-        st.sampled_from(["a", "b", "é", "7"]),
+        st.sampled_from(["a", "b", "é", "è", "7"]),
         st.text(' ,;|\t\n"#ñ€x1', max_size=6),
     ),
     min_size=1,
@@ -38,14 +38,20 @@ def read(tmp_path_factory):
     return read
 
 
+def check(found, rows):
+    """An id matters only in which samples share it."""
+    lengths, ids, _ = map(list, zip(*rows, strict=True))
+    assert found[0] == lengths
+    assert [found[1].index(one) for one in found[1]] == [ids.index(one) for one in ids]
+
+
 @seeded
 @given(ROWS, NAMES, SPELLINGS, st.sampled_from(",;\t|"), NEWLINES, ENCODINGS)
 def test_any_table_reads_back(read, rows, name, spelling, delimiter, newline, encoding):
     text = io.StringIO()
     table = [["note", name, "rollout_id"], *([c, spelling.format(a), b] for a, b, c in rows)]
     csv.writer(text, delimiter=delimiter).writerows(table)
-    lengths, ids, _ = map(list, zip(*rows, strict=True))
-    assert read(text.getvalue().replace("\r\n", newline).encode(encoding)) == (lengths, ids)
+    check(read(text.getvalue().replace("\r\n", newline).encode(encoding)), rows)
 
 
 @seeded
@@ -54,8 +60,7 @@ def test_any_json_reads_back(read, rows, name, indent, lines, newline, encoding)
     entries = [{name: a, "rollout_id": b, "note": c} for a, b, c in rows]
     documents = entries if lines else [{"samples": entries}]
     text = "\n".join(json.dumps(each, indent=indent, ensure_ascii=False) for each in documents)
-    lengths, ids, _ = map(list, zip(*rows, strict=True))
-    assert read(text.replace("\n", newline).encode(encoding)) == (lengths, ids)
+    check(read(text.replace("\n", newline).encode(encoding)), rows)
 
 
 @seeded

@@ -114,7 +114,8 @@ def _run(args: argparse.Namespace) -> None:
     cost = CostModel.from_hf_config(read_config(args.model)) if args.model else None
     layouts = _layouts(args, max(lengths))
     _check_outputs(args, len(layouts))
-    rollouts, per_step = len(set(ids)), args.global_batch_size
+    rollouts = len(set(ids))
+    per_step = args.global_batch_size
     if per_step and per_step > rollouts:
         raise ValueError(f"--global-batch-size is {per_step}, but there are {rollouts} rollouts")
     plans = [

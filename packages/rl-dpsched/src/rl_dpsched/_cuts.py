@@ -12,18 +12,21 @@ import numpy as np
 
 from rl_dpsched._greedy import first_fit_decreasing, total
 
-Part = tuple[int, Sequence[int]]  # Its distinct tokens, and its leaves.
+Branch = tuple[int, Sequence[int]]  # Its distinct tokens, and its leaves.
 
 
 def cheapest_runs(lengths: np.ndarray, shared: np.ndarray, limit: int) -> list[list[int]]:
     """The runs of neighbouring leaves that fit and repeat the fewest tokens."""
+    # A shortest path over the places to cut, where a cut costs the prefix that it repeats. The
+    # best start for each end is the least in a sliding window, which the deque finds in one pass.
     ends = np.cumsum(lengths - shared)
     # The run from leaf i to leaf j has ends[j] - (ends[i] - lengths[i]) tokens.
     fitting = np.searchsorted(ends - lengths, ends - limit)
     # A chain of leaves that each contain the last is no larger than its longest, so it always fits.
     branches = np.concatenate([[True], shared[1:] < lengths[:-1]])
     chains = np.maximum.accumulate(np.arange(len(lengths)) * branches)
-    repeated, starts = 0, []
+    repeated = 0
+    starts = []
     options: deque[tuple[int, int]] = deque()  # Tokens repeated if a run starts here, rising.
     earliest = np.minimum(fitting, chains).tolist()
     for leaf, (common, first) in enumerate(zip(shared.tolist(), earliest, strict=True)):
@@ -46,10 +49,11 @@ def packed_branches(lengths: np.ndarray, shared: np.ndarray, limit: int) -> list
     ends, begins = totals.tolist(), (totals - lengths).tolist()
     # Each open fork's depth and first leaf, and where its branches start in `parts`.
     forks = [(0, 0, 0)]
-    parts: list[Part] = []
+    parts: list[Branch] = []
     for leaf, common in enumerate([*shared[1:].tolist(), 0]):
         first, start = leaf, len(parts)
         parts.append((ends[leaf] - begins[leaf], (leaf,)))
+        # The next leaf leaves these forks, so all their branches are known and can be packed.
         while forks[-1][0] > common:
             depth, first, start = forks.pop()
             if (size := ends[leaf] - begins[first]) <= limit:
@@ -61,7 +65,9 @@ def packed_branches(lengths: np.ndarray, shared: np.ndarray, limit: int) -> list
     return sorted(sorted(leaves) for _, leaves in parts)
 
 
-def _pack(parts: list[Part], depth: int, limit: int) -> list[Part]:
-    own, room = [size - depth for size, _ in parts], max(1, limit - depth)
+def _pack(parts: list[Branch], depth: int, limit: int) -> list[Branch]:
+    # The branches of a fork share its prefix, so only what lies below it competes for room.
+    own = [size - depth for size, _ in parts]
+    room = max(1, limit - depth)
     bins = first_fit_decreasing(range(len(own)), [min(size, room) for size in own], room)
     return [(depth + total(some, own), [*chain(*(parts[i][1] for i in some))]) for some in bins]

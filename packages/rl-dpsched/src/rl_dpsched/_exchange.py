@@ -62,7 +62,7 @@ class _Offers(NamedTuple):
 
 
 class Exchange:
-    """Improves `groups` in place. No group falls under `least_items` items."""
+    """Evens out the loads of `groups` in place. No group falls under `least_items` items."""
 
     def __init__(
         self,
@@ -72,9 +72,13 @@ class Exchange:
         cap: int | None = None,
         least_items: int = 0,
     ) -> None:
-        self.groups, self.costs, self.sizes = groups, costs, sizes
-        self.cap, self.least_items = cap, least_items
+        self.groups = groups
+        self.costs = costs
+        self.sizes = sizes
+        self.cap = cap
+        self.least_items = least_items
         self.loads = [total(chain.from_iterable(group), costs) for group in groups]
+        # Kept sorted through every trade, since each try wants the heaviest and the lightest.
         self.order = sorted((load, group) for group, load in enumerate(self.loads))
         self.tried = 0
         self._offers: dict[int, _Offers] = {}
@@ -102,7 +106,8 @@ class Exchange:
 
     def _relieve(self, heavy: int, work: int) -> bool:
         """Lighten the heaviest group, if that can be done before `work` tries in all."""
-        others, peak = len(self.order) - 1, self.peak
+        others = len(self.order) - 1
+        peak = self.peak
         for position in range(others):
             if self.tried >= work:
                 return False
@@ -129,10 +134,13 @@ class Exchange:
         """Make the trade that leaves two groups closest, if one lightens the heavier."""
         self.tried += 1
         gap = self.loads[heavy] - self.loads[light]
+        # Costs are integers, so no trade can narrow a gap of 1.
         if gap < 2:
             return False
         give, take = self._offers_of(heavy), self._offers_of(light)
         if self.cap is None and not self.least_items:
+            # Every trade is allowed, so the best moves half the gap. Bisection finds the two
+            # candidates for each offer, with no table of all pairs.
             ranked = np.argsort(take.cost, kind="stable")
             above = np.searchsorted(take.cost[ranked], give.cost - gap // 2)
             given = np.concatenate([np.arange(len(above))] * 2)
@@ -153,6 +161,7 @@ class Exchange:
         self.tried += 1
         least, most = self.loads[first] - self.peak, self.peak - self.loads[second]
         given, taken = self._trades(first, second, least, most)
+        # A trade of equal costs changes no load, and so opens no new trade.
         useful = np.flatnonzero(self._offers[first].cost[given] != self._offers[second].cost[taken])
         if not len(useful):
             return False
@@ -179,6 +188,7 @@ class Exchange:
         return sum(map(len, self.groups[group])) - self.least_items
 
     def _trade(self, first: int, second: int, given: int, taken: int) -> None:
+        # Both groups change, so their offers are dropped here and built again when asked for.
         first_offer = self._offers.pop(first).subset(given)
         second_offer = self._offers.pop(second).subset(taken)
         for group, (source, leaving), (_, arriving) in (
@@ -195,19 +205,23 @@ class Exchange:
     def _offers_of(self, group: int) -> _Offers:
         if group in self._offers:
             return self._offers[group]
-        costs, sizes, cap = self.costs, self.sizes, self.cap or 0
+        costs = self.costs
+        sizes = self.sizes
+        cap = self.cap or 0
         bins = self.groups[group]
         if len(bins) > _BINS_OFFERED:
             # The emptiest bin is where a trade is most likely to fit.
             emptiest, *others = sorted(bins, key=lambda items: total(items, sizes))
             bins = [emptiest, *self._spread(others, _BINS_OFFERED - 1)]
         limit = (_CAPPED_OFFERS if cap else _OFFERS) // len(bins)
-        sources, blocks = [], []
+        sources = []
+        blocks = []
         for source in bins:
             source.sort(key=costs.__getitem__, reverse=True)
             items = self._spread(source, min(_ITEMS_OFFERED, limit - 2))
             table = _subsets(len(items), limit)
             values = [(costs[item], sizes[item], sizes[item], 1) for item in items]
+            # One product sums cost, size, room and members over every subset.
             block = table @ np.array(values, dtype=np.int64).reshape(-1, 4)
             if cap:
                 block[:, 2] += cap - total(source, sizes)

@@ -1,4 +1,8 @@
-"""Lengths and rollout ids from the files that people have: JSON, JSON Lines, tables and lists."""
+"""Lengths and rollout ids from the files that people have: JSON, JSON Lines, tables and lists.
+
+`json` and `csv` parse the rows. `csv.Sniffer` cannot find a header under a title, and takes a digit
+for the delimiter of a single column, so we look for the header by the length's name.
+"""
 
 import csv
 import json
@@ -30,7 +34,8 @@ Rows = Iterator[tuple[str, Any]]
 
 def read_samples(path: Path, field: str | None = None) -> tuple[list[int], list[Hashable]]:
     """Each sample's length and rollout id. `field` names the length's field or column."""
-    names, text = (field,) if field else _LENGTH_FIELDS, read_text(path)
+    names = (field,) if field else _LENGTH_FIELDS
+    text = read_text(path)
     lengths: list[int] = []
     ids: list[Hashable] = []
     try:
@@ -39,7 +44,8 @@ def read_samples(path: Path, field: str | None = None) -> tuple[list[int], list[
         for where, row in _json_rows(bare, names) if is_json else _text_rows(text, names):
             key = None
             if isinstance(row, dict):
-                key, row = _field(row, "rollout_id"), _field(row, *names)
+                key = _field(row, "rollout_id")
+                row = _field(row, *names)
                 if row is None:
                     raise ValueError(
                         f"{where} has no {_wanted(names)}. Text must be tokenized first"
@@ -74,10 +80,15 @@ def _json_rows(text: str, names: tuple[str, ...]) -> Rows:
 
 
 def _json_documents(text: str) -> Rows:
-    decoder, content = json.JSONDecoder(), re.compile(r"\S")
-    line, start, end = 1, 0, 0
+    # `json.loads` takes one document, and a row may be indented over several lines.
+    decoder = json.JSONDecoder()
+    content = re.compile(r"\S")
+    line = 1
+    start = 0
+    end = 0
     while found := content.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
+        line = line + text.count("\n", start, found.start())
+        start = found.start()
         try:
             document, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -88,7 +99,8 @@ def _json_documents(text: str) -> Rows:
 def _text_rows(text: str, names: tuple[str, ...]) -> Rows:
     """The rows of a table whose header names the length, or else bare lengths."""
     csv.field_size_limit(MAX_LENGTH)  # A cell of token ids can be very long.
-    lines, wanted = text.split("\n"), set(map(_plain, names))
+    lines = text.split("\n")
+    wanted = set(map(_plain, names))
     for number, line in enumerate(lines[:50]):
         if re.match(r"\s*#(?!\s*[,;\t|])", line):
             continue
@@ -112,7 +124,8 @@ def _table_rows(lines: list[str], start: int, header: list[str], delimiter: str)
     body = (line + "\n" for line in lines[start:])
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     for row in reader:
-        where, cells = f"line {start + reader.line_num}", [cell.strip() for cell in row]
+        where = f"line {start + reader.line_num}"
+        cells = [cell.strip() for cell in row]
         if (
             not any(cells)
             or cells == header

@@ -33,7 +33,9 @@ def lay_out(samples: list[np.ndarray], shared: list[int], places: list[int]) -> 
     """The forest of samples in dictionary order. Sample `n`'s path is `paths[places[n]]`."""
     size = sum(map(len, samples)) - sum(shared)
     tokens, depths, ends = (np.empty(size, np.int64) for _ in range(3))
-    path, start, roots = np.zeros(0, np.int64), 0, []
+    path = np.zeros(0, np.int64)
+    start = 0
+    roots = []
     paths = [path] * len(samples)
     for sample, common, place in zip(samples, shared, places, strict=True):
         # No later sample passes through the rows at which this one leaves the last.
@@ -41,7 +43,8 @@ def lay_out(samples: list[np.ndarray], shared: list[int], places: list[int]) -> 
         if not common:
             roots.append(start)
         stop = start + len(sample) - common
-        tokens[start:stop], depths[start:stop] = sample[common:], np.arange(common, len(sample))
+        tokens[start:stop] = sample[common:]
+        depths[start:stop] = np.arange(common, len(sample))
         paths[place] = path = np.concatenate([path[:common], np.arange(start, stop)])
         start = stop
     ends[path] = size

@@ -62,7 +62,8 @@ def first_fit_decreasing(items: Iterable[int], sizes: Sequence[int], cap: int) -
     remaining = sorted(by_size)
     bins = []
     while remaining:
-        room, packed = cap, []
+        room = cap
+        packed = []
         while fitting := bisect_right(remaining, room):
             size = remaining[fitting - 1]
             same_size = by_size[size]
@@ -93,6 +94,7 @@ def least_peak(costs: Iterable[int], count: int) -> int:
     """A lower bound on the heaviest of `count` bins."""
     ordered = sorted(costs, reverse=True)
     sums = [0, *accumulate(ordered)]
+    # Every load is a multiple of this, so the mean can be rounded up to one.
     unit = math.gcd(*ordered)
     mean = -(-sums[-1] // (count * unit)) * unit
     # Of the heaviest k * count + 1 items, some bin holds k + 1.

@@ -60,9 +60,11 @@ def _latent_attention(config: Config) -> dict[str, int]:
     kv_rank = _optional(config, "kv_lora_rank")
     if not kv_rank:
         return {}
-    width, heads = _required(config, "hidden_size"), _required(config, "num_attention_heads")
+    width = _required(config, "hidden_size")
+    heads = _required(config, "num_attention_heads")
     plain, rotary = _required(config, "qk_nope_head_dim"), _optional(config, "qk_rope_head_dim")
-    value, q_rank = _required(config, "v_head_dim"), _optional(config, "q_lora_rank")
+    value = _required(config, "v_head_dim")
+    q_rank = _optional(config, "q_lora_rank")
     q = heads * (plain + rotary)
     query_weights = q_rank * (width + q) if q_rank else width * q
     key_value_weights = width * (kv_rank + rotary) + kv_rank * heads * (plain + value)

@@ -65,6 +65,7 @@ class Layout:
     @property
     def sample_multiple(self) -> int:
         """What each sample's length is rounded up to."""
+        # Zigzag CP cuts a sample into two pieces for each rank, to even out causal attention.
         return self.chunk * (2 * self.cp if self.cp > 1 else 1)
 
     @property

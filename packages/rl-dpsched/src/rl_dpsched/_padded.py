@@ -29,6 +29,7 @@ def place_padded(
     order = sorted(samples, key=lambda sample: -lengths[sample])
     sizes, cap = sizes_and_cap([lengths[i] for i in order], layout)
     runs = _Runs(np.array([costs[i] for i in order]), cap // sizes)
+    # Ranks must run equally many micro-batches, or their collectives would not match.
     count = round_up(len(runs.greedy(runs.room)) - 1, layout.dp * layout.micro_batch_group)
     if not allow_empty:
         require_samples(len(order), count // layout.dp, layout.dp)
@@ -39,17 +40,18 @@ def place_padded(
     for room in (runs.level_room(count), runs.room):
         spans = list(pairwise(runs.settle(runs.split(runs.greedy(room), count), room)))
         loads = [(stop - start) * costs[order[start]] for start, stop in spans]
+        # Each run is now one item of a known cost, which the packed planner can deal out.
         dealt = place(range(len(spans)), [1] * len(spans), loads, one_each, allow_empty=True)
-        held = [[run for batch in rank for run in batch] for rank in dealt]
+        by_rank = [[run for batch in rank for run in batch] for rank in dealt]
         found.append(
-            (max(math.fsum(loads[run] for run in rank) for rank in held), held, spans, loads)
+            (max(math.fsum(loads[run] for run in rank) for rank in by_rank), by_rank, spans, loads)
         )
-    _, held, spans, loads = min(found)
+    _, by_rank, spans, loads = min(found)
     # Under FSDP the ranks meet in every micro-batch, so all run theirs in the same order of cost.
     return [
         [sorted(order[slice(*spans[run])]) for run in sorted(rank, key=lambda run: -loads[run])]
         + [[] for _ in range(count // layout.dp - len(rank))]
-        for rank in held
+        for rank in by_rank
     ]
 
 
@@ -69,7 +71,8 @@ class _Runs:
     """Chooses the runs' boundaries. A run that starts at sample `i` holds at most `room[i]`."""
 
     def __init__(self, costs: np.ndarray, room: np.ndarray) -> None:
-        self.costs, self.room = costs, room
+        self.costs = costs
+        self.room = room
 
     def greedy(self, room: np.ndarray) -> list[int]:
         """The fewest runs."""
@@ -80,7 +83,9 @@ class _Runs:
 
     def level_room(self, count: int) -> np.ndarray:
         """The room under the lowest limit on a run's cost that still allows `count` runs."""
-        best, low, high = self.room, 0.0, float((self.costs * self.room).max())
+        best = self.room
+        low = 0.0
+        high = float((self.costs * self.room).max())
         for _ in range(20):
             limit = (low + high) / 2
             with np.errstate(all="ignore"):  # A sample may cost nothing.
@@ -115,6 +120,7 @@ class _Runs:
         """Move each boundary to where its two runs cost the least."""
         reach = np.arange(len(room)) + room
         inner = range(1, len(edges) - 1)
+        # A boundary's best place depends on its neighbours, so sweep once in each direction.
         for index in [*reversed(inner), *inner]:
             start, at, stop = edges[index - 1 : index + 2]
             first = max(start + 1, int(reach.searchsorted(stop)))

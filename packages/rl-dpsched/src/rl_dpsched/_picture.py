@@ -21,10 +21,12 @@ def draw(plans: Sequence[Plan]) -> Figure:
     rows = -(-len(plans) // columns)
     figure = Figure(figsize=(max(7, 4.6 * columns), 0.8 + 2.8 * rows), layout="constrained")
     for number, plan in enumerate(plans, 1):
-        layout, step = plan.layout, plan.steps[0]
+        layout = plan.layout
+        step = plan.steps[0]
         mean = sum(step.rank_costs) / layout.dp
         finish = max(step.rank_costs) / mean
-        boxes, colours = [], []
+        boxes = []
+        colours = []
         for rank, costs in enumerate(micro_batch_costs(plan, step)):
             edges = [0.0, *accumulate(cost / mean for cost in costs), finish]
             top, bottom = rank - 0.42, rank + 0.42

@@ -27,6 +27,7 @@ from rl_dpsched._layout import Layout
 
 Ranks = list[list[Bin]]
 
+# How much heavier the busiest rank may get to save a micro-batch, each of which has a fixed cost.
 DEFAULT_TOLERANCE = 0.0015
 
 
@@ -56,10 +57,13 @@ def place(
     sizes, cap = sizes_and_cap([lengths[i] for i in samples], layout)
     # Numbered heaviest first, the items are read from memory in order.
     order = np.argsort(-weights, kind="stable")
-    names, weights, sizes = np.array(samples)[order], weights[order], sizes[order]
+    by_weight = np.array(samples)[order]
+    weights = weights[order]
+    sizes = sizes[order]
     search = _RankSearch(weights.tolist(), sizes.tolist(), cap, layout, allow_empty)
     ranks = search.dynamic(tolerance) if layout.max_tokens_per_gpu else search.static()
     count = search.micro_batches(ranks)
+    # The ranks share one budget of trades, so planning does not slow down as DP grows.
     work = (2048 + len(samples) // 128) // layout.dp
     placed = []
     for rank in ranks:
@@ -67,8 +71,8 @@ def place(
         items = np.fromiter(chain.from_iterable(rank), np.int64)
         bins = [list(range(*span)) for span in pairwise(accumulate(map(len, rank), initial=0))]
         batches = _even_out(bins, weights[items].tolist(), sizes[items].tolist(), cap, count, work)
-        name = names[items].tolist()
-        placed.append([sorted([name[item] for item in batch]) for batch in batches])
+        indices = by_weight[items].tolist()
+        placed.append([sorted([indices[item] for item in batch]) for batch in batches])
     return placed
 
 
@@ -94,6 +98,7 @@ def _even_out(
 ) -> list[Bin]:
     """Spread one rank's items over `count` micro-batches of like cost, in running order."""
     even = lightest_with_room(range(len(costs)), costs, sizes, cap, count)
+    # Where the greedy pass finds no room, the given packing is the proof that the items fit.
     even = even or split_bins(bins, costs, count)
     if 1 < count < len(costs):
         mean = sum(costs) // count
@@ -113,10 +118,15 @@ class _RankSearch:
     def __init__(
         self, costs: list[int], sizes: list[int], cap: int, layout: Layout, allow_empty: bool
     ) -> None:
-        self.costs, self.sizes, self.cap = costs, sizes, cap
-        self.dp, self.group, self.allow_empty = layout.dp, layout.micro_batch_group, allow_empty
+        self.costs = costs
+        self.sizes = sizes
+        self.cap = cap
+        self.dp = layout.dp
+        self.group = layout.micro_batch_group
+        self.allow_empty = allow_empty
         self.items = range(len(costs))
         bound = least_peak(costs, self.dp)
+        # The bound is often out of reach, and the last 0.01% is not worth the search.
         self.goal = bound + bound // 10_000
 
     def micro_batches(self, ranks: Ranks) -> int:
@@ -126,7 +136,8 @@ class _RankSearch:
         """Place items of size 1, for which the number of micro-batches is known beforehand."""
         count = self._per_rank(-(-len(self.items) // self.cap))
         self._require_samples(count)
-        room, least = count * self.cap, self._least_items(count)
+        room = count * self.cap
+        least = self._least_items(count)
         ranks = [[rank] for rank in self._deal(self.costs, least, room)]
         self._balance(ranks, room if room < len(self.items) else None, least)
         return [[rank[i::count] for i in range(count)] for (rank,) in ranks]
@@ -135,6 +146,7 @@ class _RankSearch:
         """The fewest micro-batches whose busiest rank is within `tolerance` of the best found."""
         low = self._per_rank(fewest_bins(self.sizes, self.cap))
         self._require_samples(low)
+        # First ignore the cap: that gives the balance which a tighter packing is measured against.
         free = [[rank] for rank in heaviest_first(self.items, self.costs, self.dp)]
         best = self._balance(free, None, 0)
         ranks = [first_fit_decreasing(rank, self.sizes, self.cap) for (rank,) in free]
@@ -147,6 +159,7 @@ class _RankSearch:
         enough = self._per_rank(len(packed))
         found = [(count, best, ranks)] if usable else []
         high = count - self.group if usable else max(count, enough)
+        # More micro-batches than samples would leave one empty.
         if not self.allow_empty:
             high = min(high, len(self.items) // (self.dp * self.group) * self.group)
         # First fit's count is the likeliest answer, so the bisection starts there.
@@ -177,6 +190,7 @@ class _RankSearch:
         """Ranks of `count` micro-batches each, if the items can be made to fit."""
         slots = count * self.dp
         if len(packed) > slots:
+            # First fit needs too many bins. Levelling the sizes may still fit the cap.
             packed = heaviest_first(self.items, self.sizes, slots)
             squeeze = Exchange([[batch] for batch in packed], self.sizes, self.sizes)
             squeeze.lower_peak(self.cap, work=1000 + len(self.items) // 32, patience=200)
@@ -192,6 +206,7 @@ class _RankSearch:
         dealt = lightest_with_room(items, costs, [1] * len(costs), most, self.dp)
         if dealt and min(map(len, dealt)) >= least:
             return dealt
+        # Dealing in turn balances worse, but always gives the ranks equal counts, within one.
         ordered = sorted(items, key=costs.__getitem__, reverse=True)
         return [ordered[rank :: self.dp] for rank in range(self.dp)]
 

@@ -132,7 +132,8 @@ class Plan:
             raise ValueError(f"results has {len(results)} entries for {self.layout.dp} ranks")
         restored = [missing] * len(self.lengths)
         for rank, rank_results in enumerate(results):
-            samples, values = self.partition(rank), list(rank_results)
+            samples = self.partition(rank)
+            values = list(rank_results)
             if len(values) != len(samples):
                 raise ValueError(
                     f"results[{rank}] has {len(values)} entries for {len(samples)} samples"
@@ -181,7 +182,8 @@ class Plan:
                 for n in document["rollouts"]
             ]
             costs = [checked_cost("a cost", cost) for cost in document["costs"]]
-            steps, leftover = document["steps"], document["leftover"]
+            steps = document["steps"]
+            leftover = document["leftover"]
             shared = [whole_number("shared", n, least=0) for n in document.get("shared", ())]
             if not len(lengths) == len(rollouts) == len(costs) == len(shared or lengths):
                 raise ValueError("lengths, rollouts, costs and shared differ in size")

@@ -81,6 +81,7 @@ def plan(
         raise ValueError("lengths is empty: there is nothing to plan")
 
     steps, rest = _cut_steps(rollouts, global_batch_size, leftover)
+    # Samples that share nothing go the plain way, and so get the same plan as their lengths.
     if trie is not None and trie.shares and (cost is None or callable(cost)):
         search = TreeSearch(trie, layout, cost, allow_empty=allow_empty, tolerance=tolerance)
         placed = [search.place(samples) for samples in steps]

@@ -34,14 +34,17 @@ def checked_ids(index: int, sample: Any) -> np.ndarray:
 
 def openings(samples: list[np.ndarray]) -> list[bytes]:
     """Each sample as `TOKEN`s, cut somewhere after it has parted from all the others."""
-    words, count = [b""] * len(samples), _FIRST_OPENING
+    words = [b""] * len(samples)
+    count = _FIRST_OPENING
     unsettled = list(range(len(samples)))
+    # Most samples part early, so converting them whole would copy far more than the sort reads.
     while unsettled:
         for at in unsettled:
             words[at] = samples[at][:count].astype(TOKEN, copy=False).tobytes()
         longer = [at for at in unsettled if len(samples[at]) >= count]
         equals = Counter(words[at] for at in longer)
-        unsettled, count = [at for at in longer if equals[words[at]] > 1], 4 * count
+        unsettled = [at for at in longer if equals[words[at]] > 1]
+        count = 4 * count
     return words
 
 
@@ -53,9 +56,11 @@ def with_keys(samples: list[np.ndarray], keys: Iterable[Any]) -> tuple[list[byte
     arrays = list(map(np.asarray, keys))
     if len(arrays) != len(samples):
         raise ValueError(f"keys has {len(arrays)} entries for {len(samples)} samples")
-    widest, keyed = max((key.itemsize for key in arrays), default=1), []
+    widest = max((key.itemsize for key in arrays), default=1)
+    keyed = []
     order, shared = depth_first(openings(samples), TOKEN.itemsize, 1)
-    reach, width = np.empty_like(order), TOKEN.itemsize
+    reach = np.empty_like(order)
+    width = TOKEN.itemsize
     reach[order] = 1 + np.maximum(shared, np.roll(shared, -1))
     for index, (sample, key) in enumerate(zip(samples, arrays, strict=True)):
         if key.shape != (wanted := (len(sample), *arrays[0].shape[1:])):
@@ -65,7 +70,8 @@ def with_keys(samples: list[np.ndarray], keys: Iterable[Any]) -> tuple[list[byte
             )
         if key.dtype.kind not in "iu":
             raise TypeError(f"keys[{index}] must hold integers, got {key.dtype}")
-        tokens, key = sample[: reach[index], None].astype(TOKEN).view(np.uint8), key[: reach[index]]
+        tokens = sample[: reach[index], None].astype(TOKEN).view(np.uint8)
+        key = key[: reach[index]]
         rows = key.astype(f">u{widest}", order="C").reshape(len(tokens), -1).view(np.uint8)
         keyed.append(np.hstack([tokens, rows]).tobytes())
         width = TOKEN.itemsize + rows.shape[1]
@@ -78,7 +84,8 @@ def depth_first(words: list[bytes], width: int, min_shared: int) -> tuple[np.nda
     A token takes `width` bytes. Equal samples stay in input order.
     """
     order = sorted(range(len(words)), key=words.__getitem__)
-    shared, least = [], min_shared * width
+    shared = []
+    least = min_shared * width
     for first, second in pairwise([b"", *map(words.__getitem__, order)]):
         related = len(first) >= least and first[:least] == second[:least]
         shared.append(_common_bytes(first, second) // width if related else 0)

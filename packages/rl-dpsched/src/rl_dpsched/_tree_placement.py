@@ -28,15 +28,19 @@ class TreeSearch:
     def __init__(
         self, trie: Trie, layout: Layout, cost: Cost | None, *, allow_empty: bool, tolerance: float
     ) -> None:
-        self.trie, self.layout = trie, layout
-        self.allow_empty, self.tolerance = allow_empty, tolerance
+        self.trie = trie
+        self.layout = layout
+        self.allow_empty = allow_empty
+        self.tolerance = tolerance
+        # Each way of cutting asks for the same lengths again, and the function may be slow.
         self.cost = None if cost is None else functools.lru_cache(None)(lambda n: cost(n))
         self.cap = layout.token_cap and sizes_and_cap([], layout)[1] * layout.sample_multiple
 
     def place(self, samples: Sequence[int]) -> Ranks:
         """Each rank's micro-batches of `samples`, each in depth-first order."""
         leaves = np.sort(self.trie.leaves[samples]).tolist()
-        trie, dp = self.trie, self.layout.dp
+        trie = self.trie
+        dp = self.layout.dp
         heaviest = max(sample_costs(self.cost, trie.lengths[leaves].tolist()))
         best: Ranks = []
         peak = math.inf
@@ -44,11 +48,13 @@ class TreeSearch:
         def consider(ranks: Ranks) -> None:
             nonlocal best, peak
             if self.allow_empty or all(map(self._fill, ranks)):
+                # Measured afresh, since the pieces of a tree share again in one micro-batch.
                 costs = trie.costs([*chain(*ranks)], self.cost).reshape(dp, -1)
                 if (busiest := max(map(math.fsum, costs))) < peak:
                     best, peak = ranks, busiest
 
         def promising(trees: list[Leaves]) -> bool:
+            # Cuts only add work, so if even perfect balance would not win, no finer cut will.
             mean = math.fsum(trie.costs(trees, self.cost)) / dp
             return max(mean, heaviest) * _CLOSE_ENOUGH < peak
 
@@ -57,13 +63,16 @@ class TreeSearch:
         if promising(trees):
             consider(self._in_runs(trees))
         limit = int(trie.costs(trees, None).max())
+        # Pieces must be smaller than the largest tree, and than a rank's share, to balance better.
         limit = min(min(limit, self.cap or limit) // 2, int(trie.costs([leaves], None)[0]) // dp)
         for halvings in range(4):
             if not promising(trees):
                 break
-            coarser, trees = trees, trie.cut(leaves, limit >> halvings)
+            coarser = trees
+            trees = trie.cut(leaves, limit >> halvings)
             if trees != coarser and promising(trees):
                 consider(self._deal(trees, self.layout))
+        # Single samples are the last resort, and the only one that can raise for too few samples.
         if promising(singles := [[leaf] for leaf in leaves]):
             consider(self._deal(singles, self.layout, self.allow_empty))
         return [[trie.samples[batch].tolist() for batch in rank] for rank in best]
@@ -89,7 +98,8 @@ class TreeSearch:
 
     def _in_runs(self, trees: list[Leaves]) -> Ranks:
         """Give each rank one run of the depth-first order, for at most `dp - 1` more cuts."""
-        trie, dp = self.trie, self.layout.dp
+        trie = self.trie
+        dp = self.layout.dp
         leaves, shared = trie.shared(trees)
         lengths = trie.lengths[leaves]
         ends = added_costs(lengths, shared, self.cost).cumsum()
@@ -129,6 +139,7 @@ def _even_runs(begins: list[float], ends: list[float], count: int) -> list[int]:
             edges.append(start if done else bisect_right(ends, begins[start] + limit, start))
         return edges
 
+    # A fixed number of halvings, so that every process ends on the same limit.
     low, high = 0.0, 2 * (ends[-1] - min(begins))
     for _ in range(32):
         middle = (low + high) / 2

@@ -38,7 +38,8 @@ class PrefixTrees:
         self._samples = [checked_ids(index, sample) for index, sample in enumerate(samples)]
         lengths = np.fromiter(map(len, self._samples), np.int64)
         if keys is None:
-            words, width = openings(self._samples), TOKEN.itemsize
+            words = openings(self._samples)
+            width = TOKEN.itemsize
         else:
             words, width = with_keys(self._samples, keys)
         order, shared = depth_first(words, width, min_shared)

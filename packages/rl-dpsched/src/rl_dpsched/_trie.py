@@ -20,12 +20,15 @@ class Trie:
     """Each leaf's sample index and length, and the tokens that it shares with the leaf before."""
 
     def __init__(self, samples: np.ndarray, lengths: np.ndarray, shared: np.ndarray) -> None:
-        self.samples, self.lengths, self.leaves = samples, lengths, np.argsort(samples)
+        self.samples = samples
+        self.lengths = lengths
+        self.leaves = np.argsort(samples)
         self.shares = bool(shared.any())
         # _least[k, i] is the least of shared[i : i + 2**k].
         self._least = np.tile(shared.astype(np.int32), (max(1, len(shared).bit_length()), 1))
         for level in range(1, len(self._least)):
-            below, half = self._least[level - 1], 1 << (level - 1)
+            below = self._least[level - 1]
+            half = 1 << (level - 1)
             self._least[level, :-half] = np.minimum(below[:-half], below[half:])
 
     def shared(self, forests: Sequence[Leaves]) -> tuple[np.ndarray, np.ndarray]:
@@ -34,6 +37,7 @@ class Trie:
         follows = np.ones(len(leaves) + 1, bool)
         follows[_edges(forests)] = False
         (later,) = follows.nonzero()
+        # Two spans of a power of two cover the leaves between, so each pair takes two look-ups.
         start, stop = leaves[later - 1] + 1, leaves[later] + 1
         level = np.frexp(stop - start)[1] - 1
         shared = np.zeros(len(leaves), np.int64)
@@ -74,6 +78,7 @@ def added_costs(lengths: np.ndarray, shared: np.ndarray, cost: Cost | None) -> n
     """What each sample costs once its first `shared` tokens are computed."""
     if cost is None:
         return (lengths - shared).astype(np.float64)
+    # A cost is a function of the length, so the tokens after a prefix cost the difference.
     distinct, index = np.unique(np.concatenate([[0], lengths, shared]), return_inverse=True)
     costs = np.array([0.0, *sample_costs(cost, distinct[1:].tolist())])[index[1:]]
     return (costs[: len(lengths)] - costs[len(lengths) :]).clip(min=0)

@@ -100,7 +100,8 @@ def _cost_model(args: Any) -> CostModel:
     def size(name: str) -> int:
         return whole_number(f"args.{name}", getattr(args, name, None))
 
-    layers, experts = size("num_layers"), {}
+    layers = size("num_layers")
+    experts = {}
     if getattr(args, "num_experts", None):
         pattern = getattr(args, "moe_layer_freq", None)
         if isinstance(pattern, list | tuple):
@@ -131,7 +132,8 @@ def _cost_model(args: Any) -> CostModel:
 def _static(
     samples: list[int], lengths: list[int], layout: Layout, model: CostModel | None
 ) -> Ranks:
-    size, multiple = layout.micro_batch_size or 1, layout.dp * layout.micro_batch_group
+    size = layout.micro_batch_size or 1
+    multiple = layout.dp * layout.micro_batch_group
     runs = [samples[start : start + size] for start in range(0, len(samples), size)]
     if len(runs) % multiple:
         raise _ScheduleError(

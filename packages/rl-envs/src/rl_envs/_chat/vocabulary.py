@@ -22,7 +22,8 @@ class Vocabulary:
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._cleans_up = getattr(tokenizer, "clean_up_tokenization_spaces", False)
         self.end = tokenizer.eos_token_id
-        added, named = tokenizer.added_tokens_decoder, set(tokenizer.all_special_ids)
+        added = tokenizer.added_tokens_decoder
+        named = set(tokenizer.all_special_ids)
         self.special = {
             id_: token.content for id_, token in added.items() if token.special or id_ in named
         }
@@ -70,13 +71,15 @@ class Vocabulary:
 
     @functools.cached_property
     def _around(self) -> tuple[list[int], list[int]]:
-        bare, whole = self._encode("a"), self._tokenizer.encode("a")
+        bare = self._encode("a")
+        whole = self._tokenizer.encode("a")
         start = next((at for at in range(len(whole)) if whole[at:][: len(bare)] == bare), 0)
         return whole[:start], whole[start + len(bare) :]
 
     def _continuation(self, text: str) -> list[int]:
         # SentencePiece adds a space at the start of a text, and none after a special token.
-        text, backend = self._anchor + text, self._backend
+        text = self._anchor + text
+        backend = self._backend
         # For the short text of one turn, transformers' wrapper costs more than the work.
         if backend is None or backend.truncation or backend.padding:
             return self._encode(text)[self._anchor_size :]

@@ -13,7 +13,8 @@ from rl_envs._errors import InputError, escaped, shown
 MAX_ROW_SIZE = 64 * 2**20
 MAX_FILE_SIZE = 8 * 2**30
 # Real text packs to a tenth or so. Past both of these, gzip is refused before it fills memory.
-MAX_PACKING, PACKING_FREE_SIZE = 100, 2**30
+MAX_PACKING = 100
+PACKING_FREE_SIZE = 2**30
 
 _BLOCK = 2**24
 

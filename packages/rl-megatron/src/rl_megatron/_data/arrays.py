@@ -25,7 +25,8 @@ def in_arrays(sample: Sample) -> Sample:
             values = getattr(sample, name)
             if values is not None and not isinstance(values, Held):
                 arrays[name] = np.require(on_host(values), dtype, ("C", "W"))
-    log_probs, mask = arrays.get("rollout_log_probs"), arrays.get("loss_mask")
+    log_probs = arrays.get("rollout_log_probs")
+    mask = arrays.get("loss_mask")
     if log_probs is not None and mask is not None:
         is_usable = mask | np.isfinite(log_probs)
         if not is_usable.all():

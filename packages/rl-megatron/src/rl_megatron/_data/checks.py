@@ -193,7 +193,8 @@ def _check_vocab_size(size: int, most: int, response: Any, mask: Any) -> None:
 
 
 def _check_top_p(sample: Sample, vocab_size: int) -> None:
-    ids_field, field = "rollout_top_p_token_ids", "rollout_top_p_token_offsets"
+    ids_field = "rollout_top_p_token_ids"
+    field = "rollout_top_p_token_offsets"
     if (sample.rollout_top_p_token_ids is None) != (sample.rollout_top_p_token_offsets is None):
         raise InputError(f"{ids_field} and {field} go together, but only one is given")
     given = [sample.rollout_top_p_token_ids, sample.rollout_top_p_token_offsets]

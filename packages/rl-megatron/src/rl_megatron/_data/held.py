@@ -1,4 +1,8 @@
-"""The large fields of a sample, which stay on one rank until another is to train on them."""
+"""The large fields of a sample, which stay on one rank until another is to train on them.
+
+Every rank needs every sample's tokens and reward to plan a step. Kept ids and routing are many
+times as large, and only the ranks that compute the sample read them.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +25,7 @@ class Held:
 
 
 def held_by(rank: int, sample: Sample) -> Sample:
+    """The sample, marked so that its large fields stay on this rank when it is sent."""
     given = {name: getattr(sample, name) for name in LARGE_FIELDS}
     held: dict[str, Any] = {
         name: Held(rank, values) for name, values in given.items() if values is not None

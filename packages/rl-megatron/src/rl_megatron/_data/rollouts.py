@@ -157,9 +157,11 @@ def _removed(value: object) -> bool:
 def _sample(
     fields: dict[str, Any], removed: bool, reward_key: str | None, extra: dict[str, Any] | None
 ) -> Sample:
-    reward, log_probs = fields.pop("reward"), fields.pop("rollout_log_probs", None)
+    reward = fields.pop("reward")
+    log_probs = fields.pop("rollout_log_probs", None)
     fields |= {field: _integral(value) for field, value in fields.items() if field != ROUTING}
-    length, tokens = fields["response_length"], fields["tokens"]
+    length = fields["response_length"]
+    tokens = fields["tokens"]
     if removed and type(length) is int and isinstance(tokens, list):
         fields["loss_mask"] = [0] * min(length, len(tokens))
     mask = fields.get("loss_mask")

@@ -83,7 +83,8 @@ def _decoded(text: str | bytes) -> np.ndarray:
 
 def _repeats(ids: np.ndarray) -> np.ndarray:
     """For each token and layer. Comparing whole planes is far faster than sorting short rows."""
-    planes, repeats = np.moveaxis(ids, 2, 0).copy(), np.zeros(ids.shape[:2], bool)
+    planes = np.moveaxis(ids, 2, 0).copy()
+    repeats = np.zeros(ids.shape[:2], bool)
     for choice in range(1, len(planes)):
         repeats |= (planes[:choice] == planes[choice]).any(0)
     return repeats

@@ -74,7 +74,8 @@ def _only_stand_ins() -> Iterator[None]:
 
 class _Dtype:
     def __init__(self, code: str, *_: object) -> None:
-        self.code, self.byte_order = code, "="
+        self.code = code
+        self.byte_order = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.byte_order = state[1]

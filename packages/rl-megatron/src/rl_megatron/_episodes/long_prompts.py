@@ -9,11 +9,12 @@ from rl_envs.support import to_check
 from rl_megatron._errors import InputError
 
 
-class _Some(Sequence[Prompt]):
+class _Subset(Sequence[Prompt]):
     """Some prompts of a file. Those of a large one are still decoded only when they are used."""
 
     def __init__(self, prompts: Sequence[Prompt], indices: Sequence[int]) -> None:
-        self._prompts, self._indices = prompts, indices
+        self._prompts = prompts
+        self._indices = indices
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -26,7 +27,8 @@ def short_enough(
     prompts: Sequence[Prompt], length: Callable[[Prompt], int], most: int, why: str, *, skip: bool
 ) -> tuple[Sequence[Prompt], str | None]:
     """The prompts of at most `most` tokens, and what to tell the user of the others."""
-    kept, first = array("q"), None
+    kept = array("q")
+    first = None
     for index, prompt in enumerate(prompts if skip else to_check(prompts)):
         if (tokens := length(prompt)) <= most:
             kept.append(index)
@@ -40,4 +42,4 @@ def short_enough(
         raise InputError(f"all {len(prompts):,} prompts of a file are too long. {first}")
     count = len(prompts) - len(kept)
     told = f"left out {count:,} of {len(prompts):,} prompts as too long. The first: {first}"
-    return _Some(prompts, kept), told
+    return _Subset(prompts, kept), told
