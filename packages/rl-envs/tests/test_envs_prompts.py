@@ -151,6 +151,7 @@ def test_a_stray_byte_is_refused_at_its_line(read, encoding):
         "text,type\nHello,greeting\nWhy?,question\nSo.,statement\n",
         "text,type\n\nWhy?,question\n\nSo.,statement\n",
         'text,type\n"One\nquestion\nmore",poem\n',
+        ",text,type\n0,Why?,question\n1,So.,statement\n",
         "text\nquestion\nmore\n",
     ],
 )
@@ -396,6 +397,8 @@ def test_template_columns_are_the_same_from_every_format(read):
             {"b": 0, "tools": rows[0]["tools"]},
             {"enable_thinking": False},
         ]
+    [alone] = read("p.jsonl", [{"prompt": "a", "tools": tool("f", "x")}])
+    assert alone.chat_template_kwargs == {"tools": [tool("f", "x")]}
     assert read("p.jsonl", [{"prompt": "a", "tools": ["saw"]}])[0].chat_template_kwargs == {}
 
 

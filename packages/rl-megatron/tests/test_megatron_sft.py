@@ -108,6 +108,11 @@ def test_a_row_with_no_answer_is_refused(config):
         marked(config, PLAIN, Prompt("w6", source="f.csv:3"))
 
 
+def test_messages_without_a_template_are_refused(config):
+    with pytest.raises(InputError, match="chat messages need a chat template"):
+        marked(config, None, Prompt(chat("w6", "w7")))
+
+
 def test_a_mark_that_cannot_be_honoured_is_refused(config):
     with pytest.raises(InputError, match=r"message 2 has the weight 0\.5"):
         marked(config, PLAIN, Prompt(marking("weight", 0.5)))

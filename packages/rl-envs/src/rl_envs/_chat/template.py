@@ -76,6 +76,14 @@ class Template:
 
     def render(self, messages: Sequence[Message], *, reply: bool = True, **changes: Any) -> str:
         """The conversation as text, which with `reply` ends where the model is to write."""
+        is_plain = all(key in _PLAIN_KEYS and type(m[key]) is str for m in messages for key in m)
+        has_tools = changes.get("tools", self._options.get("tools")) is not None
+        if is_plain and not has_tools and self._compiled is not None:
+            with suppress(Exception):  # The slow way will say what is wrong.
+                return self._compiled(messages=messages, add_generation_prompt=reply)
+        return self._render_slowly(messages, reply, changes)
+
+    def _render_slowly(self, messages: Sequence[Message], reply: bool, changes: Any) -> str:
         options = {"chat_template": self.source, **self._options, **changes}
         try:
             return self._tokenizer.apply_chat_template(
@@ -133,7 +141,7 @@ class Template:
 
     def _text_after(self, response: str, observation: Sequence[Message]) -> str | None:
         turn = [A_QUESTION, {"role": "assistant", "content": response}, *observation]
-        text = self._render_turn(turn)
+        text = self.render(turn, tools=None)
         if not text.startswith(self.shortest):
             return None
         rest = text[len(self.shortest) :]
@@ -143,23 +151,19 @@ class Template:
                 return rest[len(spelling) :]
         return None
 
-    def _render_turn(self, messages: Sequence[Message]) -> str:
-        """As `render`, less its costly tidying. `_only_appends` checks that the two agree."""
-        is_plain = all(key in _PLAIN_KEYS and type(m[key]) is str for m in messages for key in m)
-        if is_plain and self._compiled is not None:
-            with suppress(Exception):  # `render` will say what is wrong.
-                return self._compiled(messages=messages)
-        return self.render(messages, tools=None)
-
     @functools.cached_property
     def _compiled(self) -> Callable[..., str] | None:
-        # transformers offers no public way to render without its tidying.
+        """The template less transformers' costly tidying, which no public call leaves out."""
         from transformers.utils import chat_template_utils
 
-        if compiler := getattr(chat_template_utils, "_compile_jinja_template", None):
-            names = {**self._tokenizer.special_tokens_map, "documents": None, **self._options}
-            names |= {"tools": None, "add_generation_prompt": True}
-            return functools.partial(compiler(self.source).render, names)
+        compiler: Any = getattr(chat_template_utils, "_compile_jinja_template", None)
+        names = {**self._tokenizer.special_tokens_map, "documents": None, **self._options}
+        trial = [A_QUESTION, A_REPLY, A_QUESTION]
+        with suppress(Exception):  # Another release may lack the function, or call it otherwise.
+            compiled = functools.partial(compiler(self.source).render, names, tools=None)
+            expected = self._render_slowly(trial, True, {"tools": None})
+            if compiled(messages=trial, add_generation_prompt=True) == expected:
+                return compiled
         return None
 
     def _only_appends(self, opening: Sequence[Outline], observation: Sequence[Outline]) -> bool:

@@ -124,12 +124,13 @@ def _find_header(
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
         for delimiter in _DELIMITERS if len(line) <= _LONGEST_HEADER else ():
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [canonical(cell) for cell in cells if cell.strip()]
+            names = [canonical(cell) for cell in cells]
             # Under a line as wide as itself, this may be a row whose cell happens to be `question`.
-            is_header = len(names) > widest[delimiter] or any(name in likely for name in names)
+            width = max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)
+            is_header = width > widest[delimiter] or any(name in likely for name in names)
             if is_header and any(name in required for name in names):
                 found.append(_Header(index, delimiter, [cell.strip() for cell in cells]))
-            widest[delimiter] = max(widest[delimiter], len(names))
+            widest[delimiter] = max(widest[delimiter], width)
     if not found:
         first = next((line.strip() for line in lines if line.strip()), "")
         raise InputError(

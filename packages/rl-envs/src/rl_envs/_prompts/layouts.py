@@ -130,6 +130,8 @@ class Columns:
             raise InputError(f"chat_template_kwargs must be a JSON object, not {shown(options)}")
         if isinstance(tools, str) and _OBJECTS.match(tools):
             tools = from_json(tools, "tools is")
+        elif isinstance(tools, dict) and tools.keys() & {"function", "parameters"}:
+            tools = [self._as_written(tools)]
         elif isinstance(tools, list):  # Of schemas, or of their JSON, since their shapes differ.
             tools = [
                 from_json(tool, "a tool is") if isinstance(tool, str) and tool[:1] == "{" else tool

@@ -40,6 +40,8 @@ class Conversations:
         try:
             messages, trained = _demonstration(prompt)
             template = self._codec.template({**prompt.chat_template_kwargs, **self._tools})
+            if template is None and not isinstance(prompt.content, str):
+                raise self._codec.needs_template("chat messages")
             return list(
                 map(_sample, passages(self._codec, template, messages, trained, self._ends))
             )
