@@ -1,4 +1,4 @@
-"""Tokens from, and weights to, vLLM and SGLang servers."""
+"""An async client that samples rollouts from vLLM and SGLang, and syncs weights to them."""
 
 from rl_clients._client import Client
 from rl_clients._errors import NoServerError, ServerError

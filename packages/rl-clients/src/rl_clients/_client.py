@@ -1,4 +1,4 @@
-"""The one interface over both kinds of server."""
+"""The public client, which orders requests and weight updates."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from rl_clients._engine import Engine, Requirements
 from rl_clients._http import Endpoint, base_urls, new_session
 from rl_clients._messages import Answer, Probe, Request, integer, positive
 from rl_clients._pool import Pool
-from rl_clients._server import Server, Weights
+from rl_clients._server import Server, TargetWeights
 from rl_clients._sglang import SGLang
 from rl_clients._updates import compare, load, stream
 from rl_clients._vllm import VLLM
@@ -73,7 +73,10 @@ class Client:
     async def __aenter__(self) -> Self:
         if self._pool is not None:
             raise RuntimeError("this client is already open")
-        self._turn, self._idle, self._running = asyncio.Lock(), asyncio.Event(), 0
+        # asyncio's lock is first come, first served, so the order of calls decides the version.
+        self._order_lock = asyncio.Lock()
+        self._idle = asyncio.Event()
+        self._running = 0
         self._written: list[Path] = []
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._remove_written)
@@ -84,7 +87,8 @@ class Client:
             pool = Pool(servers, self._retries, self._patience)
             stack.push_async_callback(pool.close)
             await pool.open()
-            self._pool, self._cleanup = pool, stack.pop_all()
+            self._pool = pool
+            self._cleanup = stack.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -119,7 +123,7 @@ class Client:
         """
         request = Request(prompt, seed, max_new_tokens, temperature, top_p, top_k, stop, end_ids)
         pool = self._open_pool()
-        async with self._turn:
+        async with self._order_lock:  # Held only to queue behind an earlier update.
             self._running += 1
         try:
             return await pool.generate(request, key)
@@ -138,8 +142,8 @@ class Client:
         Raises:
             ServerError: A server refused the weights or failed the probe. It gets no more work.
         """
-        weights = _weights(version, probe, ours=True)
-        async with self._next_turn() as pool:
+        weights = _weights(version, probe, is_sender=True)
+        async with self._exclusive() as pool:
             await self._load(pool, weights, checked_folder(folder))
 
     async def send_weights(
@@ -161,10 +165,10 @@ class Client:
         """
         source = iter(buckets)
         try:
-            weights = _weights(version, probe, ours=True)
+            weights = _weights(version, probe, is_sender=True)
             if folder is None and not self._engine.streams:
                 raise ValueError("vLLM takes weights only through a shared folder: give `folder`")
-            async with self._next_turn() as pool:
+            async with self._exclusive() as pool:
                 if folder is None:
                     await self._wait_until_idle()
                     await stream(pool, weights, checked_buckets(source))
@@ -174,14 +178,14 @@ class Client:
                     )
                     await self._load(pool, weights, self._written[-1])
         except Exception:
-            for _ in source:
+            for _ in source:  # Other ranks wait in the gathers that make each bucket.
                 pass
             raise
 
     async def expect_weights(self, *, version: int) -> None:
         """Accept only this version from now on, where another process's client sends it."""
-        weights = _weights(version, None, ours=False)
-        async with self._next_turn() as pool:
+        weights = _weights(version, None, is_sender=False)
+        async with self._exclusive() as pool:
             await self._wait_until_idle()
             pool.expect(weights)
 
@@ -195,7 +199,7 @@ class Client:
             ServerError: A server failed the probe. It gets no more work.
         """
         _check_probe(probe)
-        async with self._next_turn() as pool:
+        async with self._exclusive() as pool:
             return await compare(pool, probe)
 
     def _open_pool(self) -> Pool:
@@ -204,10 +208,10 @@ class Client:
         return self._pool
 
     @contextlib.asynccontextmanager
-    async def _next_turn(self) -> AsyncIterator[Pool]:
-        """Hold back every later call."""
+    async def _exclusive(self) -> AsyncIterator[Pool]:
+        """Wait for earlier updates, and hold back every later call until the block ends."""
         pool = self._open_pool()
-        async with self._turn:
+        async with self._order_lock:
             try:
                 yield pool
             finally:
@@ -218,7 +222,7 @@ class Client:
             self._idle.clear()
             await self._idle.wait()
 
-    async def _load(self, pool: Pool, weights: Weights, folder: Path) -> None:
+    async def _load(self, pool: Pool, weights: TargetWeights, folder: Path) -> None:
         await self._wait_until_idle()
         await load(pool, weights, folder)
 
@@ -228,10 +232,10 @@ class Client:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _weights(version: int, probe: Probe | None, ours: bool) -> Weights:
+def _weights(version: int, probe: Probe | None, is_sender: bool) -> TargetWeights:
     if probe is not None:
         _check_probe(probe)
-    return Weights(integer("version", version, least=0), ours, probe=probe)
+    return TargetWeights(integer("version", version, least=0), is_sender, probe=probe)
 
 
 def _check_probe(probe: object) -> None:

@@ -1,4 +1,4 @@
-"""The seam between the client and a kind of server."""
+"""What the client needs from a kind of server, and the checks that all kinds share."""
 
 import abc
 import contextlib
@@ -38,7 +38,7 @@ def version_of(label: str | None) -> int | None:
 
 
 class Engine(abc.ABC):
-    """One server's routes."""
+    """Translates the client's calls into one server's HTTP routes."""
 
     needs: ClassVar[str]  # What the server must be, for a user whose server is something else.
     streams: ClassVar[bool] = False
@@ -89,8 +89,8 @@ class Engine(abc.ABC):
         """Free whatever the server holds for this client."""
 
     @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Blame a missing route, or a reply of an unknown form, on the kind of server."""
+    def explain_errors(self) -> Iterator[None]:
+        """Turn a missing route or a malformed reply into an error that says what to run."""
         try:
             yield
         except NoRoute as error:
@@ -136,6 +136,7 @@ class Engine(abc.ABC):
         raise Unavailable(f"{self.url} ended an answer early: {self.http.quote(finish)}")
 
     def one_version(self, spans: Sequence[Mapping[str, Any]]) -> int | None:
+        """Return the version that drew an answer, or raise if the weights changed meanwhile."""
         labels = list(dict.fromkeys(span["version"] for span in spans))
         if len(labels) > 1 or labels[0] == UNCHECKED:
             shown = self.http.quote(", ".join(map(str, labels)))

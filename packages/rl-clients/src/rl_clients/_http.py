@@ -49,8 +49,8 @@ def _base_url(url: str, name: str) -> str:
     raise ValueError(f"{name} is not an address of the form http://host:port")
 
 
-def _watchful_socket(address: Any) -> socket.socket:
-    """A machine that loses power closes nothing. The kernel then notices within a minute."""
+def _keepalive_socket(address: Any) -> socket.socket:
+    """A socket with TCP keep-alive, which notices within a minute that a host lost power."""
     connection = socket.socket(*address[:3])
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if sys.platform == "linux":
@@ -61,8 +61,9 @@ def _watchful_socket(address: Any) -> socket.socket:
 
 
 def new_session() -> aiohttp.ClientSession:
+    # No limit on connections, since each server's semaphore already bounds them.
     connector = aiohttp.TCPConnector(
-        limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_watchful_socket
+        limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_keepalive_socket
     )
     return aiohttp.ClientSession(
         connector=connector,
@@ -79,8 +80,11 @@ def _key(variable: str) -> str:
 
 
 class Endpoint:
+    """Makes HTTP calls to one server, and tells failures worth a retry from the others."""
+
     def __init__(self, url: str, session: aiohttp.ClientSession, timeout: float) -> None:
-        self.url, self.timeout = url, timeout
+        self.url = url
+        self.timeout = timeout
         self._session = session
         self._keys = {API_KEY: _key(API_KEY), ADMIN_KEY: _key(ADMIN_KEY) or _key(API_KEY)}
 
@@ -113,7 +117,7 @@ class Endpoint:
                 json=body,
                 headers={"Authorization": f"Bearer {self._keys[key]}"} if self._keys[key] else None,
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_QUICK_SECONDS),
-                allow_redirects=False,
+                allow_redirects=False,  # Prompts and keys go to this address alone.
             ) as response:
                 content = await response.read()
         except aiohttp.ClientError as error:

@@ -1,4 +1,4 @@
-"""Several servers: which one gets a request, and how one leaves service and comes back."""
+"""Load balancing, retries and health checks over several servers."""
 
 import asyncio
 import contextlib
@@ -9,38 +9,43 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 
 from rl_clients._errors import NoServerError, ServerError, Unavailable
 from rl_clients._messages import Answer, Request
-from rl_clients._server import Server, Weights
+from rl_clients._server import Server, TargetWeights
 
 log = logging.getLogger("rl_clients")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_FIRST_BACKOFF = 0.05
+_LONGEST_BACKOFF = 2.0
 _HEARTBEAT_SECONDS = 5.0
-_MOST_KEYS = 1 << 16
+_MAX_KEYS = 1 << 16
 
-Step = Callable[[Server], Awaitable[object]]
+ServerAction = Callable[[Server], Awaitable[object]]
 
 
-def _pause(failures: int) -> float:
-    return min(_FIRST_PAUSE * 2 ** min(failures, 16), _LONGEST_PAUSE)
+def _backoff_seconds(failures: int) -> float:
+    return min(_FIRST_BACKOFF * 2 ** min(failures, 16), _LONGEST_BACKOFF)
 
 
 def raise_refusals(servers: Sequence[Server]) -> None:
-    if refusals := [str(server.trouble) for server in servers if server.refused]:
+    if refusals := [str(server.failure) for server in servers if server.refused]:
         raise ServerError("\n".join(refusals))
 
 
 class Pool:
+    """Routes requests to healthy servers. Each has a task that brings it back after a failure."""
+
     def __init__(self, servers: Sequence[Server], retries: int, patience: float) -> None:
-        self.servers, self._retries, self._patience = servers, retries, patience
-        self.weights = Weights()
-        self._homes: OrderedDict[Hashable, Server] = OrderedDict()
+        self.servers = servers
+        self._retries = retries
+        self._patience = patience
+        self.weights = TargetWeights()
+        self._server_of_key: OrderedDict[Hashable, Server] = OrderedDict()
         self._choices = itertools.count(1)
         self._changed = asyncio.Event()
         self._watchers = [asyncio.create_task(self._watch(server)) for server in servers]
 
     async def open(self) -> None:
         """Return when every server has been tried, and one is there."""
-        while not all(server.serving or server.trouble for server in self.servers):
+        while not all(server.serving or server.failure for server in self.servers):
             await self._changed.wait()
         await self.wait_for(lambda server: server.reachable or server.refused)
         raise_refusals(self.servers)
@@ -49,7 +54,7 @@ class Pool:
         for watcher in self._watchers:
             watcher.cancel()
         for server in self.servers:  # Requests that are still waiting then fail at once.
-            server.trouble = ServerError(f"{server.url}: the client was closed")
+            server.failure = ServerError(f"{server.url}: the client was closed")
             self.withdraw(server)
         await asyncio.wait(self._watchers)
         await asyncio.gather(*(server.engine.close() for server in self.servers))
@@ -64,23 +69,24 @@ class Pool:
             server.requests += 1
             try:
                 async with server.slots:
-                    if server.serving:
+                    if server.serving:  # It may have failed while we waited for a slot.
                         return await server.generate(request, self.weights.version)
                 continue
             except Unavailable as error:
                 if server.serving:
-                    self.set_aside(server, error)
+                    self.mark_failed(server, error)
                 failures += 1
                 if failures >= len(self.servers) + self._retries:
                     message = f"a request failed {failures} times. The last time, {error}"
                     raise NoServerError(message) from None
             finally:
                 server.requests -= 1
-            if failures >= len(self.servers):
-                await asyncio.sleep(_pause(3 + failures - len(self.servers)))
+            if failures >= len(self.servers):  # Until then, another server is tried at once.
+                await asyncio.sleep(_backoff_seconds(3 + failures - len(self.servers)))
 
     def _choose(self, key: Hashable) -> Server | None:
-        server = self._homes.get(key)
+        """Return the server whose prefix cache knows `key`, or else the least busy one."""
+        server = self._server_of_key.get(key)
         if server is None or not server.serving:
             serving = (server for server in self.servers if server.serving)
             server = min(serving, key=lambda s: (s.requests, s.last_chosen), default=None)
@@ -88,37 +94,40 @@ class Pool:
                 return None
             server.last_chosen = next(self._choices)
         if key is not None:
-            self._homes[key] = server
-            self._homes.move_to_end(key)
-            if len(self._homes) > _MOST_KEYS:
-                self._homes.popitem(last=False)
+            self._server_of_key[key] = server
+            self._server_of_key.move_to_end(key)
+            if len(self._server_of_key) > _MAX_KEYS:
+                self._server_of_key.popitem(last=False)
         return server
 
-    def expect(self, weights: Weights) -> None:
+    def expect(self, weights: TargetWeights) -> None:
+        """From now on, accept only servers that hold these weights."""
         self.weights = weights
-        self._homes.clear()  # New weights empty the caches, so the load can spread afresh.
+        self._server_of_key.clear()  # New weights empty the caches, so the load can spread afresh.
         for server in self.servers:
             server.failed_loads = 0
             if server.refused:
-                server.trouble = Unavailable(str(server.trouble))  # It gets another chance.
+                server.failure = Unavailable(str(server.failure))  # It gets another chance.
 
     async def wait_for_service(self) -> None:
         await self.wait_for(lambda server: server.serving)
 
-    async def on_each(self, servers: Sequence[Server], step: Step) -> None:
+    async def on_each(self, servers: Sequence[Server], step: ServerAction) -> None:
+        """Run `step` on all of them at once. One that fails is taken out of service."""
+
         async def attempt(server: Server) -> None:
             try:
-                with server.engine.explaining():
+                with server.engine.explain_errors():
                     await step(server)
             except ServerError as error:
-                self.set_aside(server, error)
+                self.mark_failed(server, error)
 
         await asyncio.gather(*map(attempt, servers))
 
-    def set_aside(self, server: Server, error: ServerError) -> None:
-        if server.trouble is None or type(error) is not type(server.trouble):
+    def mark_failed(self, server: Server, error: ServerError) -> None:
+        if server.failure is None or type(error) is not type(server.failure):
             log.warning("%s. It gets no work for now.", error)
-        server.trouble = error
+        server.failure = error
         self.withdraw(server)
 
     async def _watch(self, server: Server) -> None:
@@ -132,20 +141,21 @@ class Pool:
                         await self._changed.wait()
             async with server.changing:
                 if not server.serving:
-                    await self.on_each([server], self._bring_in)
-                elif self.weights.ours:
+                    await self.on_each([server], self._restore)
+                elif self.weights.is_sender:
                     await self.on_each([server], self._look_for_restart)
             if not server.serving:
-                await asyncio.sleep(_pause(failures))
+                await asyncio.sleep(_backoff_seconds(failures))
                 failures += 1
 
     async def _look_for_restart(self, server: Server) -> None:
-        """Other ranks may be waiting for its weights while this one has no request to notice."""
+        """Notice a restart even with no request of ours: other ranks may wait for the weights."""
         weights = self.weights
         if not server.holds(weights, await server.engine.label()):
             raise Unavailable(f"{server.url} no longer has version {weights.version}")
 
-    async def _bring_in(self, server: Server) -> None:
+    async def _restore(self, server: Server) -> None:
+        """Check a server, give it the current weights if it lacks them, and put it in service."""
         weights = self.weights
         try:
             label = await server.engine.label()
@@ -153,7 +163,8 @@ class Pool:
                 return  # Only a restart or other weights can help.
             await server.engine.read_settings()
         except Exception:
-            server.reachable, server.failed_loads = False, 0
+            server.reachable = False
+            server.failed_loads = 0
             raise
         server.reachable = True
         if server.holds(weights, label):
@@ -165,30 +176,38 @@ class Pool:
             wanted = "new weights" if weights.version is None else f"version {weights.version}"
             has = server.engine.http.quote(str(label))
             raise Unavailable(f"{server.url} has the weights {has}, and waits for {wanted}")
-        if weights is self.weights:
+        if weights is self.weights:  # Else an update began meanwhile, and will admit it.
             self.admit(server)
 
     def admit(self, server: Server) -> None:
-        if server.trouble is not None:
+        if server.failure is not None:
             log.warning("%s is in service again.", server.url)
-        server.serving, server.trouble, server.failed_loads = True, None, 0
-        self._announce()
+        server.serving = True
+        server.failure = None
+        server.failed_loads = 0
+        self._notify()
 
     def withdraw(self, server: Server) -> None:
         server.serving = False
-        self._announce()
+        self._notify()
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
+        """Wake whoever waits for a server's state to change."""
         self._changed.set()
         self._changed.clear()
 
-    async def wait_for(self, fit: Callable[[Server], bool], seconds: float | None = None) -> None:
+    async def wait_for(
+        self, condition: Callable[[Server], bool], seconds: float | None = None
+    ) -> None:
+        """Wait until some server meets the condition, or raise with what became of each."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._patience if seconds is None else seconds):
-                while not any(map(fit, self.servers)):
+                while not any(map(condition, self.servers)):
                     if all(server.refused for server in self.servers):
                         break
                     await self._changed.wait()
-        if not any(map(fit, self.servers)):
-            fates = (server.trouble or f"{server.url} is being checked" for server in self.servers)
-            raise NoServerError("no server is left:" + "".join(f"\n  {fate}" for fate in fates))
+        if not any(map(condition, self.servers)):
+            reasons = (
+                server.failure or f"{server.url} is being checked" for server in self.servers
+            )
+            raise NoServerError("no server is left:" + "".join(f"\n  {why}" for why in reasons))

@@ -11,73 +11,78 @@ from rl_clients._messages import Answer, Probe, Request
 
 
 @dataclass(eq=False)
-class Weights:
+class TargetWeights:
     """What the servers should hold.
 
     Attributes:
         version: None accepts whatever they have.
-        ours: This client sends them, so it trusts no label that it did not set itself.
+        is_sender: This client sends them, so it trusts no label that it did not set itself.
         folder: Where a server that comes back can load them, unless they were streamed.
     """
 
     version: int | None = None
-    ours: bool = False
+    is_sender: bool = False
     folder: Path | None = None
     probe: Probe | None = None
 
 
 class Server:
+    """One server's load and health, and the steps of its weight update."""
+
     def __init__(self, engine: Engine, max_concurrency: int) -> None:
-        self.engine, self.url = engine, engine.url
+        self.engine = engine
+        self.url = engine.url
         self.slots = asyncio.Semaphore(max_concurrency)
         self.changing = asyncio.Lock()  # Held while it is checked or updated.
         self.requests = 0  # Running, or waiting for a slot.
         self.last_chosen = 0
         self.serving = False
         self.reachable = False
-        self.trouble: ServerError | None = None
+        self.failure: ServerError | None = None
         self.failed_loads = 0  # Of the current weights, since it was last out of reach.
-        self._holds: Weights | None = None
+        self._loaded: TargetWeights | None = None
 
     @property
     def refused(self) -> bool:
-        """It has a fault that waiting will not mend."""
-        return self.trouble is not None and not isinstance(self.trouble, Unavailable)
+        """Whether it has a fault that waiting will not mend."""
+        return self.failure is not None and not isinstance(self.failure, Unavailable)
 
     async def generate(self, request: Request, version: int | None) -> Answer:
-        with self.engine.explaining():
+        with self.engine.explain_errors():
             answer = await self.engine.generate(request)
             self.engine.check_answer(request, answer)
         if version is not None and answer.version != version:
             raise Unavailable(f"{self.url} answered with version {answer.version}, not {version}")
         return answer
 
-    def holds(self, weights: Weights, label: str | None) -> bool:
+    def holds(self, weights: TargetWeights, label: str | None) -> bool:
         if weights.version is None:
             return label != UNCHECKED
-        return version_of(label) == weights.version and (self._holds is weights or not weights.ours)
+        trusted = self._loaded is weights or not weights.is_sender
+        return trusted and version_of(label) == weights.version
 
     async def begin_update(self) -> None:
         label = await self.engine.label()
-        if self._holds is None or version_of(label) != self._holds.version:
+        if self._loaded is None or version_of(label) != self._loaded.version:
             await self.engine.close()  # It restarted, or its last update broke off.
-        self._holds = None
+        self._loaded = None
         await self.engine.read_settings()
         await self.engine.set_label(UNCHECKED)
         await self.engine.pause()
 
-    async def finish_update(self, weights: Weights) -> None:
+    async def finish_update(self, weights: TargetWeights) -> None:
         await self.engine.resume()
         await self.verify(weights)
+        # Last, since other ranks' clients trust the server as soon as they see the version.
         await self.engine.set_label(str(weights.version))
-        self._holds = weights
+        self._loaded = weights
 
-    async def load(self, weights: Weights, folder: Path) -> None:
+    async def load(self, weights: TargetWeights, folder: Path) -> None:
         await self.begin_update()
         await self.engine.load(folder)
         await self.finish_update(weights)
 
-    async def verify(self, weights: Weights) -> None:
+    async def verify(self, weights: TargetWeights) -> None:
         await self.engine.check_sampling()
         if weights.probe is not None:
             await self.compare(weights.probe)
@@ -87,7 +92,7 @@ class Server:
         scores = [math.nan if x is None else x for x in await self.engine.score(probe.tokens)]
         gaps = [abs(x - y) for x, y in zip(scores, probe.log_probs, strict=True)]
         gap = sum(gaps) / len(gaps)
-        if not gap <= probe.tolerance:
+        if not gap <= probe.tolerance:  # So that NaN fails too.
             raise ServerError(
                 f"{self.url} does not have the trainer's model: its log-probabilities differ by "
                 f"{gap:.3g} on average, and {probe.tolerance:g} is allowed. It serves another "

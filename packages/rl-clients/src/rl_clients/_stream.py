@@ -1,4 +1,4 @@
-"""A process group of this process and one SGLang server's ranks.
+"""Broadcasts weights to one SGLang server's ranks, over a process group.
 
 Each server has a group of its own, so one that dies in a broadcast holds up no other.
 """
@@ -24,7 +24,8 @@ _LEAVE_SECONDS = 5
 
 class WeightGroup:
     def __init__(self, http: Endpoint, server_ranks: int) -> None:
-        self._http, self._size = http, 1 + server_ranks
+        self._http = http
+        self._size = 1 + server_ranks
         self._name = f"rl-clients-{uuid.uuid4().hex}"
         self._timeout = timedelta(seconds=http.timeout)
         self._backend: Any = None
@@ -45,7 +46,8 @@ class WeightGroup:
             "shapes": [list(tensor.shape) for tensor in tensors],
             "flush_cache": False,
         }
-        await self._together(broadcast, "/update_weights_from_distributed", description)
+        # The server reads the description over HTTP, and only then joins the broadcasts.
+        await self._with_server(broadcast, "/update_weights_from_distributed", description)
 
     async def _join(self, cuda: bool) -> None:
         try:
@@ -59,7 +61,7 @@ class WeightGroup:
             is_master=True,
             timeout=self._timeout,
             wait_for_workers=False,
-            master_listen_fd=listener.detach(),
+            master_listen_fd=listener.detach(),  # Else it would listen on every interface.
         )
         # The prefixes that SGLang and then torch put on the other side's keys. Building the
         # backend directly needs no default group, and leaves torch's table of groups alone.
@@ -81,9 +83,9 @@ class WeightGroup:
             "world_size": self._size,
             "backend": "nccl" if cuda else "gloo",
         }
-        self._backend = await self._together(connect, "/init_weights_update_group", invitation)
+        self._backend = await self._with_server(connect, "/init_weights_update_group", invitation)
 
-    async def _together(self, ours: Callable[[], Any], path: str, body: dict[str, Any]) -> Any:
+    async def _with_server(self, ours: Callable[[], Any], path: str, body: dict[str, Any]) -> Any:
         """Do our half of a collective while the server does its own."""
         halves = [
             asyncio.wrap_future(_in_a_thread(ours)),
@@ -120,7 +122,8 @@ def _listen_towards(url: str) -> socket.socket:
 
 
 def _in_a_thread(work: Callable[[], Any]) -> concurrent.futures.Future[Any]:
-    """Unlike a pool's thread, one that still waits for a dead server does not delay the exit."""
+    """Run `work` in a daemon thread."""
+    # Not `asyncio.to_thread`: Python joins its threads at exit, even one stuck on a dead server.
     result: concurrent.futures.Future[Any] = concurrent.futures.Future()
     result.set_running_or_notify_cancel()
 

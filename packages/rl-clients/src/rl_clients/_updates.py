@@ -1,4 +1,4 @@
-"""What all servers do together: take new weights, and be compared with the trainer."""
+"""Weight updates and probes, on all servers at once."""
 
 import contextlib
 import functools
@@ -8,21 +8,23 @@ from typing import TYPE_CHECKING
 
 from rl_clients._errors import Unavailable
 from rl_clients._messages import Probe
-from rl_clients._pool import Pool, Step, raise_refusals
-from rl_clients._server import Server, Weights
+from rl_clients._pool import Pool, ServerAction, raise_refusals
+from rl_clients._server import Server, TargetWeights
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-async def load(pool: Pool, weights: Weights, folder: Path) -> None:
+async def load(pool: Pool, weights: TargetWeights, folder: Path) -> None:
     weights.folder = folder
     async with _updating(pool, weights) as on_each:
         await on_each(lambda server: server.load(weights, folder))
     await pool.wait_for_service()
 
 
-async def stream(pool: Pool, weights: Weights, buckets: "Iterator[Mapping[str, Tensor]]") -> None:
+async def stream(
+    pool: Pool, weights: TargetWeights, buckets: "Iterator[Mapping[str, Tensor]]"
+) -> None:
     bucket = next(buckets, None)  # First, so that a faulty source leaves the servers as they are.
     async with _updating(pool, weights) as on_each:
         await on_each(Server.begin_update)
@@ -54,9 +56,9 @@ async def compare(pool: Pool, probe: Probe) -> dict[str, float]:
 
 @contextlib.asynccontextmanager
 async def _updating(
-    pool: Pool, weights: Weights
-) -> AsyncIterator[Callable[[Step], Awaitable[None]]]:
-    """Give a way to take the servers through the same steps. One that fails a step drops out."""
+    pool: Pool, weights: TargetWeights
+) -> AsyncIterator[Callable[[ServerAction], Awaitable[None]]]:
+    """Yield a function that runs a step on every server. One that fails a step drops out."""
     await pool.wait_for(lambda server: server.reachable)
     pool.expect(weights)
     servers = [server for server in pool.servers if server.reachable]
@@ -65,15 +67,15 @@ async def _updating(
     async with contextlib.AsyncExitStack() as stack:
         for server in servers:
             await stack.enter_async_context(server.changing)
-            server.trouble = None
+            server.failure = None
             pool.withdraw(server)  # Again, in case it was brought in while we waited.
         try:
-            yield lambda step: pool.on_each([s for s in servers if s.trouble is None], step)
+            yield lambda step: pool.on_each([s for s in servers if s.failure is None], step)
         except BaseException as error:
             for server in servers:
-                server.trouble = Unavailable(f"{server.url}'s update broke off: {error!r}")
+                server.failure = Unavailable(f"{server.url}'s update broke off: {error!r}")
             raise
         for server in servers:
-            if server.trouble is None:
+            if server.failure is None:
                 pool.admit(server)
         raise_refusals(servers)

@@ -16,7 +16,8 @@ Bucket: TypeAlias = "Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]"
 
 
 def checked_folder(folder: str | os.PathLike[str]) -> Path:
-    """A folder without weights would kill vLLM, and a missing one be looked for on the hub."""
+    """Check that a folder holds a whole set of weights, before any server is told of it."""
+    # A folder without weights kills vLLM, and a missing one is looked for on the hub.
     path = Path(folder).absolute()
     if not path.is_dir():
         raise FileNotFoundError(f"{path} is not a folder")

@@ -1,4 +1,4 @@
-"""Context-parallel layouts, losses and metrics that do not notice the split."""
+"""Context parallelism and sequence packing, with losses and metrics that no split changes."""
 
 from ._batch import Batch
 from ._layout import Layout

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from ._inputs import Integers, Ragged, concatenated, integers
 from ._memory import tiles
-from ._ranges import boundaries, true_places
+from ._ranges import boundaries, true_indices
 
 MAX_TOKENS = 2**31 - 1  # cu_seqlens is int32
 
 
 @dataclass(frozen=True, init=False, eq=False)
 class Batch:
-    """Whole samples, before any cut: a step's batch or one micro-batch. It may have none.
+    """Describes whole samples, before sharding: a step's batch, or a micro-batch. It may be empty.
 
     Sample `i` has `total_lengths[i]` tokens, and the last `response_lengths[i]` are its response.
     `loss_masks` has a 0 or 1 for each response token: a list with one mask (or `None`, for all
@@ -35,10 +35,12 @@ class Batch:
         totals, responses = checked_lengths(total_lengths, response_lengths)
         edges = boundaries(responses)
         if loss_masks is None:
-            mask, counts = totals.new_ones(int(edges[-1]), dtype=torch.bool), responses
+            mask = totals.new_ones(int(edges[-1]), dtype=torch.bool)
+            counts = responses
         else:
             mask = _as_boolean(joined_masks(loss_masks, responses).cpu(), edges)
-            counts = responses - torch.searchsorted(true_places(~mask), edges).diff()
+            # Counting the masked tokens is quicker, since they are usually the fewer.
+            counts = responses - torch.searchsorted(true_indices(~mask), edges).diff()
         object.__setattr__(self, "total_lengths", totals)
         object.__setattr__(self, "response_lengths", responses)
         object.__setattr__(self, "loss_mask", mask)
@@ -49,6 +51,7 @@ class Batch:
 
 
 def checked_lengths(total_lengths: Integers, response_lengths: Integers) -> tuple[Tensor, Tensor]:
+    """Return both as tensors, or raise an error that names the first bad sample."""
     totals = integers("total_lengths", total_lengths)
     responses = integers("response_lengths", response_lengths)
     if len(totals) != len(responses):
@@ -71,7 +74,7 @@ def checked_lengths(total_lengths: Integers, response_lengths: Integers) -> tupl
 
 
 def joined_masks(loss_masks: Ragged, response_lengths: Tensor) -> Tensor:
-    """One mask entry for each response token, on the device that the masks are on."""
+    """Concatenate the samples' masks, on the device that they are on."""
     if isinstance(loss_masks, Tensor) and loss_masks.dim() == 2:
         loss_masks = loss_masks.unbind()
     if not isinstance(loss_masks, Tensor):

@@ -1,4 +1,4 @@
-"""The one collective behind every differentiable reduction, and its autograd wrapper."""
+"""The all-reduce behind every differentiable reduction, and its autograd wrapper."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,23 +9,24 @@ from torch import Tensor
 
 from ._inputs import is_placeholder
 
-Map = Callable[[Tensor], Tensor]
+LinearMap = Callable[[Tensor], Tensor]
 
 _PEER_FAILED = "another rank of the group passed bad input to this call; its error says what"
 
 
-def on_a_served_device(values: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """Moves a plain empty tensor to the current accelerator, if `group` takes no CPU tensors."""
+def on_group_device(values: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """Move a plain empty tensor to the current accelerator, if `group` takes no CPU tensors."""
     if group is None or not is_placeholder(values):
         return values
-    served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    return values if "cpu" in served else values.to(served[0])
+    # The config reads like "cpu:gloo,cuda:nccl".
+    devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return values if "cpu" in devices else values.to(devices[0])
 
 
-class Exchange:
-    """Sums over a group for one call and its backward pass.
+class AllReduce:
+    """Sums tensors over a process group, for one call and its backward pass.
 
-    Two flags ride on the first message. One says that a rank's input is bad: that rank still
+    The first message carries two flags. One says that a rank's input is bad: that rank still
     takes part, and then all raise, where raising at once would leave the others waiting. The other
     says that a rank needs a gradient, so that a rank with no tokens knows to join the backward.
     """
@@ -47,7 +48,7 @@ class Exchange:
         message[-2].fill_(self._problem is not None)
         message[-1].fill_(self._needs_grad)
         dist.all_reduce(message, group=self.group)
-        if self._flags is None:
+        if self._flags is None:  # only the forward pass's first message can bring news
             self._flags = message[-2:].clone()
             self._raise_if_any_failed(message[-2])
         return message[:-2].view(tensor.shape).to(tensor.dtype)
@@ -60,15 +61,18 @@ class Exchange:
         elif failures:
             raise ValueError(_PEER_FAILED)
 
-    def linear(self, values: Tensor, forward: Map, transpose: Map) -> Tensor:
-        """`forward(values)`, a linear map over the group, whose backward is `transpose`."""
+    def linear(self, values: Tensor, forward: LinearMap, transpose: LinearMap) -> Tensor:
+        """Apply `forward`, a linear map over the group, with `transpose` as its backward pass."""
+        # It runs before autograd sees it, since its flags say whether this rank needs a graph.
         with torch.no_grad():
             results = [forward(values)]
-        if self._is_idle_in_a_backward(values):
+        if self._must_join_backward(values):
             values = values.detach().requires_grad_()
+        # `pop`, so that the graph does not keep the result alive.
         return _Linear.apply(values, lambda _: results.pop(), forward, transpose)
 
-    def _is_idle_in_a_backward(self, values: Tensor) -> bool:
+    def _must_join_backward(self, values: Tensor) -> bool:
+        """Whether this rank has no tokens and no graph, while others will all-reduce gradients."""
         if values.numel() or values.requires_grad or not values.is_floating_point():
             return False
         return self._flags is not None and torch.is_grad_enabled() and bool(self._flags[1])
@@ -85,7 +89,10 @@ def _message_dtype(tensor: Tensor) -> torch.dtype:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, compute: Map, forward: Map, transpose: Map) -> Tensor:
+    def forward(
+        ctx: Any, values: Tensor, compute: LinearMap, forward: LinearMap, transpose: LinearMap
+    ) -> Tensor:
+        # The backward pass is linear too, so this class also gives second derivatives.
         ctx.maps = (transpose, transpose, forward)
         # Detached, because autograd forbids in-place changes to a view made in here.
         return compute(values).detach()

@@ -28,17 +28,20 @@ _STEP_EXPONENT = -1074
 
 
 def accumulate(terms: Tensor, rows: Tensor, num_rows: int) -> Tensor:
-    """`[num_rows, cells]`, after adding each float32 or float64 `terms[i]` to row `rows[i]`."""
+    """Add each float32 or float64 `terms[i]` to row `rows[i]` of a new `[num_rows, cells]`."""
     if terms.dtype == torch.float32:
-        add, cells = _add_float32, terms.new_zeros((num_rows, _FLOAT32_CELLS), dtype=torch.float64)
+        add = _add_float32
+        cells = terms.new_zeros((num_rows, _FLOAT32_CELLS), dtype=torch.float64)
     else:
-        add, cells = _add_float64, terms.new_zeros((num_rows, _CELLS), dtype=torch.int64)
+        add = _add_float64
+        cells = terms.new_zeros((num_rows, _CELLS), dtype=torch.int64)
     for tile in tiles(terms, rows):
         add(cells.view(-1), *tile)
     return cells
 
 
 def _add_float32(cells: Tensor, terms: Tensor, rows: Tensor) -> None:
+    # The top six of the eight exponent bits choose the cell.
     cell = (terms.view(torch.int32) >> 25).bitwise_and_(_FLOAT32_CELLS - 1).long()
     cells.scatter_add_(0, cell.add_(rows, alpha=_FLOAT32_CELLS), terms.double())
 
@@ -48,14 +51,17 @@ def _add_float64(cells: Tensor, terms: Tensor, rows: Tensor) -> None:
     negative = (bits < 0).long()
     exponent, fraction = (bits >> 52) & 0x7FF, bits & (2**52 - 1)
     finite = (exponent != 0x7FF).long()
+    # Subnormals have no implicit leading 1, and share the lowest normal exponent's place.
     significand = fraction | (exponent.clamp(max=1) << 52)
     place = (exponent - 1).clamp_(min=0)
     shift = place & (_DIGIT_BITS - 1)
     upper = significand >> (_DIGIT_BITS - shift)
     sign = (1 - 2 * negative) * finite
     first_cell = rows * _CELLS + place // _DIGIT_BITS
+    # 53 bits at any shift touch at most three digits.
     for i, digit in enumerate((significand << shift, upper, upper >> _DIGIT_BITS)):
         cells[i:].scatter_add_(0, first_cell, (digit & _DIGIT_MASK) * sign)
+    # Which of +inf, -inf and NaN a term is. Finite terms add 0 there.
     counter = rows * _CELLS + _DIGITS + torch.where(fraction == 0, negative, 2)
     cells.scatter_add_(0, counter, 1 - finite)
 

@@ -59,7 +59,7 @@ class Layout:
         return (total_length + (step - 1)) // step * self.alignment
 
 
-def held_spans(layout: Layout, total_lengths: Tensor, pad: bool) -> tuple[Tensor, Tensor]:
+def local_spans(layout: Layout, total_lengths: Tensor, pad: bool) -> tuple[Tensor, Tensor]:
     """First position and length of each chunk that this rank holds: both `[samples, chunks]`."""
     size = layout.chunk_size(total_lengths)[:, None]
     starts = size * torch.tensor(layout.chunks, device=size.device)
@@ -73,9 +73,9 @@ def held_spans(layout: Layout, total_lengths: Tensor, pad: bool) -> tuple[Tensor
 def scored_spans(
     layout: Layout, total_lengths: Tensor, response_lengths: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Like `held_spans`, for the positions whose output scores a response token."""
-    starts, lengths = held_spans(layout, total_lengths, pad=False)
-    stop = (total_lengths - 1)[:, None]
+    """Like `local_spans`, for the positions whose output scores a response token."""
+    starts, lengths = local_spans(layout, total_lengths, pad=False)
+    stop = (total_lengths - 1)[:, None]  # the last position has no next token to score
     first = starts.maximum(stop - response_lengths[:, None])
     return first, ((starts + lengths).minimum(stop) - first).clamp(min=0)
 

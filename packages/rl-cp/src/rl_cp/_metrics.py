@@ -16,7 +16,7 @@ from ._inputs import mask_problem
 Values: TypeAlias = Tensor | Sequence[float] | float
 
 
-class _Part(NamedTuple):
+class _MetricState(NamedTuple):
     """One metric's state on one device of one rank, as plain Python data."""
 
     name: str
@@ -79,11 +79,11 @@ class Metrics:
     def min(self, name: str, values: Values, *, mask: Tensor | None = None) -> None:
         """Report the least value, or NaN if any is NaN."""
         terms, count = _flatten(name, values, mask, fill=math.inf)
-        self._raise_peak(name, "min", -terms, count)
+        self._update_max(name, "min", -terms, count)
 
     def max(self, name: str, values: Values, *, mask: Tensor | None = None) -> None:
         """Report the greatest value, or NaN if any is NaN."""
-        self._raise_peak(name, "max", *_flatten(name, values, mask, fill=-math.inf))
+        self._update_max(name, "max", *_flatten(name, values, mask, fill=-math.inf))
 
     def reduce(self, group: dist.ProcessGroup | None, *, empty: float = 0.0) -> dict[str, float]:
         """Every metric that any rank of `group` recorded, sorted by name, the same on each rank.
@@ -92,9 +92,10 @@ class Metrics:
         clears nothing. A mean, deviation, minimum or maximum of no values is reported as `empty`.
         """
         parts = [
-            _Part(name, self._kinds[name], state.tolist())
+            _MetricState(name, self._kinds[name], state.tolist())
             for (name, _), state in self._states.items()
         ]
+        # A gather of objects, not an all-reduce: the ranks need not have recorded the same names.
         if group is not None and dist.get_world_size(group) > 1:
             gathered: list[Any] = [None] * dist.get_world_size(group)
             dist.all_gather_object(gathered, parts, group=group)
@@ -106,18 +107,19 @@ class Metrics:
 
     def _add(self, name: str, kind: str, *rows: Tensor) -> None:
         """Add to the metric's running sums: of values, of counts and perhaps of squares."""
-        key = self._key(name, kind, rows[0])
+        key = self._register(name, kind, rows[0])
         index = [torch.full_like(row, i, dtype=torch.int64) for i, row in enumerate(rows)]
         cells = accumulate(torch.cat(rows), torch.cat(index), len(rows))
         self._states[key] = carry(cells + self._states.get(key, 0))
 
-    def _raise_peak(self, name: str, kind: str, terms: Tensor, count: Tensor) -> None:
-        key = self._key(name, kind, terms)
+    def _update_max(self, name: str, kind: str, terms: Tensor, count: Tensor) -> None:
+        key = self._register(name, kind, terms)
+        # The padding gives an empty tensor a maximum. A minimum is kept as that of the negatives.
         peak = torch.nn.functional.pad(terms, (0, 1), value=-math.inf).amax(0, keepdim=True)
         state = torch.cat([peak, count])
         self._states[key] = state.maximum(self._states.get(key, state))
 
-    def _key(self, name: str, kind: str, terms: Tensor) -> tuple[str, torch.device]:
+    def _register(self, name: str, kind: str, terms: Tensor) -> tuple[str, torch.device]:
         if not isinstance(name, str):
             raise TypeError(f"a metric's name is a string, not {name!r}")
         _one_kind(name, {kind, self._kinds.setdefault(name, kind)})
@@ -146,7 +148,7 @@ def _one_kind(name: str, kinds: set[str]) -> str:
     return kinds.pop()
 
 
-def _merge(parts: list[_Part], empty: float) -> float:
+def _merge(parts: list[_MetricState], empty: float) -> float:
     kind = _one_kind(parts[0].name, {part.kind for part in parts})
     by_row = list(zip(*(part.state for part in parts), strict=True))
     if kind in ("min", "max"):
@@ -166,6 +168,7 @@ def _merge(parts: list[_Part], empty: float) -> float:
         return _rounded(total / count)
     if isinstance(total, float) or isinstance(squares[0], float):
         return math.nan
+    # E[x²] - E[x]² is safe here, because fractions do not round.
     divisor = max(count - (kind == "std"), 1)
     return math.sqrt(max(_rounded((squares[0] - total * total / count) / divisor), 0.0))
 

@@ -46,6 +46,7 @@ class Packed(Shard):
             batch, layout, pad=pad, multiple_of=multiple_of, min_tokens=min_tokens, device=device
         )
         ids = torch.cat(rows) if rows else batch.total_lengths.new_zeros(0)
+        # Shifted before sharding, since the next token may be on another rank.
         following = ids.roll(-1).index_fill_(0, batch.total_lengths.cumsum(0) - 1, pad_id)
         self.tokens: Tensor = self.take(ids, pad_id)
         self.targets: Tensor = self.take(following, pad_id)

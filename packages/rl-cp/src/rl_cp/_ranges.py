@@ -26,11 +26,11 @@ def run_index(lengths: Tensor) -> Tensor:
     return repeated(torch.arange(len(lengths), device="cpu"), lengths)
 
 
-def true_places(mask: Tensor) -> Tensor:
+def true_indices(mask: Tensor) -> Tensor:
     return torch.from_numpy(np.flatnonzero(mask.numpy()))
 
 
-def picked(values: Tensor, index: Tensor) -> Tensor:
+def select(values: Tensor, index: Tensor) -> Tensor:
     return torch.from_numpy(values.numpy().take(index.numpy()))
 
 

@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._batch import MAX_TOKENS, Batch
-from ._collective import Exchange
+from ._collective import AllReduce
 from ._exact import MAX_FLOAT32_TERMS
 from ._inputs import Ragged, concatenated, integer, is_placeholder
-from ._layout import Layout, held_spans, scored_responses, scored_spans
-from ._ranges import boundaries, picked, ranges, repeated, round_up, run_index, true_places
+from ._layout import Layout, local_spans, scored_responses, scored_spans
+from ._ranges import boundaries, ranges, repeated, round_up, run_index, select, true_indices
 from ._segments import Segments
 
 
@@ -59,21 +59,26 @@ class Shard:
         min_tokens: int = 0,
         device: torch.device | str = "cpu",
     ) -> None:
-        self.batch, self.layout = batch, layout
+        self.batch = batch
+        self.layout = layout
         totals = batch.total_lengths
-        starts, lengths, whole_lengths = _sequences(layout, totals, pad, multiple_of, min_tokens)
+        starts, lengths, whole_lengths = _spans_with_filler(
+            layout, totals, pad, multiple_of, min_tokens
+        )
         held = lengths.sum(1)
         chunk_rows = boundaries(lengths.flatten())[:-1].view_as(starts)
         # The filler counts as a sample with no tokens.
         ends = torch.cat([totals, totals.new_zeros(1)])[: len(starts), None]
         real = (ends - starts).clamp(min=0).minimum(lengths)
+        # Each chunk is its real tokens and then its padding.
         parts = torch.stack([real, lengths - real], -1)
         is_real = repeated(torch.tensor([True, False], device="cpu").expand_as(parts), parts)
         real_sources = ranges(starts + boundaries(totals)[: len(starts), None], real)
-        trained_index, trained_sources, trained_here = _trained(
+        trained_index, trained_sources, trained_here = _trained_tokens(
             batch, layout, (chunk_rows - starts)[: len(batch)]
         )
 
+        # The indices were built on the CPU, so no later call has to wait for the device.
         self.positions = ranges(starts, lengths).to(device)
         self.sample_index = run_index(held).to(device)
         self.is_real = is_real.to(device)
@@ -84,7 +89,7 @@ class Shard:
         self.trained_index = trained_index.to(device)
         self._segments = Segments(trained_here, self.positions.device)
         self.trained_sample_index = self._segments.index
-        self._real_rows = true_places(is_real).to(device)
+        self._real_rows = true_indices(is_real).to(device)
         self._real_sources = real_sources.to(device)
         self._trained_sources = trained_sources.to(device)
         self._most_trained = max(batch.trained_counts.tolist(), default=0)
@@ -113,14 +118,16 @@ class Shard:
 
     def gather(self, values: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         """The inverse of `take`: from `[T, ...]` to every token of every sample, on every rank."""
-        values, exchange = self._begin(values, len(self.positions), "tokens", group)
+        values, all_reduce = self._check_input(values, len(self.positions), "tokens", group)
         real = values.index_select(0, self._real_rows)
-        return _gather(real, self._real_sources, int(self.batch.total_lengths.sum()), exchange)
+        return _gather(real, self._real_sources, int(self.batch.total_lengths.sum()), all_reduce)
 
     def gather_trained(self, values: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         """The inverse of `take_trained`: from `[N, ...]` to every response token, 0 if masked."""
-        values, exchange = self._begin(values, len(self.trained_index), "trained tokens", group)
-        return _gather(values, self._trained_sources, len(self.batch.loss_mask), exchange)
+        values, all_reduce = self._check_input(
+            values, len(self.trained_index), "trained tokens", group
+        )
+        return _gather(values, self._trained_sources, len(self.batch.loss_mask), all_reduce)
 
     def sample_sums(
         self,
@@ -161,7 +168,9 @@ class Shard:
         exact: bool,
         mean: bool,
     ) -> Tensor:
-        values, exchange = self._begin(values, len(self.trained_index), "trained tokens", group)
+        values, all_reduce = self._check_input(
+            values, len(self.trained_index), "trained tokens", group
+        )
         dtype = torch.promote_types(values.dtype, torch.float32)
         if exact and dtype == torch.float32 and self._most_trained > MAX_FLOAT32_TERMS:
             raise ValueError(
@@ -171,32 +180,35 @@ class Shard:
         divisors = self._divisors.view(-1, *[1] * (values.dim() - 1)) if mean else 1
 
         def to_samples(tokens: Tensor) -> Tensor:
-            return (self._segments.sum(tokens, exchange, exact) / divisors).to(dtype)
+            return (self._segments.sum(tokens, all_reduce, exact) / divisors).to(dtype)
 
+        # Every rank's loss may use a sample's result, so its gradient is summed over the ranks.
         def from_samples(samples: Tensor) -> Tensor:
-            return self._segments.spread((exchange.sum(samples.double()) / divisors).to(dtype))
+            return self._segments.spread((all_reduce.sum(samples.double()) / divisors).to(dtype))
 
         def to_tokens(tokens: Tensor) -> Tensor:
             return self._segments.spread(to_samples(tokens))
 
         if per_token:  # summing and spreading is its own transpose
-            return exchange.linear(values.to(dtype), to_tokens, to_tokens)
-        return exchange.linear(values.to(dtype), to_samples, from_samples)
+            return all_reduce.linear(values.to(dtype), to_tokens, to_tokens)
+        return all_reduce.linear(values.to(dtype), to_samples, from_samples)
 
     def _select(self, whole: Tensor, index: Tensor) -> Tensor:
         return whole.to(index.device).index_select(0, index)
 
-    def _begin(
+    def _check_input(
         self, values: Tensor, rows: int, unit: str, group: dist.ProcessGroup | None
-    ) -> tuple[Tensor, Exchange]:
+    ) -> tuple[Tensor, AllReduce]:
         """Check a collective's input. Bad values are replaced, so this rank can tell the others."""
         if is_placeholder(values):
             values = values.to(self.positions.device)
-        actual, layout, problem = Layout.from_group(group), self.layout, None
+        actual = Layout.from_group(group)
+        layout = self.layout
+        problem = None
         if (actual.cp_size, actual.cp_rank) != (layout.cp_size, layout.cp_rank):
             found = "None" if group is None else f"rank {actual.cp_rank} of {actual.cp_size}"
             problem = f"the layout is rank {layout.cp_rank} of {layout.cp_size}, the group {found}"
-            if actual.cp_size != layout.cp_size:
+            if actual.cp_size != layout.cp_size:  # in the wrong group, it cannot tell the others
                 raise ValueError(problem)
         elif values.shape[:1] != (rows,):
             problem = (
@@ -207,20 +219,24 @@ class Shard:
             problem = f"values is on {values.device}, but the shard is on {self.positions.device}"
         if problem:
             values = self.positions.new_zeros((rows, *values.shape[1:]), dtype=values.dtype)
-        return values, Exchange(group, values, problem)
+        return values, AllReduce(group, values, problem)
 
 
-def _gather(values: Tensor, sources: Tensor, size: int, exchange: Exchange) -> Tensor:
+def _gather(values: Tensor, sources: Tensor, size: int, all_reduce: AllReduce) -> Tensor:
+    """Gather by summing zero-padded parts: unlike an all-gather, that takes unequal sizes."""
+
     def to_whole(part: Tensor) -> Tensor:
         # Adding, not copying, turns -0.0 into 0.0 on one rank just as the sum does on several.
-        return exchange.sum(part.new_zeros((size, *part.shape[1:])).index_add_(0, sources, part))
+        return all_reduce.sum(part.new_zeros((size, *part.shape[1:])).index_add_(0, sources, part))
 
-    return exchange.linear(
-        values, to_whole, lambda whole: exchange.sum(whole).index_select(0, sources)
+    return all_reduce.linear(
+        values, to_whole, lambda whole: all_reduce.sum(whole).index_select(0, sources)
     )
 
 
-def _trained(batch: Batch, layout: Layout, row_shifts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _trained_tokens(
+    batch: Batch, layout: Layout, row_shifts: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """This rank's trained rows, their places among the responses, and each sample's count of them.
 
     `row_shifts` is each chunk's first row minus its first position.
@@ -228,23 +244,24 @@ def _trained(batch: Batch, layout: Layout, row_shifts: Tensor) -> tuple[Tensor, 
     lengths = batch.total_lengths, batch.response_lengths
     first_position, _ = scored_spans(layout, *lengths)
     first, scored = scored_responses(layout, *lengths)
-    everywhere = true_places(batch.loss_mask)
+    everywhere = true_indices(batch.loss_mask)
     start, stop = torch.searchsorted(everywhere, torch.stack([first, first + scored]))
     counts = stop - start
-    sources = picked(everywhere, ranges(start, counts))
+    sources = select(everywhere, ranges(start, counts))
     rows = repeated(first_position + row_shifts - first, counts).add_(sources)
     return rows, sources, counts.sum(1)
 
 
-def _sequences(
+def _spans_with_filler(
     layout: Layout, totals: Tensor, pad: bool, multiple_of: int, min_tokens: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """This rank's chunk starts and lengths, and each whole sequence's length, filler included."""
     multiple_of = integer("multiple_of", multiple_of, 1)
     min_tokens = integer("min_tokens", min_tokens, 0)
-    starts, lengths = held_spans(layout, totals, pad)
+    starts, lengths = local_spans(layout, totals, pad)
+    # Every rank's share follows from the lengths, so no rank has to ask another.
     ranks = [replace(layout, cp_rank=rank) for rank in range(layout.cp_size)]
-    held = torch.stack([held_spans(rank, totals, pad)[1].sum(1) for rank in ranks])
+    held = torch.stack([local_spans(rank, totals, pad)[1].sum(1) for rank in ranks])
     whole_lengths = held.sum(0)
     if multiple_of > 1 or min_tokens > 0:
         counts = held.sum(1)
@@ -252,7 +269,7 @@ def _sequences(
         step = math.lcm(multiple_of, len(layout.chunks)) if in_chunks else multiple_of
         filler = round_up(counts.clamp(min=min_tokens), step) - counts
         if in_chunks:  # cut like any padded sample, which Megatron's rotary embedding assumes
-            first, length = held_spans(replace(layout, alignment=1), filler.sum()[None], pad)
+            first, length = local_spans(replace(layout, alignment=1), filler.sum()[None], pad)
         else:
             first, length = starts.new_zeros(2, 1, len(layout.chunks))
             first[0, 0], length[0, 0] = filler[: layout.cp_rank].sum(), filler[layout.cp_rank]

@@ -47,12 +47,13 @@ def token_weights(
         raise ValueError("average='prompt' needs prompt_ids")
     if not dtype.is_floating_point:
         raise TypeError(f"weights need a floating-point dtype, not {dtype}")
+    # Every average is a mean over units, of a mean within each. `units` maps samples to them.
     if average == "token":
         units = torch.zeros_like(batch.trained_counts)
     elif average == "prompt":
-        units = _number("prompt_ids", prompt_ids, len(batch))
+        units = _renumbered("prompt_ids", prompt_ids, len(batch))
     else:
-        units = _number("rollout_ids", None if average == "sample" else rollout_ids, len(batch))
+        units = _renumbered("rollout_ids", None if average == "sample" else rollout_ids, len(batch))
     counts = units.new_zeros(len(units.unique())).index_add_(0, units, batch.trained_counts)
     divisors = counts.clamp(min=1).double()
     if average == "constant":
@@ -63,7 +64,7 @@ def token_weights(
     return per_sample.repeat_interleave(batch.response_lengths) * batch.loss_mask
 
 
-def _number(name: str, ids: Ids | None, samples: int) -> Tensor:
+def _renumbered(name: str, ids: Ids | None, samples: int) -> Tensor:
     """Renumber ids as 0, 1, 2, ..."""
     if ids is None:
         return torch.arange(samples, device="cpu")
@@ -102,6 +103,8 @@ def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
 
 
 class _MaskedDot(torch.autograd.Function):
+    """A dot product in which 0 × NaN is 0."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, weights: Tensor) -> Tensor:
         ctx.save_for_backward(weights)
@@ -116,5 +119,6 @@ class _MaskedDot(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (weights,) = ctx.saved_tensors
+        # `out=` cannot be differentiated, so a second derivative goes without it.
         out = None if torch.is_grad_enabled() else empty(weights, weights.shape)
         return torch.mul(weights, grad, out=out), None

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _exact
-from ._collective import Exchange, on_a_served_device
+from ._collective import AllReduce, on_group_device
 from ._inputs import mask_problem
 
 
@@ -28,18 +28,18 @@ def whiten(
 
     Differentiable, in two collectives. The result is float64 for float64 values, else float32.
     """
-    values = on_a_served_device(values, group)
+    values = on_group_device(values, group)
     problem = mask_problem(values, mask) if eps >= 0 else f"eps must be at least 0, not {eps}"
     if mask is None or problem:
         mask = torch.ones_like(values, dtype=torch.bool)
     keep = mask.to(values.device, torch.bool)
     kept = torch.where(keep, values.double(), 0)
     # Deviations are summed in a second pass, since E[x²] - E[x]² cancels when the mean is large.
-    total, count = _totals(torch.stack([kept, keep.double()]), group, exact, problem)
+    total, count = _group_sums(torch.stack([kept, keep.double()]), group, exact, problem)
     count = count.detach()
     mean = total / count.clamp(min=1)
     centred = torch.where(keep, kept - mean, 0)
-    (squares,) = _totals((centred * centred)[None], group, exact, None)
+    (squares,) = _group_sums((centred * centred)[None], group, exact, None)
     variance = squares / (count - int(unbiased)).clamp(min=1) + eps
     result = centred / variance.masked_fill(variance == 0, 1).sqrt()
     if not shift_mean:
@@ -47,19 +47,21 @@ def whiten(
     return result.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def _totals(
+def _group_sums(
     terms: Tensor, group: dist.ProcessGroup | None, exact: bool, problem: str | None
 ) -> Tensor:
     """For each `i`, the sum of `terms[i]` over the group."""
     terms = terms[..., None].flatten(1)
     shape = terms.shape
-    exchange = Exchange(group, terms, problem)
+    all_reduce = AllReduce(group, terms, problem)
 
     def add_up(terms: Tensor) -> Tensor:
         if not exact:
-            return exchange.sum(terms.sum(1))
+            return all_reduce.sum(terms.sum(1))
         rows = torch.arange(len(terms), device=terms.device)[:, None].expand(shape)
         cells = _exact.accumulate(terms.flatten(), rows.flatten(), len(terms))
-        return _exact.to_float64(exchange.sum(cells))
+        return _exact.to_float64(all_reduce.sum(cells))
 
-    return exchange.linear(terms, add_up, lambda grad: exchange.sum(grad)[:, None].expand(shape))
+    return all_reduce.linear(
+        terms, add_up, lambda grad: all_reduce.sum(grad)[:, None].expand(shape)
+    )

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._batch import Batch, checked_lengths, joined_masks
-from ._collective import on_a_served_device
+from ._collective import on_group_device
 from ._inputs import Integers, Ragged, integer, is_placeholder
 from ._layout import Layout, scored_responses, scored_spans
 from ._ranges import ranges
@@ -90,7 +90,8 @@ def get_sum_of_sample_mean(
     `calculate_per_token_loss` there is none.
     """
     totals, responses = checked_lengths(total_lengths, response_lengths)
-    layout, mask = _layout(), joined_masks(loss_masks, responses)
+    layout = _layout()
+    mask = joined_masks(loss_masks, responses)
     starts, lengths = scored_responses(layout, totals, responses)
     if calculate_per_token_loss:
         divisors = mask.new_ones(len(totals), dtype=torch.float64)
@@ -163,7 +164,8 @@ def reduce_train_step_metrics(
     values = losses_reduced[0]["values"].new_zeros(len(names) + 1, dtype=torch.float64)
     problem = None
     for number, entry in enumerate(losses_reduced):
-        keys, row = list(entry["keys"]), entry["values"].detach().to(values)
+        keys = list(entry["keys"])
+        row = entry["values"].detach().to(values)
         if row.shape != (len(keys) + 1,):
             problem = (
                 f"micro-batch {number}: values has shape {list(row.shape)}, "
@@ -176,9 +178,10 @@ def reduce_train_step_metrics(
             values.index_add_(0, torch.tensor([0, *map(columns.get, keys)], device=row.device), row)
     dist.all_reduce(values, group=dp_with_cp_group)
     count, *sums = values.tolist()
+    # Raised only after the all-reduce, which carried the NaN to every rank.
     if problem or math.isnan(count):
         raise ValueError(problem or "a rank of the group reported bad values or a NaN token count")
-    if calculate_per_token_loss:
+    if calculate_per_token_loss:  # every CP rank reported the whole sample's count
         divisor = count / integer("cp_size", cp_size, 1)
     elif (divisor := step_global_batch_size) <= 0:
         raise ValueError(f"step_global_batch_size must be positive, not {divisor}")
@@ -282,7 +285,8 @@ def all_gather_with_cp(tensor: Tensor, total_length: int, response_length: int) 
     if layout.cp_size == 1:  # nothing to move, only lengths to check
         return slice_log_prob_with_cp(tensor, total_length, response_length)
     group = _mpu().get_context_parallel_group()
+    # To torch a group of None is the world, but to a Shard it is this process alone.
     group = dist.group.WORLD if group is None else group
-    tensor = on_a_served_device(tensor, group)
+    tensor = on_group_device(tensor, group)
     shard = Shard(Batch([total_length], [response_length]), layout, device=tensor.device)
     return shard.gather_trained(tensor, group)

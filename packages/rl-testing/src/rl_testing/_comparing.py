@@ -13,7 +13,7 @@ _DEFAULT_TOLERANCES = {
     torch.float32: (1.3e-6, 1e-5),
     torch.float64: (1e-7, 1e-7),
 }
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ def describe_difference(value: Any, reference: Any, tolerance: Tolerance) -> str
     if got.is_complex():  # The last index is then 0 for the real part, and 1 for the imaginary.
         got, want = torch.view_as_real(got), torch.view_as_real(want)
     if tolerance.exact or not got.is_floating_point():
-        differs, how = _words(got) != _words(want), "in their bits" if tolerance.exact else "at all"
+        differs = _bits(got) != _bits(want)
+        how = "in their bits" if tolerance.exact else "at all"
     else:
         rtol, atol = tolerance.for_dtype(got.dtype)
         differs = ~torch.isclose(got.double(), want.double(), rtol=rtol, atol=atol)
@@ -77,8 +78,8 @@ def _as_tensor(value: Any) -> torch.Tensor | None:
     return None
 
 
-def _words(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(_WORDS[tensor.element_size()])
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
 
 
 def _distance(a: torch.Tensor, b: torch.Tensor) -> str:
@@ -93,6 +94,6 @@ def _distance(a: torch.Tensor, b: torch.Tensor) -> str:
 
 def _steps_from_zero(x: torch.Tensor) -> int:
     """Floats are stored as sign and magnitude, and the magnitude counts representable values."""
-    word = int(_words(x))
+    word = int(_bits(x))
     magnitude = word & ((1 << (8 * x.element_size() - 1)) - 1)
     return -magnitude if word < 0 else magnitude

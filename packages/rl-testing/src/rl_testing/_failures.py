@@ -1,10 +1,10 @@
-"""Turns the supervisor's verdict into an error, with the first cause first."""
+"""Turns the ranks' outcomes into an error, with the first cause first."""
 
 import linecache
 import os
 import re
 
-from rl_testing._job import Outcome, Verdict
+from rl_testing._job import LaunchResult, RankOutcome
 
 _CAUSES_FIRST = ["died", "raised", "xfailed", "skipped", "disconnected", "hung", "returned"]
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -29,11 +29,11 @@ def is_harness_file(file: str) -> bool:
     return file.startswith(_PACKAGE)
 
 
-def error_for(verdict: Verdict, timeout: float) -> BaseException | None:
+def error_for(result: LaunchResult, timeout: float) -> BaseException | None:
     """Return what the caller should raise, if anything."""
-    if verdict.mismatch:
-        return RankError(verdict.mismatch)
-    outcomes = sorted(verdict.outcomes, key=lambda o: (_CAUSES_FIRST.index(o.kind), o.at))
+    if result.mismatch:
+        return RankError(result.mismatch)
+    outcomes = sorted(result.outcomes, key=lambda o: (_CAUSES_FIRST.index(o.kind), o.at))
     first = outcomes[0]
     if first.kind == "returned":
         return None
@@ -50,7 +50,7 @@ def error_for(verdict: Verdict, timeout: float) -> BaseException | None:
     return RankError("\n\n".join(parts), first.rank)
 
 
-def _paragraph(outcome: Outcome) -> str:
+def _paragraph(outcome: RankOutcome) -> str:
     summary, detail = outcome.summary, outcome.detail
     if outcome.kind in ("died", "hung"):
         detail = _as_traceback(detail)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from rl_testing._job import MegatronMode
 from rl_testing._layout import Layout, Rank
-from rl_testing._stand_in import describe_rank
+from rl_testing._stand_in import stand_in_for_rank
 
 _SLOWEST_FIRST = ("pp", "dp", "cp", "tp")
 _GROUP_AXES = {"dp": ["dp"], "tp": ["tp"], "cp": ["cp"], "pp": ["pp"], "dp_cp": ["dp", "cp"]}
@@ -33,7 +33,7 @@ def join_layout(layout: Layout, megatron: MegatronMode | None) -> Iterator[Rank]
         pp_rank=pp_rank,
         **groups,
     )
-    with describe_rank(rank) if megatron == "stand-in" else contextlib.nullcontext():
+    with stand_in_for_rank(rank) if megatron == "stand-in" else contextlib.nullcontext():
         yield rank
 
 
@@ -43,6 +43,7 @@ def _own_groups(grid: torch.Tensor) -> dict[str, Any]:
         dims = [_SLOWEST_FIRST.index(axis) for axis in axes]
         size = math.prod(grid.shape[dim] for dim in dims)
         members = grid.movedim(dims, list(range(-len(dims), 0))).reshape(-1, size)
+        # Every rank must create every group, in one order, even those that it is not in.
         groups[f"{name}_group"], _ = dist.new_subgroups_by_enumeration(members.tolist())
     return groups
 

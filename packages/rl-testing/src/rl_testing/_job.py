@@ -13,7 +13,7 @@ MegatronMode = Literal["auto", "real", "stand-in"]
 
 
 @dataclass(frozen=True)
-class Context:
+class ProcessContext:
     """The part of the caller's process that a new Python process would inherit."""
 
     path: list[str]
@@ -32,7 +32,7 @@ class Job:
     check_collectives: bool
     layout: Layout | None
     megatron: MegatronMode | None
-    context: Context
+    context: ProcessContext
     modules: dict[str, ModuleSource]
 
     @property
@@ -56,7 +56,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RankOutcome:
     """How one rank ended.
 
     "disconnected" is a broken connection that c10d or gloo reports: nearly always the echo of a
@@ -71,8 +71,8 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class LaunchResult:
     """The supervisor's last message. Ranks that were stopped early have no outcome."""
 
-    outcomes: list[Outcome]
+    outcomes: list[RankOutcome]
     mismatch: str | None

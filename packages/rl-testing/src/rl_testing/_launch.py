@@ -1,4 +1,4 @@
-"""The caller's side of a launch."""
+"""Starts ranks and collects their results: caller -> fork server -> supervisor -> ranks."""
 
 import os
 import pickle
@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rl_testing import _pickling
-from rl_testing._client import new_supervisor
 from rl_testing._failures import RankError, error_for
-from rl_testing._job import Backend, Context, Job, MegatronMode, Output, Verdict
+from rl_testing._fork_client import new_supervisor
+from rl_testing._job import Backend, Job, LaunchResult, MegatronMode, Output, ProcessContext
 from rl_testing._layout import Layout, as_layout, check_count
 from rl_testing._modules import callers_modules
 from rl_testing._stand_in import megatron_is_installed
@@ -102,7 +102,9 @@ def _launch(
     __tracebackhide__ = True
     _check_call(fn, args, kwargs)
     _check_options(world_size, timeout, backend, check_collectives)
-    context = Context(list(map(str, sys.path)), os.getcwd(), _DEFAULT_ENVIRON | dict(os.environ))
+    context = ProcessContext(
+        list(map(str, sys.path)), os.getcwd(), _DEFAULT_ENVIRON | dict(os.environ)
+    )
     with (
         new_supervisor(_module_names(preload), context) as supervisor,
         tempfile.TemporaryDirectory(prefix="rl-testing-", ignore_cleanup_errors=True) as directory,
@@ -120,7 +122,7 @@ def _launch(
         )
         job.modules.update(callers_modules(_write_call(job, fn, args, kwargs or {})))
         supervisor.send(job)
-        if error := error_for(_follow(supervisor), timeout):
+        if error := error_for(_relay_output(supervisor), timeout):
             raise error
         return [_read_result(job, rank) for rank in range(world_size)]
 
@@ -177,8 +179,8 @@ def _write_call(job: Job, fn: object, args: Sequence[Any], kwargs: Mapping[str, 
             raise TypeError(f"{part} cannot be pickled for the ranks: {error}") from error
 
 
-def _follow(supervisor: Connection) -> Verdict:
-    """Print the ranks' output as it comes, until the verdict."""
+def _relay_output(supervisor: Connection) -> LaunchResult:
+    """Print the ranks' output as it comes, until the supervisor says how they ended."""
     while True:
         try:
             message = supervisor.recv()
@@ -186,6 +188,7 @@ def _follow(supervisor: Connection) -> Verdict:
             raise RankError("the process that supervises the ranks ended early") from None
         if not isinstance(message, Output):
             return message
+        # gloo announces every new group on every rank.
         lines = [line for line in message.lines if not line.startswith("[Gloo] Rank")]
         text = "".join(f"[rank {message.rank}] {line}\n" for line in lines)
         print(text, end="", file=getattr(sys, message.stream), flush=True)

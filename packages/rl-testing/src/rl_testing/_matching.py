@@ -25,7 +25,7 @@ class Call:
     signature: Hashable  # Equal on all members.
     site: tuple[tuple[str, int, str], ...]
     # For an all-to-all: the number of elements sent to, and expected from, each member.
-    exchange: tuple[list[int], list[int]] | None = None
+    split_sizes: tuple[list[int], list[int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Unmatchable:
 
 
 class Matcher:
+    """Pairs the ranks' calls. `mismatch` describes the first disagreement."""
+
     def __init__(self) -> None:
         self.mismatch: str | None = None
         self._open: dict[tuple[Hashable, int], dict[int, Call]] = {}
@@ -70,6 +72,7 @@ class Matcher:
     def look_for_deadlock(self) -> None:
         since = time.monotonic() - _DEADLOCK_SECONDS
         stuck = {rank: call for rank, (call, start) in self._waiting.items() if start < since}
+        # Drop ranks that wait only for ranks still at work. Whoever is left waits on a cycle.
         while free := [rank for rank in stuck if not self._absent(stuck[rank]) & stuck.keys()]:
             for rank in free:
                 del stuck[rank]
@@ -107,8 +110,8 @@ class Matcher:
 
 
 def _splits_differ(rank: int, call: Call, other_rank: int, other: Call) -> bool:
-    if call.exchange is None or other.exchange is None:
+    if call.split_sizes is None or other.split_sizes is None:
         return False
     mine, theirs = call.members.index(rank), call.members.index(other_rank)
-    (sends, expects), (other_sends, other_expects) = call.exchange, other.exchange
+    (sends, expects), (other_sends, other_expects) = call.split_sizes, other.split_sizes
     return sends[theirs] != other_expects[mine] or other_sends[mine] != expects[theirs]

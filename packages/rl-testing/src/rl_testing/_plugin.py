@@ -118,7 +118,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 
 def _run_test(rank: Rank, test: Callable[..., object], /, **fixtures: Any) -> None:
-    result = test(**{k: rank if isinstance(v, _RankToCome) else v for k, v in fixtures.items()})
+    result = test(
+        **{k: rank if isinstance(v, _RankPlaceholder) else v for k, v in fixtures.items()}
+    )
     if result is not None:
         raise TypeError(f"a test must return None, not {type(result).__name__}; use assert")
 
@@ -137,7 +139,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     return report
 
 
-class _RankToCome:
+class _RankPlaceholder:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"rank.{name} exists only in the test's body: fixtures run once, before the ranks "
@@ -154,7 +156,7 @@ def rank_layout(request: pytest.FixtureRequest) -> Layout:
 @pytest.fixture
 def rank(rank_layout: Layout) -> object:
     """In the body of a test marked `ranks`: this rank's coordinates and groups."""
-    return _RankToCome()
+    return _RankPlaceholder()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The life of one rank, from the fork to its exit."""
+"""What runs in a rank's process, from the fork to its exit."""
 
 import atexit
 import contextlib
@@ -29,7 +29,7 @@ from rl_testing import _pickling
 from rl_testing._assertions import explain_comparisons
 from rl_testing._failures import is_harness_file
 from rl_testing._groups import join_layout
-from rl_testing._job import Job, Outcome
+from rl_testing._job import Job, RankOutcome
 from rl_testing._modules import adopt_modules
 from rl_testing._recording import record_collectives
 
@@ -47,8 +47,10 @@ def run_rank(job: Job, rank: int, report: Connection) -> None:
     """Run the job's call, report how it ended, and exit when told to."""
     stack_fd = os.open(job.stack_file(rank), os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stack_fd)
+    # Its handler is in C, so it dumps the stack even of a rank that is stuck in native code.
     faulthandler.register(STACK_SIGNAL, stack_fd)
-    sending, pid = threading.Lock(), os.getpid()
+    sending = threading.Lock()
+    pid = os.getpid()
 
     def send(message: object) -> None:
         if os.getpid() == pid:  # Not from a fork that the call made.
@@ -56,12 +58,12 @@ def run_rank(job: Job, rank: int, report: Connection) -> None:
                 report.send(message)
 
     try:
-        _start_afresh()
+        _reset_inherited_state()
         _adopt_context(job, rank)
-        _join_world(job, rank)
+        _init_process_group(job, rank)
         if job.check_collectives:
             record_collectives(send)
-        outcome = _save(job, rank, _call(job))
+        outcome = _save_result(job, rank, _call(job))
     except BaseException as error:
         if os.getpid() != pid and isinstance(error, SystemExit):
             os._exit(error.code if isinstance(error.code, int) else int(error.code is not None))
@@ -73,7 +75,7 @@ def run_rank(job: Job, rank: int, report: Connection) -> None:
     os._exit(0 if outcome.kind == "returned" else 1)
 
 
-def _start_afresh() -> None:
+def _reset_inherited_state() -> None:
     """Drop what a fork inherits and a new process would not have."""
     # The server's exit handlers would delete files that later ranks still need.
     atexit._clear()
@@ -100,13 +102,14 @@ def _adopt_context(job: Job, rank: int) -> None:
     torch.set_num_threads(1)
 
 
-def _join_world(job: Job, rank: int) -> None:
+def _init_process_group(job: Job, rank: int) -> None:
     if job.backend is None:
         return
     if job.backend == "nccl":
         torch.cuda.set_device(rank)
     dist.init_process_group(
         job.backend,
+        # A file needs no port, so concurrent launches cannot collide.
         store=dist.FileStore(str(job.directory / "store"), job.world_size),
         rank=rank,
         world_size=job.world_size,
@@ -128,7 +131,7 @@ def _call(job: Job) -> Any:
     return result
 
 
-def _save(job: Job, rank: int, result: object) -> Outcome:
+def _save_result(job: Job, rank: int, result: object) -> RankOutcome:
     with job.result_file(rank).open("wb") as file:
         try:
             _pickling.dump(result, file)
@@ -136,15 +139,15 @@ def _save(job: Job, rank: int, result: object) -> Outcome:
             raise
         except Exception as error:
             summary = f"returned a {type(result).__name__} that cannot be pickled: {error}"
-            return Outcome(rank, "raised", summary)
-    return Outcome(rank, "returned")
+            return RankOutcome(rank, "raised", summary)
+    return RankOutcome(rank, "returned")
 
 
-def _describe(rank: int, error: BaseException) -> Outcome:
+def _describe(rank: int, error: BaseException) -> RankOutcome:
     if isinstance(error, pytest.skip.Exception | unittest.SkipTest):
-        return Outcome(rank, "skipped", str(error))
+        return RankOutcome(rank, "skipped", str(error))
     if isinstance(error, pytest.xfail.Exception):
-        return Outcome(rank, "xfailed", str(error))
+        return RankOutcome(rank, "xfailed", str(error))
     trace = traceback.TracebackException.from_exception(error)
     trace.stack[:] = [f for f in trace.stack if not is_harness_file(f.filename)] or trace.stack
     message = str(trace)
@@ -153,5 +156,5 @@ def _describe(rank: int, error: BaseException) -> Outcome:
     detail = "".join(trace.format())
     from_the_group = isinstance(error, dist.DistError) or _GLOO_SOURCE.search(message)
     if from_the_group and _BROKEN_CONNECTION.search(message):
-        return Outcome(rank, "disconnected", summary, detail)
-    return Outcome(rank, "raised", summary, detail)
+        return RankOutcome(rank, "disconnected", summary, detail)
+    return RankOutcome(rank, "raised", summary, detail)

@@ -109,12 +109,15 @@ class _Recorder:
             return None
         channel: Hashable = (group.group_name, members)
         me = members[group.rank()]
-        exchange = None
+        split_sizes = None
         signature: Hashable
         if method == "recv_anysource":
             return Unmatchable(frozenset((channel, peer, me, args[1]) for peer in members))
         if method in ("send", "recv"):
-            tensors, peer, tag = _tensors(args[0]), members[args[1]], args[2]
+            tensors = _tensors(args[0])
+            peer = members[args[1]]
+            tag = args[2]
+            # Messages keep their order for each sender, receiver and tag, so that is a channel.
             members = (me, peer) if method == "send" else (peer, me)
             channel = (channel, *members, tag)
             text = f"{method}({_shapes(tensors)}, tag={tag})"
@@ -122,19 +125,21 @@ class _Recorder:
         elif method in _COLLECTIVES:
             signature = text = _collective_text(method, args, members)
         else:
-            exchange = _exchange(method, args, len(members))
+            split_sizes = _split_sizes(method, args, len(members))
             name = "all_to_all" if method == "alltoall" else "all_to_all_single"
             signature = (name, _tensors(args[1])[0].dtype)
-            text = f"{name}({_shapes(_tensors(args[1]))}, sends={exchange[0]}, gets={exchange[1]})"
+            sends, gets = split_sizes
+            text = f"{name}({_shapes(_tensors(args[1]))}, sends={sends}, gets={gets})"
         number = next(self._numbers[channel])
-        return Call(channel, number, members, text, signature, _call_site(), exchange)
+        return Call(channel, number, members, text, signature, _call_site(), split_sizes)
 
 
 def _collective_text(method: str, args: list[Any], members: Sequence[int]) -> str:
     name, position = _COLLECTIVES[method]
     parts = [] if position is None else [_shapes(_tensors(args[position]))]
     if method == "allgather":  # Its outputs may be uneven, but one of them is this rank's input.
-        outputs, (mine,) = _tensors(args[0]), _tensors(args[1])
+        outputs = _tensors(args[0])
+        (mine,) = _tensors(args[1])
         if all(output.numel() == mine.numel() for output in outputs):
             parts = [_shapes([mine])]
     op: Any = dist.ReduceOp.SUM
@@ -149,7 +154,7 @@ def _collective_text(method: str, args: list[Any], members: Sequence[int]) -> st
     return f"{name}({', '.join(parts)})"
 
 
-def _exchange(method: str, args: list[Any], size: int) -> tuple[list[int], list[int]]:
+def _split_sizes(method: str, args: list[Any], size: int) -> tuple[list[int], list[int]]:
     def counts(tensors: Any, splits: Sequence[int]) -> list[int]:
         if method == "alltoall":
             return [tensor.numel() for tensor in tensors]

@@ -78,7 +78,7 @@ def _patched(module: ModuleType, attributes: dict[str, Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reporting(getters: dict[str, Callable[..., Any]]) -> Iterator[ModuleType]:
+def _patched_mpu(getters: dict[str, Callable[..., Any]]) -> Iterator[ModuleType]:
     global _open_blocks
     was_there = "megatron.core" in sys.modules
     mpu = current_mpu()
@@ -91,7 +91,7 @@ def _reporting(getters: dict[str, Callable[..., Any]]) -> Iterator[ModuleType]:
         _open_blocks -= 1
         vars(_mpu).clear()  # Also drops whatever the block added.
         vars(_mpu).update(own_attributes)
-        if not was_there and _give_way not in sys.meta_path:
+        if not was_there and _real_megatron_finder not in sys.meta_path:
             _uninstall()
 
 
@@ -102,11 +102,11 @@ def megatron_stand_in(
 
     A Megatron that is already imported is patched in place. The block gets the `mpu` module.
     """
-    return _reporting(cp_getters(cp_size, cp_rank))
+    return _patched_mpu(cp_getters(cp_size, cp_rank))
 
 
 @contextlib.contextmanager
-def describe_rank(rank: Rank) -> Iterator[None]:
+def stand_in_for_rank(rank: Rank) -> Iterator[None]:
     """Make `mpu`, also known as `parallel_state`, answer for all four axes of a live rank."""
     import torch.distributed as dist
 
@@ -138,7 +138,7 @@ def describe_rank(rank: Rank) -> Iterator[None]:
         getters[f"get_{axis}_parallel_group"] = _group_getter(group)
         getters[f"get_{axis}_parallel_rank"] = group.rank
         getters[f"get_{axis}_parallel_world_size"] = group.size
-    with _reporting(getters), _patched(_core, {"parallel_state": _mpu}):
+    with _patched_mpu(getters), _patched(_core, {"parallel_state": _mpu}):
         yield
 
 
@@ -146,18 +146,18 @@ def _group_getter(group: object) -> Callable[..., object]:
     return lambda check_initialized=True: group
 
 
-def install_for_good() -> None:
+def install_permanently() -> None:
     """Install the stand-in, unless Megatron is imported, with no block to undo it."""
     _install()
-    if sys.modules["megatron.core"] is _core and _give_way not in sys.meta_path:
-        sys.meta_path.insert(0, _give_way)
+    if sys.modules["megatron.core"] is _core and _real_megatron_finder not in sys.meta_path:
+        sys.meta_path.insert(0, _real_megatron_finder)
 
 
 def megatron_is_installed() -> bool:
     """Look on disk, without importing and whatever `sys.modules` holds."""
 
     def find(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        finders = (finder for finder in sys.meta_path if finder is not _give_way)
+        finders = (finder for finder in sys.meta_path if finder is not _real_megatron_finder)
         return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
 
     parent = find("megatron", None)
@@ -166,8 +166,8 @@ def megatron_is_installed() -> bool:
     return find("megatron.core", list(parent.submodule_search_locations)) is not None
 
 
-class _Alias(ModuleType):
-    """What the stand-in's modules become once the real ones are imported."""
+class _ForwardingModule(ModuleType):
+    """Forwards to Megatron's real module, for those who still hold the stand-in's."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_real"], name)
@@ -179,7 +179,7 @@ class _Alias(ModuleType):
         delattr(vars(self)["_real"], name)
 
 
-class _GiveWay(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class _RealMegatronFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Swaps in an installed Megatron when someone imports a part that the stand-in lacks.
 
     Without it, one test module's import of `compat` would break a later module's import of
@@ -212,8 +212,8 @@ class _GiveWay(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                     setattr(core.mpu, name, value)
         for ours, real in ((_megatron, sys.modules["megatron"]), (_core, core), (_mpu, core.mpu)):
             vars(ours)["_real"] = real
-            ours.__class__ = _Alias
+            ours.__class__ = _ForwardingModule
         importlib.import_module(module.__name__)
 
 
-_give_way = _GiveWay()
+_real_megatron_finder = _RealMegatronFinder()

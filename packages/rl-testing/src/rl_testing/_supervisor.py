@@ -1,4 +1,4 @@
-"""One process a launch. It forks the ranks, watches them and cleans up, even for a dead caller."""
+"""The supervisor forks one launch's ranks, watches them, and cleans up even if the caller dies."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from rl_testing._job import Job, Outcome, Output, Verdict
+from rl_testing._job import Job, LaunchResult, Output, RankOutcome
 from rl_testing._matching import Matcher
 from rl_testing._rank import STACK_SIGNAL, run_rank
 
@@ -36,7 +36,7 @@ def supervise(caller: Connection, set_by_imports: dict[str, str]) -> None:
         job: Job = caller.recv()
         job.context.environ.update(set_by_imports)
         try:
-            caller.send(_Launch(job, caller).run())
+            caller.send(_Supervisor(job, caller).run())
             caller.poll(None)  # It is reading the results.
         finally:
             shutil.rmtree(job.directory, ignore_errors=True)
@@ -51,7 +51,8 @@ class _Stream:
     """A rank's stdout or stderr, cut into lines."""
 
     def __init__(self, rank: int, name: str) -> None:
-        self.rank, self.name = rank, name
+        self.rank = rank
+        self.name = name
         self.read_fd, self.write_fd = os.pipe()
         self._pending = b""
 
@@ -67,29 +68,30 @@ class _Stream:
         return Output(self.rank, self.name, [line.decode(errors="replace") for line in lines])
 
 
-class _Launch:
+class _Supervisor:
     def __init__(self, job: Job, caller: Connection) -> None:
-        self.job, self.caller = job, caller
+        self.job = job
+        self.caller = caller
         self.pids: dict[int, int] = {}  # Of the ranks that are not yet reaped.
         self.reports: dict[int, Connection] = {}
         self.streams: list[_Stream] = []
-        self.outcomes: dict[int, Outcome] = {}
+        self.outcomes: dict[int, RankOutcome] = {}
         self.matcher = Matcher()
 
-    def run(self) -> Verdict:
+    def run(self) -> LaunchResult:
         try:
             for rank in range(self.job.world_size):
                 self._start(rank)
             self._watch()
-            verdict = Verdict(list(self.outcomes.values()), self.matcher.mismatch)
-            if self._kinds() == {"returned"} and not verdict.mismatch:
+            result = LaunchResult(list(self.outcomes.values()), self.matcher.mismatch)
+            if self._kinds() == {"returned"} and not result.mismatch:
                 self._release()
         finally:
             self._stop_ranks()
             _stop_orphans()
         while self._forward_output([], 0):
             pass
-        return verdict
+        return result
 
     def _start(self, rank: int) -> None:
         self.reports[rank], report = Pipe()
@@ -105,11 +107,12 @@ class _Launch:
 
     def _become_rank(self, rank: int, report: Connection, streams: list[_Stream]) -> None:
         try:
-            os.setpgid(0, 0)
+            os.setpgid(0, 0)  # So that one signal reaches whatever the rank starts.
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             for fd, stream in enumerate(streams, start=1):
                 os.dup2(stream.write_fd, fd)
                 os.close(stream.write_fd)
+            # Inherited copies would keep these pipes open after their real owners close them.
             for stream in self.streams:
                 os.close(stream.read_fd)
             for connection in (self.caller, *self.reports.values()):
@@ -129,7 +132,8 @@ class _Launch:
             if self.matcher.mismatch or self._kinds() & {"raised", "died"}:
                 return
             if self._kinds() - {"returned"} and not awaiting_cause:
-                awaiting_cause, deadline = True, time.monotonic() + _CAUSE_SECONDS
+                awaiting_cause = True
+                deadline = time.monotonic() + _CAUSE_SECONDS
         self._record_stacks()
 
     def _kinds(self) -> set[str]:
@@ -150,7 +154,9 @@ class _Launch:
             if reaped:
                 _terminate_group(self.pids.pop(rank))
                 if rank not in self.outcomes:
-                    self.outcomes[rank] = Outcome(rank, "died", _ending(status), self._stack(rank))
+                    self.outcomes[rank] = RankOutcome(
+                        rank, "died", _describe_exit(status), self._stack(rank)
+                    )
         self.matcher.look_for_deadlock()
 
     def _read_reports(self, rank: int) -> None:
@@ -159,7 +165,7 @@ class _Launch:
         try:
             while report.poll():
                 message = report.recv()
-                if not isinstance(message, Outcome):
+                if not isinstance(message, RankOutcome):
                     self.matcher.note(rank, message)
                 else:
                     self.outcomes[rank] = message
@@ -192,16 +198,16 @@ class _Launch:
         ranks = self._running()
         for rank in ranks:
             os.kill(self.pids[rank], STACK_SIGNAL)
-            os.kill(self.pids[rank], signal.SIGCONT)
+            os.kill(self.pids[rank], signal.SIGCONT)  # A stopped rank could not answer.
         deadline = time.monotonic() + _STACK_SECONDS
         stacks: list[str] = []
         while ranks and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             previous, stacks = stacks, [self._stack(rank) for rank in ranks]
-            if all(stacks) and stacks == previous:
+            if all(stacks) and stacks == previous:  # They have finished writing.
                 break
         for rank, stack in zip(ranks, stacks, strict=True):
-            self.outcomes[rank] = Outcome(rank, "hung", "was still running", stack)
+            self.outcomes[rank] = RankOutcome(rank, "hung", "was still running", stack)
 
     def _release(self) -> None:
         """Let the ranks run their exit handlers and leave."""
@@ -220,7 +226,7 @@ class _Launch:
             os.waitpid(pid, 0)
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
     code = os.waitstatus_to_exitcode(status)
     if code >= 0:
         return f"exited with code {code} before it returned"

@@ -31,7 +31,7 @@ FOUR_ROLLOUT_EXPECTED_REPORT = 1249.875
 
 _LOOPBACK = "127.0.0.1"
 
-_stand_in.install_for_good()
+_stand_in.install_permanently()
 
 
 def stub_megatron_in_worker(cp_size: int, cp_rank: int) -> None:

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from rl_testing._job import Context
+from rl_testing._job import ProcessContext
 
 # Makes `torch.cuda.is_available()` leave the driver alone, so that forks can still use it.
 _FORK_SAFE_CUDA = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
@@ -35,7 +35,7 @@ def serve(control_fd: int, parent_pid: int) -> None:
             if not control.poll(1):
                 continue
             request = control.recv()
-            if request is None:
+            if request is None:  # A launch. Any other request is for imports.
                 _fork_supervisor(control, set_by_imports)
                 launches += 1
                 if launches == _LAUNCHES_BEFORE_HUGE_PAGES:
@@ -49,9 +49,9 @@ def serve(control_fd: int, parent_pid: int) -> None:
 
 
 def _import_modules(
-    names: tuple[str, ...], context: Context, set_by_imports: dict[str, str]
+    names: tuple[str, ...], context: ProcessContext, set_by_imports: dict[str, str]
 ) -> dict[str, set[str | None]] | str:
-    """Return why the imports failed, or each variable that they used and the values that suit."""
+    """Import the modules, and return the values that suit each variable they used, or an error."""
     sys.path[:] = context.path
     os.chdir(context.cwd)
     importlib.invalidate_caches()
@@ -99,7 +99,7 @@ def _record_environment_reads() -> Iterator[set[str]]:
 
 
 def _move_heap_to_huge_pages() -> None:
-    """Most of a launch is the copying and freeing of page tables, which this shrinks.
+    """Make forks cheaper: most of their time goes to copying and freeing page tables.
 
     A kernel that cannot do it, as before Linux 6.1, refuses the call and changes nothing.
     """

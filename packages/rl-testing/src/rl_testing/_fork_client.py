@@ -1,4 +1,8 @@
-"""The caller's handle on its one fork server."""
+"""Starts the caller's one fork server, and asks it for a supervisor at each launch.
+
+`multiprocessing`'s fork server cannot do this job: it fixes its imports and its environment when it
+starts, and cannot tell when they no longer suit a launch.
+"""
 
 import atexit
 import contextlib
@@ -14,11 +18,11 @@ from multiprocessing.connection import Connection, Pipe
 
 import psutil
 
-from rl_testing._job import Context
+from rl_testing._job import ProcessContext
 
 _BOOT = (
     "import sys; fd, parent, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from rl_testing._server import serve; serve(int(fd), int(parent))"
+    "from rl_testing._fork_server import serve; serve(int(fd), int(parent))"
 )
 _ALWAYS_LOADED = ("torch", "pytest", "rl_testing._supervisor")
 _IMPORT_SECONDS = 600
@@ -32,8 +36,8 @@ _STARTUP_PREFIXES = (
 _IRRELEVANT_PREFIXES = ("PYTHONPATH", "PYTEST_")
 
 
-def _locate(modules: tuple[str, ...], context: Context) -> dict[str, object]:
-    """Tell apart two modules of one name, such as two tests may each put on the path."""
+def _locate(modules: tuple[str, ...], context: ProcessContext) -> dict[str, object]:
+    """Find each module's file, since two tests may put different modules under one name."""
     found: dict[str, object] = dict.fromkeys(modules)
     for name in set(modules) - set(_ALWAYS_LOADED):
         spec = PathFinder.find_spec(name.partition(".")[0], context.path)
@@ -41,8 +45,8 @@ def _locate(modules: tuple[str, ...], context: Context) -> dict[str, object]:
     return found
 
 
-class _Server:
-    def __init__(self, context: Context) -> None:
+class _ForkServer:
+    def __init__(self, context: ProcessContext) -> None:
         self.modules: dict[str, object] = {}
         self.environ = context.environ
         self.suitable_values: dict[str, set[str | None]] = {}
@@ -63,7 +67,7 @@ class _Server:
             )
 
     def can_serve(self, modules: dict[str, object], environ: dict[str, str]) -> bool:
-        """An import cannot be undone: each must be wanted, and have seen the same settings."""
+        """Whether all that it imported is still wanted, and saw the same environment variables."""
         changed = {name for name, _ in self.environ.items() ^ environ.items()}
         stale = {name for name in changed if name.startswith(_STARTUP_PREFIXES)}
         stale |= {name for name, ok in self.suitable_values.items() if environ.get(name) not in ok}
@@ -73,7 +77,7 @@ class _Server:
             and all(name.startswith(_IRRELEVANT_PREFIXES) for name in stale)
         )
 
-    def load(self, modules: dict[str, object], context: Context) -> None:
+    def load(self, modules: dict[str, object], context: ProcessContext) -> None:
         if modules == self.modules:
             return
         names = ", ".join(modules)
@@ -93,11 +97,12 @@ class _Server:
         local, remote = Pipe()
         with remote, _as_socket(self.control) as channel:
             self.control.send(None)
+            # The supervisor inherits this end, so the server takes no part in the launch.
             socket.send_fds(channel, [b"."], [remote.fileno()])
         return local, local.recv()
 
     def stop(self, grace_seconds: float) -> None:
-        _hang_up(self.control)
+        _disconnect(self.control)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(grace_seconds)
         self.process.kill()
@@ -110,18 +115,18 @@ def _as_socket(connection: Connection) -> socket.socket:
     return channel
 
 
-def _hang_up(connection: Connection) -> None:
+def _disconnect(connection: Connection) -> None:
     # Closing is not enough: a fork of this process may hold a copy of the descriptor.
     with connection, contextlib.suppress(OSError), _as_socket(connection) as channel:
         channel.shutdown(socket.SHUT_RDWR)
 
 
 _lock = threading.Lock()
-_server: _Server | None = None
+_server: _ForkServer | None = None
 
 
 @contextlib.contextmanager
-def new_supervisor(preload: tuple[str, ...], context: Context) -> Iterator[Connection]:
+def new_supervisor(preload: tuple[str, ...], context: ProcessContext) -> Iterator[Connection]:
     """Connect to a process that has imported `preload`. It and its ranks end with the block."""
     global _server
     modules = _locate(_ALWAYS_LOADED + preload, context)
@@ -129,7 +134,7 @@ def new_supervisor(preload: tuple[str, ...], context: Context) -> Iterator[Conne
         try:
             if _server is None or not _server.can_serve(modules, context.environ):
                 _stop_server()
-                _server = _Server(context)
+                _server = _ForkServer(context)
             _server.load(modules, context)
             connection, pid = _server.fork_supervisor()
         except BaseException:
@@ -138,7 +143,8 @@ def new_supervisor(preload: tuple[str, ...], context: Context) -> Iterator[Conne
     try:
         yield connection
     finally:
-        _hang_up(connection)
+        _disconnect(connection)
+        # It is the server's child and not ours, so we cannot wait for it and must poll.
         with contextlib.suppress(psutil.NoSuchProcess):
             process = psutil.Process(pid)
             while process.status() != psutil.STATUS_ZOMBIE:
@@ -154,8 +160,10 @@ def _stop_server(grace_seconds: float = _EXIT_SECONDS) -> None:
 
 
 def _forget_server() -> None:
+    """Make a fork of the caller start its own server. The parent's lock may be held."""
     global _lock, _server
-    _lock, _server = threading.Lock(), None
+    _lock = threading.Lock()
+    _server = None
 
 
 os.register_at_fork(after_in_child=_forget_server)
