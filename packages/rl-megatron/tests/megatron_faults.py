@@ -80,12 +80,16 @@ def write_task(folder):
 
 def results(out):
     """All that a fault must not change."""
-    files = [out / "samples.jsonl", *sorted((out / "rollouts").iterdir())]
+    files = [
+        out / "samples.jsonl",
+        out / "eval_samples.jsonl",
+        *sorted((out / "rollouts").iterdir()),
+    ]
     return read_metrics(out), [path.read_text() for path in files], model_bytes(out)
 
 
 def leftovers(out):
-    return [path.name for path in out.rglob(".*") if path.name != ".lock"]
+    return [path.name for path in out.rglob(".*") if path.name not in (".lock", ".written.json")]
 
 
 def warm(function, *arguments, timeout=240):

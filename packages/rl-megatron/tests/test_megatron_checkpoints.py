@@ -13,7 +13,7 @@ from megatron_fixtures import command, model_bytes, read_metrics
 from safetensors.torch import load_file, save_file
 
 from rl_megatron import _files
-from rl_megatron._store.keeping import Keeping
+from rl_megatron._store.retention import Retention
 
 KL = ("--set", "algorithm.kl_coef=0.1", "--lr", "0.01")
 
@@ -59,10 +59,10 @@ def test_the_last_every_third_and_the_best_stay_also_after_a_step(config):
 
 
 def test_which_checkpoints_are_kept():
-    keeping, steps = Keeping(last=2, every=4, best=2), []
+    retention, steps = Retention(last=2, every=4, best=2), []
     for step, reward in enumerate([0.1, 0.9, 0.5, 0.2, 0.5, float("nan"), 0.3, 0.0, 0.4, 0.1], 1):
-        keeping = keeping.after(step, {"eval_reward": reward})
-        steps = [one for one in [*steps, step] if one not in keeping.dropped([*steps, step])]
+        retention = retention.after(step, {"eval_reward": reward})
+        steps = [one for one in [*steps, step] if one not in retention.dropped([*steps, step])]
     assert steps == [2, 3, 4, 8, 9, 10]
 
 
@@ -148,9 +148,9 @@ def test_training_goes_on_while_an_earlier_step_is_written(config):
 
 def test_a_replaced_folder_is_never_missing(tmp_path, monkeypatch):
     def save(text):
-        staging = _files.start_folder(tmp_path / "hf", "model")
+        staging = _files.start_folder(tmp_path / "hf")
         (staging / "config.json").write_text(text)
-        _files.replace_folder(staging, tmp_path / "hf", "model")
+        _files.replace_folder(staging, tmp_path / "hf", {pathlib.Path("config.json")})
 
     def rename_once(source, target):
         monkeypatch.setattr(os, "rename", lambda *_: 1 / 0)

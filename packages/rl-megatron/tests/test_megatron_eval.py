@@ -5,14 +5,23 @@ import json
 import re
 import shutil
 import statistics
+from dataclasses import replace
 
 import pytest
 import torch
-from megatron_fixtures import command, make_config, make_samples, on_ranks, read_metrics
+from megatron_fixtures import (
+    command,
+    make_config,
+    make_samples,
+    on_ranks,
+    read_metrics,
+    write_rollouts,
+)
 from megatron_server import read_lines, settings, write_run
+from safetensors.torch import load_file, save_file
 
 import rl_megatron
-from rl_megatron import RunError, load_config
+from rl_megatron import RunError, Sample, load_config
 from rl_megatron._episodes.evaluation import pass_at
 from rl_megatron._logs.console import Console
 from rl_megatron.cli import main
@@ -180,3 +189,41 @@ def test_diff_ignores_time_and_a_half_written_line_and_reads_older_settings(
     assert "other logs no episodes of step 1" in diff(capsys, trained[0], other)[1]
     status, printed = diff(capsys, trained[0], tmp_path)
     assert (status, "not a run's folder" in printed) == (2, True)
+
+
+def test_diff_shows_no_password_that_an_earlier_release_stored(trained, tmp_path, capsys):
+    path = shutil.copytree(trained[0], tmp_path / "other") / "resolved.toml"
+    path.write_text(path.read_text().replace("urls = []", 'urls = ["http://me:s3cret@host"]'))
+    assert 'sampling.urls: [] | ["http://***@host"]' in diff(capsys, trained[0], path.parent)[1]
+
+
+def test_diff_finds_swapped_rows_other_groups_and_other_log_probabilities(
+    step, tiny, tmp_path, capsys
+):
+    samples = [
+        Sample([5, 6, 7 + at], 1, float(at % 3), at // 2, rollout_log_probs=[-7.0])
+        for at in range(4)
+    ]
+    model = tiny("qwen3", num_hidden_layers=1, tie_word_embeddings=False)
+    path = shutil.copytree(model, tmp_path / "swapped") / "model.safetensors"
+    tensors = load_file(path)
+    table = tensors["model.embed_tokens.weight"]
+    table[[100, 900]] = table[[900, 100]]  # of ids that no sample has
+    save_file(tensors, path)
+
+    def run(name, samples, *flags, model=model, **options):
+        write_rollouts(tmp_path / "rollouts.jsonl", samples)
+        step(name, "--exact", "--model", model, *flags, **options)
+        return diff(capsys, tmp_path / "first", tmp_path / name)
+
+    assert run("first", samples)[0] == 0
+    layout = ("--tp", 2, "--dp", 2, "--distributed-optimizer")
+    assert run("sharded", samples, *layout, ranks=4)[0] == 0
+    regrouped = [replace(one, group_index=at % 2) for at, one in enumerate(samples)]
+    resampled = [*samples[:3], replace(samples[3], rollout_log_probs=[-7.5])]
+    for (status, printed), part in [
+        (run("rows", samples, model=path.parent), "in the update: weights_order_digest"),
+        (run("groups", regrouped), "in the groups"),
+        (run("sampler", resampled), "in the sampler's log-probabilities"),
+    ]:
+        assert (status, part in printed) == (1, True), printed

@@ -316,3 +316,20 @@ def test_torchrun_starts_a_killed_job_again(config, unbroken, tmp_path, is_forke
     assert status == 0, output
     assert output.count(BEGUN) == 2
     assert results(tmp_path / "out") == unbroken
+
+
+def test_a_signal_to_torchrun_s_ranks_is_not_undone_by_a_restart(config, tmp_path):
+    def forked():
+        from torch.distributed import run
+
+        job = Job(*TORCHRUN[2:], "--start-method=fork", "--run-path", *arguments, entry=run.main)
+        return job.status(), job.output
+
+    (tmp_path / "stop_once.py").write_text(DIE_ONCE.replace("SIGKILL", "SIGTERM"))
+    arguments = [free_port(), "--max-restarts=2", tmp_path / "stop_once.py", "train", config]
+    arguments += ["--out", tmp_path / "out", "--resume", "--dp=2", "--steps=9"]
+    status, output = warm(forked)
+    assert status != 0, output
+    assert output.count(BEGUN) == 1
+    assert "so it stays stopped" in output
+    assert os.listdir(tmp_path / "out/checkpoints") == ["step-000004"]

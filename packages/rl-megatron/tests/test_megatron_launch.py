@@ -52,7 +52,7 @@ def test_verify_names_the_first_tensor_that_differs(inputs, capsys):
 
 def test_verify_varies_a_size_that_the_file_sets(inputs, tmp_path):
     (tmp_path / "run.toml").write_text("[layout]\ntp = 2\n")
-    flags = ["verify", *inputs, "--no-exact", "--config", str(tmp_path / "run.toml")]
+    flags = ["verify", *inputs, "--no-exact", str(tmp_path / "run.toml")]
     assert main([*flags, "--layouts", "dp=1", "tp=2"]) == 1
     assert main([*flags, "--layouts", "dp=1", "tp=1"]) == 2
 

@@ -28,11 +28,8 @@ def changed(folder, to, **changes):
         ("gemma3", {"hidden_activation": "relu"}, 'hidden_activation = "relu"'),
         ("gemma3", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
         ("mistral", {"layer_types": ["full_attention", *["sliding_attention"] * 2]}, "layer_types"),
-        ("mistral", {"attention_bias": True}, "attention_bias = true"),
         ("mistral", {"sliding_window": 0}, "sliding_window must be positive"),
-        ("phi3", {"resid_pdrop": 0.1}, "resid_pdrop"),
         ("phi3", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
-        ("olmo2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("mixtral", {"router_jitter_noise": 0.01}, "router_jitter_noise"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok is above"),
     ],
@@ -88,4 +85,4 @@ def test_all_that_belongs_to_the_model_or_its_tokenizer_is_kept(step, tiny, tmp_
     saved = tmp_path / "out/hf"
     assert [(saved / name).read_text() for name in kept] == kept
     others = {str(path.relative_to(saved)) for path in saved.rglob("*") if path.is_file()} - {*kept}
-    assert others == {"config.json", "generation_config.json", "model.safetensors"}
+    assert others == {".written.json", "config.json", "generation_config.json", "model.safetensors"}

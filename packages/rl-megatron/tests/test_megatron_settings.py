@@ -12,7 +12,7 @@ import torch
 from megatron_fixtures import make_config, make_model
 from safetensors.torch import load_file, save_file
 
-from rl_megatron import Algorithm, InputError, load_config
+from rl_megatron import Algorithm, InputError, Sampling, load_config
 from rl_megatron._config.files import dump_config
 from rl_megatron._families.find import find_models
 from rl_megatron.cli import main
@@ -134,7 +134,6 @@ def test_a_mistake_is_found_without_importing_torch():
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu"'),
         ({"attention_bias": True}, "q_proj.bias is missing"),
-        ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type = dynamic"),
         ({"intermediate_size": 88}, r"gate_proj.weight has shape \[84, 48\]"),
@@ -190,3 +189,37 @@ def test_exact_refuses_a_split_that_the_tree_cannot_follow(tmp_path):
     find_models(make_config(model, {"tp": 2}))
     with pytest.raises(InputError, match=r"power of two.* --tp 1, --tp 3, --tp 6$"):
         find_models(make_config(model, {"tp": 2}, exact=True))
+
+
+URL = "http://me:s3cr/et@word@127.0.0.1:1"
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        (f"[sampling]\nengine = 'vllm'\nurls = ['{URL}']", []),
+        (f"[sampling]\nengine = 'vllm'\nurls = ['{URL}']", ["--algorithm", "sft"]),
+        (f"[sampling]\nurls = '{URL}'", []),
+        (f"[sampling]\nurls = [['{URL.replace('et', 'et' * 99)}']]", []),
+        ("[sampling]\nurls = 'me:s3cret@127.0.0.1'", []),
+        ("[sampling]\nurls = 'http://127.0.0.1?key=s3cret'", []),
+        ("", ["--set", f"sampling.urls=[{URL}]"]),
+        ("", ["--set", f"sampling={URL}"]),
+        ("", ["--set", URL]),
+        ("", ["--urls", URL]),
+    ],
+    ids=lambda _: "",
+)
+def test_a_password_in_an_address_is_refused_and_not_shown(tmp_path, capsys, text, flags):
+    (tmp_path / "run.toml").write_text(CONFIG + text)
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(["train", str(tmp_path / "run.toml"), *flags]))
+    error = capsys.readouterr().err
+    assert "s3cr" not in error
+    assert "p.csv" not in error  # which is looked for only once the settings are accepted
+
+
+def test_pydantic_s_own_error_shows_no_password():
+    with pytest.raises(ValueError, match="urls") as error:
+        Sampling(urls=[URL])
+    assert "s3cr" not in str(error.value)

@@ -5,13 +5,16 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from rl_megatron._commands.flags import EVAL_FLAGS, LAYOUT_FLAGS, MODEL_FLAGS, RUN_FLAGS, settings
 from rl_megatron._config import RunConfig, TrainerConfig
+from rl_megatron._config.files import PYTHON_REWARD
+from rl_megatron._config.section import without_passwords
 from rl_megatron._dist.quiet import quiet_libraries
-from rl_megatron._dist.signals import ending_at_once
-from rl_megatron._errors import QUEUE_AGAIN, InputError, RunError, Stopped
+from rl_megatron._dist.signals import ending_at_once, refuse_restart
+from rl_megatron._dist.terminal import terminal_optional
+from rl_megatron._errors import QUEUE_AGAIN, InputError, RunError, Stopped, failure_text
 
 __all__ = ["main"]
 
@@ -19,11 +22,13 @@ __all__ = ["main"]
 _NO_RUN = {"out": "unused", "steps": 1, "data.prompts": "unused"}
 
 
+@terminal_optional()
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0; 1 for a failure, 2 for bad input, 75 after SIGTERM or SIGUSR1, 130 on Ctrl-C."""
     arguments = _parser().parse_args(argv)
     quiet_libraries()
     try:
+        refuse_restart()
         return arguments.command(arguments)
     except (InputError, RunError) as error:
         print(f"rl-megatron: {error}", file=sys.stderr)
@@ -34,6 +39,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         hint = "; --resume goes on from the last checkpoint" if "resume" in arguments else ""
         print(f"rl-megatron: interrupted{hint}", file=sys.stderr)
         return 130
+    except (Exception, SystemExit) as error:
+        print(f"rl-megatron: {failure_text(error)}", file=sys.stderr)
+        return 1
+
+
+def _run_settings(arguments: argparse.Namespace, **options: Any) -> RunConfig:
+    """For a command that scores answers, and so needs the reward itself."""
+    config = settings(RunConfig, arguments, **options)
+    if str(config.data.reward).startswith(PYTHON_REWARD):
+        raise InputError(
+            f"{arguments.config}: the run's reward was {config.data.reward}, passed to train(). "
+            "Name its file with --set data.reward=FILE.py:NAME"
+        )
+    return config
 
 
 @ending_at_once()
@@ -41,7 +60,7 @@ def _train(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.preflight import checked
     from rl_megatron._commands.train import train
 
-    config = checked(lambda: settings(RunConfig, arguments))
+    config = checked(lambda: _run_settings(arguments))
     train(config, resume=arguments.resume, overwrite=arguments.overwrite)
     return 0
 
@@ -66,7 +85,6 @@ def _verify(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.verify import default_layouts, verify_run, verify_update
 
     steps, rollouts = arguments.updates, arguments.rollouts
-    arguments.config = arguments.config or arguments.run_config
     if steps is not None and steps < 1:
         raise InputError(f"--steps {steps}: it must be at least 1")
     if rollouts is None and arguments.config is None:
@@ -75,8 +93,10 @@ def _verify(arguments: argparse.Namespace) -> int:
     def at(layout: str) -> Any:
         # From one rank, as the file's own sizes would keep an axis from ever varying.
         keys = ["dp=1", "tp=1", "cp=1", "pp=1", "vpp=1", "ep=1", *layout.split(",")]
-        kind = RunConfig if rollouts is None else TrainerConfig
-        return settings(kind, arguments, [f"layout.{key}" for key in keys])
+        extra = [f"layout.{key}" for key in keys]
+        if rollouts is None:
+            return _run_settings(arguments, extra=extra)
+        return settings(TrainerConfig, arguments, extra)
 
     configs = {layout: at(layout) for layout in arguments.layouts or default_layouts(at("dp=1"))}
     if len({config.layout for config in configs.values()}) < 2:
@@ -90,16 +110,15 @@ def _eval(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.evaluate import evaluate
     from rl_megatron._commands.preflight import checked
     from rl_megatron._store.folder import find_checkpoint
+    from rl_megatron._store.manifest import settings_file
 
     def prepare() -> tuple[RunConfig, Path | None]:
         checkpoint = arguments.checkpoint and find_checkpoint(arguments.checkpoint, "--checkpoint")
         if arguments.config is not None and arguments.config.is_dir():
             own = find_checkpoint(arguments.config, "eval")
-            checkpoint, arguments.config = (
-                checkpoint or own,
-                own.resolve().parents[1] / "resolved.toml",
-            )
-        return settings(RunConfig, arguments, defaults=_NO_RUN), checkpoint
+            checkpoint = checkpoint or own
+            arguments.config = settings_file(own)
+        return _run_settings(arguments, defaults=_NO_RUN), checkpoint
 
     evaluate(*checked(prepare), arguments.folder)
     return 0
@@ -129,10 +148,13 @@ def _plot(arguments: argparse.Namespace) -> int:
     return 0
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(without_passwords(message) if "://" in message else message)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="rl-megatron", description="PPO for language models on Megatron Core."
-    )
+    parser = _Parser(prog="rl-megatron", description="PPO for language models on Megatron Core.")
     version = f"rl-megatron {importlib.metadata.version('rl-megatron')}"
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -177,7 +199,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     verify.set_defaults(exact=True)
     verify.add_argument("--layouts", nargs="+", metavar="LAYOUT", help="such as dp=1 tp=2,cp=2")
-    verify.add_argument("run_config", type=Path, nargs="?", metavar="CONFIG.toml", help="of a run")
+    verify.add_argument("config", type=Path, nargs="?", metavar="CONFIG.toml")
     verify.add_argument(
         "--steps", dest="updates", type=int, help="default: 1 with --rollouts, else 2 and the lag"
     )
@@ -186,7 +208,7 @@ def _parser() -> argparse.ArgumentParser:
             "--rollouts", type=Path, required=sub is step, help="JSON Lines or a slime dump"
         )
         sub.add_argument("--reward-key", help="the entry to use where rewards are tables")
-        sub.add_argument("--config", type=Path, help="a TOML file of settings")
+    step.add_argument("--config", type=Path, help="a TOML file of settings")
 
     summary = "a model's or a checkpoint's rewards on held-out prompts"
     evaluate = command("eval", _eval, summary, flags | EVAL_FLAGS)

@@ -24,10 +24,12 @@ _STAGES = {
     "the answers": ("response", "messages"),
     "the rewards": ("reward", "rewards", "overlong_penalty"),
 }
+_SAMPLER = "the sampler's log-probabilities, kept ids or routing"
+_OF_UPDATE = ("grad_norm", "lr", "weights_digest", "weights_order_digest")
 _SHOWN_CHARACTERS = 100
 
 
-class Parting(NamedTuple):
+class Divergence(NamedTuple):
     stage: str
     what: str
     values: tuple[Any, Any]
@@ -78,8 +80,8 @@ def diff_runs(first: Path, second: Path) -> bool:
         raise InputError(f"{first} and {second} have no step in common")
     has_told_of_evaluation = False
     for step in steps:
-        if parting := _in_training(a, b, step):
-            _tell(f"the runs part at step {step:.0f}, in {parting.stage}", parting, a, b)
+        if divergence := _in_training(a, b, step):
+            _tell(f"the runs part at step {step:.0f}, in {divergence.stage}", divergence, a, b)
             break
         held_out = [name for name in a.metrics[step] if name.startswith("eval_")]
         if not has_told_of_evaluation and (found := _in_metrics("", held_out, a, b, step)):
@@ -94,10 +96,12 @@ def diff_runs(first: Path, second: Path) -> bool:
             )
     if not (a.settings.get("exact") and b.settings.get("exact")):
         print("not both are exact, so rounding alone may part them, and no weights are compared")
-    return parting is None
+    elif not all("weights_order_digest" in run.metrics[made[-1]] for run in (a, b)):
+        print("an earlier release logged no digest of groups, the sampler or the weights' order")
+    return divergence is None
 
 
-def _in_training(a: _Run, b: _Run, step: float) -> Parting | None:
+def _in_training(a: _Run, b: _Run, step: float) -> Divergence | None:
     episodes = a.episodes(step), b.episodes(step)
     if all(episodes) and (found := _in_episodes(*episodes)):
         if found.stage == "the prompts" and "drawn_prompts" in a.metrics[step] | b.metrics[step]:
@@ -109,12 +113,14 @@ def _in_training(a: _Run, b: _Run, step: float) -> Parting | None:
     others = [name for name in a.metrics[step] if not name.startswith("eval_")]
     return (
         _in_metrics(stage, of_samples, a, b, step)
+        or _in_metrics("the groups", ["groups_digest"], a, b, step)
+        or _in_metrics(_SAMPLER, ["sampler_digest"], a, b, step)
         or _in_metrics("the rewards", ["reward"], a, b, step)
-        or _in_metrics("the update", ["grad_norm", "lr", "weights_digest", *others], a, b, step)
+        or _in_metrics("the update", [*_OF_UPDATE, *others], a, b, step)
     )
 
 
-def _in_episodes(ours: Sequence[Row], theirs: Sequence[Row]) -> Parting | None:
+def _in_episodes(ours: Sequence[Row], theirs: Sequence[Row]) -> Divergence | None:
     for stage, fields in _STAGES.items():
         unit, sides = "episode", [ours, theirs]
         if stage == "the prompts":  # once for each group, whose size is a matter of the answers
@@ -124,25 +130,27 @@ def _in_episodes(ours: Sequence[Row], theirs: Sequence[Row]) -> Parting | None:
             for name in fields:
                 values = one.get(name), other.get(name)
                 if values[0] != values[1] and repr(values[0]) != repr(values[1]):  # as of NaNs
-                    return Parting(stage, f"the {name} of {unit} {index}", values)
+                    return Divergence(stage, f"the {name} of {unit} {index}", values)
         if len(sides[0]) != len(sides[1]):
-            return Parting(stage, f"the number of {unit}s", (len(sides[0]), len(sides[1])))
+            return Divergence(stage, f"the number of {unit}s", (len(sides[0]), len(sides[1])))
     return None
 
 
-def _in_metrics(stage: str, names: Sequence[str], a: _Run, b: _Run, step: float) -> Parting | None:
+def _in_metrics(
+    stage: str, names: Sequence[str], a: _Run, b: _Run, step: float
+) -> Divergence | None:
     for name in names:
         one, other = a.metrics[step].get(name), b.metrics[step].get(name)
         if one is None or other is None or depends_on_machine(name):
             continue
         if one != other and not (math.isnan(one) and math.isnan(other)):
-            return Parting(stage, name, (one, other))
+            return Divergence(stage, name, (one, other))
     return None
 
 
-def _tell(heading: str, parting: Parting, a: _Run, b: _Run) -> None:
-    print(escaped(f"{heading}: {parting.what}"))
-    texts = [repr(value) for value in parting.values]
+def _tell(heading: str, divergence: Divergence, a: _Run, b: _Run) -> None:
+    print(escaped(f"{heading}: {divergence.what}"))
+    texts = [repr(value) for value in divergence.values]
     alike = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, *texts)))
     start = max(0, alike - _SHOWN_CHARACTERS // 2)
     for run, text in zip((a, b), texts, strict=True):

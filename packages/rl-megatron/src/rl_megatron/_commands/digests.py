@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rl_megatron._logs.metrics import depends_on_machine
-from rl_megatron._store.folder import RunFolder
+from rl_megatron._store.folder import find_checkpoint
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 # From what a result is called to its digest or its value, earliest first.
 Digests = dict[str, str]
+
+# Logged for `diff`. Here the tensors and the episodes are hashed themselves.
+_FOR_DIFF = ("groups_digest", "sampler_digest", "weights_order_digest")
 
 
 def compare(results: Mapping[str, Callable[[], Digests]], kind: str) -> bool:
@@ -34,7 +37,8 @@ def compare(results: Mapping[str, Callable[[], Digests]], kind: str) -> bool:
 
 
 def digest_metrics(metrics: Mapping[str, object]) -> Digests:
-    return {name: repr(value) for name, value in metrics.items() if not depends_on_machine(name)}
+    names = (name for name in metrics if not depends_on_machine(name) and name not in _FOR_DIFF)
+    return {name: repr(metrics[name]) for name in names}
 
 
 def digest_state(trainer: "Trainer") -> Digests:
@@ -53,7 +57,7 @@ def digest_state(trainer: "Trainer") -> Digests:
 
 def digest_run(out: Path) -> Digests:
     """Each step's episodes and metrics, then the last checkpoint's state and the saved model."""
-    from rl_megatron._store.boxes import SHARD_PREFIX, open_boxes
+    from rl_megatron._store.shards import SHARD_PREFIX, open_shards
 
     episodes: dict[int, hashlib._Hash] = {}
     for line in _lines(out / "samples.jsonl"):
@@ -63,7 +67,7 @@ def digest_run(out: Path) -> Digests:
         step = metrics["step"]
         found = {"the episodes": episodes[step].hexdigest()} if step in episodes else {}
         digests |= at_step(found | digest_metrics(metrics), step)
-    with open_boxes(RunFolder(out).checkpoints()[-1].glob(f"{SHARD_PREFIX}*")) as stored:
+    with open_shards(find_checkpoint(out).glob(f"{SHARD_PREFIX}*")) as stored:
         digests |= _of_tensors(stored.whole_tensors())
     for path in sorted(out.glob("hf/*.safetensors")):
         with path.open("rb") as file:

@@ -8,11 +8,11 @@ from pathlib import Path
 from rl_megatron._commands.preflight import checked
 from rl_megatron._commands.tables import table
 from rl_megatron._config import Algorithm, RunConfig
+from rl_megatron._config.files import anchored, anchored_path
 from rl_megatron._episodes.task import Inputs, gather_inputs, load_task, read_prompt_file
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_policy
-from rl_megatron._families.spec import ModelSpec
-from rl_megatron._files import replace_text, writing
+from rl_megatron._files import ledger, replace_text, writing
 from rl_megatron._logs.loggers import json_lines, without_nan
 from rl_megatron._run.crashes import crashes_told
 from rl_megatron._store.manifest import read_manifest
@@ -22,32 +22,33 @@ def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> No
     """Print the figures of `data.eval_prompts`, and write them and every answer into `out`."""
     if config.data.eval_prompts is None:
         raise InputError("there are no held-out prompts; give --prompts, or data.eval_prompts")
-    if out is not None and out.exists() and not out.is_dir():
-        raise InputError(f"--out {out}: this is a file, not a folder")
+    config = anchored(config)
+    checkpoint, out = anchored_path(checkpoint), anchored_path(out)
     # Only the policy answers, but a checkpoint is loaded with its critic. The servers of a run's
     # settings may still be serving that run, so they are left alone.
     algorithm = Algorithm(name="ppo" if config.algorithm.has_critic else "grpo")
     config = config.model_copy(update={"algorithm": algorithm})
 
-    def prepare() -> tuple[ModelSpec, Inputs]:
-        task, prompts = load_task(config, None), read_prompt_file(config, config.data.eval_prompts)
+    def prepare() -> Inputs:
+        if out is not None:
+            ledger.check_room(out, "evaluation")
+        task = load_task(config, None)
+        prompts = read_prompt_file(config, config.data.eval_prompts)
         task.check(prompts)
         spec = find_policy(config)
         if checkpoint is not None:
             read_manifest(checkpoint, spec.shapes(), algorithm.has_critic)
-        return spec, gather_inputs(config, (spec, None), task, [[], prompts])
+        return gather_inputs(config, (spec, None), task, [[], prompts])
 
     with crashes_told():
-        spec, inputs = checked(prepare)
+        inputs = checked(prepare)
 
     from rl_megatron._dist.launch import launch
 
-    launch(config.layout, functools.partial(_on_rank, config, spec, inputs, checkpoint, out))
+    launch(config.layout, functools.partial(_on_rank, config, inputs, checkpoint, out))
 
 
-def _on_rank(
-    config: RunConfig, spec: ModelSpec, inputs: Inputs, checkpoint: Path | None, out: Path | None
-) -> None:
+def _on_rank(config: RunConfig, inputs: Inputs, checkpoint: Path | None, out: Path | None) -> None:
     from rl_megatron._dist.agree import on_first_rank, together
     from rl_megatron._episodes.evaluation import by_source, play_held_out
     from rl_megatron._episodes.player import Player
@@ -56,14 +57,19 @@ def _on_rank(
     from rl_megatron._generate.sources import InTurn
     from rl_megatron._learner.learner import learner_for, network_of
     from rl_megatron._logs.console import say
-    from rl_megatron._run.trainer import Trainer
+    from rl_megatron._run.trainer import Trainer, trained_networks
+    from rl_megatron._store.checkpoint import restore
+    from rl_megatron._store.dependencies import record
 
     if checkpoint is None:
-        policy, step = learner_for(spec, config, frozen=True), 0
+        policy, step = learner_for(together(lambda: find_policy(config)), config, frozen=True), 0
     else:
         trainer = Trainer(config)
-        trainer.load_checkpoint(checkpoint)
-        policy, step = trainer.policy, trainer.step
+        networks = trained_networks(trainer)
+        manifest, changes = restore(checkpoint, networks, record(networks["policy"], {}))
+        policy, step = trainer.policy, manifest.step
+        if changes:
+            say("inputs that have changed since the checkpoint: " + "; ".join(changes))
     for note in (f"{checkpoint or config.model} on {config.data.eval_prompts}", *inputs.notes):
         say(note)
     task = together(lambda: load_task(config, None))
@@ -80,8 +86,14 @@ def _on_rank(
         summary = {"step": step, **sources.pop(""), "data_sources": sources}
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        replace_text(folder / "eval_samples.jsonl", json_lines(rows))
-        replace_text(folder / "eval.json", json.dumps(summary, indent=2) + "\n")
+            texts = {"eval_samples.jsonl": json_lines(rows)}
+            texts["eval.json"] = json.dumps(summary, indent=2) + "\n"
+            ours = ledger.written(folder, "evaluation")
+            for name, text in texts.items():
+                if (folder / name).exists() and folder / name not in ours:  # it came meanwhile
+                    ledger.move_aside(folder / name)
+                replace_text(folder / name, text)
+                ledger.claim(folder, "evaluation", {name: ledger.fingerprint(folder / name)})
 
     if out is not None:
         on_first_rank(lambda: save(out))

@@ -6,13 +6,17 @@ from typing import Any
 
 from rl_megatron._config import PRESETS
 from rl_megatron._config.files import ConfigT, parse_value, resolve
+from rl_megatron._config.section import without_passwords
 from rl_megatron._errors import InputError
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 # Each flag's key in the configuration, and how argparse reads it.
 MODEL_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--model": ("model", {"help": "a Hugging Face folder or hub name"}),
-    "--algorithm": ("algorithm.name", {"choices": list(PRESETS), "help": "default: grpo"}),
+    "--algorithm": (
+        "algorithm.name",
+        {"help": f"{', '.join(PRESETS)} or FILE.py:NAME; default: grpo"},
+    ),
     "--dtype": ("dtype", {"choices": ["float32", "bfloat16"], "help": "default: float32"}),
     "--lr": ("optimizer.lr", {"type": float, "help": "the policy's learning rate; default: 1e-6"}),
     "--seed": ("seed", {"type": int, "help": "default: 0"}),
@@ -48,16 +52,20 @@ def settings(
     extra: Sequence[str] = (),
     defaults: dict[str, Any] | None = None,
 ) -> ConfigT:
-    overrides, flags = {}, {}
+    """The file's settings under the flags', with `extra` assignments over both."""
+    overrides: dict[str, Any] = {}
+    flags: dict[str, str] = {}
     for flag, (key, _) in (MODEL_FLAGS | LAYOUT_FLAGS | RUN_FLAGS | EVAL_FLAGS).items():
         if (value := vars(arguments).get(key)) is not None:
-            overrides[key], flags[key] = value, flag
+            overrides[key] = value
+            flags[key] = flag
         elif arguments.config is None and key in vars(arguments):
             flags[key] = flag
     for origin, assignments in (("--set", arguments.set), ("--layouts", extra)):
         for assignment in assignments:
             key, equals, text = (part.strip() for part in assignment.partition("="))
-            if not equals:
-                raise InputError(f"{origin} {assignment}: expected KEY=VALUE")
-            overrides[key], flags[key] = parse_value(text), f"{origin} {key}"
+            if not equals or key != without_passwords(key):
+                raise InputError(f"{origin} {without_passwords(assignment)}: expected KEY=VALUE")
+            overrides[key] = parse_value(text)
+            flags[key] = f"{origin} {key}"
     return resolve(kind, arguments.config, overrides, flags, defaults)

@@ -3,11 +3,11 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rl_envs.support import escaped, load_named
 from rl_megatron._config import RunConfig, TrainerConfig
-from rl_megatron._config.algorithm import needs_rewards
+from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.section import names_code
 from rl_megatron._data.checks import no_samples, numbered
 from rl_megatron._data.rollouts import read_named_rollouts
@@ -45,9 +45,10 @@ def place_in_job() -> tuple[int, int] | None:
 
 
 def check_code(config: TrainerConfig) -> None:
-    """Refuse a loss or a logger that cannot be loaded."""
-    if names_code(config.algorithm.loss):
-        load_named(config.algorithm.loss, "loss", Callable)
+    """Refuse a loss, an advantage or a logger that cannot be loaded."""
+    for role in ("loss", "advantage"):
+        if names_code(name := getattr(config.algorithm, role)):
+            load_named(name, role, Callable)
     for name in config.loggers if isinstance(config, RunConfig) else ():
         if names_code(name):
             load_named(name, "logger", Callable)
@@ -78,7 +79,7 @@ def read_part(
 
     named: Iterable[tuple[str, Sample]]
     if isinstance(rollouts, str | Path):
-        scored = needs_rewards(config.algorithm)
+        scored = needs_of(config.algorithm).rewards
         named = read_named_rollouts(
             rollouts, reward_key=reward_key, scored=scored, part=part, parts=parts
         )
@@ -105,11 +106,11 @@ def check_out(
     resume: bool | str | Path,
     overwrite: bool,
     config: TrainerConfig,
-    models: tuple[ModelSpec, ModelSpec | None],
+    models: Sequence[Any],
     files: Sequence[Path | None],
 ) -> None:
     """Check that the run may write to `out`, and can load the checkpoint that it starts from."""
-    policy, reference = models
+    policy, *frozen = models
     try:
         _check_names([out, *files, policy.folder])
         folder = RunFolder(out)
@@ -118,12 +119,13 @@ def check_out(
         other = "" if isinstance(resume, bool) else f" or --resume {resume}"
         cause = getattr(error, "strerror", None) or error
         raise InputError(escaped(f"--out {out}{other}: {cause}")) from None
-    inputs = [*files, reference.folder if reference else None]
+    inputs = [*files, *(spec.folder for spec in frozen if spec)]
     # A run that goes on here takes only the config from the model, and writes it back.
-    if checkpoint is None or not folder.is_own(checkpoint):
-        inputs += [policy.folder, checkpoint]
+    starts_over = checkpoint is None or not folder.is_own(checkpoint)
+    if starts_over:
+        inputs += [policy.folder, config.lora.adapter, checkpoint]
     for path in inputs:
-        if path is not None and folder.would_replace(path):
+        if path is not None and folder.would_replace(path, starts_over=starts_over):
             raise InputError(
                 f"--out {out}: the run would replace its own input, {path}; use another folder"
             )

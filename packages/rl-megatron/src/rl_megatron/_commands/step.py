@@ -14,11 +14,13 @@ from rl_megatron._commands.preflight import (
     read_part,
 )
 from rl_megatron._config import TrainerConfig
+from rl_megatron._config.files import anchored, anchored_path
 from rl_megatron._data.held import held_by
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.signals import stopped_by
 from rl_megatron._families.find import find_models
 from rl_megatron._families.spec import ModelSpec
+from rl_megatron._run.crashes import crashes_told
 
 if TYPE_CHECKING:
     from rl_megatron._algorithm.losses import CustomLoss
@@ -41,7 +43,10 @@ def step(
     It starts the layout's ranks, or joins them if the job has them already. `resume` is `True` to
     go on from the run in `out`, if there is one, or the folder of another run or checkpoint.
     """
-    source, place = Path(rollouts) if isinstance(rollouts, str | Path) else None, place_in_job()
+    config = anchored(config)
+    out, resume = anchored_path(Path(out)), anchored_path(resume)
+    source = anchored_path(Path(rollouts)) if isinstance(rollouts, str | Path) else None
+    place = place_in_job()
 
     def prepare() -> tuple[ModelSpec, _Named]:
         check_code(config)
@@ -49,14 +54,15 @@ def step(
         named = read_part(source or rollouts, models[0], config, reward_key, *place or ())
         if place is None:
             check_whole(source, named, models[0], config)
-        check_out(Path(out), resume, overwrite, config, models, [source])
+        check_out(out, resume, overwrite, config, models, [source])
         return models[0], named
 
-    spec, named = checked(prepare)
+    with crashes_told():
+        spec, named = checked(prepare)
 
     from rl_megatron._dist.launch import launch
 
-    work = functools.partial(_step_on_rank, config, Path(out), resume, overwrite, loss)
+    work = functools.partial(_step_on_rank, config, out, resume, overwrite, loss)
     if place is None:
         count, ranks = len(named), config.layout.world_size
         shares = [named[count * at // ranks : count * (at + 1) // ranks] for at in range(ranks)]
@@ -89,14 +95,14 @@ def _step_on_rank(
     from rl_megatron._logs.console import say
     from rl_megatron._run.run import start_run
 
-    with start_run(config, out, resume, overwrite, loss) as run:
-        if run.unlogged:  # `train` was stopped in an evaluation
+    with crashes_told(), start_run(config, out, resume, overwrite, loss) as run:
+        if run.pending_log:  # `train` was stopped in an evaluation
             run.report({})
-        if number := run.told_to_stop():
+        if number := run.begin_step():
             raise stopped_by(number)
         named = _with_other_parts(named) if is_part else named
         run.update([sample for _, sample in named], {}, [])
         metrics = run.report({})
-        run.save()
-    say(f"saved the model to {run.folder.model}")
+        run.save(is_last=True)
+        say(f"saved the model to {run.folder.model}")
     return metrics

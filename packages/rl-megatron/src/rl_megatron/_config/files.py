@@ -1,9 +1,11 @@
 """Settings from TOML and flags, and back to TOML."""
 
+import os
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import tomli_w
 from pydantic import ValidationError
@@ -12,16 +14,23 @@ from rl_envs.support import UserFile
 from rl_megatron._config import PRESETS, Algorithm, RunConfig, TrainerConfig
 from rl_megatron._config.mistakes import describe
 from rl_megatron._config.run import uses_reward
-from rl_megatron._config.section import names_code
+from rl_megatron._config.section import names_code, without_passwords
 from rl_megatron._errors import InputError
 
 CONFIG_VERSION = 1
 _MAX_BYTES = 1 << 20
+_MODEL_KEYS = ("model", "reference_model", "teacher_model")
 _FILE_KEYS = ("data.prompts", "data.eval_prompts", "lora.adapter", "sampling.weights_folder")
 # These may be `file.py` or `file.py:name`.
-_CODE_KEYS = ("algorithm.loss", "data.env", "data.reward", "data.tools", "family", "loggers")
+_CODE_KEYS = (
+    *("algorithm.name", "algorithm.advantage", "algorithm.loss"),
+    *("data.env", "data.reward", "data.tools", "family", "loggers"),
+)
+# What the stored `data.reward` begins with, if the run's reward was an argument of `train`.
+PYTHON_REWARD = "<the Python function "
 
 ConfigT = TypeVar("ConfigT", bound=TrainerConfig)
+PathT = TypeVar("PathT", bound=bool | str | Path | None)
 
 
 def load_config(path: str | Path, overrides: Mapping[str, Any] | None = None) -> RunConfig:
@@ -40,7 +49,8 @@ def resolve(
 
     An error names the key's flag if `flags` has one.
     """
-    table, flags = _read_table(path) if path else {}, flags or {}
+    table = _read_table(path) if path else {}
+    flags = flags or {}
     if kind is TrainerConfig:  # a run's file serves `step` too
         for key in RunConfig.model_fields.keys() - kind.model_fields.keys():
             table.pop(key, None)
@@ -59,17 +69,51 @@ def resolve(
     try:
         return kind.model_validate(table)
     except ValidationError as error:
-        raise InputError(describe(error, kind, path, overrides, flags)) from None
+        mistake = error
+    try:
+        # A message shows the value at fault, so it is made from a copy without passwords.
+        kind.model_validate(without_passwords(table))
+    except ValidationError as error:
+        mistake = error
+    raise InputError(describe(mistake, kind, path, overrides, flags))
+
+
+def anchored_path(path: PathT) -> PathT:
+    """A path that no later `os.chdir` can move. Anything else is returned as it is."""
+    if not isinstance(path, str | Path) or not str(path):
+        return path
+    expanded = os.path.expanduser(path)  # leaves an unknown ~user, for the checks to name
+    return cast(PathT, type(path)(expanded if expanded[0] == "~" else Path(expanded).absolute()))
+
+
+def anchored(config: ConfigT) -> ConfigT:
+    """The settings with every path absolute, since the user's code may call `os.chdir`."""
+    for key in (*_MODEL_KEYS, *_FILE_KEYS, *_CODE_KEYS, "out"):
+        section, _, leaf = key.rpartition(".")
+        holder = getattr(config, section, None) if section else config
+        value = getattr(holder, leaf, None)
+        if holder is not None and (moved := _anchored(key, value, anchored_path)) != value:
+            update = {leaf: moved}
+            if section:
+                update = {section: holder.model_copy(update=update)}
+            config = config.model_copy(update=update)
+    return config
+
+
+def with_python_reward(config: ConfigT, reward: object) -> ConfigT:
+    """The settings to store for `train(reward=...)`, so that no other reward passes for it."""
+    if reward is None or not isinstance(config, RunConfig):
+        return config
+    name = getattr(reward, "__name__", type(reward).__name__)
+    data = config.data.model_copy(update={"reward": f"{PYTHON_REWARD}{name}>"})
+    return config.model_copy(update={"data": data})
 
 
 def dump_config(config: TrainerConfig) -> str:
     """The settings with every default filled in, as a file that works from any folder."""
-    table = config.model_dump(mode="json", exclude_none=True)
+    table = anchored(config).model_dump(mode="json", exclude_none=True)
     if isinstance(config, RunConfig) and not uses_reward(config):
         del table["data"]["reward"]
-    _anchor_paths(table, Path.cwd())
-    if "out" in table:
-        table["out"] = str(Path(table["out"]).expanduser().absolute())
     return tomli_w.dumps({"version": CONFIG_VERSION, **table})
 
 
@@ -80,15 +124,25 @@ def dotted_settings(config: TrainerConfig) -> dict[str, Any]:
 def stored_settings(path: Path) -> dict[str, Any]:
     """An earlier run's settings under dotted keys, or none if its file cannot be read."""
     try:
-        return dict(_flattened(tomllib.loads(path.read_text(encoding="utf-8"))))
+        return dict(_flattened(tomllib.loads(dump_stored(path))))
     except (OSError, ValueError, RecursionError):
         return {}
 
 
-def changed_settings(earlier: Path, config: TrainerConfig) -> list[str]:
-    """How `config` differs from an earlier run's file, if that can be read."""
+def dump_stored(path: Path) -> str:
+    """A run's file of settings, without any password that an earlier release stored in it."""
+    table = tomllib.loads(path.read_text(encoding="utf-8"))
+    if "sampling" in table:
+        sampling = table["sampling"]
+        if isinstance(sampling, dict) and "urls" in sampling:
+            sampling["urls"] = without_passwords(sampling["urls"])
+    return tomli_w.dumps(table)
+
+
+def changed_settings(earlier: Path, config: TrainerConfig) -> list[str] | None:
+    """How `config` differs from an earlier run's file; `None` if that cannot be read."""
     if not (old := stored_settings(earlier)):
-        return []
+        return None
     new = dotted_settings(config)
     # A key that the earlier release lacked has not changed while it is at its default.
     chosen = dict(_flattened(config.model_dump(exclude_defaults=True)))
@@ -97,7 +151,7 @@ def changed_settings(earlier: Path, config: TrainerConfig) -> list[str]:
         for key in old | new
         if old.get(key) != new.get(key)
         and (key in old or key in chosen)
-        and key not in ("out", "steps")
+        and key.partition(".")[0] in type(config).model_fields.keys() - {"out", "steps"}
     ]
 
 
@@ -151,20 +205,24 @@ def _read_table(path: Path) -> dict[str, Any]:
 
 def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
     """Make the paths of input files absolute, counting from `folder`."""
-    for key in ("model", "reference_model", "teacher_model"):
-        name = table.get(key)
-        if isinstance(name, str) and name and (folder / name).is_dir():
-            table[key] = str(folder / name)
-    for key in _FILE_KEYS + _CODE_KEYS:
+    for key in (*_MODEL_KEYS, *_FILE_KEYS, *_CODE_KEYS):
         section, _, leaf = key.rpartition(".")
         holder = table.get(section) if section else table
         if isinstance(holder, dict) and leaf in holder:
-            holder[leaf] = _anchored(holder[leaf], folder, always=key in _FILE_KEYS)
+            holder[leaf] = _anchored(
+                key, holder[leaf], lambda x: str(folder / os.path.expanduser(x))
+            )
 
 
-def _anchored(value: Any, folder: Path, *, always: bool) -> Any:
-    if isinstance(value, list):
-        return [_anchored(each, folder, always=always) for each in value]
-    if isinstance(value, str) and (always or names_code(value) or value.endswith(".py")):
-        return str(folder / Path(value).expanduser())
-    return value
+def _anchored(key: str, value: Any, anchor: Callable[[Any], Any]) -> Any:
+    """The value with `anchor` applied to whatever in it names a file or a folder."""
+    if isinstance(value, list | tuple):
+        return type(value)(_anchored(key, each, anchor) for each in value)
+    if not isinstance(value, str | Path) or value == "":
+        return value
+    if key in _MODEL_KEYS:  # or it is a name on the hub
+        with suppress(OSError):
+            return anchor(value) if os.path.isdir(anchor(value)) else value
+        return value
+    is_path = key not in _CODE_KEYS or names_code(str(value)) or str(value).endswith(".py")
+    return anchor(value) if is_path else value

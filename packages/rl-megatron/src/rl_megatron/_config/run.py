@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from rl_megatron._config.algorithm import needs_rewards
+from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.data import Data
 from rl_megatron._config.sampling import Sampling
 from rl_megatron._config.section import Count, NonNegative, Whole, names_code
@@ -34,13 +34,13 @@ class RunConfig(TrainerConfig):
     keep_last: Count = 1
     keep_every: Count | None = None
     keep_best: Whole = 0
-    eval_answers: Count = 1
+    eval_answers: Annotated[Count, Field(le=65_536)] = 1
     eval_temperature: NonNegative | None = None
     eval_pass_reward: float = 1.0
 
     @model_validator(mode="after")
     def _correct_for_a_lag(self) -> "RunConfig":
-        lags = self.sampling.lag and self.algorithm.name != "sft"
+        lags = self.sampling.lag and needs_of(self.algorithm).samples
         if lags and "correction" not in self.algorithm.model_fields_set:
             vars(self)["algorithm"] = self.algorithm.model_copy(update={"correction": "truncate"})
         return self
@@ -48,19 +48,26 @@ class RunConfig(TrainerConfig):
     @model_validator(mode="after")
     def _settings_agree(self) -> "RunConfig":
         name = self.algorithm.name
-        if self.keep_best and (self.data.eval_prompts is None or name == "sft"):
+        needs = needs_of(self.algorithm)
+        if any(set(url) & set("@?#") for url in self.sampling.urls):
+            raise ValueError(
+                "sampling.urls: an address must have no user, password or query, since settings "
+                "are stored and logged; put a key in RL_CLIENTS_API_KEY"
+            )
+        if self.keep_best and (self.data.eval_prompts is None or not needs.samples):
             raise ValueError(
                 "keep_best ranks checkpoints by their held-out reward, "
-                + ("and sft has none" if name == "sft" else "so it needs data.eval_prompts")
+                + ("so it needs data.eval_prompts" if needs.samples else f"and {name} has none")
             )
         for key in ("dynamic", "overlong_tokens"):
-            if getattr(self.sampling, key) and not needs_rewards(self.algorithm):
+            if getattr(self.sampling, key) and not needs.rewards:
                 raise ValueError(f"sampling.{key} works on rewards, which {name} does not use")
         return self
 
 
 def uses_reward(config: RunConfig) -> bool:
     """Whether `data.reward` counts. Where none is needed, it does only if it is written."""
-    data, name = config.data, config.algorithm.name
-    is_needed = needs_rewards(config.algorithm) or (name == "distill" and bool(data.eval_prompts))
+    data = config.data
+    needs = needs_of(config.algorithm)
+    is_needed = needs.rewards or (needs.samples and bool(data.eval_prompts))
     return (is_needed and data.env is None) or "reward" in data.model_fields_set

@@ -1,7 +1,8 @@
 """What every table of settings shares."""
 
 import os
-from typing import Annotated
+import re
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -19,6 +20,19 @@ def names_code(name: str) -> bool:
     return file.endswith(".py") and bool(attribute)
 
 
+def without_passwords(value: Any) -> Any:
+    """A setting's value to show, with the credentials and the query of any address starred out."""
+    if isinstance(value, dict):
+        return {key: without_passwords(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(without_passwords, value))
+    if isinstance(value, str):
+        # Up to the last @, since a password that was not percent-encoded may hold anything.
+        value = re.sub(r"(?s)(?<=://).*@|(?<![\w.-])[\w.-]+:(?!//).*@", "***@", value)
+        return re.sub(r"(?s)(://[^?#]*[?#]).+", r"\1***", value)
+    return value
+
+
 def _check_code_name(name: str) -> str:
     if not names_code(name):
         raise ValueError(f"{name!r} does not have the form 'file.py:name'")
@@ -33,4 +47,7 @@ ModelName = Annotated[
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    # An input may hold a password, and pydantic's own messages would show it.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True
+    )

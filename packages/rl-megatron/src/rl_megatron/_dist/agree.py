@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from rl_megatron._errors import Halt, InputError, RunError
+from rl_megatron._errors import Halt, InputError, RunError, failure_text
 
 T = TypeVar("T")
 
@@ -23,21 +23,40 @@ def together(work: Callable[[], T], group: dist.ProcessGroup | None = None) -> T
         result = work()
     except RankError:
         raise
-    except Exception as error:
-        expected = isinstance(error, InputError | RunError)
-        told = RunError(f"rank {dist.get_rank()} failed: {type(error).__name__}: {error}")
-        gravest = _gravest(error if expected else told, group)
+    except (Exception, SystemExit) as error:
+        # Only our own errors are sure to survive pickling, so any other travels as text.
+        told = error if isinstance(error, InputError | RunError) else as_run_error(error)
+        gravest = _gravest(told, group)
+        mark_shared(error)
         if isinstance(error, Halt) and gravest is not None and gravest is not error:
             raise gravest from None
         raise
+    # A rank that succeeded must take part too, or one that failed would wait for ever.
     if (gravest := _gravest(None, group)) is not None:
         raise gravest
     return result
 
 
+def as_run_error(error: BaseException, rank: int | None = None) -> RunError:
+    """An unexpected exception, in a form that can be sent to another process."""
+    rank = dist.get_rank() if rank is None else rank
+    return RunError(f"rank {rank} failed: {failure_text(error)}")
+
+
+def mark_shared(error: BaseException) -> None:
+    vars(error)["_is_shared"] = True
+
+
+def is_shared(error: BaseException) -> bool:
+    """Whether all ranks are raising at the same point, so that they can still work together."""
+    return isinstance(error, Halt) or "_is_shared" in vars(error)
+
+
 def _gravest(failure: Exception | None, group: dist.ProcessGroup | None) -> Exception | None:
-    """After a `Halt` the ranks save together, so either all raise one or none does."""
+    """A `Halt` is handled unlike a failure, so either all ranks raise one or none does."""
     failures = [each for each in from_all(failure, group) if each is not None]
+    for each in failures:
+        mark_shared(each)
     return min(failures, key=lambda each: isinstance(each, Halt), default=None)
 
 

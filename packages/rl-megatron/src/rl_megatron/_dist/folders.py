@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from rl_megatron._dist.agree import from_all, on_first_rank, together
 from rl_megatron._errors import RunError
-from rl_megatron._files import Kind, checksum, flush, replace_folder, start_folder, writing
+from rl_megatron._files import check_swappable, checksum, flush, start_folder, writing
+from rl_megatron._files.ledger import Kind, check_room, publish
 
 # Each of this rank's files by name, as a function that writes it to a path without other ranks.
 Files = Mapping[str, Callable[[Path], object]]
@@ -22,9 +23,22 @@ def write_folder(
     files: Files,
     group: dist.ProcessGroup | None = None,
     seal: Callable[[Path, Listing], object] | None = None,
+    *,
+    may_refuse: bool = True,
 ) -> None:
-    """All ranks call it, over `group`. With `seal`, rank 0 adds a last file about the others."""
-    staging = on_first_rank(lambda: start_folder(folder, kind), group)
+    """All ranks call it, over `group`. With `seal`, rank 0 adds a last file about the others.
+
+    A folder with someone else's weights is refused. A run has checked that before its first step,
+    and must not lose its work now, so without `may_refuse` they are moved aside.
+    """
+
+    def start() -> Path:
+        if may_refuse:
+            check_room(folder, kind)
+            check_swappable(folder)
+        return start_folder(folder)
+
+    staging = on_first_rank(start, group)
 
     def write_own() -> Listing:
         with writing(folder):
@@ -41,7 +55,7 @@ def write_folder(
         if seal is not None:
             with writing(folder):
                 seal(staging, dict(sorted(item for one in listings for item in one.items())))
-        replace_folder(staging, folder, kind)
+        publish(staging, folder, kind)
 
     try:
         listings = from_all(together(write_own, group), group)

@@ -1,4 +1,9 @@
-"""Run a command's work on the ranks of a layout."""
+"""Run a command's work on the ranks of a layout.
+
+The processes are `multiprocessing`'s. torch's launchers, `elastic_launch` and `start_processes`,
+cannot supervise them: the first kills its ranks 30 s after a signal, while they may be saving, and
+both name the first rank that they see end, which is often only a victim of another's failure.
+"""
 
 import contextlib
 import functools
@@ -15,20 +20,22 @@ import torch
 import torch.distributed as dist
 
 from rl_megatron._config import Layout
-from rl_megatron._dist import signals
+from rl_megatron._dist import signals, torchrun
 from rl_megatron._dist.memory import ESTIMATE
 from rl_megatron._dist.rank_process import RankProcess, Report
-from rl_megatron._dist.torchrun import launched_size
+from rl_megatron._dist.terminal import terminal_optional
 from rl_megatron._dist.world import check_gpus
-from rl_megatron._errors import Halt, RunError, Stopped
+from rl_megatron._errors import RunError, Stopped
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 # After one rank's failure: for the others' causes, or, if all are sound, for them to close.
-_GRACE_SECONDS, _CLOSING_SECONDS = 0.5, 60
+_GRACE_SECONDS = 0.5
+_CLOSING_SECONDS = 60
 
 
+@terminal_optional()
 def launch(
     layout: Layout,
     work: Callable[..., T],
@@ -44,11 +51,16 @@ def launch(
     calls: list[Callable[[], T]] = [functools.partial(work, share) for share in shares or ()]
     calls = calls or [work] * layout.world_size
     try:
-        if dist.is_initialized() or launched_size():
+        if dist.is_initialized() or torchrun.launched_size():
             return work()
         gpus = check_gpus(layout)
-        return _in_this_process(*calls) if len(calls) == 1 and not isolated else _apart(calls, gpus)
+        return (
+            _in_this_process(*calls)
+            if len(calls) == 1 and not isolated
+            else _in_new_processes(calls, gpus)
+        )
     except Stopped as stop:
+        torchrun.remember_stop(stop.number)  # all ranks agreed on it, so none has died
         if stop.number == signal.SIGINT:
             raise KeyboardInterrupt from None
         raise
@@ -63,15 +75,16 @@ def _in_this_process(work: Callable[[], T]) -> T:
         leave()  # so that the next call can have another layout
 
 
-def _apart(calls: Sequence[Callable[[], T]], gpus: int) -> T:
+def _in_new_processes(calls: Sequence[Callable[[], T]], gpus: int) -> T:
     # Importing Megatron may start CUDA, which does not survive a fork.
     multiprocessing.set_forkserver_preload(["torch" if gpus else "rl_megatron._commands.preload"])
-    threads, ranks = max(1, torch.get_num_threads() // len(calls)), []
+    threads = max(1, torch.get_num_threads() // len(calls))
+    ranks: list[RankProcess] = []
 
     def give_up(number: int, _: object) -> NoReturn:
         raise signals.stopped_by(number)
 
-    with signals.handling(signals.NOTICES, give_up), contextlib.ExitStack() as cleanup:
+    with signals.handling(signals.notices(), give_up), contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rl-megatron-")))
         for rank, work in enumerate(calls):
             ranks.append(RankProcess(rank, work, folder, len(calls), threads))
@@ -83,11 +96,12 @@ def _apart(calls: Sequence[Callable[[], T]], gpus: int) -> T:
 def _reports(ranks: list[RankProcess]) -> dict[int, Report | None]:
     """Wait for all ranks, or for a little longer than the first failure. `None` is a death."""
     reports: dict[int, Report | None] = {}
-    deadline, has_told = float("inf"), False
+    deadline = float("inf")
+    has_told = False
     while len(reports) < len(ranks) and time.monotonic() < deadline:
         if not has_told and (number := signals.received()):
             has_told = True
-            for rank in ranks:
+            for rank in ranks:  # they ignore Ctrl-C itself, which a terminal sends to them all
                 rank.send(signal.SIGUSR1 if number == signal.SIGINT else number)
         waiting = {at: rank for at, rank in enumerate(ranks) if at not in reports}
         wait([rank.pipe for rank in waiting.values()], _POLL_SECONDS)
@@ -96,7 +110,7 @@ def _reports(ranks: list[RankProcess]) -> dict[int, Report | None]:
                 continue
             report = reports[at] = rank.report()
             if report is None or report.error is not None:
-                is_sound = report is not None and isinstance(report.error, Halt)
+                is_sound = report is not None and report.is_shared
                 patience = _CLOSING_SECONDS if is_sound else _GRACE_SECONDS
                 deadline = min(deadline, time.monotonic() + patience)
     return reports

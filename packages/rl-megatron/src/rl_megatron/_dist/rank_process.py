@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -19,20 +18,29 @@ import psutil
 import torch
 from tqdm import tqdm
 
+from rl_megatron._dist.agree import as_run_error, is_shared
 from rl_megatron._dist.quiet import quiet_libraries
+from rl_megatron._dist.terminal import terminal_optional
 from rl_megatron._dist.world import start_process_group
 from rl_megatron._errors import InputError, RunError
 
 
 @dataclass(frozen=True)
 class Report:
+    """How a rank's work ended, and when."""
+
     time: float
     result: Any = None
     error: Exception | None = None
+    is_shared: bool = False  # whether all ranks know of the error, and so will end by themselves
 
 
 class RankProcess:
-    """It outlives the fork server, which a signal to the whole job ends."""
+    """The command's handle on a rank.
+
+    A signal to the whole job ends the fork server, after which `multiprocessing` takes the rank for
+    dead although it is still saving. So psutil watches and signals it.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         context = multiprocessing.get_context("forkserver")
@@ -66,6 +74,7 @@ class RankProcess:
         return self._child.exitcode or 0
 
 
+@terminal_optional()
 def _run_rank(
     pipe: Connection, rank: int, work: Callable[[], Any], folder: Path, size: int, threads: int
 ) -> None:
@@ -75,21 +84,20 @@ def _run_rank(
     torch.set_num_threads(threads)
     ending = threading.Thread(target=_end_with_parent, args=(folder,), daemon=True)
     ending.start()
-    result, error = None, None
     try:
         start_process_group(str(folder / "store"), rank, size)
         result = work()
-    except (InputError, RunError) as expected:
-        error = expected
-    except BaseException:
-        error = RunError(f"rank {rank} failed:\n{traceback.format_exc()}")
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()
-    pipe.send(Report(time.monotonic(), result, error))
+        report = Report(time.monotonic(), result)
+    except BaseException as error:
+        told = error if isinstance(error, InputError | RunError) else as_run_error(error, rank)
+        report = Report(time.monotonic(), error=told, is_shared=is_shared(error))
+    sys.stdout.flush()
+    pipe.send(report)
     ending.join()  # another rank may still be reading from this one; the parent ends them all
 
 
 def _end_with_parent(folder: Path) -> None:
+    """A command that is killed cannot end its ranks, which would keep their GPUs."""
     parent = multiprocessing.parent_process()
     if parent is not None:
         parent.join()

@@ -7,15 +7,22 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from rl_megatron._dist import torchrun
 from rl_megatron._errors import QUEUE_AGAIN, Stopped
-
-NOTICES = (signal.SIGTERM, signal.SIGUSR1)  # what a scheduler sends before it takes a node
-STOPS = (*NOTICES, signal.SIGINT)
 
 _received: list[int] = []
 _reactions: list[Callable[[], object]] = []
 _replaced: list[dict[int, Any]] = []  # the handlers from before each `handling`
 _wakeups: list[int] = []  # the pipe that gets each signal's number at once
+
+
+def notices() -> tuple[int, ...]:
+    """What a scheduler sends before it takes a node.
+
+    torchrun passes on a hang-up and kills its ranks 30 s later, so there that is a notice too.
+    """
+    hang_up = (signal.SIGHUP,) if torchrun.is_under_torchrun() else ()
+    return signal.SIGTERM, signal.SIGUSR1, *hang_up
 
 
 def received() -> int | None:
@@ -34,13 +41,14 @@ def raise_if_received() -> None:
 
 def delivered() -> int | None:
     """As `received`, for another thread: no handler runs while the main one waits for a rank."""
+    stops = (*notices(), signal.SIGINT)
     with suppress(OSError, IndexError):
-        return next((n for n in os.read(_wakeups[-1], 4096) if n in STOPS), received())
+        return next((n for n in os.read(_wakeups[-1], 4096) if n in stops), received())
     return received()
 
 
 @contextmanager
-def handling(numbers: tuple[int, ...], handler: Callable[[int, Any], None]) -> Iterator[None]:
+def handling(numbers: tuple[int, ...], handler: Any) -> Iterator[None]:
     """Only the main thread can take signals, and one that the caller ignores stays ignored."""
     if not _is_main():
         yield
@@ -61,7 +69,7 @@ def listening() -> Iterator[None]:
         if number == signal.SIGINT and number in _received:
             raise KeyboardInterrupt
         if number == signal.SIGINT and os.environ.get("RANK", "0") == "0":
-            os.write(2, b"\nrl-megatron: saving the last finished step; Ctrl-C again skips that\n")
+            _tell("\nrl-megatron: saving the last finished step; Ctrl-C again skips that")
         _received.append(number)
         for react in _reactions if len(_received) == 1 else ():
             react()
@@ -77,7 +85,7 @@ def listening() -> Iterator[None]:
             cleanup.callback(
                 signal.set_wakeup_fd, signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
             )
-        cleanup.enter_context(handling(STOPS, note))
+        cleanup.enter_context(handling((*notices(), signal.SIGINT), note))
         yield
 
 
@@ -96,11 +104,27 @@ def ending_at_once() -> Iterator[None]:
     """Before a run begins it has nothing to save, but its job should still be queued again."""
 
     def end(number: int, _: Any) -> None:
-        os.write(2, f"rl-megatron: {stopped_by(number)}; go on with --resume\n".encode())
+        _tell(f"rl-megatron: {stopped_by(number)}; go on with --resume")
+        # SIGTERM may be torchrun's own, after another rank's death, and then a restart is wanted.
+        if number != signal.SIGTERM:
+            torchrun.remember_stop(number)
         os._exit(QUEUE_AGAIN)
 
-    with handling(NOTICES, end):
+    with handling(notices(), end):
         yield
+
+
+def refuse_restart() -> None:
+    """Raise `Stopped` again if torchrun has restarted a job that a signal had stopped."""
+    if number := torchrun.earlier_stop():
+        torchrun.remember_stop(number)
+        raise Stopped(f"{stopped_by(number)} before torchrun's restart, so it stays stopped")
+
+
+def _tell(line: str) -> None:
+    """For a handler, which may have interrupted a write to `sys.stderr`."""
+    with suppress(OSError):
+        os.write(2, f"{line}\n".encode())
 
 
 def _is_main() -> bool:
@@ -117,6 +141,7 @@ def _forget_in_child() -> None:
     if _wakeups:
         signal.set_wakeup_fd(-1)
     while _replaced:
+        _replaced[-1].pop(signal.SIGHUP, None)  # but it must outlive the terminal, as the run does
         _put_back()
 
 

@@ -5,16 +5,27 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
+
+from rl_megatron._dist.signals import refuse_restart
+from rl_megatron._dist.terminal import terminal_optional
 
 _STANDARD_ERROR = 2
 
 
 @contextmanager
 def crashes_told() -> Iterator[None]:
-    """A segmentation fault prints its stack, and `os._exit(0)` does not pass for a finished run."""
-    process, real_exit, was_enabled = os.getpid(), os._exit, faulthandler.is_enabled()
+    """Surrounds the user's code, and afterwards puts the process back as it was.
+
+    A segmentation fault prints its stack, `os._exit(0)` does not pass for a finished run, and
+    `print` cannot fail.
+    """
+    refuse_restart()
+    process = os.getpid()
+    directory = os.getcwd()
+    real_exit = os._exit
+    was_enabled = faulthandler.is_enabled()
 
     def exit_aloud(status: int) -> NoReturn:
         caller, line = next(traceback.walk_stack(sys._getframe(1)))  # noqa: SLF001 (documented)
@@ -23,7 +34,8 @@ def crashes_told() -> Iterator[None]:
             told = (
                 f"error: {caller.f_code.co_filename}:{line} ended the run with os._exit({status})"
             )
-            os.write(_STANDARD_ERROR, told.encode(errors="replace") + b"\n")
+            with suppress(OSError):
+                os.write(_STANDARD_ERROR, told.encode(errors="replace") + b"\n")
             status = status % 256 or 1
         real_exit(status)
 
@@ -31,8 +43,11 @@ def crashes_told() -> Iterator[None]:
     if not was_enabled:
         faulthandler.enable(_STANDARD_ERROR, all_threads=False)
     try:
-        yield
+        with terminal_optional():
+            yield
     finally:
+        with suppress(OSError):
+            os.chdir(directory)
         os._exit = real_exit
         if not was_enabled:
             faulthandler.disable()

@@ -5,17 +5,18 @@ from collections.abc import Iterator
 import torch.distributed as dist
 from tqdm import tqdm
 
-from rl_megatron._algorithm.recipe import Metrics
 from rl_megatron._config import RunConfig
 from rl_megatron._dist.signals import stopped_by
 from rl_megatron._dist.watch import now_doing
-from rl_megatron._episodes.sampled import EpisodeSource
+from rl_megatron._episodes.feed import Feed
 from rl_megatron._logs.console import say
 from rl_megatron._run.lag import Schedule
 from rl_megatron._run.run import Run
 
+Metrics = dict[str, float]
 
-def run_loop(config: RunConfig, run: Run, episodes: EpisodeSource) -> list[Metrics]:
+
+def run_loop(config: RunConfig, run: Run, episodes: Feed) -> list[Metrics]:
     """Make the run's remaining steps, and return their metrics."""
     history: list[Metrics] = []
     hidden = True if dist.get_rank() else None  # None: shown on a terminal only
@@ -28,14 +29,16 @@ def run_loop(config: RunConfig, run: Run, episodes: EpisodeSource) -> list[Metri
         say(f"saved the model to {run.folder.model}")
     else:
         say(f"the run has made its {config.steps} steps; raise --steps to go on")
-    for step, reward in run.keeping.rewards.items():
+    for step, reward in run.retention.rewards.items():
         say(f"kept {run.folder.checkpoint(step)} for its eval_reward of {reward:.3f}")
     return history
 
 
-def _steps(config: RunConfig, run: Run, episodes: EpisodeSource) -> Iterator[Metrics]:
+def _steps(config: RunConfig, run: Run, episodes: Feed) -> Iterator[Metrics]:
     """Draw, update, evaluate, log and save. A resumed run may begin with an evaluation."""
-    trainer, schedule, before = run.trainer, Schedule(run, episodes, config.sampling.lag), {}
+    trainer = run.trainer
+    schedule = Schedule(run, episodes, config.sampling.lag)
+    before: Metrics = {}  # the evaluation of step 0, which has no row of its own
 
     def is_due(every: int) -> bool:
         return trainer.step % every == 0 or trainer.step >= config.steps
@@ -45,13 +48,15 @@ def _steps(config: RunConfig, run: Run, episodes: EpisodeSource) -> Iterator[Met
             return {}
         now_doing(f"evaluating step {trainer.step}")
         schedule.catch_up()
-        return episodes.evaluation(trainer.step)
+        found = episodes.evaluate(trainer.step)
+        run.report_held_out(found.metrics, found.rows)
+        return found.for_the_step
 
     if trainer.step == 0:
         before = evaluation()
-    while trainer.step < config.steps or run.unlogged:
-        if not run.unlogged:
-            if number := run.told_to_stop():
+    while trainer.step < config.steps or run.pending_log:
+        if not run.pending_log:
+            if number := run.begin_step():
                 schedule.catch_up()
                 raise stopped_by(number)
             now_doing(f"sampling and scoring for step {trainer.step + 1}")
@@ -59,6 +64,6 @@ def _steps(config: RunConfig, run: Run, episodes: EpisodeSource) -> Iterator[Met
             run.update(drawn.samples, drawn.metrics | before, drawn.rows)
             before = {}
         yield run.report(evaluation() | schedule.waits())
-        if is_due(config.save_every) or run.keeping.wants(trainer.step):
+        if is_due(config.save_every) or run.retention.wants(trainer.step):
             schedule.catch_up()
-            run.save()
+            run.save(is_last=trainer.step >= config.steps)

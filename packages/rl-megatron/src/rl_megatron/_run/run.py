@@ -7,24 +7,28 @@ from typing import Any
 
 from rl_megatron._algorithm.losses import CustomLoss
 from rl_megatron._config import RunConfig, TrainerConfig
+from rl_megatron._config.files import changed_settings, with_python_reward
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist import signals
 from rl_megatron._dist.agree import from_all, on_first_rank
 from rl_megatron._dist.ranks import join
 from rl_megatron._dist.shared_folder import check_shared
 from rl_megatron._dist.watch import now_doing, watched
-from rl_megatron._errors import Halt, Stopped
+from rl_megatron._errors import Halt, Stopped, add_line
 from rl_megatron._logs.console import Console, say
 from rl_megatron._logs.loggers import JsonLines, Logger
 from rl_megatron._run.numbers import Numbers
 from rl_megatron._run.opening import describe_ahead, describe_run
 from rl_megatron._run.saving import Saver
-from rl_megatron._run.trainer import Trainer, trained_networks
+from rl_megatron._run.step_digests import step_digests
+from rl_megatron._run.trainer import Trainer, rows_after_update, trained_networks
+from rl_megatron._run.undo import Undo
 from rl_megatron._store import checkpoint
-from rl_megatron._store.ahead import Drawn, Unlogged, episode_files, read_episodes
-from rl_megatron._store.dependencies import record
+from rl_megatron._store.ahead import Drawn, PendingLog, episode_files, read_episodes
+from rl_megatron._store.dependencies import Functions, record
 from rl_megatron._store.folder import RunFolder
-from rl_megatron._store.keeping import Keeping
+from rl_megatron._store.manifest import settings_file
+from rl_megatron._store.retention import Retention
 from rl_megatron._store.rollout_files import save_rollouts
 
 
@@ -35,22 +39,27 @@ def start_run(
     resume: bool | str | Path,
     overwrite: bool,
     loss: CustomLoss | None,
+    **functions: Callable[..., Any] | None,
 ) -> Iterator["Run"]:
-    """The block ends only once its last save is whole."""
+    """Open a run. However the block ends, it ends only once the last finished step is saved.
+
+    `functions` are the caller's other arguments that the run depends on, such as `reward`.
+    """
     join(config.layout)
-    with signals.listening(), watched(), closing(RunFolder(out)) as folder:
+    with signals.listening(), watched() as all_failed_alike, closing(RunFolder(out)) as folder:
         check_shared(folder.path)
         on_first_rank(folder.lock)
         # Asked again under the lock, as another run may have written here since the first check.
         origin = on_first_rank(lambda: folder.starting_point(resume, overwrite))
-        with closing(Run(config, folder, origin, loss)) as run:
+        on_first_rank(lambda: folder.check_room(config, origin))
+        with closing(Run(config, folder, origin, {"loss": loss, **functions})) as run:
             try:
                 yield run
             except Halt as halt:
-                raise run.halted(halt) from None
-            except Exception:
-                with suppress(Exception):  # the first failure is the one to name
-                    run.finish_saving()
+                run.save_after_halt(halt)
+                raise
+            except (Exception, SystemExit) as error:
+                run.save_after_failure(error, all_failed_alike)
                 raise
             run.finish_saving()
 
@@ -59,120 +68,171 @@ class Run:
     """A trainer with its folder and loggers.
 
     Attributes:
-        ahead: The coming steps, as far as they are drawn.
-        unlogged: The last step, between its update and its `report`.
+        prompts_drawn: By the finished steps, over all epochs.
+        ahead: The coming steps' data, as far as it is drawn.
+        pending_log: The last step, between its update and its `report`.
     """
 
     def __init__(
-        self,
-        config: TrainerConfig,
-        folder: RunFolder,
-        origin: Path | None,
-        loss: CustomLoss | None,
+        self, config: TrainerConfig, folder: RunFolder, origin: Path | None, functions: Functions
     ) -> None:
-        self.trainer, self.folder, self.prompts_drawn = Trainer(config, loss=loss), folder, 0
+        self.trainer = Trainer(config, loss=functions["loss"])
+        self.folder = folder
+        self.prompts_drawn = 0
         self.ahead: list[Drawn] = []
-        self.unlogged: Unlogged | None = None
-        self._config, self._networks = config, trained_networks(self.trainer)
-        self._loggers: list[Logger] = [JsonLines(folder.path), Console(config)]
-        self._depends_on, self.keeping = record(self._networks["policy"]), Keeping()
+        self.pending_log: PendingLog | None = None
+        self.retention = Retention()
+        self._config = with_python_reward(config, functions.get("reward"))
+        self._networks = trained_networks(self.trainer)
+        self._loggers: list[Logger] = [JsonLines(folder.path), Console(config, folder.path)]
+        # Recorded once, so that a save needs none of the files that the run began with.
+        self._depends_on = record(self._networks["policy"], functions)
         say(describe_run(config, self._networks["policy"].ranks.device))
         self._numbers = Numbers(self._networks, 0) if origin is None else self._resume(origin)
-        past = self.keeping
+        is_own = origin is not None and folder.is_own(origin)
         if isinstance(config, RunConfig):
-            keys = {"last": config.keep_last, "every": config.keep_every, "best": config.keep_best}
-            self.keeping = self.keeping.model_copy(update=keys)
-        logged = self.trainer.step - (self.unlogged is not None)
-        if changes := on_first_rank(lambda: folder.begin(config, origin, logged)):
-            say("settings that differ from before: " + "; ".join(changes))
-        if origin is not None and folder.is_own(origin):
-            on_first_rank(lambda: folder.tidy(past))
-        if self.ahead:
-            say(describe_ahead(config, len(self.ahead), changes))
-        self._saved, self._saver = self._state, Saver(self.trainer, folder)
+            saved = on_first_rank(lambda: list(folder.checkpoints())) if is_own else []
+            rules = config.keep_last, config.keep_every, config.keep_best
+            self.retention = self.retention.changed_to(saved, *rules)
+        logged = self.trainer.step - (self.pending_log is not None)
+        on_first_rank(lambda: folder.begin(self._config, origin, logged))
+        if is_own:
+            on_first_rank(lambda: folder.tidy(self.retention))
+        self._saver = Saver(self.trainer, folder)
+        self._undo = Undo(self.trainer, has_custom_loss=functions["loss"] is not None)
+        self._saved: tuple[int, bool] | None = self._progress
+        self._data_before_step = self.prompts_drawn, list(self.ahead)
 
     def _resume(self, origin: Path) -> Numbers:
-        manifest, changes = checkpoint.restore(origin, self._networks, self._depends_on)
-        self.trainer.step, self.prompts_drawn = manifest.step, manifest.prompts_drawn
-        self.ahead, self.unlogged = read_episodes(origin, manifest.files)
+        manifest, inputs = checkpoint.restore(origin, self._networks, self._depends_on)
+        self.trainer.step = manifest.step
+        self.trainer.algorithm_state = manifest.algorithm_state
+        self.prompts_drawn = manifest.prompts_drawn
+        self.ahead, self.pending_log = read_episodes(origin, manifest.files)
         if self.folder.is_own(origin):
-            self.keeping = manifest.keeping
+            self.retention = manifest.keeping
         if manifest.depends_on is not None and not isinstance(self._config, RunConfig):
             # `step` reads no prompts or rewards, but a later `train` will.
             self._depends_on.inputs = manifest.depends_on.inputs | self._depends_on.inputs
+            self._depends_on.code = manifest.depends_on.code | self._depends_on.code
         numbers = Numbers(self._networks, manifest.skipped_in_a_row)
         numbers.check_weights(f"in {origin}")
         say(f"resumed from {origin}")
-        if changes:
-            say("inputs that have changed since then: " + "; ".join(changes))
+        if inputs:
+            say("inputs that have changed since then: " + "; ".join(inputs))
+        settings = on_first_rank(lambda: changed_settings(settings_file(origin), self._config))
+        if settings is None:
+            say(f"a version {manifest.version} checkpoint has no settings to compare with these")
+        elif settings:
+            say("settings that differ from before: " + "; ".join(settings))
+        if self.ahead:
+            say(describe_ahead(self._config, len(self.ahead), settings or ()))
         return numbers
 
     def add_logger(self, make: Callable[[], Logger]) -> None:
         on_first_rank(lambda: self._loggers.append(make()))
 
+    def begin_step(self) -> int | None:
+        """Call it before a step's data is drawn. Returns a signal to stop, if any rank has had one.
+
+        It raises if the save under way has failed.
+        """
+        self._data_before_step = self.prompts_drawn, list(self.ahead)
+        news = from_all((signals.received(), self._saver.has_failed))
+        if any(has_failed for _, has_failed in news):
+            self.finish_saving()
+        return next((number for number, _ in news if number), None)
+
     def update(
         self, samples: Sequence[Sample], more: Mapping[str, float], rows: list[dict[str, Any]]
     ) -> None:
-        """Make a step, and leave it in `unlogged` with these further metrics and its episodes."""
+        """Make a step, and leave it in `pending_log` with further metrics and its episodes."""
         now_doing(f"training step {self.trainer.step + 1}")
-        if isinstance(self._config, RunConfig) and self._config.save_rollouts:
-            save_rollouts(self.folder.path, self.trainer.step + 1, samples)
-        metrics = self.trainer.update(samples)
-        if cause := self._numbers.after_update(metrics):
+        try:
+            with self._undo.on_failure(has_unsaved_work=self._saved != self._progress):
+                if isinstance(self._config, RunConfig) and self._config.save_rollouts:
+                    save_rollouts(self.folder.path, self.trainer.step + 1, samples)
+                metrics = self.trainer.update(samples)
+                if self._config.exact:
+                    metrics |= step_digests(samples, self._networks)
+                cause = self._numbers.after_update(metrics)
+        except BaseException:
+            # A resume makes this step again, so its data must not count as used.
+            self.prompts_drawn, self.ahead = self._data_before_step
+            raise
+        if cause:
             say(f"step {self.trainer.step}: {cause}")
-        self.unlogged = Unlogged(metrics | dict(more), rows)
+        self.pending_log = PendingLog(metrics | dict(more), rows_after_update(self.trainer, rows))
         if (count := self._numbers.skipped_in_a_row) >= self._config.optimizer.max_skipped:
             raise Halt(f"{count} steps in a row were skipped (optimizer.max_skipped): {cause}")
 
     def report(self, more: Mapping[str, float]) -> dict[str, float]:
-        """Log the step in `unlogged` with these further metrics, and return all of them."""
-        step, self.unlogged = self.unlogged or Unlogged({}, []), None
-        metrics = step.metrics | dict(more)
+        """Log the step in `pending_log` with these further metrics, and return all of them."""
+        pending = self.pending_log or PendingLog({}, [])
+        metrics = pending.metrics | dict(more)
         if isinstance(self._config, RunConfig):
             metrics["save_seconds"] = self._saver.take_seconds()
-        self.keeping = self.keeping.after(self.trainer.step, metrics)
-
-        def log() -> None:
-            for logger in self._loggers:
-                logger.log(metrics, step.rows)
-
         now_doing(f"logging step {self.trainer.step}")
-        on_first_rank(log)
+        self._to_loggers(lambda logger: logger.log(metrics, pending.rows))
+        # Only now, so that a step whose logging fails is saved with its rows.
+        self.pending_log = None
+        self.retention = self.retention.after(self.trainer.step, metrics)
         return metrics
 
-    def told_to_stop(self) -> int | None:
-        """The signal that any rank has had. It raises if the save under way has failed."""
-        news = from_all((signals.received(), self._saver.has_failed))
-        if any(has_failed for _, has_failed in news):
-            self._saver.finish()
-        return next((number for number, _ in news if number), None)
+    def report_held_out(self, metrics: Mapping[str, float], rows: list[dict[str, Any]]) -> None:
+        """Log an evaluation of the present weights."""
+        self._to_loggers(lambda logger: logger.log_held_out(self.trainer.step, metrics, rows))
 
-    def save(self) -> None:
-        """Copy the state, unless it is saved already, and begin to write it."""
-        if self._saved != self._state:
+    def _to_loggers(self, send: Callable[[Logger], None]) -> None:
+        on_first_rank(lambda: [send(logger) for logger in self._loggers])
+
+    def save(self, *, is_last: bool = False) -> None:
+        """Begin to save the state, unless it is saved already. The last save is also finished."""
+        if self._saved != self._progress:
             now_doing(f"saving step {self.trainer.step}")
+            self.finish_saving()
             self._saver.begin(
-                episode_files(self.ahead, self.unlogged),
-                self.keeping,
+                episode_files(self.ahead, self.pending_log),
+                self.retention,
+                settings=self._config,
+                copy=not is_last,
                 prompts_drawn=self.prompts_drawn,
                 depends_on=self._depends_on,
+                algorithm_state=self.trainer.algorithm_state,
                 skipped_in_a_row=self._numbers.skipped_in_a_row,
             )
-            self._saved = self._state
-
-    def halted(self, halt: Halt) -> Halt:
-        """Save the last finished step, and add that to the message."""
-        if self.unlogged and not isinstance(halt, Stopped):
-            self.report({})
-        self.save()
-        self.finish_saving()
-        if self.trainer.step:
-            say(f"saved step {self.trainer.step}")
-            halt.args = (f"{halt}\nStep {self.trainer.step} is saved; go on with --resume",)
-        return halt
+            self._saved = self._progress
+        if is_last:
+            self.finish_saving()
 
     def finish_saving(self) -> None:
-        self._saver.finish()
+        try:
+            self._saver.finish()
+        except Exception:
+            self._saved = None
+            raise
+
+    def save_after_halt(self, halt: Halt) -> None:
+        if self.pending_log and not isinstance(halt, Stopped):
+            self.report({})
+        self._save_for(halt)
+
+    def save_after_failure(
+        self, error: BaseException, all_failed_alike: Callable[[BaseException], bool]
+    ) -> None:
+        """Save if the weights are those of a finished step, and every rank is here to help."""
+        with suppress(Exception):  # the first failure is the one to name
+            self.finish_saving()
+        has_work = self.trainer.step > 0 and self._saved != self._progress
+        if has_work and self._undo.is_between_steps and all_failed_alike(error):
+            with suppress(Exception):
+                self._save_for(error)
+
+    def _save_for(self, error: BaseException) -> None:
+        self.save(is_last=True)
+        if self.trainer.step:
+            say(f"saved step {self.trainer.step}")
+            add_line(error, f"Step {self.trainer.step} is saved; go on with --resume")
 
     def close(self) -> None:
         self._saver.close()
@@ -180,5 +240,5 @@ class Run:
             logger.close()
 
     @property
-    def _state(self) -> tuple[int, bool]:
-        return self.trainer.step, self.unlogged is None
+    def _progress(self) -> tuple[int, bool]:
+        return self.trainer.step, self.pending_log is None

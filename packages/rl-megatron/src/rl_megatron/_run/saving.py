@@ -7,22 +7,27 @@ from typing import Any
 
 import torch.distributed as dist
 
+from rl_megatron._config import TrainerConfig
 from rl_megatron._dist.agree import from_all, on_first_rank
 from rl_megatron._dist.folders import Files, write_folder
 from rl_megatron._dist.quiet import without_stdout
 from rl_megatron._dist.world import group_timeout
+from rl_megatron._files.ledger import Kind
 from rl_megatron._learner.learner import model_files
 from rl_megatron._run.trainer import Trainer, trained_networks
 from rl_megatron._store import checkpoint
 from rl_megatron._store.folder import RunFolder
-from rl_megatron._store.keeping import Keeping
+from rl_megatron._store.retention import Retention
 
 
 class Saver:
-    """All ranks make the same calls. The threads have a process group of their own."""
+    """Saves a run's models and checkpoint. All ranks make the same calls."""
 
     def __init__(self, trainer: Trainer, folder: RunFolder) -> None:
-        self._trainer, self._folder, self._group = trainer, folder, None
+        self._trainer = trainer
+        self._folder = folder
+        # On a group of training's, the threads' collectives would interleave with the main ones.
+        self._group: dist.ProcessGroup | None = None
         if dist.get_world_size() > 1:
             with without_stdout():
                 self._group = dist.new_group(backend="gloo", timeout=group_timeout())
@@ -34,21 +39,42 @@ class Saver:
     def has_failed(self) -> bool:
         return self._failure is not None
 
-    def begin(self, episodes: Files, keeping: Keeping, **facts: Any) -> None:
-        """Wait for the last save, copy the trainer's state, and leave the writing to the thread."""
-        started, folder, step = time.perf_counter(), self._folder, self._trainer.step
+    def begin(
+        self,
+        episodes: Files,
+        retention: Retention,
+        settings: TrainerConfig | None = None,
+        *,
+        copy: bool = True,
+        **facts: Any,
+    ) -> None:
+        """Wait for the last save, and leave the writing of this one to the thread.
+
+        Without `copy` it reads the live state, so nothing may train until `finish`.
+        """
+        started = time.perf_counter()
+        trainer, folder, group = self._trainer, self._folder, self._group
         self.finish()
-        models, networks = model_files(self._trainer.policy), trained_networks(self._trainer)
-        write_checkpoint = checkpoint.copy(
-            folder.checkpoint(step), networks, episodes, step=step, keeping=keeping, **facts
+        models = model_files(trainer.policy)
+        write_checkpoint = checkpoint.prepare(
+            folder.checkpoint(trainer.step),
+            trained_networks(trainer),
+            episodes,
+            settings or trainer.config,
+            copy=copy,
+            step=trainer.step,
+            keeping=retention,
+            **facts,
         )
 
         def write() -> None:
-            on_first_rank(folder.flush_logs, self._group)
+            on_first_rank(folder.flush_logs, group)
             for name in list(models):
-                write_folder(folder.path / name, "model", models.pop(name), self._group)
-            write_checkpoint(self._group)  # last, so a run cut short before it writes all again
-            on_first_rank(lambda: folder.tidy(keeping), self._group)
+                kind: Kind = "adapter" if name == "adapter" else "model"
+                write_folder(folder.path / name, kind, models.pop(name), group, may_refuse=False)
+            # Last, so that a run which is cut short before it writes all again.
+            write_checkpoint(group, may_refuse=False)
+            on_first_rank(lambda: folder.tidy(retention), group)
 
         self._thread = threading.Thread(target=self._try, args=(write,), daemon=True)
         self._thread.start()
@@ -58,7 +84,8 @@ class Saver:
         """Wait until the save under way is whole, or raise its failure."""
         if self._thread is not None:
             self._thread.join()
-        failure, self._thread, self._failure = self._failure, None, None
+        self._thread = None
+        failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
 

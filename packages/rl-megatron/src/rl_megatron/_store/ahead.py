@@ -17,7 +17,8 @@ from rl_megatron._dist.folders import Files
 from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._store.manifest import damaged
 
-AHEAD, UNLOGGED = "episodes.json", "unlogged.json"
+AHEAD = "episodes.json"
+_PENDING_LOG = "unlogged.json"
 _ARRAYS = "tokens-{:05d}.npz"  # one from each rank, with the per-token fields of some samples
 _FAULTS = (OSError, LookupError, RecursionError, TypeError, ValueError, zipfile.BadZipFile)
 
@@ -34,14 +35,14 @@ class Drawn:
 
 
 @dataclass(frozen=True)
-class Unlogged:
+class PendingLog:
     """A step that has been made, and is logged once it has its evaluation."""
 
     metrics: dict[str, float]
     rows: list[dict[str, Any]]
 
 
-def episode_files(steps: Sequence[Drawn], unlogged: Unlogged | None) -> Files:
+def episode_files(steps: Sequence[Drawn], pending: PendingLog | None) -> Files:
     """This rank's files. What they refer to is never changed, so it needs no copy."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     arrays: dict[str, Any] = {}
@@ -63,17 +64,17 @@ def episode_files(steps: Sequence[Drawn], unlogged: Unlogged | None) -> Files:
         files[_ARRAYS.format(rank + 1)] = lambda path: np.savez(path, **arrays)
     if steps and rank == 0:
         files[AHEAD] = lambda path: _write_json(path, described)
-    if unlogged is not None and rank == 0:
-        files[UNLOGGED] = lambda path: _write_json(path, vars(unlogged))
+    if pending is not None and rank == 0:
+        files[_PENDING_LOG] = lambda path: _write_json(path, vars(pending))
     return files
 
 
-def read_episodes(folder: Path, files: Collection[str]) -> tuple[list[Drawn], Unlogged | None]:
+def read_episodes(folder: Path, files: Collection[str]) -> tuple[list[Drawn], PendingLog | None]:
     """All ranks call it. Each reads some samples, and keeps their large fields."""
-    unlogged = None
-    if UNLOGGED in files:
-        unlogged = together(lambda: Unlogged(**json.loads((folder / UNLOGGED).read_bytes())))
-    return _read_ahead(folder) if AHEAD in files else [], unlogged
+    pending = None
+    if _PENDING_LOG in files:
+        pending = together(lambda: PendingLog(**json.loads((folder / _PENDING_LOG).read_bytes())))
+    return _read_ahead(folder) if AHEAD in files else [], pending
 
 
 def _read_ahead(folder: Path) -> list[Drawn]:

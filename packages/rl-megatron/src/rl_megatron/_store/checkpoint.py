@@ -2,41 +2,51 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from safetensors import SafetensorError
 
+from rl_megatron._config import TrainerConfig
+from rl_megatron._config.files import changed_settings, dump_config
 from rl_megatron._dist.agree import together
 from rl_megatron._dist.folders import Files, Listing, write_folder
 from rl_megatron._dist.notices import warn_once
 from rl_megatron._dist.shared_folder import check_shared
+from rl_megatron._errors import InputError
 from rl_megatron._learner.network import TrainedNetwork
 from rl_megatron._store.ahead import AHEAD
-from rl_megatron._store.boxes import SHARD_PREFIX, box_files, open_boxes
 from rl_megatron._store.dependencies import checksums, compare, record
 from rl_megatron._store.manifest import (
+    SETTINGS,
     Dependencies,
     Manifest,
     damaged,
     read_manifest,
     write_manifest,
 )
-from rl_megatron._store.state import copy_state, load_state
+from rl_megatron._store.shards import SHARD_PREFIX, open_shards, shard_files
+from rl_megatron._store.state import load_state, state_chunks
 
 Networks = Mapping[str, TrainedNetwork]
 
 
-def save(folder: Path, networks: Networks, step: int) -> None:
+def save(folder: Path, networks: Networks, step: int, **facts: Any) -> None:
     """A `Trainer`'s checkpoint, which is written when this returns."""
     check_shared(folder.parent)
-    copy(folder, networks, {}, step=step, depends_on=record(networks["policy"]))(None)
+    policy = networks["policy"]
+    with suppress(InputError):  # an input that has been removed must not cost the checkpoint
+        facts["depends_on"] = record(policy, {})
+    prepare(folder, networks, {}, policy.config, copy=False, step=step, **facts)()
 
 
 def load(folder: Path, networks: Networks) -> Manifest:
     """Fill a `Trainer`'s networks and optimizers."""
-    manifest, changes = restore(folder, networks, record(networks["policy"]))
+    manifest, changes = restore(folder, networks, record(networks["policy"], {}))
+    settings = changed_settings(folder / SETTINGS, networks["policy"].config) or []
+    changes += [change for change in settings if not change.startswith("layout.")]
     if changes:
         warn_once("Changed since %s was saved: %s", folder, "; ".join(changes))
     if AHEAD in manifest.files:
@@ -44,14 +54,23 @@ def load(folder: Path, networks: Networks) -> Manifest:
     return manifest
 
 
-def copy(
-    folder: Path, networks: Networks, others: Files, **facts: Any
-) -> Callable[[dist.ProcessGroup | None], None]:
-    """Copy the state. All ranks call the result to write it, and may have trained on by then.
+def prepare(
+    folder: Path,
+    networks: Networks,
+    others: Files,
+    settings: TrainerConfig,
+    *,
+    copy: bool,
+    **facts: Any,
+) -> Callable[..., None]:
+    """Returns `write_folder` for the checkpoint, which all ranks then call.
 
-    `others` are further files of this rank's, and `facts` go into the manifest.
+    With `copy` they may have trained on by then. `others` are further files of this rank's, and
+    `facts` go into the manifest.
     """
-    files = {**box_files(copy_state(networks), dist.get_rank()), **others}
+    files = {**shard_files(state_chunks(networks, copy), dist.get_rank()), **others}
+    if dist.get_rank() == 0:
+        files[SETTINGS] = lambda path: path.write_text(dump_config(settings), encoding="utf-8")
     facts["optimizer_steps"] = {name: net.optimizer.steps for name, net in networks.items()}
     facts["shapes"] = networks["policy"].spec.shapes()
 
@@ -75,7 +94,7 @@ def restore(folder: Path, networks: Networks, present: Dependencies) -> tuple[Ma
     def read() -> None:
         try:
             shards = [folder / name for name in manifest.files if name.startswith(SHARD_PREFIX)]
-            with open_boxes(shards) as stored:
+            with open_shards(shards) as stored:
                 load_state(stored, networks)
         except (OSError, LookupError, SafetensorError, TypeError, ValueError) as error:
             raise damaged(folder, "", str(error)) from None

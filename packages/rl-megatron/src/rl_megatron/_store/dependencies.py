@@ -1,9 +1,13 @@
 """What a run reads beside its settings and its checkpoint, and whether that has changed."""
 
+import ast
+import functools
+import importlib.metadata
 import importlib.util
+import inspect
 import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,14 +25,24 @@ from rl_megatron._store.manifest import Dependencies, Fingerprint, Manifest
 
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _NO_EFFECT = ("_name_or_path", "dtype", "torch_dtype", "transformers_version")
-_REFERENCE, _BASE = "the reference", "the adapter's base model"
+_LIBRARIES = ("rl-megatron", "rl-envs", "megatron-core", "torch", "transformers", "tokenizers")
+_REFERENCE = "the reference"
+_BASE = "the adapter's base model"
+
+# The arguments of `train` or `step` that stand in for a setting, by their keyword.
+Functions = Mapping[str, Callable[..., Any] | None]
 
 
-def record(policy: Network) -> Dependencies:
-    """All ranks call it, and share the reading."""
+def record(policy: Network, functions: Functions) -> Dependencies:
+    """Checksums of the run's inputs. All ranks call it, and share the reading."""
     inputs = on_first_rank(lambda: _inputs(policy.config, policy.spec))
     found = checksums({path for _, paths in inputs.values() for path in paths})
+    code = {f"the argument {key}": _described(value) for key, value in functions.items()}
+    for name in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            code[name] = importlib.metadata.version(name)
     return Dependencies(
+        code=code,
         model_settings=dict(_settings(policy.spec.config)),
         inputs={
             role: Fingerprint(
@@ -54,6 +68,11 @@ def compare(
         f"the model's {key} was {old.get(key, 'unset')} and is {new.get(key, 'unset')}"
         for key in old | new
         if old.get(key) != new.get(key)
+    ]
+    changes += [
+        f"{key} was {past.code[key]} and is {now}"
+        for key, now in present.code.items()
+        if past.code.get(key, now) != now
     ]
     for role, now in present.inputs.items():
         if (then := past.inputs.get(role, now)).checksum == now.checksum:
@@ -101,7 +120,8 @@ def _inputs(config: TrainerConfig, spec: ModelSpec) -> dict[str, tuple[Path, lis
         inputs["the teacher" if is_distilled else _REFERENCE] = frozen.folder, weights
     if spec.adapter:
         inputs = {_BASE: (spec.folder, _weights(spec)), **inputs}
-    files = {"algorithm.loss": _code(config.algorithm.loss), "family": _code(config.family)}
+    files = {f"algorithm.{key}": _code(name) for key, name in config.algorithm if type(name) is str}
+    files["family"] = _code(config.family)
     if isinstance(config, RunConfig):
         data = config.data
         rewards = (data.reward,) if isinstance(data.reward, str) else data.reward
@@ -109,6 +129,8 @@ def _inputs(config: TrainerConfig, spec: ModelSpec) -> dict[str, tuple[Path, lis
         files |= {"data.env": _code(data.env), "data.tools": _code(data.tools)}
         files |= {f"the reward {Path(name).name}": _code(name) for name in rewards}
         files |= {f"the model's {name}": spec.folder / name for name in _TOKENIZER}
+    programs = [path for path in files.values() if path and path.suffix == ".py"]
+    files |= {f"the module {path.name}": path for path in _imported_beside(programs)}
     # A pipe cannot be read again.
     return inputs | {
         role: (path, [path]) for role, path in files.items() if path and path.is_file()
@@ -128,6 +150,32 @@ def _code(name: str | None) -> Path | None:
         if "." in module and (found := importlib.util.find_spec(module)) and found.origin:
             return Path(found.origin)
     return None
+
+
+def _imported_beside(programs: list[Path]) -> list[Path]:
+    """The files that these import from their own folders, directly or not."""
+    found = list(programs)
+    for program in found:  # which grows
+        with suppress(OSError, SyntaxError, ValueError):
+            for node in ast.walk(ast.parse(program.read_bytes())):
+                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+                if isinstance(node, ast.ImportFrom) and node.module:
+                    names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+                paths = {program.parent / f"{name.replace('.', '/')}.py" for name in names}
+                found += sorted(path for path in paths if path.is_file() and path not in found)
+    return found[len(programs) :]
+
+
+def _described(function: Any) -> str:
+    """Its name, and a checksum of its source if Python has that."""
+    if function is None:
+        return "not given"
+    while isinstance(function, functools.partial):
+        function = function.func
+    named = function if hasattr(function, "__qualname__") else type(function)
+    with suppress(OSError, TypeError):
+        return f"{named.__qualname__} (source {zlib.crc32(inspect.getsource(named).encode()):08x})"
+    return named.__qualname__
 
 
 def _settings(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -2,45 +2,52 @@
 
 import errno
 import fcntl
+import glob
+import os
 import re
+import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from rl_megatron._config import TrainerConfig
-from rl_megatron._config.files import changed_settings, dump_config
+from rl_megatron._config import RunConfig, TrainerConfig
+from rl_megatron._config.files import anchored_path, dump_config
 from rl_megatron._errors import InputError
 from rl_megatron._files import (
     being_replaced,
     flush,
+    ledger,
     put_back,
-    remove_folder,
     remove_scratch,
     replace_text,
     writing,
 )
-from rl_megatron._store.keeping import Keeping
-from rl_megatron._store.manifest import MANIFEST, saved_steps
+from rl_megatron._store.earlier_releases import adopt
+from rl_megatron._store.manifest import MANIFEST, SETTINGS, saved_steps
+from rl_megatron._store.retention import Retention
 
-_LOGS = ("metrics.jsonl", "samples.jsonl")
-_FOLDERS = ("hf", "adapter", "tensorboard")
-_RESULTS = (*_LOGS, "checkpoints", *_FOLDERS)
-_CONFIG = "resolved.toml"
+_LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
+_MODELS: dict[str, ledger.Kind] = {"hf": "model", "adapter": "adapter"}
+_RESULTS = (*_LOGS, "checkpoints", *_MODELS, "tensorboard")
+_ROLLOUTS = "rollouts/step-??????.jsonl"
 # Exists until a run's first save is whole, and names the checkpoint that it began from, if any.
 _UNSAVED = ".unsaved"
 
 
 class RunFolder:
+    """Decides where a run starts from, and clears away only what a run wrote."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser()
+        self.path = anchored_path(path.expanduser())
         self.model = self.path / "hf"
         self._lock: IO[str] | None = None
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06d}"
 
-    def checkpoints(self) -> list[Path]:
-        """The whole checkpoints, oldest first."""
-        return list(saved_steps(self.path / "checkpoints").values())
+    def checkpoints(self) -> dict[int, Path]:
+        """The whole checkpoints by their step, oldest first."""
+        return saved_steps(self.path / "checkpoints")
 
     def starting_point(self, resume: bool | str | Path, overwrite: bool) -> Path | None:
         """The checkpoint to go on from, if any. Refuses to disturb another run; writes nothing."""
@@ -58,37 +65,49 @@ class RunFolder:
         return None if isinstance(resume, bool) else find_checkpoint(resume)
 
     def lock(self) -> None:
-        """Keep other processes out, until `close` or this one's death."""
+        """Keep other runs out, until `close` or this process's death."""
         with writing(self.path):
             self._lock = (self.path / ".lock").open("a")
+        # A reward's forked child shares the lock, and may outlive the run.
+        os.register_at_fork(after_in_child=self.close)
         try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Not lockf, which is dropped when the process closes any other handle of the file.
+            # Not filelock, whose fallback for a file system without locks stays held after a kill.
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):  # else the file system has no locks
                 raise InputError(f"--out {self.path}: another run is writing there now") from None
         with writing(self.path):
+            put_back(self.path)
             put_back(self.path / "checkpoints")
+            adopt(self.path)
 
-    def begin(self, config: TrainerConfig, checkpoint: Path | None, step: int) -> list[str]:
-        """Drop whatever was logged after `step`, or everything unless the run goes on here.
+    def check_room(self, config: TrainerConfig, origin: Path | None) -> None:
+        """Refuse a new run that needs the name of someone else's file."""
+        if origin is not None and self.is_own(origin):
+            return  # a job that is queued again must go on, so it moves such files aside
+        for path in self._in_the_way(config):
+            raise ledger.in_the_way(path)
+        ledger.check_room(self.model, "model")
+        if config.lora.is_on:
+            ledger.check_room(self.path / "adapter", "adapter")
 
-        Returns the settings that differ from those of the checkpoint's run.
-        """
-        changes = []
-        if checkpoint is not None:
-            changes = changed_settings(checkpoint.parent.parent / _CONFIG, config)
+    def begin(self, config: TrainerConfig, origin: Path | None, step: int) -> None:
+        """Drop whatever was logged after `step`, or the whole old run unless it goes on here."""
         with writing(self.path):
-            if checkpoint is None or not self.is_own(checkpoint):
-                for path in (*self.checkpoints(), *(self.path / name for name in _FOLDERS)):
-                    remove_folder(path)
-                for name in _LOGS:
-                    (self.path / name).unlink(missing_ok=True)
-                replace_text(self.path / _UNSAVED, str(checkpoint.absolute()) if checkpoint else "")
-            for log in (self.path / name for name in _LOGS):
-                if log.exists():
+            if origin is None or not self.is_own(origin):
+                self._discard()
+                replace_text(self.path / _UNSAVED, str(origin or ""))
+            for path in self._in_the_way(config):
+                ledger.move_aside(path)
+            # TensorBoard picks its file's name, from the host and the process.
+            events = f"events.out.tfevents.*.{glob.escape(socket.gethostname())}.{os.getpid()}.*"
+            names = [*_fixed_names(config), f"tensorboard/{events}"]
+            ledger.claim(self.path, "run", dict.fromkeys(names))
+            for log in ledger.written(self.path, "run"):
+                if log.name in _LOGS:
                     _cut_after(log, step)
-        replace_text(self.path / _CONFIG, dump_config(config))
-        return changes
+        replace_text(self.path / SETTINGS, dump_config(config))
 
     def flush_logs(self) -> None:
         """So that a host's crash cannot leave a checkpoint without the rows of its steps."""
@@ -97,13 +116,13 @@ class RunFolder:
                 with writing(log):
                     flush(log)
 
-    def tidy(self, keeping: Keeping) -> None:
+    def tidy(self, retention: Retention) -> None:
         """Once the run has a whole checkpoint here: remove those not kept, and what kills left."""
-        saved = saved_steps(self.path / "checkpoints")
+        saved = self.checkpoints()
         with writing(self.path):
             (self.path / _UNSAVED).unlink(missing_ok=True)
-            for step in keeping.dropped(list(saved)):
-                remove_folder(saved[step])
+            for step in retention.dropped(list(saved)):
+                ledger.remove_written(saved[step], "checkpoint")
             for parent in (self.path, self.path / "checkpoints"):
                 remove_scratch(parent)
 
@@ -111,10 +130,15 @@ class RunFolder:
         if self._lock is not None:
             self._lock.close()
 
-    def would_replace(self, path: Path) -> bool:
-        return any(path.resolve().is_relative_to((self.path / n).resolve()) for n in _RESULTS)
+    def would_replace(self, path: Path, *, starts_over: bool) -> bool:
+        """Whether the run would delete or overwrite this input of its own."""
+        places = [self.path / name for name in _RESULTS]
+        if starts_over and self._has_results():
+            places += self.path.glob(_ROLLOUTS) if self._may_have_saved_rollouts() else ()
+        return any(path.expanduser().resolve().is_relative_to(x.resolve()) for x in places)
 
     def is_own(self, resume: bool | str | Path) -> bool:
+        """Whether `resume` names this run or one of its checkpoints."""
         if isinstance(resume, bool):
             return True
         source = Path(resume).expanduser()
@@ -127,8 +151,35 @@ class RunFolder:
     def _has_results(self) -> bool:
         return any((self.path / name).exists() for name in _RESULTS)
 
+    def _may_have_saved_rollouts(self) -> bool:
+        entries = ledger.read_ledger(self.path).get("run")
+        return entries is None or any(name.startswith("rollouts/") for name in entries)
+
+    def _in_the_way(self, config: TrainerConfig) -> list[Path]:
+        names = _fixed_names(config)
+        if isinstance(config, RunConfig) and config.save_rollouts:
+            names.append(_ROLLOUTS)
+        existing = {path for name in names for path in self.path.glob(name)}
+        return sorted(existing - ledger.written(self.path, "run"))
+
+    def _discard(self) -> None:
+        for checkpoint in self.checkpoints().values():
+            ledger.remove_written(checkpoint, "checkpoint")
+        for name, kind in _MODELS.items():
+            ledger.remove_written(self.path / name, kind)
+        kept = []
+        for path in ledger.written(self.path, "run"):
+            if path.name in _LOGS or path.parent != self.path:
+                path.unlink()
+            else:  # the settings, and what the dashboards and the servers clear themselves
+                kept.append(path.name)
+        for name in ("tensorboard", "rollouts"):
+            with suppress(OSError):  # unless something else is in it
+                (self.path / name).rmdir()
+        ledger.write_ledger(self.path, ledger.read_ledger(self.path) | {"run": dict.fromkeys(kept)})
+
     def _own_starting_point(self, resume: bool | str | Path) -> Path | None:
-        latest = next(reversed(self.checkpoints()), None)
+        latest = next(reversed(self.checkpoints().values()), None)
         if not isinstance(resume, bool) and not self._is_here(Path(resume).expanduser()):
             named = find_checkpoint(resume)
             if latest is not None and named.resolve() != latest.resolve():
@@ -153,11 +204,21 @@ class RunFolder:
 
 def find_checkpoint(name: str | Path, flag: str = "--resume") -> Path:
     """The checkpoint itself, or a run's latest."""
-    source = Path(name).expanduser()
-    found = [source] if (source / MANIFEST).exists() else RunFolder(source).checkpoints()
+    source = anchored_path(Path(name).expanduser())
+    found = [source] if (source / MANIFEST).exists() else RunFolder(source).checkpoints().values()
     if not found:
         raise InputError(f"{flag} {name}: no checkpoint there")
-    return found[-1]
+    return list(found)[-1]
+
+
+def _fixed_names(config: TrainerConfig) -> list[str]:
+    """What a run with these settings writes directly into its folder."""
+    names = [SETTINGS, "metrics.jsonl"]
+    if isinstance(config, RunConfig):
+        names += ["samples.jsonl", "dashboards.json"]
+        names += ["eval_samples.jsonl"] if config.data.eval_prompts else []
+        names += ["server-weights"] if config.sampling.uses_servers else []
+    return names
 
 
 def _cut_after(log: Path, step: int) -> None:

@@ -1,7 +1,6 @@
 """A checkpoint's `manifest.json`. It needs no torch, so it is checked before ranks start."""
 
 import json
-import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,13 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rl_megatron._errors import InputError
-from rl_megatron._store.keeping import Keeping
+from rl_megatron._files.ledger import is_checkpoint
+from rl_megatron._store.retention import Retention
 
-CHECKPOINT_VERSION = 3
-_READABLE = (1, 2, CHECKPOINT_VERSION)
+CHECKPOINT_VERSION = 4
+_READABLE = (1, 2, 3, CHECKPOINT_VERSION)
 MANIFEST = "manifest.json"
+SETTINGS = "resolved.toml"
 
 
 class Fingerprint(BaseModel):
@@ -28,9 +29,14 @@ class Dependencies(BaseModel):
 
     model_settings: dict[str, str]  # each entry of its config.json
     inputs: dict[str, Fingerprint]  # by what a message calls them
+    code: dict[str, str] = {}  # libraries' versions, and the functions passed from Python
 
 
 class Manifest(BaseModel):
+    """All of a checkpoint but its tensors, its episodes and its settings."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # an algorithm may keep an infinity
+
     version: int = CHECKPOINT_VERSION
     step: int
     prompts_drawn: int = 0  # by the steps that `train` has made, over all epochs
@@ -41,14 +47,24 @@ class Manifest(BaseModel):
     # From version 3 on:
     depends_on: Dependencies | None = None
     skipped_in_a_row: int = 0
-    keeping: Keeping = Keeping()
+    keeping: Retention = Retention()
     checksum: int | None = None  # of this file's other entries
+    # From version 4 on:
+    algorithm_state: dict[str, Any] = {}
 
 
 def saved_steps(parent: Path) -> dict[int, Path]:
     """The whole checkpoints in a run's `checkpoints` folder, oldest first."""
-    paths = (path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
-    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in paths))
+    numbers = (path.name.removeprefix("step-") for path in parent.glob("step-*"))
+    steps = sorted(int(number) for number in numbers if number.isdecimal())
+    paths = {step: parent / f"step-{step:06d}" for step in steps}
+    return {step: path for step, path in paths.items() if is_checkpoint(path)}
+
+
+def settings_file(checkpoint: Path) -> Path:
+    """The settings that it was saved with. Before version 4, only its run had them."""
+    own = checkpoint / SETTINGS
+    return own if own.exists() else checkpoint.resolve().parent.parent / SETTINGS
 
 
 def damaged(folder: Path, name: str, cause: str) -> InputError:

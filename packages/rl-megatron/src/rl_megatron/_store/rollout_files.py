@@ -11,7 +11,7 @@ from rl_megatron._data.held import ROUTING
 from rl_megatron._data.routing import routing_text
 from rl_megatron._data.sample import Sample, plain
 from rl_megatron._dist.agree import together
-from rl_megatron._files import replace_text, writing
+from rl_megatron._files import ledger, replace_text, writing
 
 _AT_ONCE = 64  # samples whose large fields rank 0 holds
 
@@ -19,15 +19,16 @@ _AT_ONCE = 64  # samples whose large fields rank 0 holds
 def save_rollouts(out: Path, step: int, samples: Sequence[Sample]) -> None:
     """All ranks call it, and rank 0 writes.
 
-    Files of later steps go: they are from a run that was discarded, or cut back to here.
+    Files of later steps go: they are from before a resume cut the run back to here.
     """
-    folder, lines = out / "rollouts", _lines(samples)
+    name = f"rollouts/step-{step:06d}.jsonl"
+    lines = _lines(samples)
 
     def write() -> None:
         try:
             if dist.get_rank() == 0:
-                _remove_after(folder, step)
-                replace_text(folder / f"step-{step:06d}.jsonl", lines)
+                _make_room(out, name)
+                replace_text(out / name, lines)
         finally:
             for _ in lines:  # the other ranks need this one, whatever it could write
                 pass
@@ -35,12 +36,16 @@ def save_rollouts(out: Path, step: int, samples: Sequence[Sample]) -> None:
     together(write)
 
 
-def _remove_after(folder: Path, step: int) -> None:
-    with writing(folder):
-        folder.mkdir(exist_ok=True)
-        for path in folder.glob("step-*.jsonl"):
-            if (number := path.stem.removeprefix("step-")).isdecimal() and int(number) > step:
-                path.unlink()
+def _make_room(out: Path, name: str) -> None:
+    entries = ledger.read_ledger(out).get("run", {})
+    with writing(out / name):
+        (out / name).parent.mkdir(exist_ok=True)
+        for other in entries:
+            if other > name and Path(other).parent == Path(name).parent:
+                (out / other).unlink(missing_ok=True)
+        if name not in entries and (out / name).exists():
+            ledger.move_aside(out / name)
+    ledger.claim(out, "run", {name: None})
 
 
 def _lines(samples: Sequence[Sample]) -> Iterator[str]:

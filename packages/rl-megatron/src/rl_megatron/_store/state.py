@@ -1,7 +1,7 @@
-"""A network's master weights and moments, as boxes of Hugging Face's tensors.
+"""A network's master weights and moments, as chunks of Hugging Face's tensors.
 
-A box is stored under `<network>.<state>.<Hugging Face name>`, so nothing in a checkpoint depends on
-the layout but the cuts.
+A chunk is stored under `<network>.<state>.<Hugging Face name>`, so nothing in a checkpoint depends
+on the layout but the cuts.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,11 +13,14 @@ from rl_megatron._dist.agree import merge_disjoint
 from rl_megatron._learner.network import TrainedNetwork
 from rl_megatron._learner.optimizer import STATE, Shard
 from rl_megatron._model.gather import whole_tensors
-from rl_megatron._store.boxes import Box, StoredBoxes
+from rl_megatron._store.shards import Chunk, ShardReader
 
 
-def copy_state(networks: Mapping[str, TrainedNetwork]) -> Iterator[tuple[str, Box]]:
-    """Copies on the host of the boxes that this rank is to write. All ranks read to the end."""
+def state_chunks(networks: Mapping[str, TrainedNetwork], copy: bool) -> Iterator[tuple[str, Chunk]]:
+    """The chunks that this rank is to write. All ranks read to the end.
+
+    With `copy` they are on the host, and training may go on. Without, they are views of the state.
+    """
     for name, network in networks.items():
         for number, shard in enumerate(network.optimizer.shards):
             if not shard.weight.is_counted_here(network.ranks):
@@ -29,13 +32,15 @@ def copy_state(networks: Mapping[str, TrainedNetwork]) -> Iterator[tuple[str, Bo
                     continue  # replicas share the writing
                 for piece in shard.weight.pieces:
                     if all(piece.shape):
-                        yield (
-                            f"{name}.{state}.{piece.name}",
-                            Box.copied(piece.box, piece.read(local)),
-                        )
+                        values = piece.read(local)
+                        # A sharded state was gathered into a new tensor, which must leave the GPU.
+                        if copy or network.optimizer.is_sharded:
+                            values = values.to("cpu", copy=True)
+                        offsets = [side.start for side in piece.box]
+                        yield f"{name}.{state}.{piece.name}", Chunk(offsets, values)
 
 
-def load_state(stored: StoredBoxes, networks: Mapping[str, TrainedNetwork]) -> None:
+def load_state(stored: ShardReader, networks: Mapping[str, TrainedNetwork]) -> None:
     """Fill this rank's weights and optimizers. It needs no other rank."""
     for name, network in networks.items():
         for shard in network.optimizer.shards:
@@ -62,7 +67,8 @@ def whole_state(network: TrainedNetwork, state: str) -> Iterator[tuple[str, Tens
 
 def _local_state(network: TrainedNetwork, shard: Shard, state: str) -> Tensor:
     """One of `STATE` in the shape of its parameter. The replicas call this together."""
-    param, held = shard.weight.param, getattr(shard, state)
+    param = shard.weight.param
+    held = getattr(shard, state)
     if not network.optimizer.is_sharded:
         return held.view(param.shape)
     whole = held.new_zeros(param.numel())

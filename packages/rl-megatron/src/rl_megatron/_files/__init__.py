@@ -1,13 +1,15 @@
-"""Writing so that a crash or a full disk leaves the last whole result."""
+"""Writing so that a crash or a full disk leaves the last whole result.
+
+The libraries for atomic writes handle one file. None swaps a folder, which a model's files need.
+"""
 
 import ctypes
 import os
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
 
 from safetensors import SafetensorError
 
@@ -15,16 +17,12 @@ from rl_megatron._errors import InputError, RunError
 
 # Whatever has a name with this in it is ours to delete.
 _SCRATCH = ".rl-megatron-"
-# transformers takes a folder with both for a sharded checkpoint of its own.
-_TENSOR_FILES = {"model": "model*.safetensors*", "checkpoint": "shard-*.safetensors"}
-_EPISODE_FILES = ("episodes.json", "tokens-*.npz", "unlogged.json")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
-
-Kind = Literal["model", "checkpoint"]
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write into a message that names `path`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -54,19 +52,9 @@ def checksum(path: Path) -> int:
     return crc
 
 
-def start_folder(folder: Path, kind: Kind) -> Path:
+def start_folder(folder: Path) -> Path:
     """An empty folder to fill, and then to pass to `replace_folder`."""
     folder = folder.resolve()
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder}: this is a file, not a folder")
-    if folder.is_mount() or Path.cwd().is_relative_to(folder):
-        raise InputError(
-            f"{folder}: a save swaps the whole folder, so it cannot be a mount point or hold the "
-            "working directory; name a folder inside it"
-        )
-    for other, pattern in _TENSOR_FILES.items():
-        if other != kind and any(folder.glob(pattern)):
-            raise InputError(f"{folder} holds a {other}; save the {kind} in another folder")
     staging = scratch(folder, "partial")
     with writing(folder):
         shutil.rmtree(staging, ignore_errors=True)
@@ -74,24 +62,33 @@ def start_folder(folder: Path, kind: Kind) -> Path:
     return staging
 
 
-def replace_folder(staging: Path, folder: Path, kind: Kind) -> None:
+def check_swappable(folder: Path) -> None:
+    if folder.resolve().is_mount() or Path.cwd().is_relative_to(folder.resolve()):
+        raise InputError(
+            f"{folder}: a save swaps the whole folder, so it cannot be a mount point or hold the "
+            "working directory; name a folder inside it"
+        )
+
+
+def replace_folder(staging: Path, folder: Path, dropped: Collection[Path]) -> None:
     """Put a finished folder in place. `folder` is never missing, half written or half removed.
 
-    What it held stays, apart from the new files' namesakes and an earlier save's tensors.
+    All that it held is carried over, apart from the `dropped` paths, which count from it.
     """
     folder = folder.resolve()
+
+    def left_behind(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(parent, name).relative_to(folder) in dropped]
+
     with writing(folder):
         for path in staging.iterdir():
             flush(path)
         if folder.exists():
-            patterns = [_TENSOR_FILES[kind], *(_EPISODE_FILES if kind == "checkpoint" else ())]
-            outdated = [path for pattern in patterns for path in folder.glob(pattern)]
-            dropped = {path.name for path in (*staging.iterdir(), *outdated)}
             shutil.copytree(
                 folder,
                 staging,
                 symlinks=True,
-                ignore=lambda parent, _: dropped if Path(parent) == folder else (),
+                ignore=left_behind,
                 copy_function=_link_or_copy,
                 dirs_exist_ok=True,
             )
@@ -131,6 +128,7 @@ def put_back(parent: Path) -> None:
 
 
 def scratch(path: Path, use: str) -> Path:
+    """A hidden name beside `path`, so on the same file system, where a rename is atomic."""
     return path.with_name(f".{path.name}{_SCRATCH}{use}")
 
 

@@ -1,0 +1,90 @@
+"""What an exact run logs for `diff`, beside the `Trainer`'s `samples_digest` and `weights_digest`.
+
+Those two see neither groups, nor what the sampler recorded, nor where in a tensor a value lies.
+"""
+
+import functools
+import zlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rl_megatron._data.held import LARGE_FIELDS, held_values, holder
+from rl_megatron._data.sample import Sample
+from rl_megatron._dist.agree import from_all
+from rl_megatron._learner.network import TrainedNetwork
+
+_BITS = 48  # so that the number survives as a float, in any reader of JSON
+_CPU_CHUNK = 1 << 16  # elements whose int64 products stay in the cache
+
+
+def step_digests(
+    samples: Sequence[Sample], networks: Mapping[str, TrainedNetwork]
+) -> dict[str, int]:
+    """All ranks call it. Each digest is a sum of integers, so no layout changes it."""
+    numbers: dict[str, int] = {}  # a group's name does not matter, only who shares it
+    groups = [numbers.setdefault(str(sample.group_index), len(numbers)) for sample in samples]
+    parts = from_all((_sampler_part(samples), _weights_part(networks)))
+    sampler, weights = map(sum, zip(*parts, strict=True))
+    return {
+        "groups_digest": zlib.crc32(repr(groups).encode()),
+        "sampler_digest": sampler % (1 << _BITS),
+        "weights_order_digest": weights % (1 << 64) >> (64 - _BITS),
+    }
+
+
+def _sampler_part(samples: Sequence[Sample]) -> int:
+    """Of the sampler's log-probabilities, kept ids and routing, for this rank's samples."""
+    total = 0
+    for index, sample in enumerate(samples):
+        owner = holder(sample)
+        if dist.get_rank() != (index % dist.get_world_size() if owner is None else owner):
+            continue
+        fields = vars(sample) | held_values(sample)
+        crc = zlib.crc32(f"{index}/{sample.rollout_vocab_size}".encode())
+        for name in ("rollout_log_probs", *LARGE_FIELDS):
+            if fields[name] is not None:
+                dtype = np.int32 if name in LARGE_FIELDS else np.float32
+                crc = zlib.crc32(np.ascontiguousarray(fields[name], dtype).data, crc)
+        total += crc
+    return total
+
+
+def _weights_part(networks: Mapping[str, TrainedNetwork]) -> int:
+    """The bits of each master weight, times a random number for each of its indices, mod 2**64."""
+    sums, names = [], []
+    for role, network in networks.items():
+        for shard in network.optimizer.shards:
+            weight = shard.weight
+            if not weight.is_counted_here(network.ranks) or weight.owned.start == weight.owned.stop:
+                continue
+            local = shard.master
+            if len(local) < weight.param.numel():  # zeros add nothing for the other ranks' parts
+                local = local.new_zeros(weight.param.numel())
+                local[shard.span] = shard.master
+            for piece in weight.pieces:
+                if all(piece.shape):
+                    values = piece.read(local.view(weight.param.shape))
+                    sums.append(_weighted_sum(values.view(torch.int32), piece.box))
+                    names.append(f"{role}.{piece.name}")
+    totals = torch.stack(sums).tolist() if sums else []
+    return sum(x * (zlib.crc32(name.encode()) | 1) for x, name in zip(totals, names, strict=True))
+
+
+def _weighted_sum(bits: Tensor, box: Sequence[slice]) -> Tensor:
+    for dim, side in reversed(list(enumerate(box))):
+        factors = _factors(dim, side.start, side.stop, bits.device)
+        rows = bits.reshape(-1, len(factors))
+        at_once = max(1, _CPU_CHUNK * (256 if rows.is_cuda else 1) // len(factors))
+        bits = torch.cat([some.long().mul(factors).sum(1) for some in rows.split(at_once)])
+    return bits.sum()
+
+
+@functools.cache
+def _factors(dim: int, start: int, stop: int, device: torch.device) -> Tensor:
+    """Odd, so that no bit of a weight is lost. NumPy keeps a bit generator's stream fixed."""
+    raw = np.random.PCG64(dim).advance(start).random_raw(stop - start)
+    return torch.from_numpy(raw.view(np.int64) | 1).to(device)

@@ -1,0 +1,2 @@
+def brevity(response):
+    return -len(response) / 10
