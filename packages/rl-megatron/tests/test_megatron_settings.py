@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from rl_megatron import Algorithm, InputError, Sampling, load_config
 from rl_megatron._config.files import dump_config
-from rl_megatron._families.find import find_models
+from rl_megatron._families.find import find_policy
 from rl_megatron.cli import main
 
 CONFIG = 'model = "m"\nout = "o"\nsteps = 3\n[data]\nprompts = "p.csv"\n'
@@ -146,7 +146,7 @@ def test_a_model_that_we_would_get_wrong_is_refused(tiny, tmp_path, changes, mes
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(InputError, match=message):
-        find_models(make_config(folder))
+        find_policy(make_config(folder))
 
 
 def test_a_tied_model_whose_file_has_another_head_is_refused(tiny, tmp_path):
@@ -154,20 +154,20 @@ def test_a_tied_model_whose_file_has_another_head_is_refused(tiny, tmp_path):
     tensors = load_file(tiny("llama") / "model.safetensors")
     table = tensors["model.embed_tokens.weight"]
     save_file(tensors | {"lm_head.weight": table.clone()}, path)
-    find_models(make_config(path.parent))
+    find_policy(make_config(path.parent))
     save_file(tensors | {"lm_head.weight": torch.zeros_like(table)}, path)
     with pytest.raises(InputError, match="tie_word_embeddings"):
-        find_models(make_config(path.parent))
+        find_policy(make_config(path.parent))
 
 
 def test_pickled_and_cut_weights_are_refused(tiny, tmp_path):
     path = shutil.copytree(tiny("llama"), tmp_path / "model") / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(InputError, match="cannot be read as safetensors"):
-        find_models(make_config(path.parent))
+        find_policy(make_config(path.parent))
     path.rename(path.with_name("pytorch_model.bin"))
     with pytest.raises(InputError, match="Pickled weights"):
-        find_models(make_config(path.parent))
+        find_policy(make_config(path.parent))
 
 
 @pytest.mark.parametrize(
@@ -181,14 +181,14 @@ def test_pickled_and_cut_weights_are_refused(tiny, tmp_path):
 )
 def test_an_impossible_layout_lists_those_that_work(tiny, layout, message):
     with pytest.raises(InputError, match=message):
-        find_models(make_config(tiny("odd"), layout))
+        find_policy(make_config(tiny("odd"), layout))
 
 
 def test_exact_refuses_a_split_that_the_tree_cannot_follow(tmp_path):
     model = make_model(tmp_path, "odd", num_key_value_heads=6)
-    find_models(make_config(model, {"tp": 2}))
+    find_policy(make_config(model, {"tp": 2}))
     with pytest.raises(InputError, match=r"power of two.* --tp 1, --tp 3, --tp 6$"):
-        find_models(make_config(model, {"tp": 2}, exact=True))
+        find_policy(make_config(model, {"tp": 2}, exact=True))
 
 
 URL = "http://me:s3cr/et@word@127.0.0.1:1"

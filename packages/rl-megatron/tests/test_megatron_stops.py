@@ -10,6 +10,7 @@ import torch
 from megatron_faults import STEPS, Job, results, warm, write_task
 from megatron_fixtures import command, read_metrics
 
+from rl_megatron import Trainer
 from rl_megatron.cli import main
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA does not survive a fork")
@@ -96,17 +97,22 @@ def test_a_mistake_is_told_by_its_line_and_costs_no_finished_step(
     assert results(out) == unbroken
 
 
-def test_a_failure_that_each_rank_finds_for_itself_saves_too(config, tmp_path):
-    def no_verdicts():
-        text = TROUBLED.replace("return -len", "return None if trouble('') else -len")
-        text = text.replace("    if is_due and", "    return is_due\n    if is_due and")
-        (tmp_path / "silent.py").write_text(text)
-        flags = ("--dp", 2, "--set", f"data.reward={tmp_path}/silent.py:brevity")
-        return train(config, tmp_path / "out", *flags, AFTER=2)
+@pytest.mark.parametrize("failing", [(0, 1), pytest.param((1,), marks=pytest.mark.slow)])
+def test_any_other_failure_saves_if_every_rank_has_it(config, tmp_path, failing):
+    def with_a_bug(arguments):
+        update = Trainer.update
 
-    status, output = warm(no_verdicts)
-    assert (status, "no episode has a reward" in output) == (2, True), output
-    assert os.listdir(tmp_path / "out/checkpoints") == ["step-000002"]
+        def fail_in_step_two(trainer, samples):
+            if trainer.step == 1 and torch.distributed.get_rank() in failing:
+                raise LookupError("a bug")
+            return update(trainer, samples)
+
+        Trainer.update = fail_in_step_two
+        return main(arguments)
+
+    status, output = warm(lambda: train(config, tmp_path / "out", "--dp", 2, entry=with_a_bug))
+    assert (status, "LookupError: a bug" in output) == (1, True), output
+    assert (tmp_path / "out/checkpoints/step-000001").exists() == (0 in failing)
 
 
 def on_a_terminal_that_hangs_up(arguments):

@@ -134,6 +134,13 @@ def _estimate(arguments: argparse.Namespace) -> int:
     return 0 if fits else 1
 
 
+def _check_model(arguments: argparse.Namespace) -> int:
+    from rl_megatron._commands.check_model import check_model
+
+    config = settings(TrainerConfig, arguments)
+    return 0 if check_model(config, max_length=arguments.max_length) else 1
+
+
 def _diff(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.diff import diff_runs
 
@@ -232,6 +239,14 @@ def _parser() -> argparse.ArgumentParser:
         "--prompt-tokens", type=int, help="default: data.max_prompt_tokens, or 256"
     )
     estimate.add_argument("--cpu", action="store_true", help="the devices are processes on CPUs")
+
+    summary = "compare a model with transformers, and with itself at other layouts"
+    check = command("check-model", _check_model, summary, {"--dtype": MODEL_FLAGS["--dtype"]})
+    check.set_defaults(config=None)
+    check.add_argument("model", metavar="MODEL", help="a Hugging Face folder or hub name")
+    check.add_argument(
+        "--max-length", type=int, help="default: past its windows and rotary scaling"
+    )
 
     diff = command("diff", _diff, "where two runs first differ, and in which settings", {})
     diff.add_argument("runs", type=Path, nargs=2, metavar="RUN")

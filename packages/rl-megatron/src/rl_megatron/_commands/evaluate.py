@@ -50,6 +50,7 @@ def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> No
 
 def _on_rank(config: RunConfig, inputs: Inputs, checkpoint: Path | None, out: Path | None) -> None:
     from rl_megatron._dist.agree import on_first_rank, together
+    from rl_megatron._dist.ranks import join
     from rl_megatron._episodes.evaluation import by_source, play_held_out
     from rl_megatron._episodes.player import Player
     from rl_megatron._episodes.sampled import episode_row
@@ -61,6 +62,7 @@ def _on_rank(config: RunConfig, inputs: Inputs, checkpoint: Path | None, out: Pa
     from rl_megatron._store.checkpoint import restore
     from rl_megatron._store.dependencies import record
 
+    join(config.layout)
     if checkpoint is None:
         policy, step = learner_for(together(lambda: find_policy(config)), config, frozen=True), 0
     else:

@@ -18,7 +18,7 @@ from rl_megatron._config.files import anchored, anchored_path
 from rl_megatron._data.held import held_by
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.signals import stopped_by
-from rl_megatron._families.find import find_models
+from rl_megatron._families.find import find_frozen, find_policy
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._run.crashes import crashes_told
 
@@ -50,12 +50,13 @@ def step(
 
     def prepare() -> tuple[ModelSpec, _Named]:
         check_code(config)
-        models = find_models(config)
-        named = read_part(source or rollouts, models[0], config, reward_key, *place or ())
+        spec = find_policy(config)
+        models = [spec, *find_frozen(config, spec).values()]
+        named = read_part(source or rollouts, spec, config, reward_key, *place or ())
         if place is None:
-            check_whole(source, named, models[0], config)
+            check_whole(source, named, spec, config)
         check_out(out, resume, overwrite, config, models, [source])
-        return models[0], named
+        return spec, named
 
     with crashes_told():
         spec, named = checked(prepare)

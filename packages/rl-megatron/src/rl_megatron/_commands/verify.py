@@ -1,7 +1,6 @@
 """`verify`: make an update or a whole run at several layouts, and compare the results' bits."""
 
 import contextlib
-import datetime
 import functools
 import io
 import tempfile
@@ -22,7 +21,7 @@ from rl_megatron._config import Layout, RunConfig, TrainerConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_models
+from rl_megatron._families.find import find_frozen, find_policy
 from rl_megatron._families.layouts import check_layout
 from rl_megatron._families.spec import ModelSpec
 
@@ -52,9 +51,8 @@ def verify_run(configs: Mapping[str, RunConfig], steps: int | None) -> bool:
     runs = {name: [(config, steps)] for name, config in configs.items()}
     if half := steps // 2:
         runs[f"{last}, then {first}"] = [(end, half), (start, steps)]
-    data = start.data.model_copy(update={"date": start.data.date or datetime.date.today()})
     # A run evaluates where it stops, so all do at that step.
-    same = {"data": data, "loggers": (), "eval_every": max(1, half), "save_every": steps}
+    same = {"loggers": (), "eval_every": max(1, half), "save_every": steps}
     same |= {"keep_last": 1, "keep_every": None, "keep_best": 0}
     return compare({name: functools.partial(_run, x, same) for name, x in runs.items()}, "layout")
 
@@ -63,7 +61,8 @@ def default_layouts(config: TrainerConfig) -> list[str]:
     """One rank, small micro-batches, and each axis at the smallest size that can run here."""
     import torch
 
-    spec, layouts = find_models(config)[0], ["dp=1", "max_tokens=1"]
+    spec = find_policy(config)
+    layouts = ["dp=1", "max_tokens=1"]
     for axes in (["dp"], ["tp"], ["cp"], ["pp"], ["dp", "ep"]):
         for size in range(2, 1 + (torch.cuda.device_count() or 8)):
             layout = Layout.model_validate(dict.fromkeys(axes, size))
@@ -78,7 +77,8 @@ def train_and_digest(config: TrainerConfig, samples: Sequence[Sample], steps: in
     """A digest of each tensor and logged number after each of `steps` updates on the samples."""
     from rl_megatron._run.trainer import Trainer
 
-    trainer, digests = Trainer(config), Digests()
+    trainer = Trainer(config)
+    digests = Digests()
     for _ in range(steps):
         metrics = trainer.update(samples)
         digests |= at_step(digest_state(trainer) | digest_metrics(metrics), trainer.step)
@@ -92,7 +92,8 @@ def _checked(configs: Iterable[TrainerConfig]) -> ModelSpec:
     if launched_size():
         raise InputError("verify starts each layout's ranks itself; run it without torchrun")
     for config in configs:
-        spec = find_models(config)[0]
+        spec = find_policy(config)
+        find_frozen(config, spec)
         check_gpus(config.layout)
     return spec
 

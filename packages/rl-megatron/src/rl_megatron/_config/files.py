@@ -82,7 +82,7 @@ def anchored_path(path: PathT) -> PathT:
     """A path that no later `os.chdir` can move. Anything else is returned as it is."""
     if not isinstance(path, str | Path) or not str(path):
         return path
-    expanded = os.path.expanduser(path)  # leaves an unknown ~user, for the checks to name
+    expanded = os.path.expanduser(str(path))  # leaves an unknown ~user, for the checks to name
     return cast(PathT, type(path)(expanded if expanded[0] == "~" else Path(expanded).absolute()))
 
 

@@ -184,7 +184,11 @@ class Run:
         self._to_loggers(lambda logger: logger.log_held_out(self.trainer.step, metrics, rows))
 
     def _to_loggers(self, send: Callable[[Logger], None]) -> None:
-        on_first_rank(lambda: [send(logger) for logger in self._loggers])
+        def to_all() -> None:
+            for logger in self._loggers:
+                send(logger)
+
+        on_first_rank(to_all)
 
     def save(self, *, is_last: bool = False) -> None:
         """Begin to save the state, unless it is saved already. The last save is also finished."""

@@ -17,13 +17,12 @@ import torch.distributed as dist
 from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._dist.agree import from_all, on_first_rank, together
 from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_models
+from rl_megatron._families.find import find_frozen
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._files import checksum
 from rl_megatron._learner.network import Network
 from rl_megatron._store.manifest import Dependencies, Fingerprint, Manifest
 
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _NO_EFFECT = ("_name_or_path", "dtype", "torch_dtype", "transformers_version")
 _LIBRARIES = ("rl-megatron", "rl-envs", "megatron-core", "torch", "transformers", "tokenizers")
 _REFERENCE = "the reference"
@@ -41,15 +40,17 @@ def record(policy: Network, functions: Functions) -> Dependencies:
     for name in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
             code[name] = importlib.metadata.version(name)
+    sums = {role: (place, [found[x] for x in paths]) for role, (place, paths) in inputs.items()}
+    if isinstance(policy.config, RunConfig):  # only a run uses the tokenizer and the template
+        for name, content in policy.spec.side_files.items():
+            if not name.upper().startswith(("README", "LICEN", "NOTICE")):
+                sums[f"the model's {name}"] = policy.spec.folder / name, [zlib.crc32(content)]
     return Dependencies(
         code=code,
         model_settings=dict(_settings(policy.spec.config)),
         inputs={
-            role: Fingerprint(
-                path=str(place.absolute()),
-                checksum=zlib.crc32(repr([found[path] for path in paths]).encode()),
-            )
-            for role, (place, paths) in inputs.items()
+            role: Fingerprint(path=str(place.absolute()), checksum=zlib.crc32(repr(each).encode()))
+            for role, (place, each) in sums.items()
         },
     )
 
@@ -112,12 +113,11 @@ def _reference_moved(folder: Path, first: str) -> InputError:
 def _inputs(config: TrainerConfig, spec: ModelSpec) -> dict[str, tuple[Path, list[Path]]]:
     """Each input's place, and its files."""
     inputs = {}
-    is_distilled = config.algorithm.name == "distill"
-    if (config.algorithm.kl_coef or is_distilled) and (frozen := find_models(config)[1]):
+    for role, frozen in find_frozen(config, spec).items():
         weights = _weights(frozen)
         if frozen.adapter and frozen.adapter.file:
             weights.append(frozen.adapter.file)
-        inputs["the teacher" if is_distilled else _REFERENCE] = frozen.folder, weights
+        inputs[f"the {role}"] = frozen.folder, weights
     if spec.adapter:
         inputs = {_BASE: (spec.folder, _weights(spec)), **inputs}
     files = {f"algorithm.{key}": _code(name) for key, name in config.algorithm if type(name) is str}
@@ -128,7 +128,6 @@ def _inputs(config: TrainerConfig, spec: ModelSpec) -> dict[str, tuple[Path, lis
         files |= {"data.prompts": data.prompts, "data.eval_prompts": data.eval_prompts}
         files |= {"data.env": _code(data.env), "data.tools": _code(data.tools)}
         files |= {f"the reward {Path(name).name}": _code(name) for name in rewards}
-        files |= {f"the model's {name}": spec.folder / name for name in _TOKENIZER}
     programs = [path for path in files.values() if path and path.suffix == ".py"]
     files |= {f"the module {path.name}": path for path in _imported_beside(programs)}
     # A pipe cannot be read again.
