@@ -6,6 +6,7 @@ import re
 import signal
 import threading
 import time
+import tracemalloc
 from concurrent.futures import Executor, Future
 
 import numpy as np
@@ -373,3 +374,29 @@ def test_a_samplers_fault_is_named_with_its_turn(fields, message):
 def test_a_prompts_length_is_told_even_if_it_does_not_fit():
     runner = Runner(Task("exact"), Chat(make_tokenizer(), max_length=8, chat_template=False))
     assert runner.length(row(content="a" * 50)) == len(ids(make_tokenizer(), "a" * 50))
+
+
+@pytest.mark.parametrize("case", ["too long", "done", "last turn", "opening"])
+def test_an_observation_that_the_model_never_saw_is_cut_short_and_let_go(case):
+    class Env:
+        def step(self, response):
+            return f"first{'x' * 10**7}last", 1, case == "done"
+
+    if case == "opening":
+        Env.reset = lambda self: self.step("")[0]
+    model = script()
+    play(Task(env=Guess), model)  # So that imports and caches are not counted below.
+    before = set(threading.enumerate())
+    tracemalloc.start()
+    try:
+        [episode] = play(Task(env=Env), model, max_turns=1 if case == "last turn" else 2)
+        for thread in set(threading.enumerate()) - before:  # The environment's is just ending.
+            thread.join(20)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    text = episode.messages[-1]["content"]
+    assert re.fullmatch(
+        r"firstx{9995}\[\.\.\. 9,980,009 characters left out \.\.\.\]x{9996}last", text
+    )
+    assert held < 10**6

@@ -264,3 +264,8 @@ def test_no_clock_is_set(monkeypatch):
 def test_a_label_without_an_answer_is_refused():
     with pytest.raises(InputError, match=r"^p\.jsonl:12: .*holds an answer"):
         Task("math").check([row("Half of 48 is\n#### ")])
+
+
+def test_an_answer_reaches_no_terminal(capfd, caplog):
+    assert score("x + 2", "\\boxed{\x1b[2J" + "(" * 40 + "x" + ")" * 40 + "}") == 0
+    assert (*capfd.readouterr(), caplog.text) == ("", "", "")

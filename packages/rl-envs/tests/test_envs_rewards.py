@@ -47,6 +47,13 @@ def test_exact(label, response, score):
         (r"(Answer|Result): (.+)", "4", "Result: 4 ", 1),
         (r"<a>(\d)</a>|= (\d)", "4", "<a>4</a>", 1),
         (r"\d+", "4", "four", 0),
+        *((r"\d+", "5", part, 0) for part in ("-5", "2.5", "It is .5", "\u22125")),
+        *((r"Answer: (\d+)", "5", f"Answer: {part}", 0) for part in ("5.5", "5,000")),
+        *((r"Answer: (\d+)", "5", f"Answer: {whole}", 1) for whole in ("5.00", "5.", "5, I say")),
+        (r"\d+", "5", "room-5", 1),
+        (r"\d+", "4", "<think>4", 0),
+        (r"\d+", "4", "<think>4</think> I cannot tell.", 0),
+        (r"<think>.*</think>(\d)", "4", "<think>3</think>4", 1),
         (r"^<think>", None, "<think>", 1),
         (r"^<think>", None, "4", 0),
     ],
@@ -133,12 +140,19 @@ def test_check_refuses_what_could_not_be_scored(spec, pattern, row, message):
         reward.check([good, row])
 
 
-def test_a_regex_without_labels_says_that_any_match_scores(caplog):
-    Task("regex", pattern=r"\d").check([prompt("2")])
-    assert not caplog.text
-    Task("regex", pattern=r"\d").check([prompt(None, result="2")])
-    assert "scores any match as 1" in caplog.text
-    assert "'result'" in caplog.text
+def test_a_regex_without_labels_is_refused_if_a_column_may_hold_them():
+    Task("regex", pattern=r"^<think>").check([prompt(None, source="sums")])
+    for pattern in (r"\d", r"Answer: (.*)"):
+        with pytest.raises(InputError, match=r"any match as 1.*'result'.*label_key"):
+            Task("regex", pattern=pattern).check([prompt(None, result="2")])
+
+
+def test_a_regex_refuses_one_missing_label_in_a_large_file(tmp_path):
+    lines = ['{"prompt": "2+2?", "label": "4"}\n'] * 100_001
+    lines[501] = '{"prompt": "2+2?"}\n'
+    (tmp_path / "p.jsonl").write_text("".join(lines))
+    with pytest.raises(InputError, match=r"p\.jsonl:502: this prompt has no label"):
+        Task("regex", pattern=r"\d").check(read_prompts(tmp_path / "p.jsonl"))
 
 
 @pytest.fixture
@@ -241,3 +255,53 @@ def test_escape_codes_in_an_error_are_shown_escaped():
     with pytest.raises(InputError, match=r"ValueError: \\x1b\[2J") as caught:
         load(reward)(prompt(), "\x1b[2J\x9b\r")
     assert str(caught.value).isprintable()
+
+
+def test_in_trls_form_none_leaves_the_other_rewards_to_count():
+    def sums(completions, task):
+        return [1 if one == "sums" else None for one in task]
+
+    def code(completions, task):
+        return [0.5 if one == "code" else None for one in task]
+
+    task, script = Task([sums, code], reward_weights=[1, 4]), Script(make_tokenizer(), "4")
+    episodes = [play(task, script, prompt(task=name))[0] for name in ("sums", "code", "other")]
+    assert [episode.reward for episode in episodes] == [1, 2, None]
+    wanted = {"reward/sums": 1, "reward/code": 0.5, "no_verdict": 1}
+    assert wanted.items() <= summarize(episodes).items()
+    failing = Task([sums, lambda completions: 1 / 0])
+    assert play(failing, script, prompt(task="sums"), on_error="skip")[0].reward is None
+
+
+def test_a_column_named_conversation_does_not_stand_in_for_the_episode():
+    row = prompt(conversation=[{"role": "assistant", "content": "4"}])
+    task = Task(lambda conversation: conversation[-1]["content"] == "4")
+    assert task.score(row, ["4", "5"]) == [1, 0]
+    with pytest.raises(InputError, match="this row's column or the episode"):
+        Task(lambda completions, conversation: [1]).check([row])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_file_runs_once_in_a_process_unless_it_is_edited(code, capsys, order):
+    name = f"envs_judge{order + 1}"
+    source = "print('loaded')\ndef score(response):\n    return 1\n"
+    folder = code(**{name: source}, other=f"from {name} import score")
+    rewards = [f"{name}.py:score", "other.py:score"][::order]
+    assert [Task(rewards, base=folder).score(prompt(), [""]) for _ in range(2)] == [[2], [2]]
+    assert capsys.readouterr().out == "loaded\n"
+    code(**{name: source.replace("1", "3")})
+    assert load(f"{name}.py:score", base=folder)(prompt(), "") == 3
+
+
+def test_a_mistake_is_placed_in_the_users_own_file(code):
+    folder = code(
+        envs_helper="import json\ndef read(text):\n    return json.loads(text)\n",
+        judge="import contextlib, envs_helper\n"
+        "@contextlib.contextmanager(lambda: (yield))()\n"
+        "def score(response):\n    return envs_helper.read(response)\n",
+        envs_broken="\nmissing\n",
+    )
+    with pytest.raises(InputError, match=r"JSONDecodeError: .* \(envs_helper\.py:3\)"):
+        load("judge.py:score", base=folder)(prompt(), "{")
+    with pytest.raises(InputError, match=r"NameError: .* \(envs_broken\.py:2\)$"):
+        load("envs_broken.inner:score")

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Site:
+class CallSite:
     """What a message says before and after a call's fault."""
 
     subject: str
@@ -28,11 +28,15 @@ class Site:
         return kind(f"{self.subject} {what}{self.detail}")
 
 
-class Calls:
+class Caller:
+    """Makes every call of a reward, a tool or an environment."""
+
     def __init__(self, timeout: float, concurrency: int, main_thread: Executor | None) -> None:
-        self._timeout, self._main_thread = timeout, main_thread
+        self._timeout = timeout
+        self._main_thread = main_thread
         self.shared_threads = Threads()
         self._lateness = f"did not return within {timeout:g} s (reward_timeout)"
+        # A semaphore belongs to one event loop, and a runner may be used on several in turn.
         self._slots_of = functools.lru_cache(maxsize=1)(lambda loop: asyncio.Semaphore(concurrency))
 
     @property
@@ -40,15 +44,17 @@ class Calls:
         """One is held by each live environment, and by each async reward under way."""
         return self._slots_of(asyncio.get_running_loop())
 
-    async def reward(self, function: Callable[[], Any], site: Site) -> Any:
+    async def reward(self, function: Callable[[], Any], site: CallSite) -> Any:
         """A plain function is called on the main thread, and so one at a time."""
         if inspect.iscoroutinefunction(function):
-            result = self.here(function, site)
+            result = self.watched(function, site)
         elif self._main_thread is None:
             with outside_any_loop():  # It may call asyncio.run.
-                result = self.here(function, site)
+                result = self.watched(function, site)
         else:
-            result = await asyncio.wrap_future(self._main_thread.submit(self.here, function, site))
+            result = await asyncio.wrap_future(
+                self._main_thread.submit(self.watched, function, site)
+            )
         if not inspect.isawaitable(result):
             return result
         try:
@@ -58,17 +64,18 @@ class Calls:
             if inspect.iscoroutine(result):  # It may have been cancelled before its turn.
                 result.close()
 
-    async def beside(self, function: Callable[[], Any], site: Site, threads: Threads) -> Any:
+    async def in_thread(self, function: Callable[[], Any], site: CallSite, threads: Threads) -> Any:
         """A plain function is called on one of the threads, where it holds up no other."""
         if inspect.iscoroutinefunction(function):
-            result = self.here(function, site)
+            result = self.watched(function, site)
         else:
-            result = await self._wait(threads.run(lambda: self.here(function, site)), site)
+            result = await self._wait(threads.run(lambda: self.watched(function, site)), site)
         if inspect.isawaitable(result):
             return await self._wait(self._stepped(result, site), site)
         return result
 
-    def here(self, function: Callable[[], T], site: Site) -> T:
+    def watched(self, function: Callable[[], T], site: CallSite) -> T:
+        """Call it on this thread, where the watchdog interrupts it if this is the main one."""
         try:
             return run_within(self._timeout, function, f"{site.subject} {self._lateness}")
         except Overdue:
@@ -77,7 +84,7 @@ class Calls:
             raise site.fault(f"raised {described(error)}") from error
 
     @types.coroutine
-    def _stepped(self, awaitable: Awaitable[T], site: Site) -> Generator[Any, Any, T]:
+    def _stepped(self, awaitable: Awaitable[T], site: CallSite) -> Generator[Any, Any, T]:
         """Await it, watching each stretch between its own awaits, which could block the loop."""
         steps = awaitable.__await__()
 
@@ -89,7 +96,7 @@ class Calls:
 
         step: tuple[Any, Any] = steps.send, None
         while True:
-            is_done, value = self.here(functools.partial(advance, *step), site)
+            is_done, value = self.watched(functools.partial(advance, *step), site)
             if is_done:
                 return value
             try:
@@ -97,9 +104,10 @@ class Calls:
             except BaseException as error:
                 step = steps.throw, error
 
-    async def _wait(self, awaitable: Awaitable[T], site: Site) -> T:
+    async def _wait(self, awaitable: Awaitable[T], site: CallSite) -> T:
         # Time passes in ticks, so a stretch for which something else blocks the loop is one tick.
-        loop, tick = asyncio.get_running_loop(), min(1.0, self._timeout / 4)
+        loop = asyncio.get_running_loop()
+        tick = min(1.0, self._timeout / 4)
         timer: asyncio.TimerHandle
 
         def count_down(left: float) -> None:
@@ -118,6 +126,7 @@ class Calls:
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) is not None and task.cancelling():
                 raise
+            # Nobody cancelled this task, so the user's code raised that itself.
             raise site.fault(f"raised {described(error)}") from error
         finally:
             timer.cancel()

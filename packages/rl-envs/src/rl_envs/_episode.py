@@ -82,7 +82,8 @@ class Segment:
         """
         import numpy
 
-        parts, covered = [], 0
+        parts = []
+        covered = 0
         for _, answer in self.answers:
             if (rows := getattr(answer, "routed_experts", None)) is not None:
                 parts.append(rows[covered:])
@@ -108,7 +109,8 @@ class Episode:
     """One attempt at a prompt, from the first turn to its reward.
 
     Attributes:
-        messages: The whole conversation, for reading. Train on `segments`.
+        messages: The whole conversation, for reading. Train on `segments`. An observation that the
+            model never saw is cut short.
         response: The text of the model's last turn.
         segments: One, or one for each turn at which the chat template rewrote history.
         reward: The weighted sum of `rewards`. `None` leaves the episode out of training.
@@ -145,17 +147,22 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, float]:
     """Metrics to log: means for each episode, the share of each ending, and counts of faults."""
     total = max(1, len(episodes))
     scored = [episode for episode in episodes if episode.reward is not None]
-    names = dict.fromkeys(name for episode in scored for name in episode.rewards)
+    verdicts: dict[str, list[float]] = {}
+    for episode in scored:
+        for name, value in episode.rewards.items():
+            if value is not None:
+                verdicts.setdefault(name, []).append(value)
+    calls = sum(episode.tool_calls for episode in episodes)
+    failed_calls = sum(episode.tool_errors for episode in episodes)
     endings = Counter(episode.ended for episode in episodes)
     errors = sum(episode.error is not None for episode in episodes)
     return {
-        **{
-            f"reward/{name}": math.fsum(one.rewards.get(name) or 0 for one in scored) / len(scored)
-            for name in names
-        },
+        **{f"reward/{name}": math.fsum(values) / len(values) for name, values in verdicts.items()},
         "turns": sum(episode.turns for episode in episodes) / total,
-        "tool_calls": sum(episode.tool_calls for episode in episodes) / total,
-        "tool_errors": sum(episode.tool_errors for episode in episodes) / total,
+        "tool_calls": calls / total,
+        "tool_errors": failed_calls / total,
+        "tool_calls_total": calls,
+        "tool_calls_failed": failed_calls,
         **{f"ended/{ending}": endings[ending] / total for ending in _ENDINGS},
         "no_verdict": len(episodes) - len(scored) - errors,
         "errors": errors,

@@ -2,6 +2,7 @@
 
 import difflib
 import reprlib
+import sys
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -55,11 +56,15 @@ def escaped(text: str) -> str:
 
 def described(error: BaseException) -> str:
     """The exception and the user's line that it came from, since no traceback is printed."""
-    frames = [
-        (str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_filename, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
-    # The user's file is the first that is outside the package which caught the exception.
-    outside = [(file, line) for package, file, line in frames if package != frames[0][0]]
-    own = [f" ({Path(file).name}:{line})" for file, line in outside if file == outside[0][0]]
-    return escaped(f"{type(error).__name__}: {error}") + escaped(own[-1] if own else "")
+    places = []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package, file = (
+            str(frame.f_globals.get("__name__")).partition(".")[0],
+            frame.f_code.co_filename,
+        )
+        if not (package.startswith("rl_") or package in sys.stdlib_module_names or file[:1] == "<"):
+            places.append((file, line))
+    # The innermost line that the user wrote, or else the first of an installed package.
+    own = [place for place in places if "-packages/" not in place[0]] or places[:1]
+    where = f" ({Path(own[-1][0]).name}:{own[-1][1]})" if own else ""
+    return escaped(f"{type(error).__name__}: {error}") + escaped(where)

@@ -8,20 +8,23 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rl_envs._calls import Calls, all_of
+from rl_envs._calls import Caller, all_of
 from rl_envs._chat.chat import Chat, Codec
 from rl_envs._chat.conversation import Conversation, Response, is_too_long
 from rl_envs._chat.template import Template
-from rl_envs._episode import Episode, Generate
+from rl_envs._episode import Ending, Episode, Generate
 from rl_envs._errors import CallError, InputError, shown
+from rl_envs._loaded_task import record_fault
 from rl_envs._prompts.file import to_check
 from rl_envs._prompts.messages import Message, as_messages
 from rl_envs._prompts.prompt import Prompt
 from rl_envs._rewards.base import Attempt
-from rl_envs._rules import record_fault
 from rl_envs._sessions import EnvSession, Session, ToolSession, is_async_env
-from rl_envs._task import CONCURRENCY, TIMEOUT, Task, rules_of
+from rl_envs._task import CONCURRENCY, TIMEOUT, Task, loaded
 from rl_envs._tools.formats import ToolFormat
+
+_UNSEEN_CHARACTERS = 20_000
+_UNSEEN_MESSAGES = 100
 
 
 @dataclass(frozen=True)
@@ -64,16 +67,18 @@ class Runner:
             raise InputError(f"on_error must be 'stop' or 'skip', not {on_error!r}")
         if not (min(max_new_tokens, max_turns, concurrency) >= 1 and timeout > 0):
             raise InputError("max_new_tokens, max_turns, timeout and concurrency must be positive")
-        self._rules, self._codec, self._seed = rules_of(task), Codec(chat), seed
-        tools = self._rules.tools
-        self._max_new_tokens, self._max_turns = max_new_tokens, max_turns
-        self._skips, self._calls = on_error == "skip", Calls(timeout, concurrency, main_thread)
+        self._task = loaded(task)
+        self._codec = Codec(chat)
+        self._seed = seed
+        self._max_new_tokens = max_new_tokens
+        self._max_turns = max_turns
+        self._skips = on_error == "skip"
+        self._caller = Caller(timeout, concurrency, main_thread)
+        tools = self._task.tools
         self._format = None if tools is None else ToolFormat(self._codec, tools.schemas)
 
     def check(self, *files: Sequence[Prompt]) -> None:
         """Raise `InputError` for the first prompt that the template refuses, or that cannot fit."""
-        if self._format is not None:
-            self._format.warn()
         for file in files:
             for prompt in to_check(file):
                 self._opening(prompt)
@@ -90,7 +95,7 @@ class Runner:
         `count` is how many prompts the run drew before this one. Nothing else sets one call
         apart from another, so calls may be made in any order, on any rank, or again.
         """
-        self._rules.check_one(prompt)
+        self._task.check_one(prompt)
         opening = self._opening(prompt)
         episodes = [Episode(prompt) for _ in range(group_size)]
         responses = await all_of(
@@ -102,24 +107,25 @@ class Runner:
             for episode, response in zip(episodes, responses, strict=True)
             if response is not None
         ]
-        await self._rules.score(group, self._calls, skips=self._skips)
+        await self._task.score(group, self._caller, skips=self._skips)
         return episodes
 
     def _encoded(self, prompt: Prompt) -> _Opening:
-        content, options = prompt.content, prompt.chat_template_kwargs
-        if self._format is not None and self._rules.tools is not None:
-            content = self._format.introduced(content)
-            options = {**options, "tools": self._rules.tools.schemas}
+        content = prompt.content
+        options = prompt.chat_template_kwargs
+        if self._task.tools is not None:
+            options = {**options, "tools": self._task.tools.schemas}
         try:
             template = self._codec.template(options)
-            if hasattr(self._rules.env, "reset"):
+            if hasattr(self._task.env, "reset"):
                 return _Opening(template, content, None)
             return _Opening(template, content, self._codec.encode(content, template))
         except InputError as error:
             raise InputError(f"{prompt.source}: {error}") from None
 
     def _opening(self, prompt: Prompt) -> _Opening:
-        opening, room = self._encoded(prompt), self._codec.max_length - self._max_new_tokens
+        opening = self._encoded(prompt)
+        room = self._codec.max_length - self._max_new_tokens
         if (tokens := opening.tokens) is not None and not 0 < len(tokens) <= room:
             raise InputError(
                 f"{prompt.source}: the prompt has {len(tokens):,} tokens. It needs at least one, "
@@ -129,14 +135,14 @@ class Runner:
         return opening
 
     def _session(self, episode: Episode, place: tuple[int, ...]) -> Session:
-        rules = self._rules
-        if rules.env is not None and rules.make_env is not None:
+        task = self._task
+        if task.env is not None and task.make_env is not None:
             # NumPy and others take seeds of 32 bits at most.
             seeds = _seed_of(*place) % 2**31, _seed_of(*place[:-1]) % 2**31
-            make = rules.make_env.bound(episode.prompt, rules.env_keywords(episode.prompt, *seeds))
-            return EnvSession(episode, make, is_async_env(rules.env), self._calls)
-        if rules.tools is not None and self._format is not None:
-            return ToolSession(episode, rules.tools, self._format, self._calls)
+            make = task.make_env.bound(episode.prompt, task.env_keywords(episode.prompt, *seeds))
+            return EnvSession(episode, make, is_async_env(task.env), self._caller)
+        if task.tools is not None and self._format is not None:
+            return ToolSession(episode, task.tools, self._format, self._caller)
         return Session()
 
     async def _play(
@@ -145,10 +151,11 @@ class Runner:
         """Fill in the episode, and give its last response unless there is none to score."""
         session = self._session(episode, place)
         try:
-            async with nullcontext() if type(session) is Session else self._calls.slots, session:
+            async with nullcontext() if type(session) is Session else self._caller.slots, session:
                 conversation = self._begin(episode, opening, await session.open())
                 if conversation is None:
                     episode.ended = "long_observation"
+                    episode.messages = _cut_short(episode.messages)
                     return None
                 episode.segments = conversation.segments
                 return await self._take_turns(episode, conversation, session, generate, place)
@@ -162,7 +169,8 @@ class Runner:
     def _begin(
         self, episode: Episode, opening: _Opening, own: str | list[Message] | None
     ) -> Conversation | None:
-        codec, content, tokens = self._codec, opening.content, opening.tokens
+        codec = self._codec
+        content, tokens = opening.content, opening.tokens
         episode.messages = list(as_messages(content if own is None else own))
         if is_too_long(codec, episode.messages) and (own is not None or tokens is None):
             return None
@@ -195,21 +203,37 @@ class Runner:
             response = conversation.add_answer(answer)
             episode.response = response.text
             episode.messages.append({"role": "assistant", "content": response.text})
-            step = await session.step(response, turn, turn == self._max_turns)
-            episode.messages += as_messages(step.observation)
-            if step.done or turn == self._max_turns:
-                episode.ended = "done" if step.done else "max_turns"
-                return response
+            feedback = await session.step(response, turn, turn == self._max_turns)
+            observation = as_messages(feedback.observation)
+            ending: Ending | None = "done" if feedback.done else "max_turns"
+            is_seen = False
             try:
-                ending = conversation.add_observation(step.observation)
+                if not feedback.done and turn < self._max_turns:
+                    ending = conversation.add_observation(feedback.observation)
+                    is_seen = ending is None
             except InputError as error:
                 raise CallError(f"{where}: the observation: {error}") from None
+            finally:
+                episode.messages += observation if is_seen else _cut_short(observation)
             if ending is not None:
                 episode.ended = ending
                 return response
 
 
+def _cut_short(unseen: Sequence[Message]) -> list[Message]:
+    """Enough to read of messages that the model never saw, which no context has bounded."""
+    kept = unseen[:_UNSEEN_MESSAGES]
+    most = _UNSEEN_CHARACTERS // max(1, len(kept))
+
+    def cut(text: str) -> str:
+        gap = f"[... {len(text) - most:,} characters left out ...]"
+        return text if len(text) <= most else text[: most // 2] + gap + text[-most // 2 :]
+
+    return [{**message, "content": cut(message["content"])} for message in kept]
+
+
 def _seed_of(*path: int) -> int:
+    """A seed that depends on a place in the run, and not on the order in which work is done."""
     return int.from_bytes(hashlib.sha256(repr(tuple(map(int, path))).encode()).digest()[:7])
 
 
@@ -227,7 +251,8 @@ def _check_answer(answer: Any, context: int, where: str) -> None:
             f"{where}: the sampler gave its token {at + 1} the log-probability "
             f"{shown(log_probs[at])}, which is not finite"
         )
-    routed, rows = getattr(answer, "routed_experts", None), context + len(answer.tokens) - 1
+    routed = getattr(answer, "routed_experts", None)
+    rows = context + len(answer.tokens) - 1
     if routed is not None and len(routed) != rows:
         raise InputError(
             f"{where}: the sampler gave {len(routed)} rows of routed_experts, but the context and "

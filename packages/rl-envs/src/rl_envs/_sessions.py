@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rl_envs._calls import Calls, Site
+from rl_envs._calls import Caller, CallSite
 from rl_envs._chat.conversation import Response
 from rl_envs._episode import Episode
 from rl_envs._errors import CallError, InputError, shown
@@ -22,7 +22,9 @@ Observation = str | list[Message]
 
 
 @dataclass(frozen=True)
-class Step:
+class Feedback:
+    """What follows one turn of the model."""
+
     observation: Observation
     done: bool
 
@@ -34,8 +36,8 @@ class Session:
         """An opening to replace the prompt."""
         return None
 
-    async def step(self, response: Response, turn: int, is_last: bool) -> Step:
-        return Step([], True)
+    async def step(self, response: Response, turn: int, is_last: bool) -> Feedback:
+        return Feedback([], True)
 
     async def close(self) -> None:
         pass
@@ -52,38 +54,57 @@ class Session:
 
 
 class ToolSession(Session):
-    def __init__(self, episode: Episode, tools: Toolbox, form: ToolFormat, calls: Calls) -> None:
-        self._episode, self._tools, self._format, self._calls = episode, tools, form, calls
+    """Runs the calls in each response. A response without one ends the episode."""
 
-    async def step(self, response: Response, turn: int, is_last: bool) -> Step:
-        found, replies = self._format.parse(response), []
+    def __init__(self, episode: Episode, tools: Toolbox, form: ToolFormat, caller: Caller) -> None:
+        self._episode = episode
+        self._tools = tools
+        self._format = form
+        self._caller = caller
+
+    async def step(self, response: Response, turn: int, is_last: bool) -> Feedback:
+        found = self._format.parse(response)
+        replies = []
         for call in () if is_last else found:  # In order, since one may depend on the one before.
+            reply = {"role": "tool"}
             if isinstance(call, str):
-                name, text, failed = {}, f"Error: the tool call is malformed: {call}", True
+                text, failed = f"Error: the tool call is malformed: {call}", True
             else:
-                site = Site(f"{self._episode.prompt.source}: turn {turn}: the tool {call.name!r}")
-                bound, name = self._tools.bound(call.name, call.arguments), {"name": call.name}
-                text, failed = await self._calls.beside(bound, site, self._calls.shared_threads)
+                reply["name"] = call.name
+                site = CallSite(
+                    f"{self._episode.prompt.source}: turn {turn}: the tool {call.name!r}"
+                )
+                bound = self._tools.bound(call.name, call.arguments)
+                text, failed = await self._caller.in_thread(
+                    bound, site, self._caller.shared_threads
+                )
             self._episode.tool_calls += 1
             self._episode.tool_errors += failed
-            replies.append({"role": "tool", **name, "content": text})
-        return Step(self._format.as_observation(_encodable(replies)), not found)
+            if self._format.needs_ids:  # Mistral's templates take only nine letters and digits.
+                own = getattr(call, "id", "")
+                is_valid = len(own) == 9 and own.isalnum()
+                reply["tool_call_id"] = own if is_valid else f"call{self._episode.tool_calls:05}"
+            replies.append(reply | {"content": text})
+        return Feedback(_encodable(replies), not found)
 
 
 class EnvSession(Session):
     """A plain environment is made, stepped and closed on one thread; an async one on the loop."""
 
     def __init__(
-        self, episode: Episode, make: Callable[[], Any], is_async: bool, calls: Calls
+        self, episode: Episode, make: Callable[[], Any], is_async: bool, caller: Caller
     ) -> None:
-        self._episode, self._make, self._is_async, self._calls = episode, make, is_async, calls
+        self._episode = episode
+        self._make = make
+        self._is_async = is_async
+        self._caller = caller
         self._thread = Threads()
         self._env: Any = None
         self._is_closed = False
 
-    def _site(self, method: str, turn: int | None = None, detail: str = "") -> Site:
+    def _site(self, method: str, turn: int | None = None, detail: str = "") -> CallSite:
         when = "" if turn is None else f"turn {turn}: "
-        return Site(f"{self._episode.prompt.source}: {when}the environment's {method}", detail)
+        return CallSite(f"{self._episode.prompt.source}: {when}the environment's {method}", detail)
 
     def _construct(self) -> None:
         self._env = self._make()
@@ -92,43 +113,44 @@ class EnvSession(Session):
 
     async def open(self) -> Observation | None:
         if self._is_async:
-            self._calls.here(self._construct, self._site("constructor"))
+            self._caller.watched(self._construct, self._site("constructor"))
         else:
-            await self._calls.beside(self._construct, self._site("constructor"), self._thread)
+            await self._caller.in_thread(self._construct, self._site("constructor"), self._thread)
         self._episode.rewards[ENV_REWARD] = 0.0
         if not callable(getattr(self._env, "step", None)):
             raise self._site("constructor").fault(f"gave {shown(self._env)}, which has no step")
         if not hasattr(self._env, "reset"):
             return None
         site = self._site("reset")
-        opening = await self._calls.beside(self._env.reset, site, self._thread)
+        opening = await self._caller.in_thread(self._env.reset, site, self._thread)
         return None if opening is None else _observation(opening, site)
 
-    async def step(self, response: Response, turn: int, is_last: bool) -> Step:
+    async def step(self, response: Response, turn: int, is_last: bool) -> Feedback:
         site = self._site("step", turn, f", for the response {shown(response.text)}")
         bound = functools.partial(self._env.step, response.text)
-        result = await self._calls.beside(bound, site, self._thread)
+        result = await self._caller.in_thread(bound, site, self._thread)
         if not isinstance(result, tuple | list) or len(result) != 3:
             raise site.fault(f"returned {shown(result)}, not (observation, reward, done)")
         observation, reward, done = result
         done = done.tolist() if hasattr(done, "tolist") else done
         if not isinstance(done, int) or done not in (0, 1):
             raise site.fault(f"returned {shown(done)} for done, not True or False")
-        total, reward = self._episode.rewards[ENV_REWARD], as_verdict(reward, site)
+        reward = as_verdict(reward, site)
+        total = self._episode.rewards[ENV_REWARD]
         self._episode.rewards[ENV_REWARD] = (
             None if total is None or reward is None else total + reward
         )
         if done and (
             observation is None or (isinstance(observation, str | list) and not observation)
         ):
-            return Step([], True)
-        return Step(_observation(observation, site), bool(done))
+            return Feedback([], True)
+        return Feedback(_observation(observation, site), bool(done))
 
     async def close(self) -> None:
         self._is_closed = True
         try:
             if hasattr(self._env, "close"):
-                await self._calls.beside(self._env.close, self._site("close"), self._thread)
+                await self._caller.in_thread(self._env.close, self._site("close"), self._thread)
         finally:
             self._thread.stop()
 
@@ -137,7 +159,7 @@ def is_async_env(env: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(getattr(getattr(env, "func", env), "step", None))
 
 
-def _observation(value: object, site: Site) -> Observation:
+def _observation(value: object, site: CallSite) -> Observation:
     if isinstance(value, str):
         return _encodable(value)
     if not isinstance(value, list) or not value:

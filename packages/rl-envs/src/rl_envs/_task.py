@@ -6,18 +6,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl_envs._calls import Calls, outside_any_loop
+from rl_envs._calls import Caller, outside_any_loop
 from rl_envs._chat.conversation import Response
 from rl_envs._chat.reasoning import final_part
 from rl_envs._episode import Episode
+from rl_envs._loaded_task import LoadedTask, Spec
 from rl_envs._prompts.file import to_check
 from rl_envs._prompts.messages import as_messages
 from rl_envs._prompts.prompt import Prompt
 from rl_envs._rewards.base import Attempt
-from rl_envs._rules import Rules, Spec
 from rl_envs._user_code import Loader
 
-TIMEOUT, CONCURRENCY = 600.0, 1024
+TIMEOUT = 600.0
+CONCURRENCY = 1024
 
 
 class Task:
@@ -44,32 +45,33 @@ class Task:
         tools: str | Sequence[Callable[..., Any]] | None = None,
         base: str | os.PathLike[str] = ".",
     ) -> None:
-        self._rules = Rules(reward, reward_weights, pattern, env, tools, Loader(Path(base)))
+        self._loaded = LoadedTask(reward, reward_weights, pattern, env, tools, Loader(Path(base)))
 
     def check(self, *files: Sequence[Prompt]) -> None:
         """Raise `InputError` for the first prompt that lacks what a reward or the env needs."""
         prompts = [prompt for file in files for prompt in to_check(file)]
-        for reward in self._rules.rewards:
+        for reward in self._loaded.rewards:
             reward.check(prompts)
         for prompt in prompts:
-            self._rules.check_for_env(prompt)
+            self._loaded.check_for_env(prompt)
 
     def score(self, prompt: Prompt, responses: Sequence[str]) -> list[float | None]:
         """The rewards of these texts as a group of answers, to try a reward without a model."""
-        self._rules.check_one(prompt)
-        episodes, attempts = [Episode(prompt) for _ in responses], []
+        self._loaded.check_one(prompt)
+        episodes = [Episode(prompt) for _ in responses]
+        attempts = []
         for text in responses:
             messages = [*as_messages(prompt.content), {"role": "assistant", "content": text}]
             final = final_part(text)
             attempts.append(Attempt(Response(text, final, final), messages, 1))
-        calls = Calls(TIMEOUT, CONCURRENCY, None)
+        caller = Caller(TIMEOUT, CONCURRENCY, None)
         with outside_any_loop():
             asyncio.run(
-                self._rules.score(list(zip(episodes, attempts, strict=True)), calls, skips=False)
+                self._loaded.score(list(zip(episodes, attempts, strict=True)), caller, skips=False)
             )
         return [episode.reward for episode in episodes]
 
 
-def rules_of(task: Task) -> Rules:
+def loaded(task: Task) -> LoadedTask:
     """For the runner. An attribute would be public."""
-    return task._rules
+    return task._loaded

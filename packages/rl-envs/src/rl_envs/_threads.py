@@ -1,4 +1,9 @@
-"""Threads for plain functions. Unlike an executor's, one that hangs lets the process end."""
+"""Threads on which async code calls plain functions.
+
+No library has both things that are needed here. `concurrent.futures`, and so `asyncio.to_thread`,
+joins its threads at exit, so a tool that hangs would keep the process alive. AnyIO picks any idle
+worker, but an environment that holds a SQLite connection or a browser must stay on one thread.
+"""
 
 import asyncio
 import queue

@@ -3,7 +3,7 @@
 import copy
 import functools
 import hashlib
-import importlib
+import importlib.util
 import inspect
 import re
 import sys
@@ -18,6 +18,8 @@ from rl_envs._prompts.prompt import Prompt
 
 _LABEL_NAMES = ("label", "ground_truth", "answer", "solution")
 
+_loaded: dict[Path, tuple[bytes, types.ModuleType]] = {}
+
 
 def is_module(spec: str) -> bool:
     """Whether this is `file.py` or `package.module`."""
@@ -31,11 +33,10 @@ def is_reference(spec: str) -> bool:
 
 
 class Loader:
-    """Runs each file once, so that a task's rewards, tools and environment share its state."""
+    """Finds the user's code by name, with files counted from `base`."""
 
     def __init__(self, base: Path) -> None:
         self._base = base
-        self._loaded: dict[Path, types.ModuleType] = {}
 
     def find(self, reference: str, role: str, kind: Any = Callable) -> Any:
         where, _, name = reference.rpartition(":")
@@ -51,11 +52,7 @@ class Loader:
     def module(self, spec: str, role: str) -> types.ModuleType:
         path = self._base / Path(spec).expanduser()
         try:
-            if not spec.endswith(".py"):
-                return importlib.import_module(spec)
-            if path.resolve() not in self._loaded:
-                self._loaded[path.resolve()] = _run_file(path, role)
-            return self._loaded[path.resolve()]
+            return _load_file(path, role) if spec.endswith(".py") else importlib.import_module(spec)
         except InputError:
             raise
         except (Exception, SystemExit) as error:
@@ -68,12 +65,20 @@ def load_named(reference: str, role: str, kind: Any = Callable) -> Any:
     return Loader(Path()).find(reference, role, kind)
 
 
-def _run_file(path: Path, role: str) -> types.ModuleType:
+def _load_file(path: Path, role: str) -> types.ModuleType:
+    """Run a file once in a process, and again only if it has been edited. It may load a model."""
     try:
         source = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot read the {role} file: {error.strerror}") from None
     path = path.resolve()
+    imported = sys.modules.get(path.stem)
+    is_imported = getattr(imported, "__file__", None) == str(path)
+    if imported is not None and is_imported and path not in _loaded:  # A neighbour was first.
+        _loaded[path] = source, imported
+    if path in _loaded and _loaded[path][0] == source:
+        return _loaded[path][1]
+
     # A name of its own, so that a file called math.py does not replace that module.
     module = types.ModuleType(f"_task_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
     module.__file__ = str(path)
@@ -81,7 +86,15 @@ def _run_file(path: Path, role: str) -> types.ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     exec(compile(source, path, "exec"), vars(module))
+    _loaded[path] = source, module
+    if is_imported or (imported is None and _import_finds(path)):
+        sys.modules[path.stem] = module  # So that a neighbour's import does not run it again.
     return module
+
+
+def _import_finds(path: Path) -> bool:
+    spec = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    return spec is not None and spec.origin == str(path)
 
 
 def defined_in(module: types.ModuleType) -> dict[str, Any]:
@@ -111,7 +124,7 @@ def no_label(prompt: Prompt) -> str:
     )
 
 
-class ByName:
+class KeywordFunction:
     """A function that is given the keywords that it names, or all if it takes `**kwargs`."""
 
     def __init__(self, function: Callable[..., Any], subject: str) -> None:

@@ -31,7 +31,8 @@ def run_within(seconds: float, function: Callable[[], T], complaint: str) -> T:
     if threading.current_thread() is not threading.main_thread():
         return function()
     _start_watching(os.getpid())
-    deadline, outer = time.monotonic() + seconds, _call
+    deadline = time.monotonic() + seconds
+    outer = _call
     try:
         _call = deadline, complaint
         # The watching thread cannot run while a regular expression holds the GIL. This timer can.
@@ -55,6 +56,7 @@ def in_user_code() -> bool:
 
 @functools.cache
 def _start_watching(process: int) -> None:
+    """Once in each process, since a forked one does not inherit the thread."""
     signal.signal(_SIGNAL, _interrupt)
     threading.Thread(target=_watch, name="rl-envs watchdog", daemon=True).start()
 
@@ -65,7 +67,8 @@ def _interrupt(*_: object) -> None:
 
 
 def _watch() -> None:
-    main, reported = threading.main_thread().ident or 0, None
+    main = threading.main_thread().ident or 0
+    reported = None
     while True:
         time.sleep(_POLL_SECONDS)
         call = _call

@@ -41,7 +41,8 @@ class OpenEnv:
     ) -> None:
         if not self.url:
             raise InputError("subclass OpenEnv, and set url to the server's address")
-        self._prompt, self._options = prompt, {"seed": group_seed, **(reset or {})}
+        self._prompt = prompt
+        self._options = {"seed": group_seed, **(reset or {})}
         self._socket: Any = None
 
     def action(self, response: str) -> dict[str, Any]:

@@ -65,7 +65,8 @@ class Score(BuiltInReward):
         return None
 
     def _score(self, prompt: Prompt, response: Response) -> float:
-        metadata, tagged = _metadata(prompt), _gym().utils.extract_answer(response.final)
+        metadata = _metadata(prompt)
+        tagged = _gym().utils.extract_answer(response.final)
         label = lookup(prompt.extra, "answer", prompt.label)
         entry = {"question": prompt.content, "answer": label, "metadata": metadata}
         answer = response.plain_final.strip() if tagged is None else tagged

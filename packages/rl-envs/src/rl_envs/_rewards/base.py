@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from rl_envs._calls import Calls, Site
+from rl_envs._calls import Caller, CallSite
 from rl_envs._chat.conversation import Response
 from rl_envs._errors import InputError, shown
 from rl_envs._prompts.messages import Message
@@ -33,14 +33,14 @@ class Reward(ABC):
         self.name = name
 
     async def verdicts(
-        self, prompt: Prompt, attempts: Sequence[Attempt], calls: Calls
+        self, prompt: Prompt, attempts: Sequence[Attempt], caller: Caller
     ) -> list[float | None]:
         others = f" and {len(attempts) - 1} more" if len(attempts) > 1 else ""
-        site = Site(
+        site = CallSite(
             f"{prompt.source}: the reward {self.name!r}",
             f", for the response {shown(attempts[0].response.text)}{others}",
         )
-        result = _plain(await calls.reward(self._bound(prompt, attempts), site))
+        result = _plain(await caller.reward(self._bound(prompt, attempts), site))
         is_list = self.sees_group and isinstance(result, list | tuple)
         scores = result if is_list else [result]
         if len(scores) != len(attempts):
@@ -74,7 +74,7 @@ class BuiltInReward(Reward):
     def _score(self, prompt: Prompt, response: Response) -> float: ...
 
 
-def as_verdict(score: Any, site: Site) -> float | None:
+def as_verdict(score: Any, site: CallSite) -> float | None:
     """A number that stays finite in float32, or `None` for no verdict."""
     score = _plain(score.get("score", score) if isinstance(score, Mapping) else score)
     if score is not None and not (isinstance(score, Real) and _fits(score)):

@@ -8,7 +8,7 @@ from rl_envs._errors import InputError, listed
 from rl_envs._files.columns import lookup
 from rl_envs._prompts.prompt import Prompt
 from rl_envs._rewards.base import Attempt, Reward
-from rl_envs._user_code import ByName, row_keywords
+from rl_envs._user_code import KeywordFunction, row_keywords
 
 _RESPONSE_NAMES = ("response", "solution_str", "completions", "completion_ids", "conversation")
 _NO_ATTEMPT = Attempt(Response("", "", ""), [], 1)
@@ -19,7 +19,7 @@ class FunctionReward(Reward):
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         super().__init__(name)
-        self._function = ByName(function, f"the reward {name!r}")
+        self._function = KeywordFunction(function, f"the reward {name!r}")
         names = self._function.names
         self.sees_group = not {"completions", "prompts", "completion_ids"}.isdisjoint(names)
         if not self._function.takes_all and not set(names) & set(_RESPONSE_NAMES):
@@ -29,9 +29,10 @@ class FunctionReward(Reward):
             )
 
     def _offered(self, prompt: Prompt, attempt: Attempt) -> dict[str, Any]:
-        offered, text = row_keywords(prompt), attempt.response.text
+        offered = row_keywords(prompt)
+        text = attempt.response.text
         if "conversation" in self._function.names:
-            offered.setdefault("conversation", list(attempt.messages))
+            offered["conversation"] = list(attempt.messages)
         if "solution_str" in self._function.names:
             info = offered.setdefault("extra_info", {})
             if isinstance(info, Mapping):  # verl counts the prompt, each response and each reply.
@@ -48,6 +49,12 @@ class FunctionReward(Reward):
         }  # fmt: skip
 
     def _unmet_need(self, prompt: Prompt) -> str | None:
+        # TRL would pass the column, and we would pass the episode.
+        wants_column = self.sees_group and "conversation" in self._function.names
+        if wants_column and "conversation" in row_keywords(prompt):
+            return (
+                "'conversation', which could be this row's column or the episode; rename the column"
+            )
         return self._function.unmet_need(prompt, self._offered(prompt, _NO_ATTEMPT))
 
     def _bound(self, prompt: Prompt, attempts: Sequence[Attempt]) -> Callable[[], Any]:

@@ -1,17 +1,17 @@
 """The rewards that compare text: an exact match, and a regular expression."""
 
-import logging
 import re
 from collections.abc import Sequence
 from decimal import Decimal
 
 from rl_envs._chat.conversation import Response
+from rl_envs._chat.reasoning import final_part
 from rl_envs._errors import InputError, listed, shown
 from rl_envs._prompts.prompt import Prompt
 from rl_envs._rewards.base import BuiltInReward
 from rl_envs._user_code import no_label
 
-_log = logging.getLogger(__name__)
+_NUMBER = re.compile(r"(?:(?<![\w)])[-\u2212])?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
 def _equals(answer: str, label: str | float) -> bool:
@@ -40,6 +40,8 @@ def unusable(label: object, prompt: Prompt) -> str | None:
 
 
 class ExactReward(BuiltInReward):
+    """Whether the whole response is the label."""
+
     def _unmet_need(self, prompt: Prompt) -> str | None:
         return unusable(prompt.label, prompt)
 
@@ -48,6 +50,8 @@ class ExactReward(BuiltInReward):
 
 
 class RegexReward(ExactReward):
+    """Whether what a pattern extracts is the label, or without labels whether it matches."""
+
     def __init__(self, pattern: str | None) -> None:
         super().__init__("regex")
         if not pattern:
@@ -66,21 +70,38 @@ class RegexReward(ExactReward):
                 f"{unlabelled[0].source}: this prompt has no label but others do; "
                 "the reward 'regex' needs a label on every prompt or on none"
             )
-        if unlabelled:
-            _log.warning(
-                "No prompt has a label, so the reward 'regex' scores any match as 1. "
-                "If one of the columns (%s) has the answers, name it with label_key.",
-                listed(unlabelled[0].extra),
-            )
+        for prompt in unlabelled[:1]:
+            if columns := [name for name, value in prompt.extra.items() if self._may_label(value)]:
+                raise InputError(
+                    f"{prompt.source}: no prompt has a label, so the reward 'regex' would score "
+                    f"any match as 1. If one of the columns {listed(columns)} has the answers, "
+                    "name it with label_key. To score the format alone, write the pattern's "
+                    "groups as (?:...), or use a function of your own"
+                )
+
+    def _may_label(self, value: object) -> bool:
+        """Whether a column under an unusual name may hold what the pattern is meant to extract."""
+        is_scalar = isinstance(value, str | int | float | Decimal)
+        return is_scalar and bool(self._pattern.groups or self._pattern.fullmatch(str(value)))
 
     def _unmet_need(self, prompt: Prompt) -> str | None:
         return None if prompt.label is None else super()._unmet_need(prompt)
 
     def _score(self, prompt: Prompt, response: Response) -> bool:
-        matches = list(self._pattern.finditer(response.text))
+        text = response.text
+        matches = list(self._pattern.finditer(text))
         if prompt.label is None or not matches:
             return bool(matches)
         # A pattern such as `\d*` also matches nothing at the very end.
         last = next((match for match in reversed(matches) if match[0]), matches[-1])
-        groups = [group for group in last.groups() if group is not None]
-        return _equals(groups[-1] if groups else last[0], prompt.label)
+        group = max(at for at in range(self._pattern.groups + 1) if last[at] is not None)
+        start, end = last.span(group)
+        if not response.final or end <= len(text) - len(final_part(text)):
+            return False  # What is said while reasoning is no answer.
+        if _NUMBER.fullmatch(last[group]):
+            # `\d+` finds a 5 in -5, in 2.5 and in 5,000. The answer is then that whole number.
+            whole = next((one for one in _NUMBER.finditer(text) if one.end() >= end), last)
+            if whole.start() < start or whole.end() > end:
+                plain = re.sub(r",|\.0+$", "", whole[0]).replace("\u2212", "-")
+                return _equals(plain, prompt.label)
+        return _equals(last[group], prompt.label)

@@ -1,154 +1,117 @@
-"""Find the tool calls in a response, in the model's own format. They are only ever read as data."""
+"""Find the tool calls in a response, in the model's own format.
 
-import json
-import logging
+A call is read from its opening tag by its own syntax, and never by a search for its closing tag.
+So an argument may hold any tag, those of reasoning too.
+"""
+
 import re
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from rl_envs._chat.chat import Codec
 from rl_envs._chat.conversation import Response
-from rl_envs._chat.template import Template
-from rl_envs._errors import InputError, shown
-from rl_envs._prompts.messages import Message, as_messages
+from rl_envs._chat.reasoning import REASONING_TAG
+from rl_envs._errors import InputError
+from rl_envs._tools.syntax import Found, Malformed, ToolCall, from_json, read_calls
 
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?(?:</parameter>|\Z)", re.DOTALL)
-_PYTHON_TAG = "<|python_tag|>"
-_DECODER = json.JSONDecoder(strict=False)  # Models put real line breaks in code.
-_INSTRUCTIONS = (
-    "You can call these tools:\n{}\n\nTo call one, write\n"
-    '<tool_call>{{"name": "NAME", "arguments": {{"PARAMETER": VALUE}}}}</tool_call>'
+# What opens a family's calls, and what closes them if anything does.
+_TAGS = {
+    "<tool_call>": "</tool_call>",  # Qwen, Hermes, SmolLM3, GLM, and our own instructions
+    "<|python_tag|>": "",  # Llama 3
+    "[TOOL_CALLS]": "",  # Mistral
+    "<|tool_call|>": "",  # Granite 3
+    "<function_calls>": "</function_calls>",  # OLMo 3
+    "<|tool_call_start|>": "<|tool_call_end|>",  # LFM2
+}
+_STRAY_TAG = re.compile("</parameter>|</arg_value>")
+_UNTAGGED = re.compile(
+    r"""\s*(?:\[\s*([\w.]+)\(|\[?\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([^"]*)"|\[?\s*\{)"""
 )
-
-_log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Call:
-    name: str
-    arguments: dict[str, Any]
-
-
-Found = list[Call | str]
-"""Each call, or what is wrong with it."""
 
 
 class ToolFormat:
-    """How a model is told of tools, and how it calls them."""
+    """Reads the calls of one model. Its chat template tells which tags it knows."""
 
     def __init__(self, codec: Codec, schemas: list[dict[str, Any]]) -> None:
-        self._tokenizer, self._schemas, self._instructions = codec.tokenizer, schemas, None
         if (template := codec.template({"tools": schemas})) is None:
             raise codec.needs_template("tools")
-        self.parse: Callable[[Response], Found] = self._tagged
-        if template.render(as_messages("?")) == template.shortest:
-            self._instructions = _INSTRUCTIONS.format(
-                "\n".join(json.dumps(one["function"], ensure_ascii=False) for one in schemas)
+        self._tokenizer = codec.tokenizer
+        self._schemas = schemas
+        functions = (schema["function"] for schema in schemas)
+        self._parameters = {one["name"]: one["parameters"]["properties"] for one in functions}
+
+        source = template.source if template.lists_tools else "<tool_call>"
+        is_llama = "ipython" in source and "header_" in source
+        tags = {tag for tag in _TAGS if tag in source} | ({"<|python_tag|>"} if is_llama else set())
+        self._is_known = bool(tags)
+        if not tags and not getattr(self._tokenizer, "response_template", None):
+            raise InputError(
+                "this model's format for tool calls is unknown: its chat template has none of "
+                f"{', '.join(_TAGS)}, and its tokenizer has no response_template. "
+                "Parse the calls in an env instead"
             )
-        elif "<|start_header_id|>" in template.source and "ipython" in template.source:
-            self.parse = _bare_json
-        elif "<tool_call>" not in template.source or "<arg_key>" in template.source:
-            if not getattr(self._tokenizer, "response_template", None):
-                raise InputError(
-                    "this model's format for tool calls is unknown: it is not Qwen's or Llama 3's, "
-                    "and its tokenizer has no response_template. Parse them in an env instead"
-                )
-            self.parse = self._by_tokenizer
-        self._has_tool_role = _shows_tool_messages(template)
+        self.needs_ids = "[TOOL_RESULTS]" in source
+        # Llama opens a call with no tag, and the other models without a closing one often do.
+        self._may_lack_tag = any(not _TAGS[tag] for tag in tags)
+        openers = "|".join(map(re.escape, sorted({*tags, "<tool_call>"})))
+        self._next_tag = re.compile(f"(?P<call>{openers}|(?=<function=))|{REASONING_TAG.pattern}")
 
-    def as_observation(self, replies: list[Message]) -> str | list[Message]:
-        """The replies, as a user's message if the template knows no other kind."""
-        if self._has_tool_role or not replies:
-            return replies
-        return "\n".join(f"<tool_response>{one['content']}</tool_response>" for one in replies)
-
-    def warn(self) -> None:
-        if self._instructions is not None:
-            _log.warning(
-                "The chat template has no place for tools, so a system message describes them, "
-                "and asks for calls in <tool_call> tags."
-            )
-
-    def introduced(self, content: str | list[Message]) -> str | list[Message]:
-        """The opening, with the tools described if the template will not do that."""
-        if self._instructions is None:
-            return content
-        first, *others = as_messages(content)
-        if first["role"] == "system":
-            return [{**first, "content": f"{first['content']}\n\n{self._instructions}"}, *others]
-        return [{"role": "system", "content": self._instructions}, first, *others]
-
-    def _tagged(self, response: Response) -> Found:
-        """Qwen's and Hermes': JSON in tags. Qwen3-Coder's: more tags in those tags."""
-        found: Found = []
-        for body in _TAGGED.findall(response.final):
-            if function := _FUNCTION.fullmatch(body):
-                found.append(self._from_tags(*function.groups()))
+    def parse(self, response: Response) -> Found:
+        if not self._is_known:
+            return self._by_tokenizer(response)
+        text, is_reasoning = response.whole, response.starts_inside
+        found, at = ([], 0) if is_reasoning else self._untagged(text, 0)
+        while tag := self._next_tag.search(text, at):
+            if tag["call"] is None:  # All that came before a tag of reasoning was reasoning.
+                is_reasoning = bool(tag["open"])
+                found, at = ([], tag.end()) if is_reasoning else self._untagged(text, tag.end())
+            elif is_reasoning:
+                at = tag.start() + 1
             else:
-                found += _json_calls(body.strip()) or ["the call is empty"]
+                calls, at = self._tagged(text, tag)
+                found += calls
         return found
 
-    def _from_tags(self, name: str, body: str) -> Call:
-        arguments = dict(_PARAMETER.findall(body))
-        for schema in self._schemas:
-            if schema["function"]["name"] == name:
-                for key, kind in schema["function"]["parameters"]["properties"].items():
-                    if key in arguments and kind.get("type") != "string":
-                        with suppress(ValueError, RecursionError):
-                            arguments[key] = json.loads(arguments[key])
-        return Call(name, arguments)
+    def _tagged(self, text: str, tag: re.Match[str]) -> tuple[Found, int]:
+        """The calls that a tag opens, and where to go on reading."""
+        closer = _TAGS.get(tag["call"], "</function>")
+        try:
+            calls, end = read_calls(text, tag.end(), self._parameters)
+            rest = text[end : self._next_call(text, end)]
+            if _STRAY_TAG.search(rest):  # A value held the call's closing tags, and went on.
+                raise Malformed("a value may not hold the tag that closes it")
+            if tag["call"] and closer and rest.partition(closer)[0].strip() and closer in rest:
+                raise Malformed("there is text between the call and its closing tag")
+            return calls, end
+        except Malformed as fault:
+            # Step over this call, so that the tags inside it are not read as further ones.
+            inner = re.compile(r"\s*<function=|").match(text, tag.end())
+            start = inner.end() if inner else tag.end()
+            following = self._next_call(text, start)
+            end = text.find(closer, start, following) if closer else -1
+            return [str(fault)], following if end < 0 else end
+
+    def _next_call(self, text: str, start: int) -> int:
+        tags = self._next_tag.finditer(text, start)
+        return next((tag.start() for tag in tags if tag["call"] is not None), len(text))
+
+    def _untagged(self, text: str, start: int) -> tuple[Found, int]:
+        """Calls that a response begins with. JSON, or a list, may just as well be an answer."""
+        if not (self._may_lack_tag and (opening := _UNTAGGED.match(text, start))):
+            return [], start
+        names_a_tool = (opening[1] or opening[2]) in self._parameters
+        try:
+            calls, end = read_calls(text, start, self._parameters)
+        except Malformed as fault:
+            return [str(fault)] if names_a_tool else [], start
+        first = calls[0]
+        is_call = isinstance(first, ToolCall) and (
+            first.arguments or first.name in self._parameters
+        )
+        return (calls, end) if is_call or names_a_tool else ([], start)
 
     def _by_tokenizer(self, response: Response) -> Found:
         try:
             message = self._tokenizer.parse_response(response.final, prefix="", tools=self._schemas)
         except Exception as error:  # Its parsers raise several types on a malformed call.
             return [str(error)]
-        return [_call(call) for call in message.get("tool_calls") or ()]
-
-
-def _shows_tool_messages(template: Template) -> bool:
-    turn = [
-        {"role": "assistant", "content": "?"},
-        {"role": "tool", "name": "f", "content": "Seen."},
-    ]
-    try:
-        return "Seen." in template.render([*as_messages("?"), *turn])
-    except InputError:
-        return False
-
-
-def _bare_json(response: Response) -> Found:
-    """Llama 3's: the whole response is JSON. JSON without a name is an answer."""
-    _, tag, text = response.final.rpartition(_PYTHON_TAG)
-    is_call = tag or (text.lstrip().startswith("{") and re.search('"(parameters|arguments)"', text))
-    return (_json_calls(text.strip()) or ["the call is empty"]) if is_call else []
-
-
-def _json_calls(text: str) -> Found:
-    found: Found = []
-    while text := text.lstrip("; \t\n"):
-        try:
-            value, end = _DECODER.raw_decode(text)
-        except (ValueError, RecursionError) as error:
-            return [*found, f"it is not valid JSON ({getattr(error, 'msg', 'too large')})"]
-        found.append(_call(value))
-        text = text[end:]
-    return found
-
-
-def _call(value: Any) -> Call | str:
-    if isinstance(value, dict) and isinstance(value.get("function"), dict):
-        value = value["function"]
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        return 'it must be a JSON object with a "name"'
-    arguments = value.get("arguments", value.get("parameters")) or {}
-    if isinstance(arguments, str):  # As OpenAI's API has them.
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
-    if not isinstance(arguments, dict):
-        return f"its arguments must be a JSON object, not {shown(arguments)}"
-    return Call(value["name"], arguments)
+        return [from_json(call) for call in message.get("tool_calls") or ()]

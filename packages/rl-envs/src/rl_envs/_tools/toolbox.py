@@ -1,9 +1,11 @@
 """Tools' schemas, and calls of them by name."""
 
+import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import re
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from rl_envs._errors import InputError, listed, shown, suggestion
@@ -14,6 +16,8 @@ Reply = tuple[str, bool]
 
 
 class Toolbox:
+    """The functions that the model may call, and their schemas for its chat template."""
+
     def __init__(self, tools: str | Sequence[Callable[..., Any]], loader: Loader) -> None:
         from pydantic import ConfigDict, validate_call
 
@@ -22,7 +26,8 @@ class Toolbox:
         checked = validate_call(
             config=ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
         )
-        self.schemas, self._functions = [], {}
+        self.schemas = []
+        self._functions = {}
         for name, function in functions.items():
             try:
                 self.schemas.append(_schema(name, function))
@@ -37,6 +42,11 @@ class Toolbox:
         if (function := self._functions.get(name)) is None:
             known = f"{suggestion(name, self._functions)}; the tools are {listed(self._functions)}"
             return lambda: (f"Error: there is no tool {name!r}{known}", True)
+        # With `n: int = None`, a null means the default, although the hint does not allow one.
+        unset = [
+            p.name for p in inspect.signature(function).parameters.values() if p.default is None
+        ]
+        arguments = {k: v for k, v in arguments.items() if v is not None or k not in unset}
 
         async def awaited(result: Awaitable[Any] | None = None) -> Reply:
             try:
@@ -108,10 +118,26 @@ def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _reply(result: Any) -> Reply:
-    text = (
-        result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-    )
-    return text, False
+    return result if isinstance(result, str) else _as_json(result), False
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=_repeatable)
+
+
+def _repeatable(value: Any) -> Any:
+    """A value that JSON lacks, in a form with no hash order or address, which vary by process."""
+    if isinstance(value, Set):
+        return sorted(
+            value, key=lambda x: (0, x) if isinstance(x, int | float) else (1, _as_json(x))
+        )
+    if isinstance(value, Iterator):
+        return list(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    return re.sub(r" at 0x[0-9a-f]+(?=>)", "", str(value))
 
 
 def _complaint(error: BaseException) -> Reply:

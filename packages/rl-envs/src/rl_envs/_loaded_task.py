@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rl_envs._calls import Calls, all_of
+from rl_envs._calls import Caller, all_of
 from rl_envs._episode import Episode
 from rl_envs._errors import CallError, CallTimeout, InputError, shown
 from rl_envs._prompts.prompt import Prompt
@@ -13,12 +13,14 @@ from rl_envs._rewards import load_reward
 from rl_envs._rewards.base import Attempt, Reward
 from rl_envs._sessions import ENV_REWARD
 from rl_envs._tools.toolbox import Toolbox
-from rl_envs._user_code import ByName, Loader, is_reference, row_keywords
+from rl_envs._user_code import KeywordFunction, Loader, is_reference, row_keywords
 
 Spec = str | Callable[..., Any]
 
 
-class Rules:
+class LoadedTask:
+    """What a `Task` holds once its settings are checked and its files have run."""
+
     def __init__(
         self,
         reward: Spec | Sequence[Spec] | None,
@@ -38,6 +40,8 @@ class Rules:
             raise InputError("there is no reward, and no env to give one")
         if len(weights) != len(specs):
             raise InputError(f"there are {len(specs)} rewards, but {len(weights)} reward_weights")
+        if not all(map(math.isfinite, weights)):
+            raise InputError(f"reward_weights must be finite, not {shown(weights)}")
         if pattern is not None and "regex" not in specs:
             raise InputError(f"a pattern is only for the reward 'regex', not for {shown(reward)}")
 
@@ -49,7 +53,7 @@ class Rules:
             self._weights[one.name] = weight
         self.tools = None if tools is None else Toolbox(tools, loader)
         self.env = None if env is None else _find_env(env, loader)
-        self.make_env = None if self.env is None else ByName(self.env, "the environment")
+        self.make_env = None if self.env is None else KeywordFunction(self.env, "the environment")
 
     def check_one(self, prompt: Prompt) -> None:
         for reward in self.rewards:
@@ -66,13 +70,13 @@ class Rules:
         return {"seed": seed, "group_seed": group_seed} | row_keywords(prompt)
 
     async def score(
-        self, group: Sequence[tuple[Episode, Attempt]], calls: Calls, *, skips: bool
+        self, group: Sequence[tuple[Episode, Attempt]], caller: Caller, *, skips: bool
     ) -> None:
         """Fill in the rewards of one prompt's episodes."""
 
         async def judge(reward: Reward, part: Sequence[tuple[Episode, Attempt]]) -> Any:
             try:
-                return await reward.verdicts(part[0][0].prompt, [one for _, one in part], calls)
+                return await reward.verdicts(part[0][0].prompt, [one for _, one in part], caller)
             except CallError as error:
                 if not skips:
                     raise
@@ -90,11 +94,16 @@ class Rules:
                 episode.rewards[reward.name] = None if failed else found[index]
                 if failed:
                     record_fault(episode, found)
+        # In TRL's form, None says that a reward is not for this row, and the others still count.
+        optional = {reward.name for reward in self.rewards if reward.sees_group}
         for episode, _ in group:
-            if None not in episode.rewards.values():
-                episode.reward = math.fsum(
-                    self._weights[name] * (value or 0) for name, value in episode.rewards.items()
-                )
+            given = {name: value for name, value in episode.rewards.items() if value is not None}
+            if (
+                given
+                and episode.error is None
+                and episode.rewards.keys() - given.keys() <= optional
+            ):
+                episode.reward = math.fsum(self._weights[name] * given[name] for name in given)
 
 
 def record_fault(episode: Episode, error: CallError) -> None:
