@@ -169,7 +169,12 @@ class _Parser:
         while self._starts_factor() and not (until_function and _FUNCTION.fullmatch(self._next)):
             is_mixed = self._next == r"\frac" and _scalar(value).form == "integer"
             other = _scalar(self._power())
-            if is_mixed and other.form == "fraction" and 0 < other.values[0] < 1:
+            if (
+                is_mixed
+                and not _scalar(value).suffix
+                and other.form == "fraction"
+                and 0 < other.values[0] < 1
+            ):
                 value = replace(self._apply(operator.add, value, other), form="fraction")
             else:
                 value = self._apply(operator.mul, value, other)
@@ -184,21 +189,16 @@ class _Parser:
         return is_opener or token[:1].isalpha() or (token[:1] == "\\" and not is_closer)
 
     def _power(self) -> Value:
-        self._depth += 1
-        if self._depth > _DEEPEST:
-            raise Unreadable
-        value = self._atom()
+        value = self._argument()
         while sign := self._take("!", "^", "%", "°"):
             if sign == "!":
                 value = self._apply(_factorial, value)
             elif sign == "^":
                 is_tower = self._tokens[self._at + 1 : self._at + 2] == ["^"]
-                value = self._apply(
-                    _raised, value, self._signed(self._power if is_tower else self._atom)
-                )
+                exponent = self._nested(self._power) if is_tower else self._signed(self._argument)
+                value = self._apply(_raised, value, exponent)
             else:
                 value = replace(_scalar(value), suffix=sign)
-        self._depth -= 1
         return value
 
     def _atom(self) -> Value:
@@ -234,10 +234,14 @@ class _Parser:
         return self._function(token)
 
     def _argument(self) -> Value:
+        return self._nested(self._atom)
+
+    def _nested(self, read: Callable[[], Value]) -> Value:
+        # Python's own limit on recursion would depend on how deep the caller already is.
         self._depth += 1
         if self._depth > _DEEPEST:
             raise Unreadable
-        value = self._atom()
+        value = read()
         self._depth -= 1
         return value
 
@@ -267,7 +271,9 @@ class _Parser:
         return value if power is None else self._apply(_raised, value, power)
 
     def _over(self, top: Value, bottom: Value) -> Scalar:
-        is_fraction = _scalar(top).form == _scalar(bottom).form == "integer"
+        is_fraction = all(
+            one.form == "integer" and not one.suffix for one in map(_scalar, (top, bottom))
+        )
         value = self._apply(operator.truediv, top, bottom)
         return replace(value, form="fraction") if is_fraction else value
 

@@ -27,7 +27,9 @@ _WORD = re.compile(
     r"(?:['’][a-z]+)?(?![\w^+*/=])|[\u3000-\u9fff]+|: "
 )
 _EDGES = re.compile(r"^(?:[\s,;:.)=]|and\b|or\b)+|(?:[\s,;:.!(]|\band|\bor)+$")
-_DENIAL = re.compile(r"\b(?:not|never|cannot|than)\b|n['’]t\b|\b(?:negative|at least|at most)\s*$")
+_DENIAL = re.compile(
+    r"\b(?:not|never|cannot|than)\b|n['’]t\b|\b(?:negative|twice|at least|at most|root of|half of)\s*$"
+)
 _OPERATION = re.compile(r"\b(?:times|plus|minus|(?:divided|multiplied) by)\s*$")
 _HEDGE = re.compile(r"\b(?:both|either|maybe|perhaps|possibly)\b", re.IGNORECASE)
 
@@ -72,7 +74,9 @@ def answer_of_label(label: str) -> str:
 
 def _last_marked(text: str, in_words: bool) -> list[str] | None:
     """What the last mark gives as the answer. `None` if nothing is marked."""
-    last, boxes, end = None, [], 0
+    last = None  # The last mark, unless a box has followed it.
+    boxes: list[str] = []
+    end = 0
     for mark in _MARK.finditer(text):
         if mark.start() < end:
             continue

@@ -7,7 +7,11 @@ import unicodedata
 
 LONGEST_ANSWER = 1000
 FUNCTION_NAMES = "(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|sqrt|exp|log|ln|pi|inf(?:ty|inity)?"
-MULTIPLIERS = "hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial"
+# Words that follow a number as a unit does, but change its value.
+MULTIPLIERS = (
+    "hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial|and a half|halves|thirds"
+    "|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
+)
 
 _TEXT = r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol|boxed) ?"
 _SYMBOLS = str.maketrans(
