@@ -115,8 +115,8 @@ def hang_in_four_ways():
     elif dist.get_rank() == 1:
         ctypes.PyDLL(None).sleep(3600)  # Holds the GIL.
     elif dist.get_rank() == 2:
-        os.kill(os.getpid(), signal.SIGSTOP)
-        time.sleep(3600)
+        # One line, since the rank may go on for a moment before it dumps its stack.
+        _ = os.kill(os.getpid(), signal.SIGSTOP), time.sleep(3600)
     elif dist.get_rank() == 3:
         while True:
             print("busy")
