@@ -143,6 +143,7 @@ def _differences(config: TrainerConfig, lengths: list[int]) -> tuple[list[float]
     """The largest gap between the scores at each length, and each gradient's relative error."""
     import torch
     from transformers import AutoModelForCausalLM
+    from transformers.utils import logging
 
     from rl_megatron._learner.learner import Learner, trained_network_of
     from rl_megatron._model.arithmetic import main_grad
@@ -151,6 +152,7 @@ def _differences(config: TrainerConfig, lengths: list[int]) -> tuple[list[float]
     learner = Learner(config)
     network = trained_network_of(learner)
     spec, device = network.spec, network.ranks.device
+    logging.disable_progress_bar()
     theirs: Any = AutoModelForCausalLM.from_pretrained(
         spec.folder, dtype=torch.float32, trust_remote_code=False
     )

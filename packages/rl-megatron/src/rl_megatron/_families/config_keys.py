@@ -51,16 +51,20 @@ def _watched(value: Any, read: set[str]) -> Any:
     if isinstance(value, dict):
         value = _WatchedTable(value)
         value.read = read
+    elif hasattr(value, "attribute_map"):  # a config of its own, such as `text_config`
+        value = WatchedConfig(value, read)
     return value
 
 
 def unaccounted_keys(config: Any, architecture: str, accounted: set[str]) -> dict[str, Any]:
     """Those that have a value in `config`, with that value."""
     attributes, strings = _names_in_model(type(config), architecture)
-    found = {key: getattr(config, key, None) for key in attributes}
-    rope = getattr(config, "rope_parameters", None) or {}
-    for table in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        found |= {key: x for key, x in table.items() if key in strings and not isinstance(x, dict)}
+    found = {}
+    for part in (config, config.get_text_config()):
+        found |= {key: x for key in attributes if (x := getattr(part, key, None)) is not None}
+        rope = getattr(part, "rope_parameters", None) or {}
+        for table in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+            found |= {key: x for key, x in table.items() if key in strings and type(x) is not dict}
     aliases = config.attribute_map
     accounted = {aliases.get(key, key) for key in accounted}
     return {

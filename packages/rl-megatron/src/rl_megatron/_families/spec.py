@@ -53,9 +53,13 @@ class ModelSpec:
         routers = {(x.router.experts, x.router.top_k) for x in self.mixtures}
         if len(routers) > 1 or len(self.mixtures) > len(self.expert_layers):
             raise InputError("a layer may have one Mixture, and all need equal experts and top_k")
-        layers = Counter(x for layer in self.model.layers for x in declared(layer, KVPages))
-        if max(layers.values(), default=1) > 1:
-            raise InputError("each layer needs KVPages of its own")
+        # Pipeline stages would each train a copy of a shared weight, and layers would overwrite
+        # each other's keys.
+        parts = self.model.input, *self.model.layers, self.model.head
+        for kind in (WeightSpec, KVPages):
+            for shared, uses in Counter(x for part in parts for x in declared(part, kind)).items():
+                if uses > 1:
+                    raise InputError(f"two layers share {getattr(shared, 'name', 'one KVPages')}")
 
     @property
     def vocab_size(self) -> int:

@@ -41,7 +41,7 @@ def load_tokenizer(spec: ModelSpec) -> Any | None:
             Path(copy, name).parent.mkdir(exist_ok=True)
             Path(copy, name).write_bytes(content)
         try:
-            tokenizer = AutoTokenizer.from_pretrained(copy)
+            tokenizer = AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
         except Exception as error:  # transformers raises many unrelated types
             cause = str(error).replace(copy, str(spec.folder))
             raise InputError(f"--model {spec.folder}: cannot load its tokenizer: {cause}") from None

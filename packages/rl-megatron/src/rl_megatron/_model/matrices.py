@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_detcollective import grouped_matmul, matmul
+from rl_megatron._errors import InputError
 from rl_megatron._model.arithmetic import Arithmetic
 from rl_megatron._model.row import Row
 from rl_megatron._model.weights import Weight
@@ -41,6 +42,11 @@ class Matrix:
 
     def backward(self, grad: Tensor, row: Any) -> tuple[Tensor, Accumulate]:
         """The input's gradient. The input itself is asked for later, so it can be recomputed."""
+        if len(grad) != row.share.held:
+            raise InputError(
+                'a "replicated" Linear takes a TP rank\'s own tokens, so it cannot come between a '
+                '"column" one and a "row" one'
+            )
 
         def accumulate(x: Tensor) -> None:
             self.arithmetic.add_outer(

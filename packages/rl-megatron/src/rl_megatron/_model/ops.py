@@ -158,6 +158,10 @@ class RankOps:
         row, router = self.row, mixture.router
         number = self._binding.mixture_numbers[mixture]
         x = row.share.take(x)
+        if x.requires_grad:
+            # `take` is a node of the graph at some layouts only. With one at all of them, the
+            # router's and the experts' gradients are always added first, before a shared expert's.
+            x = x.view_as(x)
         logits = router.forward(x, self)
         chosen = router.choose(logits.detach(), self)
         if row.routed is not None:

@@ -52,6 +52,7 @@ class Share:
     weight's gradient, so in exact mode the shares' edges move to those of chunks.
 
     Attributes:
+        held: How many rows each rank has between layers, filler included.
         rows: Which of the row's tokens.
         chunks: The chunks among them, counted from the first.
     """
@@ -59,8 +60,8 @@ class Share:
     def __init__(self, tokens: int, chunks: Chunks | None, ranks: Ranks) -> None:
         self._ranks = ranks
         size, rank = ranks.tp.size(), ranks.tp.rank()
-        self._held = max(1, -(-tokens // size))
-        even = edges = [min(tokens, self._held * at) for at in range(size + 1)]
+        self.held = max(1, -(-tokens // size))
+        even = edges = [min(tokens, self.held * at) for at in range(size + 1)]
         if chunks:
             ends = [0, *(chunk.stop for chunk in chunks)]
             edges = [ends[bisect.bisect_left(ends, edge)] for edge in even]
@@ -78,12 +79,12 @@ class Share:
 
     def take(self, x: Tensor) -> Tensor:
         """From this rank's equal share of the row."""
-        x = x[: self._real] if self._real < self._held else x
+        x = x[: self._real] if self._real < self.held else x
         return exchange(x, self._sent, self._received, self._ranks.tp) if self._moves else x
 
     def give_back(self, x: Tensor) -> Tensor:
         x = exchange(x, self._received, self._sent, self._ranks.tp) if self._moves else x
-        return F.pad(x, (0, 0, 0, self._held - self._real)) if self._real < self._held else x
+        return F.pad(x, (0, 0, 0, self.held - self._real)) if self._real < self.held else x
 
     @functools.cached_property
     def chunk_numbers(self) -> tuple[Tensor, int] | None:

@@ -7,7 +7,7 @@ import json
 from typing import TYPE_CHECKING
 
 from rl_megatron._errors import InputError
-from rl_megatron._families.blocks.base import Block
+from rl_megatron._families.blocks.base import Block, declared
 from rl_megatron._families.blocks.linear import Linear, Stack
 
 if TYPE_CHECKING:
@@ -100,6 +100,8 @@ class Mixture(Block):
     returns_new_tensor = True
 
     def __init__(self, router: Router, experts: Block) -> None:
+        if any(linear.sharding != "expert" for linear in declared(experts, Linear)):
+            raise InputError('every Linear of a Mixture\'s experts needs "expert" sharding')
         self.router = router
         self.experts = experts
 

@@ -33,7 +33,10 @@ class Ops(Protocol):
         """Apply a `Linear` or a `Stack`, with its bias and its adapter, once in a pass."""
 
     def gated_linear(self, linear: Any, x: Tensor, activation: str) -> Tensor:
-        """`linear` of `activation(gate) * up`, where `x` has the gate's columns and then up's."""
+        """`linear` of `activation(gate) * up`, where `x` has the gate's columns and then up's.
+
+        The activation is "silu", or "gelu" for GELU's tanh form.
+        """
 
     def unstack(self, stack: Any, x: Tensor) -> Sequence[Tensor]:
         """Views of each part of a `Stack`'s output. `flatten(1)` gives a part's columns."""
