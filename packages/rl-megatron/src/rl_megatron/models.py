@@ -7,7 +7,8 @@ FAMILY = Family("my_model", "MyModelForCausalLM", build=lambda config: Model(...
 
 from rl_megatron._commands.check_model import check_conformance, check_model
 from rl_megatron._families.blocks.attention import Attention
-from rl_megatron._families.blocks.base import Block, KVPages, WeightSpec
+from rl_megatron._families.blocks.block import Block
+from rl_megatron._families.blocks.declarations import KVPages, WeightSpec
 from rl_megatron._families.blocks.feed_forward import GatedMLP, Mixture, Router
 from rl_megatron._families.blocks.layers import Residual, RMSNorm, Sequential
 from rl_megatron._families.blocks.linear import Linear, Stack

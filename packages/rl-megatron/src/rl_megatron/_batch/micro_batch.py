@@ -18,7 +18,7 @@ from rl_megatron._batch.trained_rows import TrainedRows
 from rl_megatron._config import TrainerConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.ranks import Ranks
-from rl_megatron._families.blocks.base import KVPages
+from rl_megatron._families.blocks.declarations import KVPages
 from rl_ppo_fused import KeptIds
 
 

@@ -12,12 +12,14 @@ from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families.spec import ModelSpec
 
 
-class Plan(NamedTuple):
+class RankPlan(NamedTuple):
     micro_batches: list[MicroBatch]
     metrics: dict[str, float]  # the same on every rank
 
 
-def plan_batch(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> Plan:
+def plan_batch(
+    samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ranks
+) -> RankPlan:
     """This rank's share of the trained samples. A policy and its critic get the same one."""
     key = (spec.cost, spec.vocab_size), config
     if key not in samples.plans:
@@ -25,7 +27,7 @@ def plan_batch(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, rank
     return samples.plans[key]
 
 
-def _plan(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> Plan:
+def _plan(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> RankPlan:
     layout = config.layout
     trees = find_trees(samples, config)
     limits = rl_dpsched.Layout(
@@ -47,7 +49,9 @@ def _plan(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ra
         ]
 
     if not samples.trained:
-        return Plan(build([[]]) * limits.micro_batch_group, {"balance": 1.0, "tokens_saved": 0.0})
+        return RankPlan(
+            build([[]]) * limits.micro_batch_group, {"balance": 1.0, "tokens_saved": 0.0}
+        )
     if config.exact:
         fixed = exact_sequences(trees, config)
         sizes = list(map(int, trees.costs(fixed)))
@@ -57,4 +61,4 @@ def _plan(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ra
         (step,) = rl_dpsched.plan(trees, limits, cost=spec.cost).steps
         mine = [trees.cut(None, some) for some in step.ranks[ranks.dp.rank()]]
     saved = 1 - step.tokens / int(samples.lengths.total_lengths[samples.trained].sum())
-    return Plan(build(mine), {"balance": step.balance, "tokens_saved": saved})
+    return RankPlan(build(mine), {"balance": step.balance, "tokens_saved": saved})

@@ -32,7 +32,8 @@ class TrainedRows:
 class _Pick(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, outputs: Tensor, picked: TrainedRows) -> Tensor:
-        ctx.picked, ctx.shape = picked, outputs.shape
+        ctx.picked = picked
+        ctx.shape = outputs.shape
         return outputs.index_select(0, picked.rows)
 
     @staticmethod

@@ -40,7 +40,8 @@ def exact_sequences(trees: rl_dpsched.PrefixTrees, config: TrainerConfig) -> lis
     trees of less than a few chunks are bundled.
     """
     limit = config.exact_tree_tokens or None
-    whole, room = trees.cut(limit), _BUNDLE_CHUNKS * config.exact_chunk
+    whole = trees.cut(limit)
+    room = _BUNDLE_CHUNKS * config.exact_chunk
     room = min(room, limit or room)
     sizes = list(map(int, trees.costs(whole)))
     short = [index for index, size in enumerate(sizes) if size < room]

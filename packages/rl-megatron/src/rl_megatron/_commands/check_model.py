@@ -12,7 +12,7 @@ from rl_megatron._config import Algorithm, Layout, Lora, Optimizer, TrainerConfi
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._errors import InputError
-from rl_megatron._families.blocks.base import declared
+from rl_megatron._families.blocks.block import declared
 from rl_megatron._families.blocks.rotary import Rotary
 from rl_megatron._families.find import find_policy
 from rl_megatron._families.spec import ModelSpec
@@ -125,7 +125,7 @@ def _sample_and_step(config: TrainerConfig) -> _Outcome:
         Sample([*prompt, *x.tokens], len(x.tokens), 0.0, 0, rollout_vocab_size=x.vocab_size)
         for x in answers
     ]
-    decoded = torch.tensor([value for answer in answers for value in answer.log_probs])
+    decoded = torch.tensor([value for answer in answers for value in answer.log_probs or ()])
     decoding_gap = (policy.forward(drawn).cpu() - decoded).abs().max().item()
 
     # A tree that forks twice, a sample that shares nothing, and the shortest there can be.

@@ -13,6 +13,7 @@ from rl_megatron._errors import InputError
 from rl_megatron._families.adapter import with_adapter
 from rl_megatron._families.find import find_config
 from rl_megatron._families.layouts import check_layout, check_sharding
+from rl_megatron._families.spec import ModelSpec
 
 _GIB = 2**30
 _LISTED = 10
@@ -34,7 +35,8 @@ def estimate(
     footprint = Footprint(work)
     own = config.layout
     _check(work, own)
-    peaks, fitting = {}, []
+    peaks = {}
+    fitting = []
     for variants in _layouts(work, devices):
         for layout in variants:
             peaks[layout] = footprint.peak(footprint.fullest(layout)) / _GIB
@@ -76,7 +78,7 @@ def estimate(
 
 def find_workload(config: RunConfig, prompt_tokens: int | None, on_cpu: bool) -> Workload:
     policy = with_adapter(find_config(config.model, "--model", config), config.lora)
-    frozen = {}
+    frozen: dict[str, ModelSpec] = {}
     for role in needs_of(config.algorithm).frozen:
         name = getattr(config, f"{role}_model")
         if name or not config.lora.is_on:  # else it uses the policy's frozen weights
@@ -127,7 +129,8 @@ def _check(work: Workload, layout: Layout) -> None:
 
 def _layouts(work: Workload, devices: int) -> Iterator[list[Layout]]:
     """For each way to split the devices, its ways to save memory, from the fastest on."""
-    own, spec = work.config.layout, work.policy
+    own = work.config.layout
+    spec = work.policy
     sizes = [size for size in range(1, devices + 1) if devices % size == 0]
     tps, pps = (
         [size for size in sizes if size <= most]

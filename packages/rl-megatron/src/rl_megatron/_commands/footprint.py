@@ -8,7 +8,8 @@ from typing import get_args
 
 from rl_megatron._config import Layout, RunConfig
 from rl_megatron._config.algorithm import needs_of
-from rl_megatron._families.blocks.base import KVPages, Sharding, WeightSpec, declared
+from rl_megatron._families.blocks.block import declared
+from rl_megatron._families.blocks.declarations import KVPages, Sharding, WeightSpec
 from rl_megatron._families.layouts import stage_layers
 from rl_megatron._families.spec import SHARD_BYTES, ModelSpec
 
@@ -79,7 +80,9 @@ class Footprint:
         return sum(parts.values()) - parts[COPY] - min(parts[ACTIVATIONS], parts[CACHE])
 
     def parts(self, layout: Layout, stage: int) -> dict[str, float]:
-        work, size, config = self._work, self._size, self._work.config
+        work = self._work
+        size = self._size
+        config = work.config
         parts: dict[str, float] = {}
         copy = self._model_files(layout)
         for role in ("policy", "critic")[: 1 + config.algorithm.has_critic]:
@@ -127,7 +130,9 @@ class Footprint:
     def _head(self, layout: Layout, stage: int) -> float:
         if stage < layout.pp - 1:
             return 0
-        work, spec, tokens = self._work, self._work.policy, self._work.micro_batches(layout)[1]
+        work = self._work
+        spec = work.policy
+        _, tokens = work.micro_batches(layout)
         row = 4 * spec.vocab_size / layout.tp
         tile = max(_CPU_TILE if work.on_cpu else _GPU_TILE, _LEAST_TILE_TOKENS * row)
         widened = row * spec.width if work.on_cpu and self._size == 2 else 0
@@ -174,13 +179,12 @@ class _Elements:
         model = spec.model
         self.pages = [declared(layer, KVPages) for layer in model.layers]
         places: dict[WeightSpec, int | str] = {model.output: "output"}
-        for place, block in (
-            ("input", model.input),
-            *enumerate(model.layers),
-            ("head", model.head),
-        ):
-            places |= dict.fromkeys(declared(block, WeightSpec), place)
-        factors = {}  # by name, since the parts of a fused module share one
+        for number, layer in enumerate(model.layers):
+            places |= dict.fromkeys(declared(layer, WeightSpec), number)
+        places |= dict.fromkeys(declared(model.input, WeightSpec), "input")
+        places |= dict.fromkeys(declared(model.head, WeightSpec), "head")
+        # By name, since the parts of a fused module share one.
+        factors: dict[str, tuple[int | str, WeightSpec]] = {}
         for weight, tensor in spec.tensors.items():
             self._model[places[weight], weight.sharding] += math.prod(weight.shape)
             factors |= {x.name: (places[weight], x.weight) for x in spec.factors(tensor)}

@@ -58,8 +58,8 @@ def _watched(value: Any, read: set[str]) -> Any:
 
 def unaccounted_keys(config: Any, architecture: str, accounted: set[str]) -> dict[str, Any]:
     """Those that have a value in `config`, with that value."""
-    attributes, strings = _names_in_model(type(config), architecture)
-    found = {}
+    attributes, strings = _names_in_model(inspect.getfile(type(config)), architecture)
+    found: dict[str, Any] = {}
     for part in (config, config.get_text_config()):
         found |= {key: x for key in attributes if (x := getattr(part, key, None)) is not None}
         rope = getattr(part, "rope_parameters", None) or {}
@@ -77,13 +77,13 @@ def unaccounted_keys(config: Any, architecture: str, accounted: set[str]) -> dic
 
 
 @functools.cache
-def _names_in_model(config_class: type, architecture: str) -> tuple[set[str], set[str]]:
+def _names_in_model(config_file: str, architecture: str) -> tuple[set[str], set[str]]:
     """The config's attributes and all strings, in the code that the architecture's class reaches.
 
     The source is parsed, since importing it would add seconds to every start, and a traced run
     would miss the branches that only long inputs take.
     """
-    path = Path(inspect.getfile(config_class))
+    path = Path(config_file)
     module = ast.parse(
         path.with_name(path.name.replace("configuration_", "modeling_")).read_bytes()
     )

@@ -31,7 +31,7 @@ def find_models(config: TrainerConfig) -> tuple[ModelSpec, ModelSpec | None]:
 
 def find_frozen(config: TrainerConfig, policy: ModelSpec) -> dict[str, ModelSpec]:
     """The frozen models that the algorithm needs, by role. The default reference is `policy`."""
-    found = {}
+    found: dict[str, ModelSpec] = {}
     for role in needs_of(config.algorithm).frozen:
         found[role] = policy
         if (name := getattr(config, f"{role}_model")) is not None:
@@ -88,7 +88,7 @@ def find_model(
 def _check_tensors(spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> None:
     folder, files, expected = spec.folder, spec.files, spec.stored_shapes()
     head, embedding = spec.model.head, spec.model.input.table.name
-    output = head.loaded_name if head.loaded_name in files else head.name
+    output = head.loaded_name if head.loaded_name and head.loaded_name in files else head.name
     for tensor, shape in expected.items():
         if shapes.get(tensor) != shape:
             found = f"has shape {list(shapes[tensor])}" if tensor in shapes else "is missing"

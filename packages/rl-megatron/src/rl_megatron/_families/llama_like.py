@@ -8,7 +8,8 @@ from typing import Any
 
 from rl_megatron._errors import InputError, suggestion
 from rl_megatron._families.blocks.attention import Attention
-from rl_megatron._families.blocks.base import Block, KVPages, Sharding
+from rl_megatron._families.blocks.block import Block
+from rl_megatron._families.blocks.declarations import KVPages, Sharding
 from rl_megatron._families.blocks.feed_forward import ACTIVATIONS, GatedMLP, Mixture, Router
 from rl_megatron._families.blocks.layers import Residual, RMSNorm, Sequential
 from rl_megatron._families.blocks.linear import Linear

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from rl_megatron._errors import InputError
-from rl_megatron._families.blocks.base import Block, KVPages, WeightSpec, declared
+from rl_megatron._families.blocks.block import Block, declared
+from rl_megatron._families.blocks.declarations import KVPages, WeightSpec
 from rl_megatron._families.blocks.feed_forward import Mixture
 from rl_megatron._families.blocks.model import Model
 from rl_megatron._families.blocks.rotary import Rotary
@@ -21,7 +22,8 @@ _MOST_EXTRA_LEAVES = 8
 SHARD_BYTES = 4 << 30  # the most in one file of a model that we write
 
 
-class ForwardCost(NamedTuple):
+@dataclass(frozen=True)
+class ForwardCost:
     """Gives a sample's forward FLOPs from its length."""
 
     per_token: int

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rl_megatron._errors import InputError
-from rl_megatron._families.blocks.base import Sharding, WeightSpec
+from rl_megatron._families.blocks.declarations import Sharding, WeightSpec
 
 # How ranks share out an adapter's A and B, so that they fit around a matrix with this sharding.
 _FACTOR_SHARDINGS: dict[Sharding, tuple[Sharding, Sharding]] = {

@@ -46,7 +46,8 @@ class PagePool:
         The table has its full pages. If it ends inside a page, that one comes beside it: others
         go on differently there, so it must be copied.
         """
-        table, most = PageTable(), len(tokens) - 1
+        table = PageTable()
+        most = len(tokens) - 1
         while True:
             run = tuple(tokens[table.stored : min(most, table.stored + PAGE)])
             while run and (table.digest, run) not in self._index:
@@ -79,10 +80,9 @@ class PagePool:
     def record(self, table: PageTable, tokens: Sequence[int], count: int) -> None:
         """Note that the next `count` positions have been stored."""
         for position in range(table.stored, table.stored + count):
-            page, run = (
-                table.pages[position // PAGE],
-                tokens[position // PAGE * PAGE : position + 1],
-            )
+            page = table.pages[position // PAGE]
+            run = tokens[position // PAGE * PAGE : position + 1]
+            # Every prefix of a page is indexed, so that a prompt that ends inside one is found.
             key = table.digest, tuple(run)
             self._index[key] = page
             self._keys[page].append(key)
@@ -103,13 +103,15 @@ class PagePool:
 
     def _take(self) -> int:
         if self._untouched < self.size:
-            page, self._untouched = self._untouched, self._untouched + 1
+            page = self._untouched
+            self._untouched += 1
         else:
             page, _ = self._idle.popitem(last=False)
             for key in self._keys[page]:
                 if self._index.get(key) == page:
                     del self._index[key]
-        self._holders[page], self._keys[page] = 1, []
+        self._holders[page] = 1
+        self._keys[page] = []
         return page
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 import rl_ppo_fused
 from rl_attention import CacheStep, KVCache, cached_attention
-from rl_megatron._families.blocks.base import KVPages, declared
+from rl_megatron._families.blocks.block import declared
+from rl_megatron._families.blocks.declarations import KVPages
 from rl_megatron._generate.pages import PAGE, pages_for
 from rl_megatron._generate.scheduler import Draft, Step
 from rl_megatron._learner.network import Network
@@ -77,7 +78,8 @@ class Runner:
         return self._draw(hidden.index_select(0, rows.drawing), drawing)
 
     def _through_stages(self, rows: "_Rows") -> Tensor | None:
-        network, ranks = self._network, self._network.ranks
+        network = self._network
+        ranks = network.ranks
         ops = RankOps(network.binding, Row(ranks, len(rows.positions), rows.attend), rows.positions)
         pipeline = dist.get_process_group_ranks(ranks.pp)
         here = ranks.pp.rank()
@@ -114,7 +116,8 @@ class Runner:
         if drawn.kept is not None:
             offsets, flat = kept[0].tolist(), kept[1]
             if offsets[-1] > len(flat):
-                flat, self._kept_guess = drawn.kept.ids[: offsets[-1]].cpu(), 4 * offsets[-1]
+                flat = drawn.kept.ids[: offsets[-1]].cpu()
+                self._kept_guess = 4 * offsets[-1]
             kept_ids = [flat[start:end].tolist() for start, end in itertools.pairwise(offsets)]
         return list(map(Token, ids.tolist(), bits.int().view(torch.float32).tolist(), kept_ids))
 

@@ -33,7 +33,8 @@ class ExpertLoad:
         A layer's loss is the number of experts times the sum, over them, of the share of choices
         times the mean probability. It is 1 where all is even. The layers are averaged.
         """
-        counts, spec = self._counts().double(), self._spec
+        spec = self._spec
+        counts = self._counts().double()
         tokens = max(1, int(counts[0].sum()) // spec.top_k)
         return (
             counts * (coefficient * spec.experts / (len(counts) * spec.top_k * tokens**2))

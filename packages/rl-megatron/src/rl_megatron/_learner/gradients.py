@@ -47,8 +47,10 @@ class GradientReducer:
         self._stream = torch.cuda.Stream(ranks.device) if on_gpu else None
         self._misuses: list[str] = []  # by blocks, whose gradients would be wrong
         for weight in weights:
-            name = weight.pieces[0].name
-            weight.param.register_hook(functools.partial(_note_stray, self._misuses, name))
+            tensor = weight.pieces[0].tensor
+            if tensor.weight.kind != "table":  # the fused head's gradient may pass through autograd
+                hook = functools.partial(_note_stray, self._misuses, tensor.name)
+                weight.param.register_hook(hook)
 
     @contextlib.contextmanager
     def during_pass(self, micro_batches: Sequence[MicroBatch], *, is_first: bool) -> Iterator[None]:

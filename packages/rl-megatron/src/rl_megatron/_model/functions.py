@@ -122,8 +122,9 @@ class Normalize(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.saved_tensors
         param, gain, eps, copies, arithmetic = ctx.call
-        grad_x, terms = kernels.normalize_backward(grad, *ctx.saved_tensors, gain, eps)
+        grad_x, terms = kernels.normalize_backward(grad, x, gain, eps)
         if param.requires_grad:
             # Ranks with the same rows take turns, as the gradient is later summed over TP.
             arithmetic.add_rows(param, terms[arithmetic.ranks.tp.rank() % copies :: copies])

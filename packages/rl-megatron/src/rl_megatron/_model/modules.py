@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_megatron._families.blocks.base import Block
+from rl_megatron._families.blocks.block import Block
 from rl_megatron._model.ops import Binding, RankOps
 
 

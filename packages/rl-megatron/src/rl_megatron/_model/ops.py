@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rl_megatron._families.blocks.base import Block, KVPages, WeightSpec, declared
+from rl_megatron._families.blocks.block import Block, declared
+from rl_megatron._families.blocks.declarations import KVPages, WeightSpec
 from rl_megatron._families.blocks.feed_forward import Mixture
 from rl_megatron._families.blocks.linear import Linear
 from rl_megatron._families.blocks.rotary import Rotary

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rl_megatron._dist.ranks import Ranks
-from rl_megatron._families.blocks.base import Sharding, WeightSpec
+from rl_megatron._families.blocks.declarations import Sharding, WeightSpec
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import TensorSpec
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rl_megatron._families.blocks.base import Block, KVPages
+from rl_megatron._families.blocks.block import Block
+from rl_megatron._families.blocks.declarations import KVPages
 from rl_megatron._families.blocks.layers import RMSNorm
 from rl_megatron._families.blocks.linear import Linear, Stack
 from rl_megatron._families.blocks.rotary import Rotary

@@ -7,7 +7,7 @@ import json
 from typing import TYPE_CHECKING
 
 from rl_megatron._errors import InputError
-from rl_megatron._families.blocks.base import Block, declared
+from rl_megatron._families.blocks.block import Block, declared
 from rl_megatron._families.blocks.linear import Linear, Stack
 
 if TYPE_CHECKING:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from rl_megatron._families.blocks.base import Block, WeightSpec
+from rl_megatron._families.blocks.block import Block
+from rl_megatron._families.blocks.declarations import WeightSpec
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from rl_megatron._errors import InputError
-from rl_megatron._families.blocks.base import Block, LoraUse, Sharding, WeightSpec
+from rl_megatron._families.blocks.block import Block
+from rl_megatron._families.blocks.declarations import LoraUse, Sharding, WeightSpec
 
 if TYPE_CHECKING:
     from torch import Tensor

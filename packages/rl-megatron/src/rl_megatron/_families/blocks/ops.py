@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rl_megatron._families.blocks.base import KVPages, WeightSpec
+    from rl_megatron._families.blocks.declarations import KVPages, WeightSpec
     from rl_megatron._families.blocks.rotary import Rotary
 
 
