@@ -23,7 +23,8 @@ def load_reward(spec: str | Callable[..., Any], pattern: str | None, loader: Loa
 
         return MathReward("math")
     if isinstance(spec, str) and is_reference(spec):
-        name, spec = spec.rpartition(":")[2], loader.find(spec, "reward")
+        name = spec.rpartition(":")[2]
+        spec = loader.find(spec, "reward")
     elif callable(spec):
         named = getattr(spec, "func", spec)  # A partial has no name of its own.
         name = getattr(named, "__name__", type(named).__name__)

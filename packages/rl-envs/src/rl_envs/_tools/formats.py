@@ -23,6 +23,7 @@ _TAGS = {
     "<|tool_call_start|>": "<|tool_call_end|>",  # LFM2
 }
 _STRAY_TAG = re.compile("</parameter>|</arg_value>")
+# The start of Python or of JSON, and the name that it seems to call.
 _UNTAGGED = re.compile(
     r"""\s*(?:\[\s*([\w.]+)\(|\[?\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"([^"]*)"|\[?\s*\{)"""
 )

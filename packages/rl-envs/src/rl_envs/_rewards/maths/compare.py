@@ -109,7 +109,8 @@ def _same(given: Value, expected: Value) -> bool:
         return False
     if given.kind in ("=", "<", "≤", "≠") and _in_proportion(given, expected):
         return True
-    names, given_names = ({_assigned(one)[0] for one in v.items} for v in (expected, given))
+    names = {_assigned(one)[0] for one in expected.items}
+    given_names = {_assigned(one)[0] for one in given.items}
     # The order is all that tells `1, 2` for `x = 1, y = 2` from `2, 1`.
     if given.kind == "set" and not (len(names) > 1 and None in given_names):
         return _same_in_any_order(given.items, expected.items)

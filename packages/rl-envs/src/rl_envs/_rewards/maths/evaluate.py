@@ -124,7 +124,8 @@ class _Parser:
                 return tuple(found)
 
     def _relation(self) -> Value:
-        sides, signs = [self._joined("∪", "set")], ""
+        sides = [self._joined("∪", "set")]
+        signs = ""
         while sign := self._take(*_RELATIONS):
             side = self._joined("∪", "set")
             is_name = isinstance(sides[-1], Scalar) and sides[-1].form == "name"

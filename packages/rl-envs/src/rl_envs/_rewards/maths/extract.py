@@ -14,6 +14,7 @@ _MARK = re.compile(
 )
 _BOLD = re.compile(r"(?<![\w) ])\*\*|(?<= )\*\*(?! )|(?<! )\*\*(?![\w(-])|`")  # But not 2**3.
 _BETWEEN_BOXES = re.compile(r"(?:[ $,;]|\\[()\[\] ,]|\\q?quad|\\text\{|\}|\band\b|\bor\b|\w ?=)*")
+# A displayed formula, or else a line and any that carry it on with "or".
 _DISPLAY = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]|\\begin.*?\\end\{\w+\}|.*?(?=\n(?!or )|$)", re.S)
 _SENTENCE_END = re.compile(r"(?<=[.!?。])\s+(?=[A-Z])(?!Or\b)")
 _REASON = re.compile(r"[ ,(]+(?:because|since|which|as|so)\b| \((?=[a-z]{3,} )")
@@ -28,7 +29,8 @@ _WORD = re.compile(
 )
 _EDGES = re.compile(r"^(?:[\s,;:.)=]|and\b|or\b)+|(?:[\s,;:.!(]|\band|\bor)+$")
 _DENIAL = re.compile(
-    r"\b(?:not|never|cannot|than)\b|n['’]t\b|\b(?:negative|twice|at least|at most|root of|half of)\s*$"
+    r"\b(?:not|never|cannot|than)\b|n['’]t\b"
+    r"|\b(?:negative|twice|at least|at most|root of|half of)\s*$"
 )
 _OPERATION = re.compile(r"\b(?:times|plus|minus|(?:divided|multiplied) by)\s*$")
 _HEDGE = re.compile(r"\b(?:both|either|maybe|perhaps|possibly)\b", re.IGNORECASE)
@@ -102,6 +104,7 @@ def _last_marked(text: str, in_words: bool) -> list[str] | None:
     line = _REASON.split(_FILLER.sub("", line, count=1))[0].strip()
     line = line.removesuffix("!") if last["sentence"] else line
     formulas = _formulas(line)
+    # Prose may surround one formula. After a mark, `3 rather 4` is not reduced to its last.
     has_several = len(formulas) > 1 and not line[: formulas[0][0]].strip()
     plain, unit = normalized(line)
     has_prose = _has_words(plain if unit else line)

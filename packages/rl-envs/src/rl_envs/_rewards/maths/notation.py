@@ -51,6 +51,7 @@ _REWRITES = [
     (r",? ?\b(?:and|or)\b", ","),
     (r"\\(frac|binom) ?(\d)", r"\\\1{\2}"),  # As TeX does, take one digit for an argument.
     (r"(\\(?:frac|binom) ?\{\d+\}) ?(\d)", r"\1{\2}"),
+    # 2 1/2, then 12 500, then 4 x 10^-7 and 10^-7.
     (r"(?<![\d.^/])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
     (r"(?<![\d.,^_])\d{1,3}(?: \d{3})+(?!\d)", lambda number: number[0].replace(" ", "")),
     (r"(?<![\w/^.}])([\d.]+) ?[x*] ?10 ?\^ ?(?:[{(]([-+]?\d+)[})]|([-+]?\d+))", r"\1e\2\3"),
@@ -76,7 +77,8 @@ def normalized(text: str) -> tuple[str, str]:
     """The text in one spelling, and apart from it the unit that it ends with, if any."""
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺]+", r"^{\g<0>}", re.sub("[¼-¾⅐-⅞]", r" \g<0>", text))
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
-    is_money, units = r"\$" in text or text.count("$") == 1, [""]
+    is_money = r"\$" in text or text.count("$") == 1
+    units = [""]
     text = re.sub(r"(?<=\d)(?:,\\! *|\{,\})(?=\d{3})", "", text)
     text = re.sub(r"\\[a-zA-Z]+|\\.|[<>]=|\*\*|\$", lambda m: _SPELLING.get(m[0], m[0]), text)
     text = re.sub(rf"{_TEXT}\{{([^{{}}^]*\d[^{{}}]*| ?(?:and|or) ?)\}}", r" \1 ", text)
@@ -89,7 +91,7 @@ def normalized(text: str) -> tuple[str, str]:
         return ""
 
     text = _UNIT.sub(without_unit, re.sub(r",? (?:and|or) ", ", ", text))
-    for _ in range(2):
+    for _ in range(2):  # Twice, for `\textbf{\text{B}}`.
         text = " ".join(re.sub(rf"{_TEXT}\{{([^{{}}]*)\}}", r" \1 ", text).split())
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)  # type: ignore[call-overload]
