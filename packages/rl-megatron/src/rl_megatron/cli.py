@@ -84,7 +84,8 @@ def _step(arguments: argparse.Namespace) -> int:
 def _verify(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.verify import default_layouts, verify_run, verify_update
 
-    steps, rollouts = arguments.updates, arguments.rollouts
+    steps = arguments.updates
+    rollouts = arguments.rollouts
     if steps is not None and steps < 1:
         raise InputError(f"--steps {steps}: it must be at least 1")
     if rollouts is None and arguments.config is None:

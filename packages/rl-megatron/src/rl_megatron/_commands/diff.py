@@ -30,12 +30,14 @@ _SHOWN_CHARACTERS = 100
 
 
 class Divergence(NamedTuple):
+    """The first thing in which two runs differ, and its value in each."""
+
     stage: str
     what: str
     values: tuple[Any, Any]
 
 
-class _Run:
+class _LoggedRun:
     def __init__(self, folder: Path) -> None:
         self.folder = folder = folder.expanduser()
         if not (folder / "metrics.jsonl").is_file():
@@ -51,7 +53,8 @@ class _Run:
             for step, value in curve.items():
                 self.metrics.setdefault(step, {})[name] = value
         self._steps = itertools.groupby(_rows(folder / "samples.jsonl"), lambda row: row["step"])
-        self._step, self._episodes = -math.inf, list[Row]()
+        self._step = -math.inf
+        self._episodes: list[Row] = []
         self.unseen_step: float | None = None  # the first that was made, and has no episodes
 
     def episodes(self, step: float) -> list[Row]:
@@ -66,7 +69,7 @@ class _Run:
 
 def diff_runs(first: Path, second: Path) -> bool:
     """Print the comparison, and return whether the runs agree in all the steps that both made."""
-    a, b = _Run(first), _Run(second)
+    a, b = _LoggedRun(first), _LoggedRun(second)
     keys = [key for key in a.settings | b.settings if key != "out"]
     changed = [key for key in keys if a.settings.get(key) != b.settings.get(key)]
     print("settings that differ:" if changed else "the settings are the same")
@@ -101,7 +104,7 @@ def diff_runs(first: Path, second: Path) -> bool:
     return divergence is None
 
 
-def _in_training(a: _Run, b: _Run, step: float) -> Divergence | None:
+def _in_training(a: _LoggedRun, b: _LoggedRun, step: float) -> Divergence | None:
     episodes = a.episodes(step), b.episodes(step)
     if all(episodes) and (found := _in_episodes(*episodes)):
         if found.stage == "the prompts" and "drawn_prompts" in a.metrics[step] | b.metrics[step]:
@@ -122,7 +125,8 @@ def _in_training(a: _Run, b: _Run, step: float) -> Divergence | None:
 
 def _in_episodes(ours: Sequence[Row], theirs: Sequence[Row]) -> Divergence | None:
     for stage, fields in _STAGES.items():
-        unit, sides = "episode", [ours, theirs]
+        unit = "episode"
+        sides = [ours, theirs]
         if stage == "the prompts":  # once for each group, whose size is a matter of the answers
             unit = "group"
             sides = [list({row.get("group_index"): row for row in rows}.values()) for rows in sides]
@@ -137,7 +141,7 @@ def _in_episodes(ours: Sequence[Row], theirs: Sequence[Row]) -> Divergence | Non
 
 
 def _in_metrics(
-    stage: str, names: Sequence[str], a: _Run, b: _Run, step: float
+    stage: str, names: Sequence[str], a: _LoggedRun, b: _LoggedRun, step: float
 ) -> Divergence | None:
     for name in names:
         one, other = a.metrics[step].get(name), b.metrics[step].get(name)
@@ -148,7 +152,7 @@ def _in_metrics(
     return None
 
 
-def _tell(heading: str, divergence: Divergence, a: _Run, b: _Run) -> None:
+def _tell(heading: str, divergence: Divergence, a: _LoggedRun, b: _LoggedRun) -> None:
     print(escaped(f"{heading}: {divergence.what}"))
     texts = [repr(value) for value in divergence.values]
     alike = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, *texts)))

@@ -23,7 +23,9 @@ _FOR_DIFF = ("groups_digest", "sampler_digest", "weights_order_digest")
 
 def compare(results: Mapping[str, Callable[[], Digests]], kind: str) -> bool:
     """Print a digest for each as soon as it is made, and return whether all are the same."""
-    baseline, same, width = None, True, max(map(len, results))
+    baseline = None
+    same = True
+    width = max(map(len, results))
     for name, make in results.items():
         digests = make()
         baseline = baseline or digests

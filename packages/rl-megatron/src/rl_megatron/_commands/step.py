@@ -65,7 +65,9 @@ def step(
 
     work = functools.partial(_step_on_rank, config, out, resume, overwrite, loss)
     if place is None:
-        count, ranks = len(named), config.layout.world_size
+        # Each rank is sent only a share, and keeps the large fields of that.
+        count = len(named)
+        ranks = config.layout.world_size
         shares = [named[count * at // ranks : count * (at + 1) // ranks] for at in range(ranks)]
         return launch(config.layout, functools.partial(work, is_part=True), shares=shares)
     whole = named if source is None else _with_other_parts(named)

@@ -65,6 +65,7 @@ def from_all(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
     values = [value] * dist.get_world_size(group)
     if len(values) > 1:
         dist.all_gather_object(values, value, group)
+        # Not on the saving threads' group, whose meetings say nothing of the main threads.
         _meetings[0] += group is None
     return values
 

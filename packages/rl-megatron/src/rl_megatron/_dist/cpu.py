@@ -17,10 +17,14 @@ import torch
 
 from rl_megatron._dist.megatron import tensor_parallel
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 class _Overlay(ModuleType):
+    """A module with some of its names replaced, and the real one left as it is."""
+
     def __init__(self, real: ModuleType, **replaced: Any) -> None:
         super().__init__(real.__name__)
         self.__dict__.update(replaced, _real=real)
@@ -70,6 +74,7 @@ def adapt_megatron() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = _cpu_torch()
+    # These two reach CUDA's generators by names that the module imported itself.
     random = tensor_parallel.random
     vars(random).update(_get_cuda_rng_state=_no_state, _set_cuda_rng_state=_nothing)
 
@@ -94,6 +99,7 @@ def cuda_tensor_methods() -> Iterator[None]:
         return
     real_type: Any = torch.Tensor.type
 
+    # Megatron's optimizer tells dtypes apart by names such as torch.cuda.FloatTensor.
     def cuda_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         result = real_type(tensor, *args, **kwargs)
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result

@@ -58,6 +58,7 @@ def write_folder(
         publish(staging, folder, kind)
 
     try:
+        # The swap waits for this exchange, so it never shows a folder that lacks a rank's files.
         listings = from_all(together(write_own, group), group)
         on_first_rank(lambda: finish(listings), group)
     except RunError:

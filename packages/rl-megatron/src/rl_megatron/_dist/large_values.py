@@ -1,4 +1,7 @@
-"""Sending values that hold large arrays. The arrays arrive as views of what was received."""
+"""Sending values that hold large arrays. The arrays arrive as views of what was received.
+
+torch's `all_gather_object` would copy each array into a pickle, and pad all to the largest rank's.
+"""
 
 import pickle
 from collections.abc import Sequence
@@ -15,15 +18,16 @@ _WORD = 8  # bytes of a size; every part starts at a multiple of it
 
 def from_all_large(value: Any) -> list[Any]:
     """Every rank's value, in rank order. This rank's is the object itself."""
-    own, values = dist.get_rank(), []
+    own = dist.get_rank()
+    values = []
     if dist.get_world_size() == 1:
         return [value]
-    block = _block(value)
+    block = _pack(value)
     # One rank at a time, so that nothing is padded and a GPU holds only one rank's bytes.
     for rank, size in enumerate(from_all(len(block))):
-        data = torch.from_numpy(block).to(_device()) if rank == own else _room(size)
+        data = torch.from_numpy(block).to(_device()) if rank == own else _empty_bytes(size)
         dist.broadcast(data, rank)
-        values.append(value if rank == own else _value(data.cpu().numpy()))
+        values.append(value if rank == own else _unpack(data.cpu().numpy()))
     return values
 
 
@@ -32,19 +36,25 @@ def to_each(values: Sequence[Any]) -> list[Any]:
     own = dist.get_rank()
     if len(values) == 1:
         return list(values)
-    blocks = [_block(None if rank == own else value) for rank, value in enumerate(values)]
-    going = list(map(len, blocks))
-    sizes = torch.tensor(going, device=_device())
-    dist.all_to_all_single(coming := torch.empty_like(sizes), sizes)
+    blocks = [_pack(None if rank == own else value) for rank, value in enumerate(values)]
+    sent_sizes = list(map(len, blocks))
+    sizes = torch.tensor(sent_sizes, device=_device())
+    # A rank must know what it will receive before it can make room for it.
+    dist.all_to_all_single(received_sizes := torch.empty_like(sizes), sizes)
     data = torch.from_numpy(np.concatenate(blocks)).to(_device())
-    blocks.clear()
-    dist.all_to_all_single(received := _room(int(coming.sum())), data, coming.tolist(), going)
-    found = [_value(block.numpy()) for block in received.cpu().split(coming.tolist())]
+    blocks.clear()  # or the data would be held three times over
+    dist.all_to_all_single(
+        received := _empty_bytes(int(received_sizes.sum())),
+        data,
+        received_sizes.tolist(),
+        sent_sizes,
+    )
+    found = [_unpack(block.numpy()) for block in received.cpu().split(received_sizes.tolist())]
     found[own] = values[own]
     return found
 
 
-def _block(value: Any) -> np.ndarray:
+def _pack(value: Any) -> np.ndarray:
     """The number of parts, their sizes, a pickle, and then the memory of each array in it."""
     buffers: list[pickle.PickleBuffer] = []
     head = pickle.dumps(value, 5, buffer_callback=buffers.append)
@@ -58,7 +68,7 @@ def _block(value: Any) -> np.ndarray:
     return block
 
 
-def _value(block: np.ndarray) -> Any:
+def _unpack(block: np.ndarray) -> Any:
     table = block.view(np.int64)
     sizes = table[1 : 1 + table[0]].tolist()
     spans = zip(_starts(sizes), sizes, strict=False)
@@ -70,7 +80,7 @@ def _starts(sizes: Sequence[int]) -> list[int]:
     return np.cumsum([_WORD * (1 + len(sizes)), *(size + -size % _WORD for size in sizes)]).tolist()
 
 
-def _room(size: int) -> torch.Tensor:
+def _empty_bytes(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device=_device())
 
 

@@ -20,6 +20,8 @@ from rl_megatron._errors import InputError
 
 @dataclass(frozen=True)
 class Ranks:
+    """This rank's device, and the process groups that it belongs to."""
+
     device: torch.device
     dp: dist.ProcessGroup
     tp: dist.ProcessGroup
@@ -64,7 +66,7 @@ def join(layout: Layout) -> Ranks:
                 virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
                 context_parallel_size=layout.cp,
                 expert_model_parallel_size=layout.ep,
-                expert_tensor_parallel_size=1,
+                expert_tensor_parallel_size=1,  # an expert is whole on its rank, whatever TP is
                 distributed_timeout_minutes=group_timeout().total_seconds() / 60,
             )
         # Megatron's own generators need a seed, and giving it would reseed the caller's too.
@@ -83,6 +85,7 @@ def join(layout: Layout) -> Ranks:
         expert_replicas=parallel_state.get_expert_data_parallel_group(),
         has_whole_experts=parallel_state.get_expert_tensor_parallel_group().size() == 1,
     )
+    # The caller may have made Megatron's groups before us, with other sizes.
     found = {name: getattr(ranks, name).size() for name in ("tp", "cp", "pp", "ep")}
     found["vpp"] = parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1
     for name, size in found.items():
@@ -98,6 +101,7 @@ def message_group(group: Any) -> dist.ProcessGroup:
     """The same ranks, for values on the host. Over NCCL, each would wait for the device."""
     if not torch.cuda.is_available() or dist.get_world_size() == 1:
         return group
+    # Every rank must take part in making every group, its own or not, and in the same order.
     groups = sorted(set(from_all(tuple(dist.get_process_group_ranks(group)))))
     with without_stdout():
         mine, _ = dist.new_subgroups_by_enumeration(groups, group_timeout(), "gloo")
@@ -105,6 +109,7 @@ def message_group(group: Any) -> dist.ProcessGroup:
 
 
 def leave() -> None:
+    """Destroy all process groups, Megatron's too."""
     if dist.is_initialized():
         parallel_state.destroy_model_parallel()
         for name, value in list(vars(parallel_state).items()):

@@ -14,9 +14,10 @@ _PATIENCE_SECONDS = 60.0  # how long NFS may go on believing that a path does no
 
 def check_shared(folder: Path) -> None:
     """Make the folder, and raise on every rank unless each sees a file that rank 0 puts there."""
+    # A new name each time, so that no host can find the probe of an earlier run on its own disk.
     probe = scratch(folder / "probe", on_first_rank(lambda: uuid.uuid4().hex))
 
-    def leave() -> None:
+    def create() -> None:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             probe.touch()
@@ -31,7 +32,7 @@ def check_shared(folder: Path) -> None:
                 )
             time.sleep(0.1)
 
-    on_first_rank(leave)
+    on_first_rank(create)
     try:
         together(find)
     finally:

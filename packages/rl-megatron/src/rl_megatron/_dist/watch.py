@@ -83,17 +83,20 @@ class _Watch(threading.Thread):
         self.verdict = -1, ""  # the number of meetings when it was reached, and its text
 
     def run(self) -> None:
-        met, since, rounds, has_relayed = meetings(), time.monotonic(), 0, False
+        met, since = meetings(), time.monotonic()
+        rounds = 0  # of comparing stacks, since that meeting
+        has_relayed = False
         with suppress(RuntimeError):  # the store goes with its host
             while not self.has_ended.wait(min(0.5, self._timeout / 40)):
                 # If this thread cannot run, as under a call that keeps the GIL, C prints the stack.
                 faulthandler.dump_traceback_later(_SUSPECT_AFTER * self._timeout, file=2)
                 has_relayed = has_relayed or self._relay_signal()
                 if met != meetings():
-                    met, since, rounds = meetings(), time.monotonic(), 0
+                    met, since = meetings(), time.monotonic()
+                    rounds = 0
                 elif time.monotonic() - since > (rounds + 1) * _SUSPECT_AFTER * self._timeout:
                     rounds += 1
-                    self._confer(met, rounds, time.monotonic() - since)
+                    self._compare_stacks(met, rounds, time.monotonic() - since)
         faulthandler.cancel_dump_traceback_later()
 
     def release_store(self) -> None:
@@ -127,11 +130,12 @@ class _Watch(threading.Thread):
             self._store.set("stop", str(signal.SIGUSR1 if number == signal.SIGINT else number))
         elif self._store.check(["stop"]):
             number = int(self._store.get("stop"))
+            # A real signal, since only that interrupts a reward that keeps the main thread.
             if callable(signal.getsignal(number)):
                 signal.pthread_kill(self._watched, number)
         return bool(number)
 
-    def _confer(self, met: int, turn: int, seconds: float) -> None:
+    def _compare_stacks(self, met: int, turn: int, seconds: float) -> None:
         stack = traceback.extract_stack(sys._current_frames()[self._watched])  # noqa: SLF001
         own = {
             "host": socket.gethostname(),
@@ -141,6 +145,7 @@ class _Watch(threading.Thread):
         }
         states = self._exchange(f"{met}/{turn}", own, min(30, _LISTEN_FOR * self._timeout))
         self.verdict = met, _verdict(states, self._ranks)
+        # Rank 0 may be the stuck one, so the first that answered speaks.
         if self._rank == min(states) and met == meetings():
             _log.warning("The ranks have not met for %.0f s. %s", seconds, self.verdict[1])
 

@@ -50,14 +50,15 @@ def check_gpus(layout: Layout) -> int:
 @without_stdout()
 def start_process_group(rendezvous: str | None = None, rank: int = 0, world_size: int = 1) -> None:
     """NCCL where there is a GPU, else gloo; from a rendezvous file, `torchrun`, or alone."""
-    backend, local_rank = "gloo", rank if rendezvous else int(os.environ.get("LOCAL_RANK", 0))
+    backend = "gloo"
     if torch.cuda.is_available():
         backend = "nccl"
-        torch.cuda.set_device(local_rank)
+        # Before any collective, or NCCL would put every rank of a host on its first GPU.
+        torch.cuda.set_device(rank if rendezvous else int(os.environ.get("LOCAL_RANK", 0)))
     if rendezvous is None and launched_size():
         store, rank, world_size = next(dist.rendezvous("env://", timeout=group_timeout()))
         store = dist.PrefixStore(_name_this_attempt(store, rank, world_size), store)
-    else:
+    else:  # neither needs a port, which another job might hold
         store = dist.FileStore(rendezvous, world_size) if rendezvous else dist.HashStore()
     store.set_timeout(group_timeout())  # a file store would give up after its own five minutes
     dist.init_process_group(
@@ -76,11 +77,13 @@ def _name_this_attempt(store: dist.Store, rank: int, world_size: int) -> str:
         name = store.get(f"{tickets}/{store.add(tickets, 1)}").decode()
         store.add(name, 1)
         return name
-    name, answered = f"rl-megatron/{uuid.uuid4().hex}", 0
+    name = f"rl-megatron/{uuid.uuid4().hex}"
+    answered = 0
     deadline = time.monotonic() + group_timeout().total_seconds()
     while (joined := 1 + store.add(name, 0)) < world_size:
         if time.monotonic() > deadline:
             raise RunError(f"only {joined} of {world_size} ranks started ({TIMEOUT_VARIABLE})")
+        # Dead ranks' tickets are answered too. Only live ones then add themselves to `name`.
         for _ in range(store.add(tickets, 0) - answered):
             store.set(f"{tickets}/{(answered := answered + 1)}", name)
         time.sleep(0.01)

@@ -17,7 +17,9 @@ from rl_megatron._errors import InputError, RunError
 
 # Whatever has a name with this in it is ours to delete.
 _SCRATCH = ".rl-megatron-"
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
+# From Linux's headers.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 @contextmanager
@@ -32,6 +34,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def replace_text(path: Path, text: str | Iterable[str]) -> None:
+    """Write a file that readers find either whole or as it was."""
     staging = scratch(path, "partial")
     with writing(path):
         try:

@@ -9,7 +9,9 @@ from rl_megatron._config import Algorithm, RunConfig, TrainerConfig
 
 
 def describe_run(config: TrainerConfig, device: torch.device) -> str:
-    preset, layout = Algorithm(name=config.algorithm.name), config.layout
+    """The algorithm and what differs from its preset, the model, and the layout."""
+    preset = Algorithm(name=config.algorithm.name)
+    layout = config.layout
     changed = [f"{k} = {v}" for k, v in config.algorithm if v != getattr(preset, k)]
     return (
         preset.name

@@ -75,11 +75,12 @@ def _weights_part(networks: Mapping[str, TrainedNetwork]) -> int:
 
 
 def _weighted_sum(bits: Tensor, box: Sequence[slice]) -> Tensor:
+    """Sums out one dimension at a time, the last first. `bits` is left as it is."""
     for dim, side in reversed(list(enumerate(box))):
         factors = _factors(dim, side.start, side.stop, bits.device)
         rows = bits.reshape(-1, len(factors))
         at_once = max(1, _CPU_CHUNK * (256 if rows.is_cuda else 1) // len(factors))
-        bits = torch.cat([some.long().mul(factors).sum(1) for some in rows.split(at_once)])
+        bits = torch.cat([some.long().mul_(factors).sum(1) for some in rows.split(at_once)])
     return bits.sum()
 
 

@@ -46,7 +46,8 @@ def episode_files(steps: Sequence[Drawn], pending: PendingLog | None) -> Files:
     """This rank's files. What they refer to is never changed, so it needs no copy."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     arrays: dict[str, Any] = {}
-    described, number = [], 0
+    described = []
+    number = 0
     for drawn in steps:
         samples = []
         for sample in drawn.samples:

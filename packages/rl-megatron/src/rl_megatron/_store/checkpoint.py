@@ -48,7 +48,7 @@ def load(folder: Path, networks: Networks) -> Manifest:
     settings = changed_settings(folder / SETTINGS, networks["policy"].config) or []
     changes += [change for change in settings if not change.startswith("layout.")]
     if changes:
-        warn_once("Changed since %s was saved: %s", folder, "; ".join(changes))
+        warn_once(f"Changed since {folder} was saved: {'; '.join(changes)}")
     if AHEAD in manifest.files:
         warn_once("%s also holds episodes drawn ahead, which only `train` goes on with", folder)
     return manifest
