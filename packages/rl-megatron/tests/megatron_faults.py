@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import re
 import resource
 import signal
 import sys
@@ -85,7 +86,9 @@ def results(out):
         out / "eval_samples.jsonl",
         *sorted((out / "rollouts").iterdir()),
     ]
-    return read_metrics(out), [path.read_text() for path in files], model_bytes(out)
+    # A row names its prompt's file, which a test may have copied.
+    texts = [re.sub(r'"file": "[^"]*/', '"file": "', path.read_text()) for path in files]
+    return read_metrics(out), texts, model_bytes(out)
 
 
 def leftovers(out):
