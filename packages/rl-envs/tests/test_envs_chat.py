@@ -336,6 +336,16 @@ def test_a_demonstration_has_the_ids_of_an_episode(template):
         check_against_an_episode(make_tokenizer(TEMPLATES[template]), TAGGED)
 
 
+def test_a_system_message_outlives_a_tools_reply():
+    fickle = CALLING.replace("messages %", "messages if m.role != 'system' or last == 'user' %")
+    script = Script(make_tokenizer("{% set last = messages[-1].role %}" + fickle), TAGGED, "4")
+    prompt = row(content=[said("system", "Be brief."), said("user")])
+    play(Task(tools=[add]), script, prompt)
+    assert [context.count("Be brief.") for context in script.contexts] == [1, 1]
+    with pytest.raises(InputError, match=r"turn 1: .*leaves out .* the role 'system'"):
+        play(saying([said("tool")]), script, prompt)
+
+
 def test_a_call_closes_the_reasoning_that_the_template_opens():
     opening = CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif")
     check_against_an_episode(make_tokenizer(opening), TAGGED.replace("Well.\n", "</think>Well.\n"))

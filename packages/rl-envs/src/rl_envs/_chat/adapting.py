@@ -16,6 +16,7 @@ _INSTRUCTIONS = (
     '<tool_call>{{"name": "NAME", "arguments": {{"PARAMETER": VALUE}}}}</tool_call>'
 )
 _A_CALL = {"role": "assistant", "content": "", "tool_calls": [{}]}
+_A_TOOL_TURN = [A_QUESTION, A_REPLY, {"role": "tool", "content": "?", "tool_call_id": "?"}]
 # The role to try when a template lacks the first. Every template knows the user.
 _NEXT_ROLE = {"developer": "system", "function": "tool", "ipython": "tool"}
 
@@ -83,9 +84,13 @@ def _in_known_role(template: Template, message: Message, before: Sequence[Messag
     if turn is not None:
         before = [A_QUESTION, _A_CALL if turn.get("tool_calls") else A_REPLY]
     is_reply = _NEXT_ROLE.get(message["role"], message["role"]) == "tool"
+    sequels: list[list[Message]] = [[] if is_reply else [A_QUESTION]]
+    # Mistral v0.3's template writes a system message only while the user has the last word.
+    if turn is None and template.tools and template.keeps(_A_TOOL_TURN):
+        sequels.append(_A_TOOL_TURN)
     for role in (message["role"], _NEXT_ROLE.get(message["role"])):
         candidate = {**message, "role": role}
-        if role and template.keeps([*before, candidate, *([] if is_reply else [A_QUESTION])]):
+        if role and all(template.keeps([*before, candidate, *sequel]) for sequel in sequels):
             return candidate
     text = message["content"]
     return {

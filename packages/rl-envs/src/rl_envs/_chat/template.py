@@ -134,7 +134,7 @@ class Template:
 
         Only this turn is rendered, so the cost does not grow with the conversation.
         """
-        self.check([A_QUESTION, A_REPLY, *observation])
+        self.check([*opening, A_REPLY, *observation])
         if not self._appends(outline(opening), outline(observation)):
             return None
         return self._text_after(response, observation)

@@ -81,8 +81,12 @@ class JsonRows(Rows):
         long_rows = (text for text in self._texts[start:stop] if len(text) > _MOST_BRACKETS)
         if any(text.count("[") + text.count("{") > _MOST_BRACKETS for text in long_rows):
             return None
+        # Arrow reads ahead on a thread. If that held Python's bytes, it would need the interpreter
+        # to free them, which aborts a process that is exiting.
+        copy = pyarrow.BufferOutputStream()
+        copy.write(data)
         try:
-            table = pyarrow.json.read_json(pyarrow.BufferReader(data), options)
+            table = pyarrow.json.read_json(pyarrow.BufferReader(copy.getvalue()), options)
         except pyarrow.ArrowException:
             return None
         return table if len(table) == stop - start and table.num_columns else None
