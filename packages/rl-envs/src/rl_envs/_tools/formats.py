@@ -77,6 +77,8 @@ class ToolFormat:
         closer = _TAGS.get(tag["call"], "</function>")
         try:
             calls, end = read_calls(text, tag.end(), self._parameters)
+            if text[end:].strip() == closer:  # As nearly every response with a call ends.
+                return calls, len(text)
             rest = text[end : self._next_call(text, end)]
             if _STRAY_TAG.search(rest):  # A value held the call's closing tags, and went on.
                 raise Malformed("a value may not hold the tag that closes it")

@@ -28,10 +28,13 @@ class Toolbox:
         )
         self.schemas = []
         self._functions = {}
+        self._default_to_none = {}
         for name, function in functions.items():
             try:
                 self.schemas.append(_schema(name, function))
                 self._functions[name] = checked(_as_function(function))
+                parameters = inspect.signature(function).parameters.values()
+                self._default_to_none[name] = {p.name for p in parameters if p.default is None}
             except Exception as error:  # Of transformers, pydantic or the annotations.
                 raise InputError(f"the tool {name!r} cannot be described: {error}") from None
 
@@ -43,9 +46,7 @@ class Toolbox:
             known = f"{suggestion(name, self._functions)}; the tools are {listed(self._functions)}"
             return lambda: (f"Error: there is no tool {name!r}{known}", True)
         # With `n: int = None`, a null means the default, although the hint does not allow one.
-        unset = [
-            p.name for p in inspect.signature(function).parameters.values() if p.default is None
-        ]
+        unset = self._default_to_none[name]
         arguments = {k: v for k, v in arguments.items() if v is not None or k not in unset}
 
         async def awaited(result: Awaitable[Any] | None = None) -> Reply:
