@@ -17,7 +17,7 @@ from rl_megatron._learner.optimizer import STATE
 from rl_megatron._run.saving import Saver
 from rl_megatron._run.trainer import trained_networks
 from rl_megatron._store.folder import RunFolder
-from rl_megatron._store.keeping import Keeping
+from rl_megatron._store.retention import Retention
 
 RUN = """
 model = "small"
@@ -53,7 +53,7 @@ def saving(folder, width):
     state |= {f"{at}.weight": one.weight.param.detach() for at, one in enumerate(shards)}
     saver = Saver(trainer, RunFolder(folder / "saved"))
     ways = {
-        "rl-megatron": (lambda: saver.begin({}, Keeping()), lambda _: saver.finish()),
+        "rl-megatron": (lambda: saver.begin({}, Retention()), lambda _: saver.finish()),
         "torch's async_save": (
             lambda: dcp.async_save(state, checkpoint_id=folder / "torch"),
             lambda future: future.result(),

@@ -66,7 +66,8 @@ class Server(ThreadingHTTPServer):
         self.model, self.lock = AutoModelForCausalLM.from_pretrained(model), threading.Lock()
         self.label, self.dies_at, self.key, self.is_dead = "default", dies_at, key, False
         self.requests, self.returns_kept_ids, self.skips = [], False, ()
-        self.routes_otherwise = False
+        self.routes_otherwise, self.nan_at = False, None
+        self.context, self.dtype = self.model.config.max_position_embeddings, "torch.float32"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -97,6 +98,7 @@ class Server(ThreadingHTTPServer):
                 self.model.load_state_dict(tensors, strict=False)
         model = {"logprobs_mode": "processed_logprobs", "logits_processors": None}
         model |= {"skip_tokenizer_init": False, "return_sampling_mask": self.returns_kept_ids}
+        model |= {"max_model_len": self.context, "dtype": self.dtype}
         config = {"model_config": model, "speculative_config": None, "watermark_config": None}
         config["aux_output_config"] = {"enable_return_routed_experts": self.routes_otherwise}
         return {"weight_version": self.label, "vllm_config": config}
@@ -113,11 +115,13 @@ class Server(ThreadingHTTPServer):
         tokens, entries, kept, random = [], [], [], torch.Generator().manual_seed(seed)
         while len(tokens) < max_tokens and not set(tokens) & set(more["stop_token_ids"]):
             logits = self.model(torch.tensor([prompt + tokens])).logits[0, -1]
-            best, ids = (logits / (temperature or 1)).topk(top_k or WORDS)
+            best, ids = (logits / (temperature or 1)).topk(min(top_k or WORDS, WORDS))
             at = torch.multinomial(best.softmax(0), 1, generator=random).item() * bool(temperature)
             tokens.append(ids[at].item())
             entries.append({"logprob": best.log_softmax(0)[at].item()})
             kept.append(ids.tolist())
+        if self.label == str(self.nan_at):
+            entries[-1]["logprob"] = -9999.0  # what vLLM sends for a NaN
         choice = {"token_ids": tokens, "logprobs": {"content": entries}, "stop_reason": None}
         choice["finish_reason"] = "stop" if tokens[-1] in more["stop_token_ids"] else "length"
         choice["sampling_mask"] = kept if self.returns_kept_ids else None

@@ -10,7 +10,7 @@ from megatron_fixtures import command, model_bytes, read_metrics, train
 from megatron_server import Server, read_lines, settings, write_run
 
 from rl_megatron import Sampling
-from rl_megatron._episodes.dynamic import begin_choice
+from rl_megatron._episodes.dynamic import begin_selection
 
 REWARD = "def echoes(response, label):\n    return float(label in response.split())\n"
 DYNAMIC = settings(sampling__dynamic=True, sampling__group_size=2)
@@ -79,7 +79,7 @@ def test_the_size_of_the_rounds_changes_nothing(seed):
     filling = [at for at in range(30) if at not in useful][: wanted - len(useful)]
     sampling = Sampling(dynamic=True, prompts_per_step=wanted, dynamic_limit=limit)
     for guess in (1.0, 0.5, 0.01):
-        choice = begin_choice(sampling, lambda start, stop: lambda: groups[start:stop], guess)()
+        choice = begin_selection(sampling, lambda start, stop: lambda: groups[start:stop], guess)()
         assert [group[0].at for group in choice.kept] == sorted(useful + filling)
         assert len(choice.used) == (wanted * limit if filling else useful[-1] + 1)
         assert choice.lacking == len(filling)

@@ -132,8 +132,8 @@ def load_damaged(config, checkpoint):
 def test_a_flipped_bit_is_named_and_a_trainer_says_what_it_leaves(config, out):
     checkpoint = out / "checkpoints/step-000001"
     (told,) = on_ranks(load_damaged, load_config(config), checkpoint)
-    assert told[0] == "episodes.json"
-    assert told[1].endswith(".safetensors")
+    assert "episodes.json" in told
+    assert any(name.endswith(".safetensors") for name in told)
     assert "also holds episodes drawn ahead" in told[-1]
 
 
@@ -160,4 +160,4 @@ def test_a_damaged_checkpoint_leaves_the_folder_as_it_was(config, out):
 )
 def test_a_lag_corrects_unless_told_otherwise(config, changes, correction):
     assert load_config(config, changes).algorithm.correction == correction
-    assert rl_megatron.RunConfig.model_fields["algorithm"].default.correction == "none"
+    assert load_config(config).algorithm.correction == "none"

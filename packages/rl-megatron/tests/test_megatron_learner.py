@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import rl_megatron
 from rl_megatron import Family, InputError, Learner, Sample
-from rl_megatron._families.find import find_models
+from rl_megatron._families.find import find_policy
 
 
 def negative_log_probability(tokens):
@@ -114,7 +114,7 @@ def test_a_family_s_table_is_used_to_load_shard_and_save(step, tiny, tmp_path):
     (tmp_path / "family.py").write_text(RENAMED)
     family = f"{tmp_path}/family.py:FAMILY"
     with pytest.raises(InputError, match="sliding_window = 4096"):  # the default, if it is left out
-        find_models(make_config(folder, family=family))
+        find_policy(make_config(folder, family=family))
 
     (folder / "config.json").write_text(json.dumps(config | {"sliding_window": None}))
     flags = ("--lr", "2e-3", "--set", "optimizer.eps=1e-3")

@@ -136,6 +136,42 @@ def test_a_half_loaded_server_is_named_and_not_trained_on(config, serve, tmp_pat
     assert {version for version, *_ in server.requests} == {0}
 
 
+def test_a_server_s_nan_is_not_trained_on_and_the_run_saves(config, serve, tmp_path):
+    server = serve()
+    server.nan_at, server.returns_kept_ids = 1, True
+    status, _, error = train(config, tmp_path, [server.url], *settings(sampling__top_k=1024))
+    assert status == 1
+    assert "not finite" in error
+    assert "Step 1 is saved" in error
+    assert [row["sampler_gap"] < 1e-4 for row in read_metrics(tmp_path)] == [True]
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "message"),
+    [
+        ({"context": 64}, settings(sampling__max_new_tokens=63), "65"),
+        ({"dtype": "torch.bfloat16"}, settings(lora__rank=2), "float32"),
+    ],
+    ids=["short context", "adapter in bfloat16"],
+)
+def test_a_server_that_would_spoil_answers_is_found_at_the_start(
+    config, serve, tmp_path, fault, flags, message
+):
+    vars(server := serve()).update(fault)
+    status, _, error = train(config, tmp_path, [server.url], *flags)
+    assert (status, server.requests) == (1, [])
+    assert message in error.partition(server.url)[2]
+
+
+@pytest.mark.parametrize("urls", ["http://me:hunter2@127.0.0.1:1", ["http://h:1/?key=hunter2"]])
+def test_a_password_in_an_address_is_refused_and_not_shown(config, urls):
+    with pytest.raises(InputError, match="RL_CLIENTS_API_KEY") as from_file:
+        load_config(config, {"sampling.urls": urls})
+    with pytest.raises(ValueError, match="RL_CLIENTS_API_KEY") as from_python:
+        rl_megatron.RunConfig(**dict(load_config(config)) | {"sampling": {"urls": urls}})
+    assert "hunter2" not in f"{from_file.value} {from_python.value}"
+
+
 VLLM = {"sampling.engine": "vllm", "sampling.urls": ["http://127.0.0.1:1"]}
 
 

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rl_megatron._algorithm.base import BaseAlgorithm
 from rl_megatron._config import (
     Algorithm,
     Data,
@@ -14,17 +15,20 @@ from rl_megatron._config import (
     TrainerConfig,
 )
 from rl_megatron._config.files import load_config
+from rl_megatron._config.needs import Needs
 from rl_megatron._data.rollouts import read_rollouts
 from rl_megatron._data.sample import Sample
 from rl_megatron._errors import InputError, RunError
 from rl_megatron._families.family import Family
-from rl_megatron._generate.interface import Answer, Request, Sampler
+from rl_megatron._generate.interface import Answer, Generator, Request, Sampler
 
 if TYPE_CHECKING:
+    from rl_megatron._algorithm.learner import Learner
     from rl_megatron._algorithm.losses import LossInputs
+    from rl_megatron._algorithm.update import MiniBatch, Update
     from rl_megatron._commands.step import step
     from rl_megatron._commands.train import train
-    from rl_megatron._learner.learner import Learner, PassResult
+    from rl_megatron._learner.learner import PassResult
     from rl_megatron._learner.token_loss import Outputs
     from rl_megatron._logs.loggers import Logger
     from rl_megatron._run.trainer import Trainer
@@ -32,14 +36,18 @@ if TYPE_CHECKING:
 __all__ = [
     "Algorithm",
     "Answer",
+    "BaseAlgorithm",
     "Data",
     "Family",
+    "Generator",
     "InputError",
     "Layout",
     "Learner",
     "Logger",
     "Lora",
     "LossInputs",
+    "MiniBatch",
+    "Needs",
     "Optimizer",
     "Outputs",
     "PassResult",
@@ -51,6 +59,7 @@ __all__ = [
     "Sampling",
     "Trainer",
     "TrainerConfig",
+    "Update",
     "load_config",
     "read_rollouts",
     "step",
@@ -59,12 +68,14 @@ __all__ = [
 
 # These need torch, which takes seconds to import; a misspelt flag should not wait for it.
 _SLOW = {
-    "Learner": "_learner.learner",
+    "Learner": "_algorithm.learner",
     "Logger": "_logs.loggers",
     "LossInputs": "_algorithm.losses",
+    "MiniBatch": "_algorithm.update",
     "Outputs": "_learner.token_loss",
     "PassResult": "_learner.learner",
     "Trainer": "_run.trainer",
+    "Update": "_algorithm.update",
     "step": "_commands.step",
     "train": "_commands.train",
 }

@@ -1,1 +1,1 @@
-"""From rewards to losses: what is particular to reinforcement learning."""
+"""What algorithms are written on: their base class, `Learner`, `Update`, advantages and losses."""

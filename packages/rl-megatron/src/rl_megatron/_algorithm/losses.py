@@ -1,6 +1,6 @@
-"""The token losses of the policy and the critic, and what they log."""
+"""The policy's token loss, and what it logs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -8,20 +8,21 @@ import torch
 from torch import Tensor
 
 import rl_ppo_fused as ppo
-from rl_megatron._batch.token_batch import TokenBatch
+from rl_megatron._batch.token_info import TokenInfo
 from rl_megatron._config import Algorithm
-from rl_megatron._learner.token_loss import Outputs, SampleTerms, check_per_token
+from rl_megatron._errors import InputError
+from rl_megatron._learner.token_loss import Outputs, SampleTerms, named_losses
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class LossInputs:
+class LossInputs(TokenInfo):
     """What a custom policy loss gets: some trained tokens, from any samples.
 
     Each field has one float32 value per token. Only `log_probs` and `entropy` have gradients.
     `reference_log_probs` is `None` without a KL term, and `rollout_log_probs` unless every sample
-    has them.
+    has them. It also has each token's `ids`, `positions` and `samples`, and `extra(name)`.
     """
 
     log_probs: Tensor
@@ -32,7 +33,9 @@ class LossInputs:
     rollout_log_probs: Tensor | None
 
 
-CustomLoss = Callable[[LossInputs], Tensor]
+CustomLoss = Callable[[LossInputs], Tensor | Mapping[str, Tensor]]
+# From some tokens' places and old log-probabilities to their advantages.
+Advantages = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class PolicyLoss:
     algorithm: Algorithm
     custom: CustomLoss | None
     weights: Tensor
-    advantages: Tensor
+    advantages: Advantages
     old: Tensor | None
     reference: Tensor | None
     sampled: Tensor | None
@@ -57,25 +60,36 @@ class PolicyLoss:
         return self._drift_gap_and_count if drifted or self._corrects_sequences else None
 
     def __call__(self, outputs: Outputs) -> dict[str, Tensor]:
-        algorithm, places, new = self.algorithm, outputs.places, outputs.scores.detach()
+        algorithm = self.algorithm
+        places = outputs.places
+        new = outputs.scores.detach()
         old = _at(self.old, places, new)
         inputs = LossInputs(
             outputs.scores,
             outputs.entropy,
             old,
-            self.advantages_at(places, old),
+            self.advantages(places, old),
             _at(self.reference, places, new) if algorithm.kl_coef else None,
             _at(self.sampled, places, None),
+            places=places,
+            batch=outputs.batch,
         )
         sums = outputs.sample_sums
         drift = torch.zeros_like(new) if sums is None else sums[:, 0] / sums[:, 2]
-        losses, clipped = self._objective(inputs, drift)
+        reported: dict[str, Tensor] = {}
+        if self.custom is None:
+            losses, clipped = self._objective(inputs, drift)
+        else:
+            reported = named_losses(self.custom(inputs), new, "the custom loss")
+            losses = reported.pop("loss")
+            clipped = torch.zeros_like(new, dtype=torch.bool)
         logged = {
             "entropy": inputs.entropy,
             "kl": ppo.kl_estimate(old, new),
             "clip_fraction": clipped,
             "zero_advantages": inputs.advantages == 0,
         }
+        # Off-policy correction: the sampler's weights or arithmetic were not the old policy's.
         if algorithm.correction != "none" and inputs.rollout_log_probs is not None:
             gap = old - inputs.rollout_log_probs
             corrections = ppo.importance_weights(
@@ -84,7 +98,8 @@ class PolicyLoss:
                 low=algorithm.correction_low,
                 high=algorithm.correction_high,
             )
-            losses, logged["masked_by_correction"] = losses * corrections, corrections == 0
+            losses = losses * corrections
+            logged["masked_by_correction"] = corrections == 0
         if (reference := inputs.reference_log_probs) is not None:
             kl = ppo.kl_estimate(inputs.log_probs, reference, algorithm.kl_estimator)
             logged["reference_kl"] = kl
@@ -92,10 +107,9 @@ class PolicyLoss:
                 losses = losses + algorithm.kl_coef * kl
         if algorithm.entropy_coef:
             losses = losses - algorithm.entropy_coef * inputs.entropy
-        return {"loss": losses * self.weights[places]} | logged
-
-    def advantages_at(self, places: Tensor, old: Tensor) -> Tensor:
-        return self.advantages[places]
+        if taken := sorted(reported.keys() & logged.keys()):
+            raise InputError(f"the custom loss reports {taken[0]!r}, which is logged already")
+        return {"loss": losses * self.weights[places]} | logged | reported
 
     @property
     def _corrects_sequences(self) -> bool:
@@ -110,10 +124,6 @@ class PolicyLoss:
     def _objective(self, inputs: LossInputs, drift: Tensor) -> ppo.TokenLoss:
         """`drift` is a sample's mean of new minus old log-probabilities."""
         algorithm, log_probs = self.algorithm, inputs.log_probs
-        if self.custom is not None:
-            losses = self.custom(inputs)
-            check_per_token(losses, log_probs, "the custom loss")
-            return ppo.TokenLoss(losses, torch.zeros_like(losses, dtype=torch.bool))
         clip = {"clip_low": algorithm.clip_low, "clip_high": algorithm.clip_high}
         if algorithm.loss == "gspo":
             return ppo.gspo_loss(log_probs, drift, inputs.advantages, **clip)
@@ -134,26 +144,6 @@ class PolicyLoss:
             dual_clip=algorithm.dual_clip,
             **clip,
         )
-
-
-@dataclass(frozen=True)
-class ValueLoss:
-    """The critic's clipped squared error, from the columns of a whole batch."""
-
-    clip: float
-    weights: Tensor
-    old: Tensor
-    returns: Tensor
-
-    def __call__(self, outputs: Outputs) -> Tensor:
-        weights, old, returns = (x[outputs.places] for x in (self.weights, self.old, self.returns))
-        return ppo.value_loss(outputs.scores, old, returns, clip=self.clip).loss * weights
-
-
-def sampler_gap(batch: TokenBatch, sampled: Tensor | None, old: Tensor) -> dict[str, float]:
-    if sampled is None or not batch.trained:
-        return {}
-    return {"sampler_gap": (sampled - old.cpu())[batch.lengths.loss_mask.bool()].abs().max().item()}
 
 
 def _at(column: Tensor | None, places: Tensor, default: T) -> Tensor | T:

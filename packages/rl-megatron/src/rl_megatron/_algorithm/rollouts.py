@@ -1,7 +1,9 @@
 """Whatever needs all of a batch's rewards is settled here, before any cut."""
 
+import inspect
 import math
 import random
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,8 +12,13 @@ from torch import Tensor
 
 import rl_cp
 import rl_ppo_fused
+from rl_envs.support import load_named
 from rl_megatron._batch.token_batch import TokenBatch, lengths_of
 from rl_megatron._config import Algorithm
+from rl_megatron._config.algorithm import needs_of
+from rl_megatron._config.section import names_code
+from rl_megatron._data.sample import plain
+from rl_megatron._dist.agree import together
 from rl_megatron._dist.notices import warn_once
 from rl_megatron._errors import InputError, shown
 
@@ -67,10 +74,15 @@ class Rollouts:
             rewards = rl_ppo_fused.grpo_advantages(rewards, groups, normalize=normalize)
         elif algorithm.advantage == "leave_one_out":
             rewards = rl_ppo_fused.rloo_advantages(rewards, groups)
+        elif names_code(algorithm.advantage):
+            rewards = together(lambda: self._custom(algorithm.advantage, rewards, groups, firsts))
         values = None if values is None else values.cpu()
         advantages, returns = self._by_token(algorithm, rewards[unit_of].float(), values, paid)
         if algorithm.whiten:
-            self._whiten(advantages)
+            # Every rank has the whole column. Exact sums do not depend on the number of threads.
+            advantages = rl_cp.whiten(
+                advantages, None, mask=self.batch.lengths.loss_mask, exact=True
+            )
         return advantages, returns
 
     def mini_batches(self, algorithm: Algorithm, seed: str) -> list[list[int]]:
@@ -125,15 +137,45 @@ class Rollouts:
                 returns[tokens] = found.returns
         return advantages, returns
 
-    def _whiten(self, column: Tensor) -> None:
-        """In place. NumPy's sums, unlike torch's, do not depend on the number of threads."""
-        batch, count = self.batch, self.batch.trained_tokens
-        parts = list(zip(*map(batch.by_sample, (column, batch.lengths.loss_mask)), strict=True))
-        mean = math.fsum(x.sum(dtype=np.float64) for x, _ in parts) / max(1, count)
-        squares = math.fsum(np.square(x[mask].astype(np.float64) - mean).sum() for x, mask in parts)
-        deviation = math.sqrt(squares / max(1, count - 1) + 1e-8)
-        for x, mask in parts:
-            x[mask] = (x[mask].astype(np.float64) - mean) / deviation
+    def _custom(
+        self, name: str, rewards: Tensor, groups: Sequence[int], firsts: Sequence[int]
+    ) -> Tensor:
+        """The advantages from a user's function, which is given one group at a time."""
+        function = load_named(name, "advantage")
+        takes_samples = "samples" in inspect.signature(function).parameters
+        members: dict[int, list[int]] = {}
+        for at, group in enumerate(groups):
+            members.setdefault(group, []).append(at)
+        advantages = torch.empty_like(rewards)
+        for own in members.values():
+            more = {"samples": [self.batch[firsts[at]] for at in own]} if takes_samples else {}
+            given = function(rewards[own], **more)
+            try:
+                values = torch.as_tensor(given, dtype=torch.float64)
+            except (TypeError, ValueError, RuntimeError):
+                values = torch.zeros(0)
+            if values.shape != (len(own),) or not values.float().isfinite().all():
+                raise InputError(
+                    f"{name} must return a finite number for each reward of a group, and gave "
+                    f"{shown(plain(given))} for {shown(rewards[own].tolist())}"
+                )
+            advantages[own] = values
+        return advantages
+
+    def check_rewards_survive(self) -> None:
+        """Refuse a group that is one rollout with unequal rewards: their mean is all it has."""
+        sizes = Counter(self.batch[indices[0]].group_index for indices in self._members)
+        for first, *others in self._members:
+            sample = self.batch[first]
+            other = next((at for at in others if self.batch[at].reward != sample.reward), None)
+            if other is not None and sizes[sample.group_index] == 1:
+                raise InputError(
+                    f"{self.batch.name(other)}: all of its group has rollout_id "
+                    f"{shown(sample.rollout_id)}, so the rewards {float(sample.reward):g} and "
+                    f"{float(self.batch[other].reward):g} would be averaged, and their difference "
+                    "lost. Only samples cut from one rollout share a rollout_id: give each answer "
+                    'its own, or set algorithm.mixed_rewards to "keep" or "average"'
+                )
 
     def _ranked(self, algorithm: Algorithm) -> tuple[list[float], list[int], list[int]]:
         """What competes in a group: each one's reward and first sample, and each sample's."""
@@ -156,7 +198,16 @@ class Rollouts:
 
 def check_for_algorithm(batch: TokenBatch, algorithm: Algorithm) -> None:
     """Refuse samples that this algorithm cannot use, before any work."""
-    Rollouts(batch).mini_batches(algorithm, "")
+    rollouts, needs = Rollouts(batch), needs_of(algorithm)
+    rollouts.mini_batches(algorithm, "")
+    if needs.rewards and algorithm.mixed_rewards == "warn":
+        rollouts.check_rewards_survive()
+    for column in needs.columns:
+        for index, sample in enumerate(batch):
+            if column not in (sample.extra or ()):
+                raise InputError(
+                    f"{batch.name(index)}: its extra has no {column!r}, which the algorithm needs"
+                )
     if algorithm.correction != "none":
         for index in batch.trained:
             if batch[index].rollout_log_probs is None:

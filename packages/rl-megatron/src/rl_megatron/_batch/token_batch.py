@@ -4,7 +4,7 @@ import bisect
 import copy
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -47,6 +47,7 @@ class TokenBatch(Sequence[Sample]):
         self._keys: dict[int, np.ndarray] = {}
         self.routing_shape: tuple[int, int] | None = None
         self.plans: dict[object, Any] = {}
+        self._columns: dict[object, Tensor] = {}  # shared with the copies that `only` makes
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -122,6 +123,21 @@ class TokenBatch(Sequence[Sample]):
     def new_column(self) -> Tensor:
         return torch.zeros(self._starts[-1], dtype=torch.float32)
 
+    def masked(self, column: Tensor) -> Tensor:
+        """A copy on the host, with 0 for each token that is not trained."""
+        return column.cpu().where(self.lengths.loss_mask.bool(), 0)
+
+    def column(self, values_of: "SampleValues", device: torch.device, *args: str) -> Tensor:
+        """The column of `values_of(batch, index, *args)`. It is made when it is first asked for."""
+        key = values_of, device, args
+        if key not in self._columns:
+            parts = [
+                np.broadcast_to(values_of(self, index, *args), sample.response_length)
+                for index, sample in enumerate(self)
+            ]
+            self._columns[key] = torch.from_numpy(np.concatenate(parts)).to(device)
+        return self._columns[key]
+
     def sampler_log_probs(self) -> Tensor | None:
         """The column of `rollout_log_probs`, if every trained sample has them."""
         if any(self[index].rollout_log_probs is None for index in self.trained):
@@ -148,6 +164,10 @@ class TokenBatch(Sequence[Sample]):
                 "for none"
             )
         return any(given)
+
+
+# One number for a sample, or one for each of its response tokens.
+SampleValues = Callable[..., Any]
 
 
 def accept(samples: Sequence[Sample], spec: ModelSpec) -> TokenBatch:

@@ -1,9 +1,11 @@
 """The `[algorithm]` table and its presets."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from rl_megatron._config.algorithm_class import algorithm_class, own_settings
 from rl_megatron._config.needs import Needs
 from rl_megatron._config.section import (
     Count,
@@ -15,9 +17,12 @@ from rl_megatron._config.section import (
     names_code,
 )
 
-_LOSSES = ("clip", "gspo", "cispo", "sapo")
+_CHOICES = {
+    "loss": ("clip", "gspo", "cispo", "sapo"),
+    "advantage": ("normalized", "centered", "leave_one_out", "return", "gae"),
+}
 
-# Each preset lists what it changes in Algorithm's defaults, which are GRPO's.
+# Each preset lists what it changes in its class's defaults. Algorithm's own are GRPO's.
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "ppo": {"advantage": "gae", "average": "token", "whiten": True},
@@ -29,22 +34,19 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce_pp": {"advantage": "return", "average": "token", "whiten": True},
     "reinforce_pp_baseline": {"advantage": "centered", "average": "token", "whiten": True},
     "sapo": {"loss": "sapo"},
-    "sft": {"average": "token"},
-    "distill": {"average": "token"},
-}
-# What the recipes that learn from no reward have no use for.
-_OF_REWARDS = ("advantage", "whiten", "gamma", "kl_coef", "kl_in_reward")
-_UNUSED = {
-    "sft": (*_OF_REWARDS, "loss", "dual_clip", "entropy_coef", "correction"),
-    "distill": _OF_REWARDS,
+    "sft": {},
+    "distill": {},
 }
 
 
 class Algorithm(Section):
-    """How rewards become a loss: a preset, chosen by `name`, and any settings to change in it."""
+    """How a batch becomes an update: a preset or `file.py:Name`, and settings to change in it."""
+
+    # Further keys are the algorithm's own, and are checked against its `Settings`.
+    model_config = ConfigDict(extra="allow")
 
     name: str = "grpo"
-    advantage: Literal["normalized", "centered", "leave_one_out", "return", "gae"] = "normalized"
+    advantage: str = "normalized"
     whiten: bool = False
     gamma: Fraction = 1.0
     gae_lambda: Fraction = 0.95
@@ -58,7 +60,7 @@ class Algorithm(Section):
     kl_coef: NonNegative = 0.0
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     entropy_coef: NonNegative = 0.0
-    epochs: Count = 1
+    epochs: Annotated[Count, Field(le=1024)] = 1
     mini_batches: Count = 1
     correction: Literal["none", "truncate", "mask"] = "none"
     correction_level: Literal["token", "sequence"] = "token"
@@ -76,19 +78,25 @@ class Algorithm(Section):
         if not isinstance(given, dict):
             return given
         name = given.get("name", "grpo")
-        if not isinstance(name, str) or name not in PRESETS:
-            raise ValueError(f"there is no algorithm {name!r}; choose from {', '.join(PRESETS)}")
-        estimator = {"kl_estimator": "k1"} if given.get("kl_in_reward") else {}
-        return PRESETS[name] | estimator | given
-
-    @field_validator("loss")
-    @classmethod
-    def _loss_exists(cls, loss: str) -> str:
-        if loss not in _LOSSES and not names_code(loss):
+        if not isinstance(name, str) or not (name in PRESETS or names_code(name)):
             raise ValueError(
-                f"there is no loss {loss!r}; choose from {', '.join(_LOSSES)} or file.py:function"
+                f"there is no algorithm {name!r}; choose from {', '.join(PRESETS)} or file.py:Name"
             )
-        return loss
+        own = own_settings(algorithm_class(name))
+        extra = {key: value for key, value in given.items() if key not in cls.model_fields}
+        defaults = own.model_validate(extra).model_dump(mode="json")
+        estimator = {"kl_estimator": "k1"} if given.get("kl_in_reward") else {}
+        shared = {key: value for key, value in given.items() if key not in extra}
+        return defaults | PRESETS.get(name, {}) | estimator | shared
+
+    @field_validator(*_CHOICES)
+    @classmethod
+    def _is_built_in_or_code(cls, value: str, info: ValidationInfo) -> str:
+        key = str(info.field_name)
+        if value not in _CHOICES[key] and not names_code(value):
+            choices = ", ".join(_CHOICES[key])
+            raise ValueError(f"there is no {key} {value!r}; choose from {choices} or file.py:name")
+        return value
 
     @model_validator(mode="after")
     def _settings_agree(self) -> "Algorithm":
@@ -98,7 +106,7 @@ class Algorithm(Section):
             raise ValueError(f'dual_clip belongs to loss = "clip", not to {self.loss!r}')
         if self.critic_warmup and not self.has_critic:
             raise ValueError('critic_warmup needs a critic, which advantage = "gae" brings')
-        for key in _UNUSED.get(self.name, ()):
+        for key in algorithm_class(self.name).unused:
             if getattr(self, key) != Algorithm.model_fields[key].default:
                 raise ValueError(f"{self.name} has no use for {key} = {getattr(self, key)!r}")
         return self
@@ -109,12 +117,8 @@ class Algorithm(Section):
 
 
 def needs_of(algorithm: Algorithm) -> Needs:
-    if algorithm.name == "sft":
-        return Needs("demonstrations", rewards=False)
-    if algorithm.name == "distill":
-        return Needs(rewards=False, frozen=("teacher",))
-    return Needs(frozen=("reference",) if algorithm.kl_coef else ())
-
-
-def needs_rewards(algorithm: Algorithm) -> bool:
-    return algorithm.name not in _UNUSED
+    """What the algorithm's class asks for, and the reference that a KL term needs."""
+    needs: Needs = algorithm_class(algorithm.name).needs(algorithm)
+    if algorithm.kl_coef and "reference" not in needs.frozen:
+        return replace(needs, frozen=("reference", *needs.frozen))
+    return needs

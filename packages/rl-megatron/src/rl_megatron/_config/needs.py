@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from rl_megatron._errors import InputError
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -22,6 +24,16 @@ class Needs:
     rewards: bool = True
     frozen: tuple[Literal["reference", "teacher"], ...] = ()
     columns: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.data not in ("episodes", "demonstrations"):
+            raise InputError(f'Needs.data is "episodes" or "demonstrations", not {self.data!r}')
+        if not set(self.frozen) <= {"reference", "teacher"}:
+            raise InputError(f'Needs.frozen lists "reference" or "teacher", not {self.frozen!r}')
+        if isinstance(self.columns, str):
+            raise InputError(f"Needs.columns is a tuple of names, such as ({self.columns!r},)")
+        if self.rewards and not self.samples:
+            raise InputError("demonstrations have no rewards; give Needs rewards=False")
 
     @property
     def samples(self) -> bool:

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
-from rl_megatron._config.algorithm import Algorithm
+from rl_megatron._config.algorithm import Algorithm, needs_of
 from rl_megatron._config.layout import Layout
 from rl_megatron._config.lora import Lora
 from rl_megatron._config.optimizer import Optimizer
@@ -22,6 +22,8 @@ from rl_megatron._config.section import (
 class TrainerConfig(Section):
     """The settings of a `Trainer` or a `Learner`: all that an update depends on, but its data."""
 
+    model_config = ConfigDict(hide_input_in_errors=True)  # a refused address may hold a password
+
     model: Annotated[ModelName, Field(min_length=1)]
     reference_model: ModelName | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
@@ -30,7 +32,8 @@ class TrainerConfig(Section):
     exact: bool = False
     exact_chunk: Count = 256
     layout: Layout = Layout()
-    algorithm: Algorithm = Algorithm()
+    # A factory, since the algorithms' files cannot be loaded while this package is.
+    algorithm: Algorithm = Field(default_factory=Algorithm)
     optimizer: Optimizer = Optimizer()
     family: CodeName | None = None
     exact_tree_tokens: Whole = 2048
@@ -39,7 +42,8 @@ class TrainerConfig(Section):
     teacher_model: ModelName | None = None
 
     @model_validator(mode="after")
-    def _distill_has_a_teacher(self) -> "TrainerConfig":
-        if self.algorithm.name == "distill" and not self.teacher_model:
-            raise ValueError("distill needs teacher_model, a Hugging Face folder or hub name")
+    def _teacher_is_named(self) -> "TrainerConfig":
+        if "teacher" in needs_of(self.algorithm).frozen and not self.teacher_model:
+            name = self.algorithm.name
+            raise ValueError(f"{name} needs teacher_model, a Hugging Face folder or hub name")
         return self

@@ -2,35 +2,43 @@
 
 import dataclasses
 import functools
-import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch.distributed as dist
 
 from rl_envs import Prompt
 from rl_megatron._config import RunConfig
+from rl_megatron._config.algorithm import needs_of
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._episodes.conversations import Conversations, whole_conversation
 from rl_megatron._episodes.evaluation import Evaluation, timed
 from rl_megatron._episodes.feed import Feed
-from rl_megatron._episodes.rows import Row, origin
-from rl_megatron._episodes.task import Inputs, make_chat, prompt_at
+from rl_megatron._episodes.rows import Row, extra_of, origin
+from rl_megatron._episodes.task import Inputs, prompt_at
 from rl_megatron._families.hf_config import end_tokens
-from rl_megatron._learner.learner import Learner, network_of
+from rl_megatron._families.spec import ModelSpec
 from rl_megatron._store.ahead import Drawn
 
 
 class Demonstrations(Feed):
     """The conversations of a file."""
 
-    def __init__(self, config: RunConfig, inputs: Inputs, policy: Learner) -> None:
-        self._config, self._inputs, self._policy = config, inputs, policy
-        ends = end_tokens(network_of(policy).spec, inputs.tokenizer.eos_token_id)
-        self._conversations = Conversations(
-            make_chat(config, inputs), ends, tools=config.data.tools
-        )
+    def __init__(
+        self,
+        config: RunConfig,
+        inputs: Inputs,
+        spec: ModelSpec,
+        score: Callable[[Sequence[Sample]], Mapping[str, float]],
+    ) -> None:
+        """`score` gives the metrics of the held-out samples."""
+        self._config = config
+        self._inputs = inputs
+        self._score = score
+        self._columns = needs_of(config.algorithm).columns
+        ends = end_tokens(spec, inputs.tokenizer.eos_token_id)
+        self._conversations = Conversations(inputs.chat(config), ends, tools=config.data.tools)
         self.has_held_out = bool(inputs.held_out)
 
     def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
@@ -41,11 +49,9 @@ class Demonstrations(Feed):
         return lambda: Drawn(step - 1, len(prompts), samples, rows, {})
 
     def evaluate(self, step: int) -> Evaluation:
-        """The mean negative log-probability of the held-out turns' tokens."""
-        started, samples = time.perf_counter(), self._held_out
-        total = math.fsum(self._policy.forward(samples).tolist())
-        tokens = sum(sum(sample.loss_mask or ()) for sample in samples)
-        return timed(step, {"eval_loss": -total / tokens}, [], started)
+        started = time.perf_counter()
+        metrics = {f"eval_{name}": value for name, value in self._score(self._held_out).items()}
+        return timed(step, metrics, [], started)
 
     @functools.cached_property
     def _held_out(self) -> list[Sample]:
@@ -56,8 +62,9 @@ class Demonstrations(Feed):
         ranks = dist.get_world_size()
         own = range(dist.get_rank(), len(prompts), ranks)
         shares = from_all(together(lambda: [self._conversations.samples(prompts[i]) for i in own]))
+        extras = [extra_of(prompt, self._columns) for prompt in prompts]
         return [
-            dataclasses.replace(sample, group_index=at, rollout_id=at)
+            dataclasses.replace(sample, group_index=at, rollout_id=at, extra=extras[at])
             for at in range(len(prompts))
             for sample in shares[at % ranks][at // ranks]
         ]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rl_megatron._config import Sampling
-from rl_megatron._episodes.player import Group
+from rl_megatron._episodes.worker import Group
 
 Round = Callable[[int, int], Callable[[], list[Group]]]  # begins the step's prompts from, and to
 
@@ -18,7 +18,7 @@ _SPARE = 1.1  # a round too small costs another, which waits for its own longest
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
     kept: list[Group]
     used: list[Group]  # of all the prompts that the step has taken
     lacking: int = 0  # how many of `kept` have equal rewards, as the limit was reached
@@ -28,12 +28,14 @@ def differs(group: Group) -> bool:
     return len({one.episode.reward for one in group} - {None}) > 1
 
 
-def begin_choice(sampling: Sampling, begin: Round, useful_share: float) -> Callable[[], Choice]:
+def begin_selection(
+    sampling: Sampling, begin: Round, useful_share: float
+) -> Callable[[], Selection]:
     """Begin the first round, on a guess of the share that differ. Call the result for the rest."""
     wanted = sampling.prompts_per_step
     if not sampling.dynamic:
         only = begin(0, wanted)
-        return lambda: Choice(groups := only(), groups)
+        return lambda: Selection(groups := only(), groups)
     limit = wanted * sampling.dynamic_limit
 
     def next_round(drawn: int, missing: int, share: float) -> Callable[[], list[Group]]:
@@ -42,12 +44,12 @@ def begin_choice(sampling: Sampling, begin: Round, useful_share: float) -> Calla
 
     first = next_round(0, wanted, useful_share)
 
-    def finish() -> Choice:
+    def finish() -> Selection:
         groups = first()
         while True:
             useful = [at for at, group in enumerate(groups) if differs(group)][:wanted]
             if len(useful) == wanted:
-                return Choice([groups[at] for at in useful], groups[: useful[-1] + 1])
+                return Selection([groups[at] for at in useful], groups[: useful[-1] + 1])
             if len(groups) == limit:
                 break
             share = max(1, len(useful)) / len(groups)
@@ -58,6 +60,6 @@ def begin_choice(sampling: Sampling, begin: Round, useful_share: float) -> Calla
             key=lambda at: (all(one.episode.reward is None for one in groups[at]), at),
         )
         kept = sorted(useful + others[: wanted - len(useful)])
-        return Choice([groups[at] for at in kept], groups, wanted - len(useful))
+        return Selection([groups[at] for at in kept], groups, wanted - len(useful))
 
     return finish

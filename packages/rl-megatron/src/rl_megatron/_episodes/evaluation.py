@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 from rl_envs import Prompt
 from rl_envs.support import escaped
-from rl_megatron._algorithm.recipe import Metrics
 from rl_megatron._config import RunConfig
 from rl_megatron._dist.agree import from_all
-from rl_megatron._episodes.player import Group, Player, episodes_of, truncated_share
 from rl_megatron._episodes.rows import Row, origin
+from rl_megatron._episodes.worker import Group, RolloutWorker, episodes_of, truncated_share
 from rl_megatron._logs.console import say
 
 
@@ -20,25 +19,25 @@ from rl_megatron._logs.console import say
 class Evaluation:
     """The held-out prompts' results at one step."""
 
-    metrics: Metrics
+    metrics: dict[str, float]
     rows: list[Row]  # for eval_samples.jsonl
-    for_the_step: Metrics  # what goes into a row of metrics.jsonl
+    for_the_step: dict[str, float]  # what goes into a row of metrics.jsonl
 
 
 def play_held_out(
-    config: RunConfig, player: Player, prompts: Sequence[Prompt], step: int
+    config: RunConfig, worker: RolloutWorker, prompts: Sequence[Prompt], step: int
 ) -> list[Group]:
     """A group for each prompt. Every evaluation of a run has the same seeds."""
     size, temperature = config.eval_answers, config.eval_temperature
     if temperature is None:
         temperature = config.temperature if size > 1 else 0
     # Counts below zero, so that an environment's seeds are never those of training.
-    groups = player.start(step, range(-len(prompts), 0), prompts.__getitem__, size, temperature)()
-    player.tell_faults(f"step {step}, held out", episodes_of(groups))
+    groups = worker.start(step, range(-len(prompts), 0), prompts.__getitem__, size, temperature)()
+    worker.tell_faults(f"step {step}, held out", episodes_of(groups))
     return groups
 
 
-def by_source(groups: Sequence[Group], pass_reward: float) -> dict[str, Metrics]:
+def by_source(groups: Sequence[Group], pass_reward: float) -> dict[str, dict[str, float]]:
     """The figures of all the prompts, under "", and of those of each `data_source`."""
     sources: dict[str, list[Group]] = {"": list(groups)}
     for group in groups:
@@ -47,7 +46,7 @@ def by_source(groups: Sequence[Group], pass_reward: float) -> dict[str, Metrics]
     return {name: _figures(sources[name], pass_reward) for name in sorted(sources)}
 
 
-def held_out_metrics(groups: Sequence[Group], pass_reward: float) -> Metrics:
+def held_out_metrics(groups: Sequence[Group], pass_reward: float) -> dict[str, float]:
     return {
         f"eval_{name}{'/' if source else ''}{source}": value
         for source, figures in by_source(groups, pass_reward).items()
@@ -56,13 +55,13 @@ def held_out_metrics(groups: Sequence[Group], pass_reward: float) -> Metrics:
     }
 
 
-def timed(step: int, metrics: Metrics, rows: list[Row], started: float) -> Evaluation:
+def timed(step: int, metrics: dict[str, float], rows: list[Row], started: float) -> Evaluation:
     """With the time taken. Step 0 has no row, so its metrics go into the next as `*_before`."""
     seconds = max(from_all(time.perf_counter() - started))
     if step:
         return Evaluation(metrics, rows, metrics | {"eval_seconds": seconds})
-    first = next(iter(metrics))
-    say(f"step 0: {first} {metrics[first]:.3f}")
+    if first := next(iter(metrics), None):
+        say(f"step 0: {first} {metrics[first]:.3f}")
     parts = {name: name.partition("/") for name in metrics}
     before = {
         f"{base}_before{slash}{source}": metrics[name]
@@ -77,7 +76,7 @@ def pass_at(k: int, answers: int, passed: int) -> float:
     return 1 - math.comb(answers - passed, k) / math.comb(answers, k)
 
 
-def _figures(groups: Sequence[Group], pass_reward: float) -> Metrics:
+def _figures(groups: Sequence[Group], pass_reward: float) -> dict[str, float]:
     """Each is a mean over prompts, as the answers to one prompt are not independent."""
     scored = ([one.episode.reward for one in group] for group in groups)
     rewards = list(filter(None, ([r for r in some if r is not None] for some in scored)))

@@ -20,9 +20,6 @@ class Feed(ABC):
     def evaluate(self, step: int) -> Evaluation:
         """Score the held-out prompts."""
 
-    def evaluation(self, step: int) -> dict[str, float]:
-        return self.evaluate(step).for_the_step
-
     def take_idle(self) -> float:
         """The seconds between one draw's end and the next one's start, since the last call."""
         return 0.0

@@ -1,26 +1,47 @@
 """Where a run draws its answers from."""
 
 from collections.abc import Callable
-from typing import Any
 
 from rl_megatron._config import RunConfig
+from rl_megatron._episodes.task import Inputs
+from rl_megatron._errors import InputError
 from rl_megatron._families.hf_config import end_tokens
+from rl_megatron._generate.driver import GeneratorDriver
 from rl_megatron._generate.engine import Engine
-from rl_megatron._generate.interface import Sampler
-from rl_megatron._generate.sources import InTurn, Source
+from rl_megatron._generate.event_loop import BackgroundLoop
+from rl_megatron._generate.interface import Generator, Sampler
 from rl_megatron._generate.users_sampler import SamplerAdapter
-from rl_megatron._learner.learner import Learner, network_of
+from rl_megatron._learner.learner import ShardedModel, network_of
 
 
-def choose_source(
-    config: RunConfig, policy: Learner, tokenizer: Any, make_sampler: Callable[[], Sampler] | None
-) -> Source:
+def choose_generator(
+    config: RunConfig,
+    policy: ShardedModel,
+    inputs: Inputs,
+    make_sampler: Callable[[], Sampler] | None,
+    make_generator: Callable[[], Generator] | None,
+) -> GeneratorDriver:
     if config.sampling.uses_servers:
         from rl_megatron._generate.servers import Servers  # aiohttp is slow to import
 
-        return Servers(config, policy, tokenizer)
-    network = network_of(policy)
-    if make_sampler is None:
-        return InTurn(Engine(network, config.sampling, tokenizer))
-    ends = end_tokens(network.spec, tokenizer.eos_token_id)
-    return InTurn(SamplerAdapter(make_sampler(), policy, ends))
+        loop = BackgroundLoop()
+        servers = Servers(config, policy, inputs.tokenizer, inputs.longest_episode, loop)
+        return _driver(servers, policy, inputs, loop)
+    if make_sampler is not None:
+        return _driver(SamplerAdapter(make_sampler()), policy, inputs)
+    if make_generator is None:
+        return built_in_engine(config, policy, inputs)
+    if not isinstance(generator := make_generator(), Generator):
+        raise InputError(f"make_generator must give a Generator, not {type(generator).__name__}")
+    return _driver(generator, policy, inputs)
+
+
+def built_in_engine(config: RunConfig, policy: ShardedModel, inputs: Inputs) -> GeneratorDriver:
+    return _driver(Engine(network_of(policy), config.sampling, inputs.tokenizer), policy, inputs)
+
+
+def _driver(
+    generator: Generator, policy: ShardedModel, inputs: Inputs, loop: BackgroundLoop | None = None
+) -> GeneratorDriver:
+    ends = end_tokens(network_of(policy).spec, inputs.tokenizer.eos_token_id)
+    return GeneratorDriver(generator, policy, ends, loop)

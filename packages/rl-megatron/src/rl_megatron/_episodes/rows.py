@@ -1,12 +1,15 @@
-"""The rows of `samples.jsonl` and `eval_samples.jsonl`: one for each episode."""
+"""What a prompt's row passes on: to its samples, and to its episodes' rows in the logs."""
 
 import itertools
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from rl_envs import Prompt
 from rl_envs.support import lookup
+from rl_megatron._data.sample import is_finite
+from rl_megatron._errors import InputError, listed
 
 Row = dict[str, Any]
 
@@ -21,6 +24,29 @@ def origin(prompt: Prompt) -> Row:
     if source is not None and str(source).strip():
         row["data_source"] = str(source)
     return row
+
+
+def extra_of(prompt: Prompt, columns: Sequence[str]) -> dict[str, Any] | None:
+    """A sample's `extra`: the numbers of its prompt's row, and the columns that are asked for."""
+    extra = {name: value for name, value in prompt.extra.items() if _is_number(value)}
+    special = {"prompt": prompt.content, "label": prompt.label}
+    for name in columns:
+        extra[name] = special[name] if name in special else lookup(prompt.extra, name)
+        if extra[name] is None:
+            raise InputError(
+                f"{prompt.source}: the algorithm needs the column {name!r}, and this row has none "
+                f"(its other columns: {listed(prompt.extra)})"
+            )
+    # As a checkpoint would give it back.
+    return json.loads(json.dumps(extra, default=str)) or None
+
+
+def _is_number(value: Any) -> bool:
+    """Text may be one too, since that is all that a CSV file holds."""
+    try:
+        return is_finite(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return False
 
 
 def with_advantages(rows: Sequence[Row], totals: Sequence[tuple[float, int]] | None) -> list[Row]:

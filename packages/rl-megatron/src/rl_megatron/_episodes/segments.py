@@ -1,4 +1,4 @@
-"""From an episode's lists to samples in arrays, on the rank that played it."""
+"""From an episode's lists to samples in arrays, on the rank that ran it."""
 
 import itertools
 from dataclasses import replace

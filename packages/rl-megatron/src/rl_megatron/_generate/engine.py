@@ -1,8 +1,8 @@
 """The built-in `Generator`: it samples on the trainer's own sharded weights.
 
 The ranks that hold one copy of the model between them (TP × PP) are a *model group*. Each takes
-requests from its own caller. Before every step they tell each other their news, so that all run
-the same scheduler on the same drafts. Where EP spans model groups, all of those step together.
+requests from its own caller. Before every step they exchange messages, so that all run the same
+scheduler on the same answers. Where EP spans model groups, all of those step together.
 """
 
 import asyncio
@@ -24,18 +24,18 @@ from rl_megatron._dist.agree import RankError, from_all, together
 from rl_megatron._dist.ranks import message_group
 from rl_megatron._errors import InputError, RunError
 from rl_megatron._generate.event_loop import EventLoop, settle
-from rl_megatron._generate.interface import Answer, Request, StopReason
+from rl_megatron._generate.interface import Answer, Generator, Request, StopReason
 from rl_megatron._generate.pages import PAGE, pages_for
-from rl_megatron._generate.rules import Rules
+from rl_megatron._generate.rules import RequestRules
 from rl_megatron._generate.runner import Runner, Token, cache_pages
-from rl_megatron._generate.scheduler import Draft, Scheduler, Step
+from rl_megatron._generate.scheduler import EngineStep, PendingAnswer, Scheduler
 from rl_megatron._learner.network import Network
 
 _IDLE_SECONDS = 0.002  # between looks for another rank's requests
 
 
 @dataclass
-class _News:
+class _Message:
     """What one rank tells its model group. An answer's number counts that rank's answers."""
 
     requests: list[tuple[int, Request]] = field(default_factory=list)  # with the first number
@@ -44,10 +44,13 @@ class _News:
     is_done: bool = False
 
 
-class Engine:
+class Engine(Generator):
+    needs_weights = False  # it reads the trainer's own
+
     def __init__(self, network: Network, settings: Sampling, tokenizer: Any | None) -> None:
-        self._network, self._settings = network, settings
-        self._rules = Rules(network.spec, tokenizer)
+        self._network = network
+        self._settings = settings
+        self._rules = RequestRules(network.spec, tokenizer)
         ranks = network.ranks
         self._group = message_group(ranks.model)
         spans_groups = ranks.tp.size() % ranks.ep.size() and network.spec.experts
@@ -92,18 +95,24 @@ class _Service:
     """The engine's state for one version of the weights."""
 
     def __init__(
-        self, network: Network, settings: Sampling, rules: Rules, groups: Any, version: int
+        self, network: Network, settings: Sampling, rules: RequestRules, groups: Any, version: int
     ) -> None:
         group, self._peers = groups
-        self._rules, self._group, self._version = rules, group, version
-        self._speaks = network.ranks.holds_results
-        max_drafts, self._rank = settings.batch_size * group.size(), group.rank()
-        self._pages = min(from_all(cache_pages(network, settings.cache_gib, max_drafts), group))
-        self._scheduler = Scheduler(self._pages, max_drafts, network.config.layout.max_tokens)
+        self._rules = rules
+        self._group = group
+        self._version = version
+        self._sends_tokens = network.ranks.holds_results
+        self._rank = group.rank()
+        max_answers = settings.batch_size * group.size()
+        # The ranks' schedulers must decide alike, so all use the smallest cache.
+        self._pages = min(from_all(cache_pages(network, settings.cache_gib, max_answers), group))
+        self._scheduler = Scheduler(self._pages, max_answers, network.config.layout.max_tokens)
         self._network = network
-        self._drafts: dict[object, Draft] = {}
+        self._pending: dict[object, PendingAnswer] = {}
         self._answers: dict[int, asyncio.Future[Answer]] = {}
-        self._asked, self._news, self._has_news = 0, _News(), asyncio.Event()
+        self._asked = 0
+        self._outbox = _Message()
+        self._has_message = asyncio.Event()
         self._is_done = False
         self._failure: Exception | None = None
 
@@ -117,30 +126,32 @@ class _Service:
                 "sampling.cache_gib, or lower sampling.max_new_tokens"
             )
         futures = [asyncio.get_running_loop().create_future() for _ in request.seeds]
-        self._news.requests.append((self._asked, request))
+        self._outbox.requests.append((self._asked, request))
         self._answers.update(zip(itertools.count(self._asked), futures))
         self._asked += len(futures)
-        self._has_news.set()
+        self._has_message.set()
         return futures
 
     def close(self) -> None:
         self._is_done = True
         for future in self._answers.values():
             future.cancel()
-        self._has_news.set()
+        self._has_message.set()
 
     async def run(self) -> None:
         try:
-            runner, step = Runner(self._network, self._pages, self._rules.vocab_size), Step([], [])
+            runner = Runner(self._network, self._pages, self._rules.vocab_size)
+            step = EngineStep([], [])
             while True:
-                await settle()
-                is_done, step = self._exchange(step), self._scheduler.next_step()
+                await settle()  # so that an episode's next turn joins this step
+                is_done = self._exchange(step)
+                step = self._scheduler.next_step()
                 is_done, has_work = self._with_peers(is_done, bool(step.pieces))
                 if is_done:
                     return
                 if has_work:
                     tokens = runner.run(step)
-                    self._news.tokens = tokens if self._speaks else None
+                    self._outbox.tokens = tokens if self._sends_tokens else None
                 else:
                     await self._idle()
         except Exception as error:
@@ -163,45 +174,48 @@ class _Service:
         is_alone = self._group.size() == 1 and self._peers is None
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(None if is_alone else _IDLE_SECONDS):
-                await self._has_news.wait()
+                await self._has_message.wait()
 
-    def _exchange(self, last: Step) -> bool:
+    def _exchange(self, last: EngineStep) -> bool:
         """Take in the last step's tokens and all ranks' requests. Returns whether all are done."""
-        mine, self._news = self._news, _News()
-        self._has_news.clear()
+        mine, self._outbox = self._outbox, _Message()
+        self._has_message.clear()
         mine.is_done = self._is_done
         mine.given_up = [number for number, future in self._answers.items() if future.done()]
-        everyone, drawing = from_all(mine, self._group), last.drawing
+        everyone = from_all(mine, self._group)
+        drawing = last.drawing  # before `finish` changes what is missing
         self._scheduler.finish(last)
-        for rank, news in enumerate(everyone):
-            for draft, token in zip(drawing, news.tokens or (), strict=False):
-                self._extend(draft, token)
-            for first, request in news.requests:
+        for rank, message in enumerate(everyone):
+            for pending, token in zip(drawing, message.tokens or (), strict=False):
+                self._extend(pending, token)
+            for first, request in message.requests:
                 for number, seed in enumerate(request.seeds, first):
-                    draft = Draft((rank, number), request, seed, list(request.prompt))
-                    self._drafts[draft.name] = draft
-                    self._scheduler.add(draft)
-        for rank, news in enumerate(everyone):
-            for number in news.given_up:
+                    pending = PendingAnswer((rank, number), request, seed, list(request.prompt))
+                    self._pending[pending.name] = pending
+                    self._scheduler.add(pending)
+        for rank, message in enumerate(everyone):
+            for number in message.given_up:
                 self._retire((rank, number), None)
-        return all(news.is_done for news in everyone)
+        return all(message.is_done for message in everyone)
 
-    def _extend(self, draft: Draft, token: Token) -> None:
+    def _extend(self, pending: PendingAnswer, token: Token) -> None:
         if not math.isfinite(token.log_prob):
-            raise RunError(f"the sampler's logits are not finite at position {len(draft.tokens)}")
-        draft.tokens.append(token.id)
-        draft.log_probs.append(token.log_prob)
-        draft.kept_ids.append(token.kept_ids)
-        if reason := self._rules.stop_reason(draft.request, draft.tokens):
-            self._retire(draft.name, reason)
+            raise RunError(f"the sampler's logits are not finite at position {len(pending.tokens)}")
+        pending.tokens.append(token.id)
+        pending.log_probs.append(token.log_prob)
+        pending.kept_ids.append(token.kept_ids)
+        if reason := self._rules.stop_reason(pending.request, pending.tokens):
+            self._retire(pending.name, reason)
 
     def _retire(self, name: Any, reason: StopReason | None) -> None:
-        if (draft := self._drafts.pop(name, None)) is None:
+        if (pending := self._pending.pop(name, None)) is None:
             return
-        self._scheduler.remove(draft)
-        (rank, number), request = name, draft.request
+        self._scheduler.remove(pending)
+        rank, number = name
+        request = pending.request
         if rank == self._rank and not (future := self._answers.pop(number)).done():
             narrowed = request.temperature > 0 and (request.top_p < 1 or request.top_k is not None)
-            tokens, kept = draft.tokens[len(request.prompt) :], draft.kept_ids if narrowed else None
+            tokens = pending.tokens[len(request.prompt) :]
+            kept = pending.kept_ids if narrowed else None
             size = self._rules.vocab_size
-            future.set_result(Answer(tokens, draft.log_probs, kept, reason, self._version, size))
+            future.set_result(Answer(tokens, pending.log_probs, kept, reason, self._version, size))

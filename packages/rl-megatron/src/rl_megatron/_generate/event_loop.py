@@ -1,4 +1,9 @@
-"""Running async work from a program that may have an event loop of its own."""
+"""Running async work from a program that may have an event loop of its own.
+
+`asyncio.Runner` and anyio's blocking portal would not do. Both wait without limit, when they close,
+for users' code that hangs, and neither lets the waiting main thread take work from the loop or be
+stopped by a signal in the middle of a plain reward.
+"""
 
 import asyncio
 import functools
@@ -29,8 +34,12 @@ class EventLoop:
         with outside_any_loop():
             return self._loop.run_until_complete(work)
 
-    def close(self) -> None:
-        self._loop.close()
+    def close(self, last: Callable[[], Awaitable[object]] | None = None) -> None:
+        try:
+            if last is not None:
+                self.run(last())
+        finally:
+            self._loop.close()
 
 
 async def settle() -> None:
@@ -76,7 +85,9 @@ class BackgroundLoop(Executor):
     """
 
     def __init__(self) -> None:
-        self._loop, self._is_closed = asyncio.new_event_loop(), False
+        self._loop = asyncio.new_event_loop()
+        self._is_closed = False
+        # None wakes the main thread, to see whether its wait is over.
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._loop.run_forever, name="episodes", daemon=True)

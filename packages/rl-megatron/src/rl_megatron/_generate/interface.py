@@ -1,8 +1,9 @@
-"""Requests, answers, and the two interfaces through which `train` draws them."""
+"""Requests, answers, and the interface through which `train` draws them."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ class Request:
         top_p, top_k: Draw only from the likeliest ids: first the `top_k`, then as many of those as
             reach the share `top_p` of their probability.
         stop: Strings that end an answer, which keeps the token that completes one.
+        affinity: Equal for requests that share a prefix, so that they can go to one cache.
     """
 
     prompt: Sequence[int]
@@ -29,6 +31,7 @@ class Request:
     top_p: float
     top_k: int | None = None
     stop: Sequence[str] = ()
+    affinity: Hashable = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Answer:
         kept_ids: With top-p or top-k, the ids that each token was drawn from.
         stop_reason: `"end"` for an end-of-text token, `"length"` for `max_new_tokens`, and
             `"stop"` for anything else, such as a stop string.
-        version: The number of updates behind the weights that drew it.
+        version: The number of updates behind the weights that drew each of its tokens.
         vocab_size: Only ids below this could be drawn: a `Sample`'s `rollout_vocab_size`.
         routed_experts: The experts of every token of prompt and answer but the last, as an array
             in the shape of a `Sample`'s `rollout_routed_experts`.
@@ -56,18 +59,47 @@ class Answer:
     routed_experts: Any = None
 
 
-class Generator(Protocol):
-    """Draws answers while the caller does other things. Each rank has one."""
+class Generator(ABC):
+    """A source of answers: the built-in engine, servers, or an engine of your own.
+
+    Give `train` a `make_generator`. Each rank builds one, and awaits many `generate` calls at once
+    for its share of the prompts. All calls are made on one event loop.
+
+    Attributes:
+        needs_weights: Whether `load_weights` is called. Gathering them takes time.
+        overlaps_training: Whether it needs none of the trainer's devices. Its event loop then has a
+            thread of its own, and with `sampling.lag` it draws while the ranks train.
+    """
+
+    needs_weights = True
+    overlaps_training = False
+
+    async def open(self) -> None:
+        """Called once on every rank, before any goes on to the other methods."""
+        return None
+
+    async def load_weights(self, weights: "Iterable[tuple[str, Tensor]]", version: int) -> None:
+        """Take the policy after `version` updates, under Hugging Face's names.
+
+        No answer is under way meanwhile, so all the tokens of an answer have one version.
+        """
+        raise NotImplementedError("define load_weights, or set needs_weights to False")
 
     def serving(self, version: int) -> AbstractAsyncContextManager[None]:
-        """Answer from the policy's current weights until the block ends. All ranks enter it."""
+        """A block that all ranks enter, around the `generate` calls of one batch of episodes."""
+        return nullcontext()
 
+    @abstractmethod
     async def generate(self, request: Request) -> Sequence[Answer]:
-        """One answer for each seed, each with its `stop_reason` and `version`."""
+        """One answer for each seed. A `stop_reason` or `version` that is missing is filled in."""
+
+    async def close(self) -> None:
+        """Called once, however the run ends."""
+        return None
 
 
 class Sampler(Protocol):
-    """Your own source of answers for `train`, such as a client of an inference server.
+    """The plain form of a `Generator`, for `train`'s `make_sampler`: it needs no async code.
 
     Each rank has one, and asks it for that rank's share of the prompts.
     """

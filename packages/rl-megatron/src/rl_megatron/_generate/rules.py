@@ -12,9 +12,10 @@ from rl_megatron._families.spec import ModelSpec
 from rl_megatron._generate.interface import Request, StopReason
 
 
-class Rules:
+class RequestRules:
     def __init__(self, spec: ModelSpec, tokenizer: Any | None) -> None:
-        self._spec, self._tokenizer = spec, tokenizer
+        self._spec = spec
+        self._tokenizer = tokenizer
         self._ends = end_tokens(spec, getattr(tokenizer, "eos_token_id", None))
         self.vocab_size = spec.vocab_size
         if tokenizer is not None:  # many embeddings have spare rows
@@ -47,7 +48,9 @@ class Rules:
         if stop and self._tokenizer is None:
             raise InputError(f"stop strings need a tokenizer, and {spec.folder} has none")
         signed = [(seed + 2**63) % 2**64 - 2**63 for seed in seeds]
-        return dataclasses.replace(request, prompt=prompt, seeds=signed, stop=stop)
+        if top_k is not None and top_k >= self.vocab_size:
+            top_k = None  # it keeps every id, so there is no list of them to replay
+        return dataclasses.replace(request, prompt=prompt, seeds=signed, stop=stop, top_k=top_k)
 
     def stop_reason(self, request: Request, tokens: list[int]) -> StopReason | None:
         """Why an answer ends with the last of `tokens`, which start with the prompt, if it does."""

@@ -9,7 +9,7 @@ from rl_megatron._generate.pages import PagePool, PageTable
 
 
 @dataclass(eq=False)
-class Draft:
+class PendingAnswer:
     """An answer on its way. `tokens` has the prompt, then what has been drawn."""
 
     name: object
@@ -26,75 +26,84 @@ class Draft:
         return len(self.tokens) - self.table.stored
 
 
-class Step(NamedTuple):
-    pieces: list[tuple[Draft, int]]  # each with its number of tokens
+class EngineStep(NamedTuple):
+    pieces: list[tuple[PendingAnswer, int]]  # each with its number of tokens
     copies: list[tuple[int, int]]  # of pages, from and to, which come first
 
     @property
-    def drawing(self) -> list[Draft]:
-        return [draft for draft, count in self.pieces if count == draft.missing]
+    def drawing(self) -> list[PendingAnswer]:
+        return [pending for pending, count in self.pieces if count == pending.missing]
 
 
 class Scheduler:
     """Continuous batching: a step decodes all that it can, and fills up with pieces of prompts."""
 
-    def __init__(self, pages: int, max_drafts: int, max_tokens: int) -> None:
-        self._pool, self._max_drafts, self._max_tokens = PagePool(pages), max_drafts, max_tokens
-        self._waiting: deque[Draft] = deque()
-        self._running: list[Draft] = []  # oldest first
+    def __init__(self, pages: int, max_answers: int, max_tokens: int) -> None:
+        self._pool = PagePool(pages)
+        self._max_answers = max_answers
+        self._max_tokens = max_tokens
+        self._waiting: deque[PendingAnswer] = deque()
+        self._running: list[PendingAnswer] = []  # oldest first
 
-    def add(self, draft: Draft) -> None:
-        self._waiting.append(draft)
+    def add(self, pending: PendingAnswer) -> None:
+        self._waiting.append(pending)
 
-    def remove(self, draft: Draft) -> None:
-        if draft in self._running:
-            self._running.remove(draft)
-            self._pool.release(draft.table)
+    def remove(self, pending: PendingAnswer) -> None:
+        if pending in self._running:
+            self._running.remove(pending)
+            self._pool.release(pending.table)
         else:
-            self._waiting.remove(draft)
+            self._waiting.remove(pending)
 
-    def next_step(self) -> Step:
-        step, budget = Step([], []), self._max_tokens
+    def next_step(self) -> EngineStep:
+        step = EngineStep([], [])
+        budget = self._max_tokens
         all_fit = self._make_room()
-        for draft in self._running:
-            step.pieces.append((draft, max(1, min(draft.missing, budget))))
+        for pending in self._running:
+            step.pieces.append((pending, max(1, min(pending.missing, budget))))
             budget -= step.pieces[-1][1]
         if all_fit:
             self._admit(step, budget)
         return step
 
-    def finish(self, step: Step) -> None:
-        for draft, count in step.pieces:
-            self._pool.record(draft.table, draft.tokens, count)
+    def finish(self, step: EngineStep) -> None:
+        for pending, count in step.pieces:
+            self._pool.record(pending.table, pending.tokens, count)
 
     def _make_room(self) -> bool:
         """If the cache is full, the youngest go back to wait. The oldest always gets to its end."""
         before, served = len(self._running), 0
         while served < len(self._running):
-            draft = self._running[served]
-            if self._pool.grow(draft.table, len(draft.tokens)):
+            pending = self._running[served]
+            if self._pool.grow(pending.table, len(pending.tokens)):
                 served += 1
             else:
                 self._waiting.appendleft(self._running.pop())
                 self._pool.release(self._waiting[0].table)
         return served == before
 
-    def _admit(self, step: Step, budget: int) -> None:
-        under_way = {draft.table.next_key(draft.tokens) for draft in self._running}
-        put_off: list[Draft] = []
-        while self._waiting and budget > 0 and len(self._running) + len(put_off) < self._max_drafts:
-            draft = self._waiting[0]
-            draft.table, partial = self._pool.find(draft.tokens)
-            key, full_pages = draft.table.next_key(draft.tokens), len(draft.table.pages)
-            if key in under_way and draft.missing > 1:  # after this step it will find more
+    def _admit(self, step: EngineStep, budget: int) -> None:
+        under_way = {pending.table.next_key(pending.tokens) for pending in self._running}
+        put_off: list[PendingAnswer] = []
+        while (
+            self._waiting and budget > 0 and len(self._running) + len(put_off) < self._max_answers
+        ):
+            pending = self._waiting[0]
+            pending.table, partial = self._pool.find(pending.tokens)
+            key, full_pages = pending.table.next_key(pending.tokens), len(pending.table.pages)
+            if key in under_way and pending.missing > 1:  # after this step it will find more
                 put_off.append(self._waiting.popleft())
                 continue
-            if not self._pool.hold(draft.table, len(draft.tokens)):
+            if not self._pool.hold(pending.table, len(pending.tokens)):
                 break
             if partial is not None:
-                step.copies.append((partial, draft.table.pages[full_pages]))
+                step.copies.append((partial, pending.table.pages[full_pages]))
             under_way.add(key)
             self._running.append(self._waiting.popleft())
-            step.pieces.append((draft, min(draft.missing, budget)))
+            step.pieces.append((pending, min(pending.missing, budget)))
             budget -= step.pieces[-1][1]
         self._waiting.extendleft(reversed(put_off))
+
+
+Draft = PendingAnswer
+Step = EngineStep

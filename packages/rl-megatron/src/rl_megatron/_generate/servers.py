@@ -1,8 +1,9 @@
 """Answers from vLLM or SGLang, drawn while the ranks train. Rank 0 sends the weights."""
 
+import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
@@ -13,14 +14,12 @@ from rl_clients import Client, Probe, ServerError
 from rl_envs.support import all_of
 from rl_megatron._config import RunConfig
 from rl_megatron._data.sample import Sample
-from rl_megatron._dist.agree import together
-from rl_megatron._errors import RunError
+from rl_megatron._errors import Halt, RunError
 from rl_megatron._families.hf_config import end_tokens
+from rl_megatron._families.spec import ModelSpec
 from rl_megatron._files import remove_folder
-from rl_megatron._generate.event_loop import BackgroundLoop
-from rl_megatron._generate.interface import Answer, Request
-from rl_megatron._generate.sources import SourceFailed
-from rl_megatron._learner.learner import Learner, network_of
+from rl_megatron._generate.interface import Answer, Generator, Request
+from rl_megatron._learner.learner import ShardedModel, network_of
 
 T = TypeVar("T")
 
@@ -34,29 +33,57 @@ _PROBE_TOKENS = 48
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15}
 
 
-class Servers:
-    def __init__(self, config: RunConfig, policy: Learner, tokenizer: Any) -> None:
-        sampling, spec, rank = config.sampling, network_of(policy).spec, dist.get_rank()
-        self._policy, self._version = policy, -1
+class ServersFailed(Halt):
+    """No more answers can be had, but the trainer is sound, so the run can still save."""
+
+
+class Servers(Generator):
+    """`main_thread` runs the probe's forward pass, which is collective."""
+
+    overlaps_training = True
+
+    def __init__(
+        self,
+        config: RunConfig,
+        policy: ShardedModel,
+        tokenizer: Any,
+        longest_episode: int,
+        main_thread: Executor,
+    ) -> None:
+        sampling = config.sampling
+        spec = network_of(policy).spec
+        self._policy = policy
+        self._main_thread = main_thread
         self._ends = sorted(end_tokens(spec, tokenizer.eos_token_id))
         self._probe_tokens = _probe_tokens(tokenizer, spec.vocab_size, spec.context_length)
         self._tolerance = sampling.probe_tolerance or _TOLERANCES[config.dtype]
         own_folder = config.out.expanduser() / _OWN_FOLDER
-        if rank == 0:
+        if dist.get_rank() == 0:
             remove_folder(own_folder)  # what a killed run left
         folder = (sampling.weights_folder or own_folder).expanduser()
         self._folder = None if sampling.stream_weights else folder
-        self._client = _client(config, rank, spec.top_k)
-        self._events, self._closing = BackgroundLoop(), contextlib.AsyncExitStack()
-        self.main_thread: Executor | None = self._events
+        # The probe asks for one token after its own.
+        self._client = _client(config, spec, max(longest_episode, len(self._probe_tokens) + 1))
+        self._closing = contextlib.AsyncExitStack()
 
-    def start(self, version: int, play: Callable[[], Awaitable[T]]) -> Callable[[], T]:
-        if self._version != version:
-            self._update(version)
-        playing = self._events.start(_explained(play()))
-        return lambda: together(lambda: self._events.wait(playing))
+    async def open(self) -> None:
+        await _explained(self._closing.enter_async_context(self._client))
 
-    async def generate(self, request: Request, key: Hashable) -> Sequence[Answer]:
+    async def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
+        probe = await asyncio.wrap_future(self._main_thread.submit(self._probe))
+        if dist.get_rank():
+            await _explained(self._client.expect_weights(version=version))
+            return
+        try:
+            await _explained(
+                self._client.send_weights(
+                    _buckets(weights), version=version, probe=probe, folder=self._folder
+                )
+            )
+        except OSError as error:
+            raise ServersFailed(f"cannot write the servers' weights: {error}") from None
+
+    async def generate(self, request: Request) -> Sequence[Answer]:
         async def draw(seed: int) -> Answer:
             got = await self._client.generate(
                 request.prompt,
@@ -67,7 +94,7 @@ class Servers:
                 top_k=request.top_k,
                 stop=request.stop,
                 end_ids=self._ends,
-                key=key,
+                key=request.affinity,
             )
             return Answer(
                 got.tokens,
@@ -79,36 +106,10 @@ class Servers:
                 got.routed_experts,
             )
 
-        return await all_of(map(draw, request.seeds))
+        return await _explained(all_of(map(draw, request.seeds)))
 
-    def close(self) -> None:
-        self._events.close(self._closing.aclose)
-
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        return together(lambda: self._events.run(_explained(work)))
-
-    def _update(self, version: int) -> None:
-        if self._version < 0:
-            self._run(self._closing.enter_async_context(self._client))
-        probe, buckets = self._probe(), _buckets(self._policy.weights())
-        # Gathering takes every rank's main thread, so the loop has that fetch each bucket.
-        fetched = iter(lambda: self._events.submit(next, buckets, None).result(), None)
-
-        async def send() -> None:
-            if dist.get_rank():
-                for bucket in fetched:
-                    bucket.clear()
-                await self._client.expect_weights(version=version)
-                return
-            try:
-                await self._client.send_weights(
-                    fetched, version=version, probe=probe, folder=self._folder
-                )
-            except OSError as error:
-                raise SourceFailed(f"cannot write the servers' weights: {error}") from None
-
-        self._run(send())
-        self._version = version
+    async def close(self) -> None:
+        await self._closing.aclose()
 
     def _probe(self) -> Probe:
         tokens = self._probe_tokens
@@ -119,17 +120,20 @@ class Servers:
         return Probe(tokens, log_probs, self._tolerance)
 
 
-def _client(config: RunConfig, rank: int, top_k: int) -> Client:
+def _client(config: RunConfig, spec: ModelSpec, context_length: int) -> Client:
     sampling: Any = config.sampling
     # Each rank begins with another server, or the first would get every rank's first prompt.
-    turn = rank % len(sampling.urls)
+    turn = dist.get_rank() % len(sampling.urls)
     urls = sampling.urls[turn:] + sampling.urls[:turn]
     return Client(
         sampling.engine,
         urls,
         timeout=sampling.timeout,
         patience=sampling.patience,
-        experts_per_token=top_k or None,
+        experts_per_token=spec.top_k or None,
+        context_length=context_length,
+        # An adapter's update is so small that rounding the merged weights would undo it.
+        require_float32=spec.adapter is not None,
     )
 
 
@@ -138,7 +142,7 @@ async def _explained(work: Awaitable[T]) -> T:
         return await work
     except ServerError as error:
         hint = " (see sampling.probe_tolerance)" if "lower precision" in str(error) else ""
-        raise SourceFailed(f"{error}{hint}") from None
+        raise ServersFailed(f"{error}{hint}") from None
 
 
 def _probe_tokens(tokenizer: Any, vocab_size: int, context_length: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""The `Learner`: forward, forward and backward, and an optimizer step, at any layout."""
+"""A `Learner`'s passes: forward, forward and backward, and an optimizer step, at any layout."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,13 +12,12 @@ from rl_megatron._batch.micro_batch import MicroBatch
 from rl_megatron._batch.plan import plan_batch
 from rl_megatron._batch.token_batch import accept
 from rl_megatron._config import TrainerConfig
-from rl_megatron._data.sample import Sample
-from rl_megatron._dist.agree import merge_disjoint, together
+from rl_megatron._data.sample import Sample, is_finite
+from rl_megatron._dist.agree import merge_disjoint
 from rl_megatron._dist.folders import Files, write_folder
 from rl_megatron._dist.quiet import without_notices
 from rl_megatron._dist.ranks import join
-from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_policy
+from rl_megatron._errors import InputError, shown
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._learner.network import Network, TrainedNetwork
 from rl_megatron._learner.token_loss import Loss, SampleTerms, TokenLoss
@@ -42,28 +41,11 @@ class PassResult:
     plan: dict[str, float]
 
 
-class Learner:
-    """One model, sharded over the job's ranks, to train with a loss of your own.
+class ShardedModel:
+    """The part of a `Learner` that sampling and checkpoints are built on."""
 
-    It knows nothing of rewards, and ignores `config.algorithm`. Every rank builds one and makes
-    the same calls with the same samples; the layout changes only the speed.
-
-        learner = Learner(TrainerConfig(model="my-model"))
-        learner.forward_backward(samples, lambda tokens: -tokens.scores)
-        learner.optimizer_step()
-
-    Args:
-        critic: Give each token a value, from a head that starts at zero, in place of its
-            log-probability, and learn at `optimizer.critic_lr`.
-        frozen: Keep no gradients or optimizer, as for a reference or a teacher.
-    """
-
-    def __init__(
-        self, config: TrainerConfig, *, critic: bool = False, frozen: bool = False
-    ) -> None:
-        join(config.layout)
-        spec = together(lambda: find_policy(config))
-        self._network = _build(spec, config, frozen, critic=critic)
+    def __init__(self, network: Network) -> None:
+        self._network = network
 
     @property
     def steps(self) -> int:
@@ -109,21 +91,30 @@ class Learner:
         """
         network = trained_network_of(self)
         batch = accept(samples, network.spec)
-        column = batch.new_column().to(network.ranks.device)
         plan = plan_batch(batch, network.spec, network.config, network.ranks)
-        finish = TokenLoss(network, loss, sample_terms, column)
+        finish = TokenLoss(network, batch, loss, sample_terms)
         load = network.accumulate(plan.micro_batches, finish)
-        return PassResult(finish.sums(), merge_disjoint(column), plan.metrics | load)
+        try:
+            sums = finish.sums()
+        except Exception:
+            network.has_gradients = False  # they are of a part of the tokens
+            raise
+        return PassResult(sums, merge_disjoint(finish.column), plan.metrics | load)
 
-    def optimizer_step(self) -> float:
+    def optimizer_step(self, *, lr: float | None = None) -> float:
         """Clip the gradient, apply it and forget it. Returns its norm before clipping.
 
-        If the norm is not finite, the weights and the optimizer stay as they were.
+        `lr` is this step's learning rate, in place of the settings' and their schedule. If the
+        norm is not finite, the weights and the optimizer stay as they were.
         """
         network = trained_network_of(self)
         if not network.has_gradients:
             raise InputError("there is no gradient to apply; call forward_backward first")
-        return network.step()
+        if lr is None:
+            return network.step()
+        if not (is_finite(lr) and lr >= 0):
+            raise InputError(f"lr must be a finite number, 0 or more, not {shown(lr)}")
+        return network.step(float(lr))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The whole tensors, under Hugging Face's names and with any adapter merged in.
@@ -144,10 +135,10 @@ class Learner:
         network = trained_network_of(self)
         if network.spec.adapter is None or network.is_critic:
             raise InputError("only a policy with lora.rank or lora.adapter has an adapter to save")
-        write_folder(Path(folder).expanduser(), "model", _adapter_files(network))
+        write_folder(Path(folder).expanduser(), "adapter", _adapter_files(network))
 
 
-def model_files(policy: Learner) -> dict[str, Files]:
+def model_files(policy: ShardedModel) -> dict[str, Files]:
     """This rank's share of the folders that a run keeps of its policy, by their names there."""
     network = network_of(policy)
     folders = {"hf": _model_files(network)}
@@ -164,25 +155,11 @@ def _adapter_files(network: Network) -> Files:
     return export.adapter_files(network.all_weights, network.spec, network.ranks, base_model)
 
 
-def learner_for(spec: ModelSpec, config: TrainerConfig, *, frozen: bool = False) -> Learner:
-    """A learner of a model that has been found and checked already."""
-    return _around(_build(spec, config, frozen))
+def learner_for(spec: ModelSpec, config: TrainerConfig, *, frozen: bool = False) -> ShardedModel:
+    return ShardedModel(build_network(spec, config, frozen))
 
 
-def critic_for(policy: Learner) -> Learner:
-    """With LoRA it has its own adapter and head, on the policy's frozen weights."""
-    beside = network_of(policy)
-    return _around(_build(beside.spec, beside.config, False, critic=True, beside=beside))
-
-
-def reference_for(policy: Learner, spec: ModelSpec) -> Learner:
-    """The frozen model `spec`. If that is the policy's own, it is the policy as the run began."""
-    network = network_of(policy)
-    beside = network if spec is network.spec else None
-    return _around(_build(spec, network.config, True, beside=beside))
-
-
-def _build(spec: ModelSpec, config: TrainerConfig, frozen: bool, **role: Any) -> Network:
+def build_network(spec: ModelSpec, config: TrainerConfig, frozen: bool, **role: Any) -> Network:
     ranks = join(config.layout)
     if spec.experts and not ranks.has_whole_experts:
         raise InputError(
@@ -193,19 +170,19 @@ def _build(spec: ModelSpec, config: TrainerConfig, frozen: bool, **role: Any) ->
         return (Network if frozen else TrainedNetwork)(spec, config, ranks, **role)
 
 
-def _around(network: Network) -> Learner:
-    learner = object.__new__(Learner)
-    vars(learner).update(_network=network)
-    return learner
-
-
-def network_of(learner: Learner) -> Network:
+def network_of(learner: ShardedModel) -> Network:
     """The package's own way behind a learner, for sampling and checkpoints."""
     return learner._network  # noqa: SLF001 (this module's class)
 
 
-def trained_network_of(learner: Learner) -> TrainedNetwork:
+def trained_network_of(learner: ShardedModel) -> TrainedNetwork:
     network = network_of(learner)
     if not isinstance(network, TrainedNetwork):
         raise InputError("this Learner is frozen, so it has no gradients and no optimizer")
     return network
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Learner":
+        raise AttributeError(name)
+    return __import__("rl_megatron").Learner

@@ -1,4 +1,7 @@
-"""The schedule of a lag: step `n` trains on episodes from the weights after step `n - 1 - lag`."""
+"""The schedule of a lag: step `n` trains on episodes from the weights after step `n - 1 - lag`.
+
+So with a lag, training is off-policy by a number of updates that no timing can change.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -15,9 +18,12 @@ class Schedule:
     """Keeps `run.ahead` filled. At most one draw is under way, and it is the last in line."""
 
     def __init__(self, run: Run, episodes: Feed, lag: int) -> None:
-        self._run, self._episodes, self._lag = run, episodes, lag
+        self._run = run
+        self._episodes = episodes
+        self._lag = lag
         self._under_way: Callable[[], Drawn] | None = None
-        self._waited, self._step_began = 0.0, time.perf_counter()
+        self._waited = 0.0
+        self._step_began = time.perf_counter()
 
     def next_step(self) -> Drawn:
         """Start whatever the present weights must draw, and give the coming update's data."""

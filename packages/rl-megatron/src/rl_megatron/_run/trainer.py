@@ -1,41 +1,38 @@
 """The `Trainer`: an algorithm with its learners, as users hold it."""
 
+import copy
+import functools
+import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
+from rl_envs import Chat
 from rl_envs.support import load_named
-from rl_megatron._algorithm.distill import Distill
+from rl_megatron._algorithm.base import BaseAlgorithm
+from rl_megatron._algorithm.learner import critic_for, frozen_for, learner_for
 from rl_megatron._algorithm.losses import CustomLoss
-from rl_megatron._algorithm.ppo import PPO
-from rl_megatron._algorithm.recipe import Metrics, Recipe, Update
 from rl_megatron._algorithm.rollouts import Rollouts, check_for_algorithm
-from rl_megatron._algorithm.sft import SFT
+from rl_megatron._algorithm.update import Update, UpdateLog
 from rl_megatron._batch.token_batch import TokenBatch, accept
-from rl_megatron._config import RunConfig, Sampling, TrainerConfig
+from rl_megatron._config import TrainerConfig
+from rl_megatron._config.algorithm import needs_of
+from rl_megatron._config.algorithm_class import algorithm_class
 from rl_megatron._config.section import names_code
 from rl_megatron._data.checks import check_samples
-from rl_megatron._data.sample import Sample
+from rl_megatron._data.sample import Sample, plain
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._dist.memory import memory_explained, peak_gib
 from rl_megatron._dist.ranks import join
 from rl_megatron._episodes.rows import Row, with_advantages
-from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_models
-from rl_megatron._families.spec import ModelSpec
-from rl_megatron._families.tokenizer import load_tokenizer
-from rl_megatron._generate.engine import Engine
+from rl_megatron._episodes.task import make_chat, required_tokenizer
+from rl_megatron._errors import InputError, shown
+from rl_megatron._families.find import find_frozen, find_policy
 from rl_megatron._generate.interface import Answer, Request
-from rl_megatron._learner.learner import (
-    Learner,
-    critic_for,
-    learner_for,
-    network_of,
-    reference_for,
-    trained_network_of,
-)
+from rl_megatron._learner.learner import network_of, trained_network_of
 from rl_megatron._learner.network import TrainedNetwork
 from rl_megatron._run.weights_digest import weights_digest
 from rl_megatron._store import checkpoint
@@ -46,68 +43,92 @@ class Trainer:
 
     Every rank of the job builds one and makes the same calls with the same arguments. It uses the
     job's process groups, and makes those that are missing. `loss` replaces the preset's policy
-    loss: it takes `LossInputs` and returns one value per token.
+    loss: it takes `LossInputs` and returns one value per token, or a dict of such tensors with
+    the loss under `"loss"`.
 
     Attributes:
         step: The number of updates so far.
+        algorithm: The `BaseAlgorithm` that `algorithm.name` chose.
         policy, critic, reference, teacher: Its `Learner`s; `None` where the algorithm has none.
     """
 
     def __init__(self, config: TrainerConfig, *, loss: CustomLoss | None = None) -> None:
-        self.config, self.step = config, 0
+        self.config = config
+        self.step = 0
+        settings = config.algorithm
         join(config.layout)
-        self._spec, other = together(lambda: find_models(config))
-        algorithm = config.algorithm
-        if loss is None and names_code(algorithm.loss):
-            loss = together(lambda: load_named(algorithm.loss, "loss", Callable))
-        if loss is not None and algorithm.name == "sft":
-            raise InputError("sft has its own loss; for another, use a Learner")
-        self._engine: Engine | None = None
-        self.algorithm_state: dict[str, object] = {}
+        self._spec = spec = together(lambda: find_policy(config))
+        frozen_specs = together(lambda: find_frozen(config, spec))
+        kind = together(lambda: algorithm_class(settings.name))
+        if loss is None and names_code(settings.loss):
+            loss = together(lambda: load_named(settings.loss, "loss"))
+        if loss is not None and "loss" in kind.unused:
+            raise InputError(f"{settings.name} has its own loss; for another, use a Learner")
+        self._custom_loss = loss
+        self._needs = needs_of(settings)
         self._advantages: list[tuple[float, int]] | None = None
-        self.reference: Learner | None = None
-        self.teacher: Learner | None = None
         with memory_explained(config):
-            self.policy = learner_for(self._spec, config)
-            self.critic = critic_for(self.policy) if algorithm.has_critic else None
-            self._recipe = self._choose_recipe(other, loss)
+            self.policy = learner_for(spec, config)
+            self.critic = critic_for(self.policy) if settings.has_critic else None
+            frozen = {role: frozen_for(self.policy, each) for role, each in frozen_specs.items()}
+        self.reference = frozen.get("reference")
+        self.teacher = frozen.get("teacher")
 
-    def _choose_recipe(self, other: ModelSpec | None, loss: CustomLoss | None) -> Recipe:
-        """It also builds `other`, the frozen model that the loss compares the policy with."""
-        algorithm, policy = self.config.algorithm, self.policy
-        if algorithm.name == "sft":
-            return SFT(algorithm, policy)
-        if algorithm.name == "distill" and other is not None:
-            self.teacher = learner_for(other, self.config, frozen=True)
-            return Distill(algorithm, policy, self.teacher, loss)
-        self.reference = None if other is None else reference_for(policy, other)
-        return PPO(algorithm, policy, self.critic, self.reference, other is self._spec, loss)
+        @functools.cache
+        def chat() -> Chat:
+            tokenizer = required_tokenizer(config, spec)
+            return make_chat(config, tokenizer, spec.context_length, spec.vocab_size)
 
-    def update(self, samples: Sequence[Sample]) -> Metrics:
+        self.algorithm: BaseAlgorithm = together(
+            lambda: kind(settings, self.policy, self.critic, frozen, chat)
+        )
+
+    @property
+    def algorithm_state(self) -> dict[str, Any]:
+        """A copy of the algorithm's `state`, as a checkpoint holds it."""
+        try:
+            return dict(json.loads(json.dumps(self.algorithm.state, allow_nan=False)))
+        except (TypeError, ValueError) as error:
+            name = self.config.algorithm.name
+            raise InputError(f"the state of {name} must be JSON values: {error}") from None
+
+    @algorithm_state.setter
+    def algorithm_state(self, state: Mapping[str, Any]) -> None:
+        self.algorithm.state = copy.deepcopy(dict(state))
+
+    def update(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Train on the whole batch, which every rank passes. All get the same metrics.
 
         An optimizer step whose gradient is not finite changes nothing, and counts in `skipped`.
         """
-        started, batch = time.perf_counter(), accept(samples, self._spec)
+        started = time.perf_counter()
+        config, settings = self.config, self.config.algorithm
+        batch = accept(samples, self._spec)
         together(lambda: self._check(batch))
-        config, algorithm = self.config, self.config.algorithm
+        if not self._needs.samples:
+            batch = copy.copy(batch)
+            batch.has_top_p = (
+                False  # over the ids that a sampler kept, there may be nothing to learn
+            )
+        rollouts, log = Rollouts(batch), UpdateLog()
         # Counted in optimizer steps, so that an update with nothing to train leaves no trace.
-        made = (self.critic or self.policy).steps // (algorithm.epochs * algorithm.mini_batches)
-        work = Update(self.step, f"{config.seed}/{made}")
+        made = (self.critic or self.policy).steps // (settings.epochs * settings.mini_batches)
+        seed, frozen = f"{config.seed}/{made}", self.algorithm.frozen
+        update = Update(rollouts, self.step, seed, self.policy, frozen, self._custom_loss, log)
         with memory_explained(config):
-            own = self._recipe.update(batch, work)
+            own = numbers_of(self.algorithm.update(update), settings.name)
+        # Through JSON and back, so that an unbroken run sees what a resumed one would.
+        self.algorithm.state = self.algorithm_state
         self.step += 1
-        metrics = {"step": self.step, **work.metrics(), **own}
-        self._advantages = None
-        if work.advantages is not None:
-            sums = [float(x.sum(dtype="float64")) for x in batch.by_sample(work.advantages.cpu())]
-            self._advantages = list(zip(sums, batch.lengths.trained_counts.tolist(), strict=True))
-        metrics["response_length"] = _response_length(batch)
+        self._advantages = None if log.advantages is None else _totals(batch, log.advantages)
+        metrics = {"step": self.step, **log.metrics()}
+        metrics |= (rollouts.metrics() if self._needs.rewards else {}) | own | {"step": self.step}
+        metrics["response_length"] = _sampled_tokens(batch) / len(rollouts.rewards)
         metrics["trained_tokens"] = batch.trained_tokens
         if config.exact:
             metrics["samples_digest"] = batch.fingerprint()
             metrics["weights_digest"] = weights_digest(trained_networks(self).values())
-        costs = work.seconds | {
+        costs = log.seconds | {
             "update_seconds": time.perf_counter() - started,
             "peak_memory_gib": peak_gib(network_of(self.policy).ranks.device),
         }
@@ -122,12 +143,7 @@ class Trainer:
         An answer depends only on its prompt, its seed and the weights. With `exact` that holds to
         the bit, and its `log_probs` are those of `log_probs` and `update` at that temperature.
         """
-        if self._engine is None:
-            settings = self.config.sampling if isinstance(self.config, RunConfig) else Sampling()
-            tokenizer = together(lambda: load_tokenizer(self._spec))
-            self._engine = Engine(network_of(self.policy), settings, tokenizer)
-        with memory_explained(self.config, sampling=True):
-            return self._engine.sample(requests, self.step)
+        return self.policy.sample(requests, version=self.step)
 
     def log_probs(self, samples: Sequence[Sample]) -> list[Tensor]:
         """The policy's log-probability of each sample's response tokens; 0 where masked."""
@@ -147,29 +163,52 @@ class Trainer:
         self.policy.save_adapter(folder)
 
     def save_checkpoint(self, folder: str | Path) -> None:
-        """Write the master weights and optimizer state of the policy and the critic."""
-        checkpoint.save(Path(folder).expanduser(), trained_networks(self), self.step)
+        """Write the master weights and optimizer state of the trained models, and any state."""
+        checkpoint.save(
+            Path(folder).expanduser(),
+            trained_networks(self),
+            self.step,
+            algorithm_state=self.algorithm_state,
+        )
 
     def load_checkpoint(self, folder: str | Path) -> None:
         """Go on from a checkpoint that was saved at any layout."""
-        self.step = checkpoint.load(Path(folder).expanduser(), trained_networks(self)).step
+        manifest = checkpoint.load(Path(folder).expanduser(), trained_networks(self))
+        self.step = manifest.step
+        self.algorithm_state = manifest.algorithm_state
 
     def _check(self, batch: TokenBatch) -> None:
         check_for_algorithm(batch, self.config.algorithm)
-        if self.teacher is not None:
-            spec, own = network_of(self.teacher).spec, self._spec
+        own = self._spec
+        for role, learner in self.algorithm.frozen.items():
+            spec = network_of(learner).spec
             if spec.vocab_size < own.vocab_size or spec.context_length < own.context_length:
                 try:
                     check_samples(batch, vocab_size=spec.vocab_size, max_length=spec.context_length)
                 except InputError as error:
-                    raise InputError(f"teacher_model cannot score {error}") from None
+                    raise InputError(f"{role}_model cannot score {error}") from None
 
 
-def _response_length(batch: TokenBatch) -> float:
-    """A rollout's mean number of sampled tokens. Masked ones are observations, unless all are."""
+def numbers_of(metrics: Mapping[str, Any] | None, algorithm: str) -> dict[str, float]:
+    """The metrics that an algorithm returned, as plain numbers."""
+    try:
+        return {str(name): float(value) for name, value in dict(metrics or {}).items()}
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"{algorithm} must return a dict of numbers or None, not {shown(plain(metrics))}"
+        ) from None
+
+
+def _totals(batch: TokenBatch, column: Tensor) -> list[tuple[float, int]]:
+    """Each sample's sum over its trained tokens, and their number."""
+    sums = [float(values.sum(dtype="float64")) for values in batch.by_sample(batch.masked(column))]
+    return list(zip(sums, batch.lengths.trained_counts.tolist(), strict=True))
+
+
+def _sampled_tokens(batch: TokenBatch) -> int:
+    """A sample's masked tokens are observations, unless all of it is masked."""
     counts = batch.lengths.trained_counts
-    sampled = counts.where(counts > 0, batch.lengths.response_lengths)
-    return int(sampled.sum()) / len(Rollouts(batch).rewards)
+    return int(counts.where(counts > 0, batch.lengths.response_lengths).sum())
 
 
 def rows_after_update(trainer: Trainer, rows: Sequence[Row]) -> list[Row]:

@@ -1,0 +1,270 @@
+"""One update as an algorithm sees it: the batch, and timed and logged ways to train on it."""
+
+import functools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rl_megatron._algorithm.learner import Learner
+from rl_megatron._algorithm.losses import Advantages, CustomLoss, PolicyLoss
+from rl_megatron._algorithm.rollouts import Rollouts
+from rl_megatron._batch.token_batch import TokenBatch, accept
+from rl_megatron._config.optimizer import rate
+from rl_megatron._data.sample import Sample
+from rl_megatron._errors import InputError
+from rl_megatron._learner.learner import network_of
+from rl_megatron._learner.token_loss import Loss, SampleTerms
+from rl_ppo_fused import kl_estimate
+
+_PHASES = ("score_seconds", "gradient_seconds", "optimizer_seconds")
+# What is logged for a mini-batch that has no trained token.
+_NO_POLICY_STEP = {
+    "entropy": 0.0,
+    "kl": 0.0,
+    "clip_fraction": 0.0,
+    "balance": 1.0,
+    "tokens_saved": 0.0,
+}
+_NO_CRITIC_STEP = {"value_loss": 0.0, "critic_grad_norm": 0.0, "critic_lr": 0.0}
+
+
+@dataclass(frozen=True)
+class MiniBatch:
+    """The data of one optimizer step.
+
+    Attributes:
+        samples: The whole batch, of which a `Learner` computes only those at `indices`. So
+            columns and `places` mean the same in every mini-batch.
+        weights: The column whose weighted sum is the mean that `algorithm.average` asks for.
+    """
+
+    samples: Sequence[Sample]
+    indices: Sequence[int]
+    weights: Tensor
+
+
+class UpdateLog:
+    """What an `Update` records for the `Trainer`.
+
+    Attributes:
+        seconds: This rank's time in each phase.
+        defaults: For the metrics that no optimizer step reports.
+        advantages: The column that the policy was trained on, if any.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(_PHASES, 0.0)
+        self.defaults = dict.fromkeys(("loss", "grad_norm", "lr"), 0.0)
+        self.skipped = 0
+        self.advantages: Tensor | None = None
+        self._reported: dict[str, list[float]] = defaultdict(list)
+
+    def report(self, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._reported[name].append(value)
+
+    def metrics(self) -> dict[str, float]:
+        """Means over the optimizer steps. A policy that took none has a loss and a rate of 0."""
+        means = {name: sum(values) / len(values) for name, values in self._reported.items()}
+        return self.defaults | means | {"skipped": self.skipped}
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[phase] += time.perf_counter() - started
+
+
+class Update:
+    """A step's batch, and the means to train on it. An algorithm's `update` is given one.
+
+    A *column* is a tensor with a value for each response token, sample after sample. Every rank has
+    the whole batch and whole columns, so what is computed from them cannot depend on the layout.
+
+    Attributes:
+        samples: The whole batch, with its per-token fields in NumPy arrays.
+        step: The number of updates before this one.
+    """
+
+    def __init__(
+        self,
+        rollouts: Rollouts,
+        step: int,
+        seed: str,
+        policy: Learner,
+        frozen: Mapping[str, Learner],
+        custom_loss: CustomLoss | None,
+        log: UpdateLog,
+    ) -> None:
+        self.samples: Sequence[Sample] = rollouts.batch
+        self.step = step
+        self._rollouts = rollouts
+        self._batch = rollouts.batch
+        self._policy = policy
+        self._frozen = frozen
+        self._custom_loss = custom_loss
+        self._log = log
+        network = network_of(policy)
+        self._settings = network.config.algorithm
+        self._device = network.ranks.device
+        self._order = rollouts.mini_batches(self._settings, seed)
+        self._old: Tensor | None = None  # all old log-probabilities, if they were needed early
+        self._reference_scores: Tensor | None = None
+
+    def score(self, learner: Learner, samples: Sequence[Sample] | None = None) -> Tensor:
+        """`learner.forward` of the batch, or of other samples, timed as `score_seconds`.
+
+        A frozen model that gives a log-probability that is not finite stops the run.
+        """
+        with self._log.timing("score_seconds"):
+            batch = self._batch if samples is None else accept(samples, network_of(learner).spec)
+            column = learner.forward(batch)
+        for role, frozen in self._frozen.items():
+            if learner is frozen:
+                batch.check_finite(column, f"the {role}")
+        return column
+
+    def mean(self, column: Tensor) -> float:
+        """A column's mean over the trained tokens, with the same bits at any number of threads."""
+        total = self._batch.masked(column).numpy().sum(dtype="float64")
+        return float(total) / max(1, self._batch.trained_tokens)
+
+    def advantages(self, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The columns of advantages and of returns, from the rewards, as the settings ask.
+
+        `values` are the critic's, for GAE, and the returns are its targets. Without a critic they
+        are empty. With `kl_in_reward`, the rewards pay for the KL term first.
+        """
+        settings, penalties = self._settings, None
+        if settings.has_critic != (values is not None):
+            raise InputError('Update.advantages takes values if and only if advantage = "gae"')
+        if (
+            settings.kl_coef
+            and settings.kl_in_reward
+            and (reference := self._reference()) is not None
+        ):
+            self._old = self.score(self._policy)
+            kl = kl_estimate(self._old, reference, settings.kl_estimator)
+            penalties = settings.kl_coef * kl
+        advantages, returns = self._rollouts.advantages(settings, values, penalties)
+        self._log.advantages = advantages  # the policy may not be trained in this update
+        returns = torch.zeros(0) if returns is None else returns
+        return advantages.to(self._device), returns.to(self._device)
+
+    def mini_batches(self) -> Iterator[MiniBatch]:
+        """One for each optimizer step of all `epochs`, shuffled by the run's seed."""
+        for indices in self._order:
+            weights = self._rollouts.token_weights(self._settings, indices).to(self._device)
+            yield MiniBatch(self._batch.only(indices), indices, weights)
+
+    def optimize(
+        self,
+        learner: Learner,
+        mini_batch: MiniBatch,
+        loss: Loss,
+        *,
+        sample_terms: SampleTerms | None = None,
+        lr: float | None = None,
+    ) -> Tensor:
+        """Make one optimizer step, and return the column of scores from before it.
+
+        The arguments are those of `Learner.forward_backward` and `optimizer_step`. What `loss`
+        reports beside the loss is logged as a mean over the trained tokens.
+        """
+        network, log = network_of(learner), self._log
+        batch: TokenBatch = accept(mini_batch.samples, network.spec)
+        if not batch.trained:  # Adam's momentum and the weight decay would still move the weights
+            log.defaults |= _NO_CRITIC_STEP if network.is_critic else _NO_POLICY_STEP
+            return batch.new_column().to(self._device)
+        with log.timing("gradient_seconds"):
+            result = learner.forward_backward(batch, loss, sample_terms=sample_terms)
+        with log.timing("optimizer_seconds"):
+            norm = learner.optimizer_step(lr=lr)
+        settings, sums = network.config.optimizer, dict(result.sums)
+        if not math.isfinite(norm):
+            log.skipped += 1
+            lr = 0.0
+        elif lr is None:
+            full_rate = settings.critic_lr if network.is_critic else settings.lr
+            lr = full_rate * rate(settings, learner.steps)
+        if network.is_critic:
+            log.report({"value_loss": sums.pop("loss"), "critic_grad_norm": norm, "critic_lr": lr})
+        else:
+            log.report({"loss": sums.pop("loss"), "grad_norm": norm, "lr": lr} | result.plan)
+        log.report({name: total / batch.trained_tokens for name, total in sums.items()})
+        return result.scores
+
+    def train_policy(
+        self,
+        advantages: Tensor | Advantages,
+        *,
+        after_step: Callable[[MiniBatch], object] | None = None,
+    ) -> Tensor:
+        """Train the policy on every mini-batch, and return its log-probabilities from before.
+
+        The loss is that of the settings, with their off-policy correction, KL and entropy terms.
+
+        Args:
+            advantages: A column, or a function from some tokens' places and old log-probabilities
+                to their advantages.
+            after_step: Called after each optimizer step, as to train a critic.
+        """
+        batch, settings = self._batch, self._settings
+        if isinstance(advantages, Tensor):
+            if advantages.shape != batch.lengths.loss_mask.shape:
+                raise InputError(
+                    f"advantages must be a column of {len(batch.lengths.loss_mask):,} values, one "
+                    f"for each response token, and has the shape {list(advantages.shape)}"
+                )
+            advantages = advantages.to(self._device, torch.float32)
+        # The first training pass runs on the weights that enter the update, so it gives its own
+        # samples' old log-probabilities. Only the other samples need a pass for that.
+        old = self._old
+        if old is None:
+            old = self.score(self._policy, batch.only(set(batch.trained) - set(self._order[0])))
+        reference = self._reference() if settings.kl_coef else None
+        sampled = batch.sampler_log_probs()
+        sampled = None if sampled is None else sampled.to(self._device)
+        for number, mini_batch in enumerate(self.mini_batches()):
+            known_old = old if number else None
+            loss = PolicyLoss(
+                settings,
+                self._custom_loss,
+                mini_batch.weights,
+                functools.partial(_look_up, advantages),
+                old=known_old,
+                reference=known_old if reference is None else reference,
+                sampled=sampled,
+            )
+            scores = self.optimize(self._policy, mini_batch, loss, sample_terms=loss.sample_terms)
+            if number == 0 and self._old is None:
+                old += scores
+            if after_step is not None:
+                after_step(mini_batch)
+        if not isinstance(advantages, Tensor):
+            advantages = advantages(torch.arange(len(old), device=self._device), old)
+        self._log.advantages = advantages
+        if sampled is not None and batch.trained:
+            self._log.report({"sampler_gap": batch.masked(sampled - old).abs().max().item()})
+        self._old = None
+        return old
+
+    def _reference(self) -> Tensor | None:
+        """The reference's log-probabilities, or `None` while they are the policy's old ones."""
+        reference = self._frozen["reference"]
+        is_own = network_of(reference).spec is network_of(self._policy).spec
+        if is_own and not self._policy.steps:
+            return None
+        if self._reference_scores is None:
+            self._reference_scores = self.score(reference)
+        return self._reference_scores
+
+
+def _look_up(advantages: Tensor | Advantages, places: Tensor, old: Tensor) -> Tensor:
+    return advantages[places] if isinstance(advantages, Tensor) else advantages(places, old)

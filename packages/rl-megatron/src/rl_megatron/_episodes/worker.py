@@ -1,0 +1,136 @@
+"""Rolling out prompts: each rank runs some of the groups, and all get the whole."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from rl_envs import Episode, Generate, Prompt, Task
+from rl_envs.support import all_of
+from rl_megatron._config import RunConfig
+from rl_megatron._data.sample import Sample
+from rl_megatron._dist.large_values import from_all_large
+from rl_megatron._dist.memory import memory_explained
+from rl_megatron._episodes.segments import sample_of, without_tokens
+from rl_megatron._episodes.task import Inputs, has_turns, make_runner
+from rl_megatron._generate.driver import GeneratorDriver
+from rl_megatron._generate.interface import Answer, Request
+from rl_megatron._logs.console import say
+
+
+@dataclass(frozen=True)
+class FinishedEpisode:
+    """An episode, and what is left of its tokens once it has crossed to the other ranks."""
+
+    episode: Episode
+    samples: list[Sample]  # still without their reward, group and rollout
+    answer_lengths: list[int]
+    is_truncated: bool  # whether some answer was cut off at its limit
+
+
+Group = list[FinishedEpisode]
+
+
+class RolloutWorker:
+    """Runs this rank's share of some groups of episodes, and gathers all of them.
+
+    Attributes:
+        busy_seconds, idle_seconds: Its time in and between batches, for a reader to reset.
+    """
+
+    def __init__(
+        self, config: RunConfig, inputs: Inputs, task: Task, generator: GeneratorDriver
+    ) -> None:
+        self._config = config
+        self._generator = generator
+        self._runner = make_runner(config, task, inputs, generator.main_thread)
+        self.busy_seconds = 0.0
+        self.idle_seconds = 0.0
+        self._idle_since = time.perf_counter()
+        self.has_turns = has_turns(config)
+        self.runs_beside_training = generator.main_thread is not None
+
+    def start(
+        self,
+        version: int,
+        counts: range,
+        prompt: Callable[[int], Prompt],
+        size: int,
+        temperature: float,
+    ) -> Callable[[], list[Group]]:
+        """Begin a group of `size` for each count. The result gives them in the counts' order."""
+        started = time.perf_counter()
+        ranks = dist.get_world_size()
+        sampling = self._config.sampling
+        top_p, top_k = (sampling.top_p, sampling.top_k) if temperature else (1, None)
+        like = Request((), (), 0, temperature, top_p, top_k, sampling.stop)
+
+        async def run_group(count: int) -> Group:
+            generate = _batched(self._generator, count, like, 1 if self.has_turns else size)
+            episodes = await self._runner.play(
+                prompt(count), generate, count=count, group_size=size
+            )
+            return list(map(_finished, episodes))
+
+        async def run_share() -> list[Group]:
+            share = await all_of(map(run_group, counts[dist.get_rank() :: ranks]))
+            self._idle_since = time.perf_counter()
+            self.busy_seconds += self._idle_since - started
+            return share
+
+        def gather() -> list[Group]:
+            shares = from_all_large(wait())
+            return [shares[at % ranks][at // ranks] for at in range(len(counts))]
+
+        self.idle_seconds += started - self._idle_since
+        with memory_explained(self._config, sampling=True):
+            wait = self._generator.start(version, run_share)
+        return gather
+
+    def tell_faults(self, when: str, episodes: Sequence[Episode]) -> None:
+        if errors := [episode.error for episode in episodes if episode.error is not None]:
+            say(f"{when}: left out {len(errors)} of {len(episodes)} episodes. {errors[0]}")
+        if self._config.exact and any(episode.timed_out for episode in episodes):
+            say(f"{when}: a time-out was skipped, so from here the run may not repeat exactly")
+
+
+def episodes_of(groups: Sequence[Group]) -> list[Episode]:
+    return [one.episode for group in groups for one in group]
+
+
+def truncated_share(groups: Sequence[Group]) -> float:
+    return sum(one.is_truncated for group in groups for one in group) / sum(map(len, groups))
+
+
+def _finished(episode: Episode) -> FinishedEpisode:
+    answers = episode.answers
+    segments = [] if episode.reward is None else episode.segments
+    return FinishedEpisode(
+        without_tokens(episode),
+        [sample_of(segment, 0.0, 0, None) for segment in segments],
+        [len(answer.tokens) for answer in answers],
+        any(answer.stop_reason == "length" for answer in answers),
+    )
+
+
+def _batched(generator: GeneratorDriver, key: int, like: Request, size: int) -> Generate:
+    """Join each `size` calls into one request. A `Sampler` gets a prompt with all of its seeds."""
+    waiting: list[tuple[int, asyncio.Future[Answer]]] = []
+
+    async def generate(tokens: list[int], seed: int, max_new_tokens: int) -> Answer:
+        if len(waiting) < size - 1:
+            waiting.append((seed, answer := asyncio.get_running_loop().create_future()))
+            return await answer
+        seeds = [*(earlier for earlier, _ in waiting), seed]
+        request = dataclasses.replace(
+            like, prompt=tokens, seeds=seeds, max_new_tokens=max_new_tokens, affinity=key
+        )
+        *others, own = await generator.generate(request)
+        for (_, answer), other in zip(waiting, others, strict=True):
+            answer.set_result(other)
+        return own
+
+    return generate

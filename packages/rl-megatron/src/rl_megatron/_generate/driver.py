@@ -1,0 +1,94 @@
+"""Runs a `Generator` for the trainer: in turn with training, or beside it."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Executor
+from typing import TypeVar
+
+from rl_megatron._dist.agree import together
+from rl_megatron._errors import InputError
+from rl_megatron._generate.event_loop import BackgroundLoop, EventLoop, until_stopped
+from rl_megatron._generate.interface import Answer, Generator, Request, StopReason
+from rl_megatron._learner.learner import ShardedModel
+
+T = TypeVar("T")
+
+
+class GeneratorDriver:
+    """All ranks make the same calls, on their main threads, with one `start` open at a time.
+
+    Args:
+        ends: The ids that end an answer.
+        background: The loop for a generator that overlaps with training, if it has one already.
+
+    Attributes:
+        main_thread: If episodes run on another thread, it takes their work for the main one.
+    """
+
+    def __init__(
+        self,
+        generator: Generator,
+        policy: ShardedModel,
+        ends: frozenset[int],
+        background: BackgroundLoop | None = None,
+    ) -> None:
+        self._generator = generator
+        self._policy = policy
+        self._ends = ends
+        self._version: int | None = None
+        self._events: EventLoop | BackgroundLoop
+        self.main_thread: Executor | None = None
+        if generator.overlaps_training:
+            self._events = self.main_thread = background or BackgroundLoop()
+        else:
+            self._events = EventLoop()
+
+    def start(self, version: int, work: Callable[[], Awaitable[T]]) -> Callable[[], T]:
+        """Begin `work` with the policy's current weights. Call the result to wait for it."""
+        generator, events = self._generator, self._events
+        if self._version is None:
+            together(lambda: events.run(generator.open()))
+        if generator.needs_weights and self._version != version:
+            together(lambda: self._send_weights(version))
+        self._version = version
+
+        async def served() -> T:
+            async with generator.serving(version):
+                # Signals reach only the main thread. A background loop's `wait` sees to them.
+                return await (work() if self.main_thread else until_stopped(work()))
+
+        if isinstance(events, BackgroundLoop):
+            future = events.start(served())
+            return lambda: together(lambda: events.wait(future))
+        result = together(lambda: events.run(served()))
+        return lambda: result
+
+    async def generate(self, request: Request) -> Sequence[Answer]:
+        """For the `work` of `start` to call."""
+        answers = await self._generator.generate(request)
+        if len(answers) != len(request.seeds):
+            raise InputError("the sampler must return one answer for each seed of each request")
+        return [self._completed(answer, request) for answer in answers]
+
+    def close(self) -> None:
+        self._events.close(self._generator.close)
+
+    def _send_weights(self, version: int) -> None:
+        weights = passed = self._policy.weights()
+        if (main_thread := self.main_thread) is not None:
+            # Gathering a tensor is a collective, which belongs on the main thread.
+            passed = iter(lambda: main_thread.submit(next, weights, None).result(), None)
+        try:
+            self._events.run(self._generator.load_weights(passed, version))
+        finally:
+            for _ in weights:  # the other ranks need this one, whatever its generator read
+                pass
+
+    def _completed(self, answer: Answer, request: Request) -> Answer:
+        reason: StopReason = "length" if len(answer.tokens) >= request.max_new_tokens else "stop"
+        if len(answer.tokens) and int(answer.tokens[-1]) in self._ends:
+            reason = "end"
+        version = self._version if answer.version is None else answer.version
+        return dataclasses.replace(
+            answer, stop_reason=answer.stop_reason or reason, version=version
+        )
