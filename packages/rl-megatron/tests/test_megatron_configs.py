@@ -48,6 +48,10 @@ def test_a_family_accounts_for_a_key_by_reading_or_listing_it(tmp_path):
         read(tmp_path, Family(*names, only={"llama_4_scaling_beta": (0,)}))
 
 
+def test_a_config_that_runs_on_another_model_s_code_is_held_to_that_code(tmp_path):
+    assert read(tmp_path, Family("internlm3", "InternLM3ForCausalLM")).layers == 2
+
+
 def test_dropout_infinities_and_stray_keys_load(tmp_path):
     infinite = [0.0, {"__float__": "Infinity"}]
     stray = {"attention_bias": True, "rope_interleaved": True, "residual_multiplier": 3.0}

@@ -10,7 +10,7 @@ from typing import Any
 # Dropout is never applied, since the sampler and the trainer must agree. The others belong to
 # `transformers`' losses, its outputs and its generation.
 _NO_EFFECT = re.compile(
-    r"_.*|.*(dropout|pdrop).*|output_.*|.*_token_id|use_cache|return_dict|router_aux_loss_coef"
+    r"_.*|.*(dropout|pdrop).*|output_.*|.*_token_id|use_cache|per_layer_.*|return_dict|router_aux_loss_coef"
 )
 # Keys that a model's file reads through these names, which the library defines elsewhere.
 _READ_BY_HELPERS = {
@@ -33,7 +33,12 @@ class WatchedConfig:
 
     def __getattr__(self, key: str) -> Any:
         self._read.add(key)
-        return _watched(getattr(self._config, key), self._read)
+        value = getattr(self._config, key)
+        return (WatchedConfig if key == "per_layer_config" else _watched)(value, self._read)
+
+    def __getitem__(self, layer: int | str) -> Any:
+        """Of `per_layer_config`."""
+        return _watched(self._config[layer], self._read)
 
 
 class _WatchedTable(dict):
@@ -58,9 +63,12 @@ def _watched(value: Any, read: set[str]) -> Any:
 
 def unaccounted_keys(config: Any, architecture: str, accounted: set[str]) -> dict[str, Any]:
     """Those that have a value in `config`, with that value."""
-    attributes, strings = _names_in_model(inspect.getfile(type(config)), architecture)
+    attributes, strings = _names_in_model(*_model_source(config, architecture))
     found: dict[str, Any] = {}
-    for part in (config, config.get_text_config()):
+    text = config.get_text_config()
+    # A config whose layers differ raises if it is asked for such a key as a whole.
+    parts = list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
+    for part in parts if text is config else (config, *parts):
         found |= {key: x for key in attributes if (x := getattr(part, key, None)) is not None}
         rope = getattr(part, "rope_parameters", None) or {}
         for table in (rope, *(value for value in rope.values() if isinstance(value, dict))):
@@ -76,17 +84,27 @@ def unaccounted_keys(config: Any, architecture: str, accounted: set[str]) -> dic
     }
 
 
+def _model_source(config: Any, architecture: str) -> tuple[Path, str]:
+    """The file and the class of the model that `transformers` makes from this config."""
+    path = Path(inspect.getfile(type(config)))
+    path = path.with_name(path.name.replace("configuration_", "modeling_"))
+    if path.is_file():
+        return path, architecture
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    # A few configs, such as InternLM3's, run on another model's code.
+    model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return Path(inspect.getfile(model)), model.__name__
+
+
 @functools.cache
-def _names_in_model(config_file: str, architecture: str) -> tuple[set[str], set[str]]:
+def _names_in_model(path: Path, architecture: str) -> tuple[set[str], set[str]]:
     """The config's attributes and all strings, in the code that the architecture's class reaches.
 
     The source is parsed, since importing it would add seconds to every start, and a traced run
     would miss the branches that only long inputs take.
     """
-    path = Path(config_file)
-    module = ast.parse(
-        path.with_name(path.name.replace("configuration_", "modeling_")).read_bytes()
-    )
+    module = ast.parse(path.read_bytes())
     unseen = {x.name: x for x in module.body if isinstance(x, ast.ClassDef | ast.FunctionDef)}
     waiting: list[ast.AST] = [unseen.pop(architecture, module)]
     attributes, strings = set(), set()

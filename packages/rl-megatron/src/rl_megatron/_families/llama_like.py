@@ -227,6 +227,8 @@ class LlamaLike:
 
     def _read_sizes(self) -> dict[str, Any]:
         config, names = self._config, self._names
+        if getattr(config, "is_heterogeneous", False):
+            raise InputError("per_layer_config needs a family with `build`")
         counts = (*_COUNTS, *_EXPERT_COUNTS * ("experts" in names))
         sizes = {}
         for ours in (*counts, "norm_eps", "tied"):

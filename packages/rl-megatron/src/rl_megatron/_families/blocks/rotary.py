@@ -38,7 +38,7 @@ class Rotary(NamedTuple):
         rope = getattr(config, "rope_parameters", None) or {}
         if layer_type not in rope:
             layer_type = None
-        rope = rope if layer_type is None else rope[layer_type]
+        rope = rope if layer_type is None else rope[layer_type] or {}
         if (kind := rope.get("rope_type")) not in _TYPES:
             raise InputError(f"rope_type = {kind} is not supported; these are: {', '.join(_TYPES)}")
         width = int(head_dim * rope.get("partial_rotary_factor", 1)) if partial else head_dim
