@@ -133,6 +133,20 @@ def test_relative_links_resolve(page, all_links):
     assert broken == []
 
 
+@pytest.mark.parametrize("package", sorted(PACKAGES.keys() - {"rl-megatron"}))
+def test_a_small_package_has_a_short_readme_that_leads_to_its_pages(package, all_links):
+    folder = ROOT / "packages" / package
+    readme = folder / "README.md"
+    assert len(readme.read_text().split()) <= 700
+    pages = set(folder.glob("docs/*.md"))
+    assert pages
+    assert pages <= {folder / urlsplit(link.text).path for link in all_links if link.page == readme}
+    # `make check-wheels` looks for the pages in the installed wheel.
+    build = tomllib.loads((folder / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    assert "docs" in build["targets"]["wheel"]["only-include"]
+    assert build["targets"]["wheel"]["sources"]["docs"] == f"{module_of(package)}/docs"
+
+
 @pytest.fixture(scope="module")
 def all_links():
     return links()
