@@ -145,7 +145,8 @@ def _differences(config: TrainerConfig, lengths: list[int]) -> tuple[list[float]
     from transformers import AutoModelForCausalLM
     from transformers.utils import logging
 
-    from rl_megatron._learner.learner import Learner, trained_network_of
+    from rl_megatron._algorithm.learner import Learner
+    from rl_megatron._learner.learner import trained_network_of
     from rl_megatron._model.arithmetic import main_grad
     from rl_megatron._model.gather import whole_tensors
 

@@ -65,7 +65,10 @@ def unaccounted_keys(config: Any, architecture: str, accounted: set[str]) -> dic
     """Those that have a value in `config`, with that value."""
     attributes, strings = _names_in_model(*_model_source(config, architecture))
     found: dict[str, Any] = {}
-    text = config.get_text_config()
+    if (text := config.get_text_config()) is not config:
+        # A wrapper makes its language model through `AutoModel`, so all of that file counts.
+        inner = _names_in_model(*_model_source(text, ""))
+        attributes, strings = attributes | inner[0], strings | inner[1]
     # A config whose layers differ raises if it is asked for such a key as a whole.
     parts = list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
     for part in parts if text is config else (config, *parts):
@@ -93,7 +96,7 @@ def _model_source(config: Any, architecture: str) -> tuple[Path, str]:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     # A few configs, such as InternLM3's, run on another model's code.
-    model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     return Path(inspect.getfile(model)), model.__name__
 
 
@@ -129,5 +132,5 @@ def _names_in_model(path: Path, architecture: str) -> tuple[set[str], set[str]]:
 
 
 def _is_config(node: ast.AST) -> bool:
-    """`config` or `self.config`."""
-    return getattr(node, "id", getattr(node, "attr", None)) == "config"
+    """Such as `config`, `self.config` or `layer_config`."""
+    return getattr(node, "id", getattr(node, "attr", "")).endswith("config")

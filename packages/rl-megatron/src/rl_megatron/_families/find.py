@@ -23,12 +23,6 @@ _HUB_FILES = ["*.json", "model*.safetensors", *SIDE_FILES]
 _CONSTANTS = "*rotary_emb.inv_freq"  # which older files store
 
 
-def find_models(config: TrainerConfig) -> tuple[ModelSpec, ModelSpec | None]:
-    """The policy, and the frozen model that the loss compares it with, if any."""
-    policy = find_policy(config)
-    return policy, next(iter(find_frozen(config, policy).values()), None)
-
-
 def find_frozen(config: TrainerConfig, policy: ModelSpec) -> dict[str, ModelSpec]:
     """The frozen models that the algorithm needs, by role. The default reference is `policy`."""
     found: dict[str, ModelSpec] = {}

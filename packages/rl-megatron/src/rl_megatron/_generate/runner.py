@@ -13,7 +13,7 @@ from rl_attention import CacheStep, KVCache, cached_attention
 from rl_megatron._families.blocks.block import declared
 from rl_megatron._families.blocks.declarations import KVPages
 from rl_megatron._generate.pages import PAGE, pages_for
-from rl_megatron._generate.scheduler import Draft, Step
+from rl_megatron._generate.scheduler import EngineStep, PendingAnswer
 from rl_megatron._learner.network import Network
 from rl_megatron._model.modules import run_stage
 from rl_megatron._model.ops import RankOps
@@ -28,7 +28,7 @@ class Token(NamedTuple):
     kept_ids: list[int]
 
 
-def cache_pages(network: Network, gib: float | None, max_drafts: int) -> int:
+def cache_pages(network: Network, gib: float | None, max_answers: int) -> int:
     """How many pages this rank can have. By default, the longest answer always fits."""
     spec, ranks = network.spec, network.ranks
     shapes = _cache_shapes(network).items()
@@ -36,13 +36,13 @@ def cache_pages(network: Network, gib: float | None, max_drafts: int) -> int:
     page_bytes = max(1, values) * getattr(torch, network.config.dtype).itemsize
     longest = pages_for(spec.context_length)
     if gib is not None:
-        return min(int(gib * 2**30) // page_bytes, max_drafts * longest)
+        return min(int(gib * 2**30) // page_bytes, max_answers * longest)
     room = _CPU_CACHE_BYTES
     if ranks.device.type == "cuda":
         torch.cuda.empty_cache()  # the update's activations
         room = torch.cuda.mem_get_info(ranks.device)[0] * 3 // 4
         longest = min(longest, room // page_bytes)
-    return max(longest, min(room // page_bytes, max_drafts * longest))
+    return max(longest, min(room // page_bytes, max_answers * longest))
 
 
 class Runner:
@@ -64,7 +64,7 @@ class Runner:
         self._kept_guess = 1 << 16
 
     @torch.no_grad()
-    def run(self, step: Step) -> list[Token] | None:
+    def run(self, step: EngineStep) -> list[Token] | None:
         """Compute the step. The last stage's ranks return a token for each of `step.drawing`."""
         for cache in self._caches if step.copies else ():
             cache.copy_pages(*map(list, zip(*step.copies, strict=True)))
@@ -95,12 +95,12 @@ class Runner:
             dist.send(hidden, pipeline[(here + 1) % len(pipeline)], ranks.pp)
         return None
 
-    def _draw(self, hidden: Tensor, drafts: Sequence[Draft]) -> list[Token]:
-        requests = [draft.request for draft in drafts]
+    def _draw(self, hidden: Tensor, answers: Sequence[PendingAnswer]) -> list[Token]:
+        requests = [answer.request for answer in answers]
         drawn = rl_ppo_fused.linear_draw(
             hidden,
-            seeds=torch.tensor([draft.seed for draft in drafts]),
-            positions=torch.tensor([len(draft.tokens) for draft in drafts]),
+            seeds=torch.tensor([answer.seed for answer in answers]),
+            positions=torch.tensor([len(answer.tokens) for answer in answers]),
             temperature=_per_row([request.temperature for request in requests], torch.float64),
             top_p=_per_row([request.top_p for request in requests], torch.float64),
             top_k=_per_row([request.top_k or 0 for request in requests], torch.int64),
@@ -112,7 +112,7 @@ class Runner:
         if drawn.kept is not None:
             parts += [drawn.kept.offsets, drawn.kept.ids[: self._kept_guess]]
         ids, bits, *kept = torch.cat(parts).cpu().split([len(part) for part in parts])
-        kept_ids: list[list[int]] = [[]] * len(drafts)
+        kept_ids: list[list[int]] = [[]] * len(answers)
         if drawn.kept is not None:
             offsets, flat = kept[0].tolist(), kept[1]
             if offsets[-1] > len(flat):
@@ -125,17 +125,17 @@ class Runner:
 class _Rows:
     """A step's tokens as the layers want them."""
 
-    def __init__(self, step: Step, slots: dict[KVPages, Any], network: Network) -> None:
+    def __init__(self, step: EngineStep, slots: dict[KVPages, Any], network: Network) -> None:
         self._slots = slots
         device = network.ranks.device
         tokens: list[int] = []
         positions: list[int] = []
         drawing = []
-        for draft, count in step.pieces:
-            start = draft.table.stored
-            tokens += draft.tokens[start : start + count]
+        for answer, count in step.pieces:
+            start = answer.table.stored
+            tokens += answer.tokens[start : start + count]
             positions += range(start, start + count)
-            if count == draft.missing:
+            if count == answer.missing:
                 drawing.append(len(tokens) - 1)
         tp = network.ranks.tp.size()
         tokens += [0] * (-len(tokens) % tp if tokens else tp)
@@ -143,8 +143,8 @@ class _Rows:
         joined = torch.tensor(tokens + positions + drawing).to(device, non_blocking=True)
         sizes = [len(tokens), len(positions), len(drawing)]
         self.tokens, self.positions, self.drawing = joined.split(sizes)
-        pages = [draft.table.pages for draft, _ in step.pieces]
-        starts = [draft.table.stored for draft, _ in step.pieces]
+        pages = [answer.table.pages for answer, _ in step.pieces]
+        starts = [answer.table.stored for answer, _ in step.pieces]
         counts = [count for _, count in step.pieces]
         self._step = CacheStep(pages, starts, counts, PAGE, device)
 
