@@ -14,8 +14,8 @@ VERSIONS := newest
 CHECK = $(SCRIPT) tools/check_install.py --python $(PYTHON) --versions $(VERSIONS) \
 	$(if $(KEEP),--keep $(KEEP))
 
-.PHONY: help uv install demo proof test test-slow test-cuda lint lint-workflows format api bench bench-trl \
-	gpu-report build check-wheels check-pip check-git check-py312 release pins
+.PHONY: help uv install demo proof test test-slow test-cuda lint lint-workflows format api runtime bench \
+	bench-trl gpu-report build check-wheels check-pip check-git check-py312 release pins
 
 help:  ## List the targets
 	@grep -E '^[a-z0-9-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -62,6 +62,9 @@ format: install  ## Let ruff fix what it can
 
 api: install  ## Rewrite tests/public_api.txt after a deliberate change
 	$(RUN) python tools/public_api.py tests/public_api.txt
+
+runtime: uv  ## Copy kernel_runtime/ into the packages that use it, after an edit there
+	$(SCRIPT) tools/copy_runtime.py
 
 bench: install  ## Run every benchmark, one after the other
 	@for script in packages/*/benchmarks/bench_*.py; do \

@@ -10,7 +10,8 @@ import torch
 from attention_reference import MASKS, assert_same_bits, bounds, differentiate, inputs
 
 from rl_attention import attention
-from rl_attention._cpu import job, launch
+from rl_attention._cpu import launch
+from rl_attention._runtime import threads as runtime_threads
 
 # Odd tails are where a product changes its block and scratch space loses its alignment.
 LENGTHS = [5, 257, 1, 100, 263, 5, 3]
@@ -63,7 +64,7 @@ def test_bits_ignore_the_threads_and_the_size_of_their_tasks(heads, set_threads,
             with monkeypatch.context() as patch:
                 patch.setattr(launch, "TASK_ROWS", rows)
                 if threads == 3:
-                    patch.setattr(job, "_openmp", lambda: None)
+                    patch.setattr(runtime_threads, "_parallel", None)
                 assert_same_bits(exact(tensors, LENGTHS, **mask), expected, (mask, threads))
 
 

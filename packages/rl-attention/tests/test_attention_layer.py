@@ -215,6 +215,7 @@ def test_the_default_back_end_runs_cpu_tensors_on_any_host(has_gpu, monkeypatch)
         patch.setattr(torch.cuda, "is_available", lambda: has_gpu)
         layer = VisionAttention(32, 4, 32, True).double()
     assert layer.pass_strided_qkv is has_gpu
+    assert layer.qkv_backend._name is None  # so that a CPU gets numba, not the slower SDPA
     x = torch.randn(TOKENS, 32).double()
     q, k, v = layer.qkv_proj(x).view(TOKENS, 3, 4, 8).unbind(1)
     expected = layer.proj(dense(q, k, v, LENGTHS, causal=False).flatten(1))

@@ -73,7 +73,7 @@ def test_the_work_is_that_of_the_tree_not_of_its_samples_or_its_square():
     # 2,000 leaves of 2 tokens under a trunk of 256: 4,256 tokens, and 516,000 as samples.
     parents = [*range(-1, 255), *(p for leaf in range(2000) for p in (255, 256 + 2 * leaf))]
     packing = Packing([0, len(parents)], subtree_ends=subtree_ends_of(parents))
-    blocks = packing._layout.route(2**30, 0, torch.device("cpu")).pairing.blocks(64)
+    blocks = packing._placement.route(2**30, 0, torch.device("cpu")).pairing.blocks(64)
     _, count, depth, *_ = blocks.queries.T
     assert count.sum() == len(parents)
     assert (count * (depth + count)).sum() < 1.01 * (256 * 257 / 2 + 2000 * (257 + 258))

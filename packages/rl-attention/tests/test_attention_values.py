@@ -62,13 +62,9 @@ def test_a_sample_longer_than_every_tile(mask):
     assert_close(got, oracle(tensors, [2200], **mask))
 
 
-class SdpaOnCpu(SdpaBackend):
-    """`SdpaBackend` itself gives way to numba on a CPU."""
-
-
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("mask", MASKS, ids=str)
-def test_the_sdpa_path_of_other_devices(mask, fused, monkeypatch):
+def test_the_sdpa_back_end(mask, fused, monkeypatch):
     sdpa = torch.nn.functional.scaled_dot_product_attention
 
     def without_grouped_heads(q, k, v, *args, **options):  # as CUDA's fused float32 kernel
@@ -77,14 +73,13 @@ def test_the_sdpa_path_of_other_devices(mask, fused, monkeypatch):
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", without_grouped_heads)
     if fused:
-        monkeypatch.setattr(SdpaOnCpu, "is_fused", lambda self, q: True)
-    assert type(select_backend(torch.zeros(1, 1, 8), SdpaOnCpu())) is SdpaOnCpu
+        monkeypatch.setattr(SdpaBackend, "is_fused", lambda self, q: True)
     tensors = inputs(LENGTHS)
     expected = oracle(tensors, LENGTHS, **mask)
     for kind in ("contiguous", "backwards"):
         rows, edges, positions = shard(LENGTHS, kind, 1, 0, unit=16)
         moved, options = [x[rows] for x in tensors], {"positions": positions, **mask}
-        got = differentiate(attention, moved, edges, backend=SdpaOnCpu(), **options)
+        got = differentiate(attention, moved, edges, backend="sdpa", **options)
         assert_close(got, [x[rows] for x in expected], kind)
 
 
@@ -159,7 +154,7 @@ def test_no_tensor_grows_with_the_square_of_the_tokens(options):
 
 @pytest.mark.parametrize("causal", [True, False])
 def test_a_device_without_a_fused_kernel_holds_no_square_of_scores(causal):
-    tokens, options = 3200, {"causal": causal, "backend": SdpaOnCpu()}
+    tokens, options = 3200, {"causal": causal, "backend": "sdpa"}
     with sdpa_kernel(SDPBackend.MATH), LargestStorage() as mode:
         differentiate(attention, inputs([tokens], 2, 1, 4), [0, tokens], **options)
     assert mode.largest <= 2 * 2 * 256 * tokens * 4  # two bands of two heads
@@ -249,9 +244,15 @@ def test_a_back_end_of_ones_own(strided):
         attention(*tensors[:3], bounds(LENGTHS), backend=Dense(), exact_chunk=8)
 
 
-@pytest.mark.parametrize("asked", [None, "numba", "sdpa"])
+@pytest.mark.parametrize("asked", [None, "numba"])
 def test_the_cpu_uses_numba(asked):
     assert select_backend(torch.zeros(1, 1, 8), asked, exact=True).name == "numba"
+
+
+def test_sdpa_is_itself_on_a_cpu_and_has_no_exact_mode():
+    assert select_backend(torch.zeros(1, 1, 8), "sdpa").name == "sdpa"
+    with pytest.raises(ValueError, match="no exact mode"):
+        select_backend(torch.zeros(1, 1, 8), "sdpa", exact=True)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,13 @@
 """The tree as the README defines it, and inputs that tell one order of addition from another."""
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 from rl_detcollective import DeterministicCollective
-from rl_detcollective._pieces import Pieces
-from rl_detcollective._transport import AllToAll
-from rl_detcollective._work import Runner
+from rl_detcollective._collectives.pieces import PieceByPiece
+from rl_detcollective._collectives.work import CallQueue
+from rl_detcollective._transports.base import AllToAll
 
 HALVES = [torch.float16, torch.bfloat16]
 FLOATS = [torch.float32, *HALVES, torch.float64]
@@ -69,32 +68,9 @@ def transports(group=None, **options):
         capacity = forced._pieces.transport.capacity
         limit = dist.constants.default_pg_timeout
         carrier = AllToAll(group or dist.group.WORLD, forced.device, capacity, limit)
-        forced._pieces, forced.transport = Pieces(carrier, forced.device), carrier.name
-        forced._runner = Runner(forced.device, threaded=False)
+        forced._pieces, forced.transport = PieceByPiece(carrier, forced.device), carrier.name
+        forced._queue = CallQueue(forced.device, threaded=False)
         yield forced
-
-
-def fused_multiply_add(x, y, z):
-    """Of float32 arrays. The float64 sum is rounded to odd, so the second rounding is right."""
-    product, z = x.astype(np.float64) * y, z.astype(np.float64)
-    total = product + z
-    part = total - product
-    error = (product - (total - part)) + (z - part)
-    is_even = total.view(np.int64) % 2 == 0
-    beyond = np.nextafter(total, np.copysign(np.inf, error))
-    return np.where((error != 0) & is_even, beyond, total).astype(np.float32)
-
-
-def chained_product(a, b, leaves=1, parts=1):
-    a = a.float().numpy().reshape(len(a), parts, leaves, -1).transpose(1, 3, 2, 0)
-    b = b.float().numpy().reshape(parts, leaves, -1, b.shape[1]).transpose(0, 2, 1, 3)
-    sums = np.zeros((leaves, a.shape[-1], b.shape[-1]), np.float32)
-    for left, right in zip(np.concatenate(a), np.concatenate(b), strict=True):
-        sums = fused_multiply_add(left[:, :, None], right[:, None, :], sums)
-    sums = list(sums)
-    while len(sums) > 1:
-        sums = [sum(sums[i + 1 : i + 2], sums[i]) for i in range(0, len(sums), 2)]
-    return torch.from_numpy(sums[0])
 
 
 def strided(x, draw):

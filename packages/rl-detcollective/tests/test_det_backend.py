@@ -9,7 +9,7 @@ from det_reference import assert_same, bits, leaves, tree
 from torch.distributed import _functional_collectives
 
 from rl_detcollective import DeterministicCollective
-from rl_detcollective._backend import _average
+from rl_detcollective._integrations.backend import _average
 from rl_testing import run_ranks
 
 RANKS = 4

@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rl_detcollective import _cli, _collective
+from rl_detcollective import _cli
+from rl_detcollective._collectives import api
 from rl_testing import run_ranks
 
 
@@ -33,7 +34,7 @@ def test_check_under_torchrun(device):
 
 def check_with_a_wrong_order(output):
     if dist.get_rank() == 2:
-        _collective.add_tree = lambda leaves, out: out.copy_(sum(leaves[::-1]))
+        api.add_tree = lambda leaves, out: out.copy_(sum(leaves[::-1]))
     with open(f"{output}-{dist.get_rank()}", "w") as file, contextlib.redirect_stdout(file):
         return _cli._report(torch.device("cpu"), "gloo", [])
 

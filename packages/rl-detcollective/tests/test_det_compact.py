@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 from det_reference import assert_same, backends, device, leaves, strided
 
-from rl_detcollective import ExactSum, _bins, _counts, matmul
+from rl_detcollective import ExactSum, matmul
+from rl_detcollective._bins import reference as plain_bins
+from rl_detcollective._exact_sum import counts
 from rl_testing import run_ranks
 
 # Just under a bin's upper edge, so that 4,096 of them fill a count.
@@ -42,7 +44,7 @@ def test_any_order_and_kernel_give_the_same_bits_within_the_stated_bound():
         expected[1:7], torch.tensor([1, 1, torch.nan, -1, torch.nan, torch.nan]).mul(torch.inf)
     )
     in_torch = ExactSum(1003, compact=True)
-    in_torch._counts.kernels = _bins
+    in_torch._counts.kernels = plain_bins
     assert_same(in_torch.add_stacked(terms[4:]).add_stacked(terms[:4]).value(), expected)
     assert_same(compact(terms.flip(0)[:, 5::7]).value(), expected[5::7])
 
@@ -123,7 +125,7 @@ def reduce_in_shares():
 def reduce_both_ways():
     reduce_in_shares()
     # The back end's own collectives, as on CUDA.
-    with mock.patch.object(_counts, "native_group", lambda collective: collective._group):
+    with mock.patch.object(counts, "native_group", lambda collective: collective._group):
         reduce_in_shares()
 
 

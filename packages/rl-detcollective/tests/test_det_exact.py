@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl_detcollective import DeterministicCollective, ExactSum, _bins
+from rl_detcollective import DeterministicCollective, ExactSum
+from rl_detcollective._bins import formats
+from rl_detcollective._bins import reference as plain_bins
 from rl_testing import run_ranks
 
 INF, NAN = math.inf, math.nan
@@ -25,7 +27,7 @@ def total_of(request):
         terms = torch.as_tensor(terms).to("cuda" if request.param == "cuda" else "cpu")
         result = ExactSum(terms.shape[1:], terms.device)
         if request.param == "torch":
-            result._counts.kernels = _bins
+            result._counts.kernels = plain_bins
         for part in terms.tensor_split(3):
             result.add_stacked(part)
         return result.value(out=terms.new_empty(terms.shape[1:], dtype=dtype)).cpu()
@@ -231,11 +233,11 @@ class LargestTemporary(TorchDispatchMode):
 
 
 def test_the_kernels_of_a_gpu_make_no_count_as_long_as_the_sum(monkeypatch):
-    monkeypatch.setattr(_bins, "_BLOCK", 64)
+    monkeypatch.setattr(formats, "BLOCK", 64)
     terms = leaves(3, (5000,)).double()
     terms[1, ::3] *= 2.0**48
     total, out = ExactSum(5000), torch.empty(5000, dtype=torch.float64)
-    total._counts.kernels = _bins
+    total._counts.kernels = plain_bins
     total.add(terms[0])._counts.carry()
     total.add_stacked(terms[1:])  # moves a third of the windows, and leaves their carries behind
     with DeterministicCollective(max_size_bytes=4096) as alone, LargestTemporary() as mode:

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from det_reference import assert_same, backends, device, leaves, transports, tree
 
 import rl_detcollective
-from rl_detcollective import DeterministicCollective, ExactSum, _shared
-from rl_detcollective._transport import poll
+from rl_detcollective import DeterministicCollective, ExactSum
+from rl_detcollective._transports import shared_memory
+from rl_detcollective._transports.base import poll
 from rl_testing import run_ranks
 
 both_transports = pytest.mark.parametrize("shared_memory", [True, False])
@@ -182,9 +183,9 @@ def test_too_little_shared_memory_falls_back_to_gloo():
 def test_ranks_that_see_different_caches_agree_on_the_pieces(tmp_path):
     def reduce():
         rank = dist.get_rank()
-        _shared._CACHE_SIZE = tmp_path / str(rank)
+        shared_memory._CACHE_SIZE = tmp_path / str(rank)
         if size := ["8192K\n", "262144K\n", None][rank]:
-            _shared._CACHE_SIZE.write_text(size)
+            shared_memory._CACHE_SIZE.write_text(size)
         values = leaves(3, (700_001,))
         with DeterministicCollective() as c:
             assert_same(c.all_reduce(values[rank]), tree(values))

@@ -18,7 +18,7 @@ def _keep_threads():
 
 
 def cases(seed, chunks=1):
-    """Groups of no, few and many tokens, in both dtypes and on one to three threads."""
+    """GroupedJob of no, few and many tokens, in both dtypes and on one to three threads."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
     for _ in range(30):

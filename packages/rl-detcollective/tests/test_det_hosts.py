@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 from det_two_hosts import digests
 
-from rl_detcollective import _shared
+from rl_detcollective._transports import shared_memory
 from rl_testing import run_ranks
 
 PRIVATE_NETWORK = ["unshare", "--map-root-user", "--net"]
@@ -34,8 +34,8 @@ def test_two_network_namespaces_match_one_host(expected, tmp_path):
 
 
 def with_socket_names_per_host():
-    address, host = _shared._address, dist.get_rank() // 2
-    _shared._address = lambda token: f"{address(token)}-on-{host}"
+    address, host = shared_memory._address, dist.get_rank() // 2
+    shared_memory._address = lambda token: f"{address(token)}-on-{host}"
     return digests()
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_detcollective import DeterministicCollective, tree_sum
-from rl_detcollective._flat import Flat
+from rl_detcollective._collectives.flat import FlatView
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS)
@@ -81,7 +81,7 @@ def test_any_range_of_strided_tensors_is_read_and_written(shapes, data):
     expected = torch.cat([tensor.flatten() for tensor in tensors])
     start = data.draw(st.integers(0, len(expected)))
     stop = data.draw(st.integers(start, len(expected)))
-    flat = Flat(tensors)
+    flat = FlatView(tensors)
     assert_same(flat.read(start, torch.empty(stop - start)), expected[start:stop])
     flat.write(start, -expected[start:stop])
     expected[start:stop] *= -1

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 def kernels_match_the_cpu(device):
     # Triton settles at import whether it interprets, so this has a process of its own.
     os.environ["TRITON_INTERPRET"] = str(int(device == "cpu"))
-    from rl_detcollective import _triton
+    from rl_detcollective._tree import cuda as cuda_tree
 
     for dtype in FLOATS + INTEGERS:
         for count in (1, 2, 3, 6, 7, 8) if dtype in FLOATS else (5,):
@@ -28,7 +28,7 @@ def kernels_match_the_cpu(device):
                 values[0, 5] = torch.inf
             for wide in (False, True) if dtype in HALVES else (False,):
                 copies = values.to(device, copy=True)
-                _triton.add_tree(list(copies), copies[-1], wide)
+                cuda_tree.add_tree(list(copies), copies[-1], wide)
                 expected = tree_sum(values, accumulate_float32=wide)
                 assert_same(copies[-1], expected, (dtype, count, wide))
 
@@ -37,9 +37,9 @@ def kernels_match_the_cpu(device):
 
 
 def on_triton(total):
-    from rl_detcollective import _bins_triton
+    from rl_detcollective._bins import cuda as cuda_bins
 
-    total._counts.kernels = _bins_triton
+    total._counts.kernels = cuda_bins
     return total
 
 
@@ -61,7 +61,7 @@ def sums_match_the_cpu(device):
 
 
 def products_match_the_cpu(device):
-    from rl_detcollective._product import cuda, cuda_groups
+    from rl_detcollective._matmul import cuda, cuda_groups
 
     # A leaf's sum of these is exact in any order, and the sum of two leaves is not.
     def operands(rows, leaves, parts, columns, length=20):
@@ -117,8 +117,10 @@ def compile_kernels(architecture):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from rl_detcollective import _bins, _bins_triton, _triton
-    from rl_detcollective._product import cuda, cuda_groups
+    from rl_detcollective._bins import cuda as cuda_bins
+    from rl_detcollective._bins import formats
+    from rl_detcollective._matmul import cuda, cuda_groups
+    from rl_detcollective._tree import cuda as cuda_tree
 
     def build(kernel, types, **constants):
         signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
@@ -136,16 +138,16 @@ def compile_kernels(architecture):
         ("uint8", "*u8", "*u8"),
     ]:
         types = [(leaf,) * 7, out, "i32"]
-        build(_triton.tree_kernel, types, SPAN=8, KIND=kind, WIDE=False, BLOCK=_triton._BLOCK)
-    for form, count, term in ((_bins.WIDE, "*i64", "*fp64"), (_bins.COMPACT, "*i32", "*fp32")):
+        build(cuda_tree.tree_kernel, types, SPAN=8, KIND=kind, WIDE=False, BLOCK=cuda_tree._BLOCK)
+    for form, count, term in ((formats.WIDE, "*i64", "*fp64"), (formats.COMPACT, "*i32", "*fp32")):
         bins, named = (
             ["*u8", count, count],
             dict(zip(["BITS", "UNIT", "HIGHEST"], form[1:], strict=True)),
         )
         types = [*bins, term, "*i64", "i32", "i32", "i32"]
-        build(_bins_triton.add_kernel, types, **named, TERMS=4, BLOCK=64)
-        build(_bins_triton.move_kernel, [*bins, "*u8", "i32"], BLOCK=256)
-        build(_bins_triton.value_kernel, [*bins, count, "i32"], **named, BLOCK=256)
+        build(cuda_bins.add_kernel, types, **named, TERMS=4, BLOCK=64)
+        build(cuda_bins.move_kernel, [*bins, "*u8", "i32"], BLOCK=256)
+        build(cuda_bins.value_kernel, [*bins, count, "i32"], **named, BLOCK=256)
     # Small tiles, which compile quickly.
     tile = {"ROWS": 64, "COLUMNS": 16, "DEPTH": 16}
     for operand in ("*bf16", "*fp32"):

@@ -4,5 +4,5 @@ import functools
 
 import rl_testing
 
-KERNELS = ("rl_ppo_fused._kernels_numba", "rl_ppo_fused._draw_numba")
+KERNELS = ("rl_ppo_fused._log_probs.cpu", "rl_ppo_fused._sampling.cpu")
 run_ranks = functools.partial(rl_testing.run_ranks, preload=KERNELS)

@@ -1,5 +1,6 @@
 import hashlib
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from ppo_fused_ranks import run_ranks
 from ppo_fused_reference import Case, assert_within, shard
 
 from rl_ppo_fused import FixedOrder, linear_log_probs, linear_loss, sapo_loss
+from rl_ppo_fused._head.grads import HeadGrads
 
 CHUNK_SIZES = (1, 130, 7, 0, 3, 39)  # 180 tokens, which 2, 3 and 4 ranks can share
 # (leaves, padded vocabulary, true vocabulary, width, dtype, mask). Odd sizes misalign the blocks.
@@ -40,25 +42,28 @@ def _run(model, device, group=None, chunks=range(6), fused=False, sequence_paral
     hidden = shard(hidden, 0, token_group).to(dtype).requires_grad_()
     weight = shard(weight, 0, group).to(dtype).requires_grad_()
     first_id, terms = 0 if group is None else dist.get_rank(group) * len(weight), {}
-    order = FixedOrder(
-        [0, *itertools.accumulate(CHUNK_SIZES[c] for c in chunks)],
-        leaves,
-        lambda row, term: terms.setdefault(first_id + row, []).append(_digest(term)),
-    )
+    order = FixedOrder([0, *itertools.accumulate(CHUNK_SIZES[c] for c in chunks)], leaves)
     options = case.options(group) | {"order": order, "sequence_parallel": sequence_parallel}
 
     def token_losses(rows, log_probs, entropy):
         old, advantages = case.upstream[0, rows] - 8, case.upstream[1, rows]
         return sapo_loss(log_probs, old, advantages).loss - 0.01 * entropy
 
-    if fused:
-        scores = linear_loss(hidden, weight, case.targets, token_losses, grad_scale=0.3, **options)
-        loss = scores.loss
-    else:
-        scores = linear_log_probs(hidden, weight, case.targets, **options)
-        loss = token_losses(slice(None), *scores).sum()
-    (0.3 * loss).backward()
-    assert weight.grad is None
+    def note_term(_, block, term):
+        terms.setdefault(first_id + block.start, []).append(_digest(term))
+
+    with mock.patch.object(HeadGrads, "add_term", note_term):
+        if fused:
+            scores = linear_loss(
+                hidden, weight, case.targets, token_losses, grad_scale=0.3, **options
+            )
+            loss = scores.loss
+        else:
+            scores = linear_log_probs(hidden, weight, case.targets, **options)
+            loss = token_losses(slice(None), *scores).sum()
+        (0.3 * loss).backward()
+    assert terms or first_id >= vocab  # a rank may hold nothing but padding
+    assert not weight.grad.any()  # nothing reaches it but through those terms
     with torch.inference_mode():
         scoring = linear_log_probs(hidden, weight, case.targets, **options | {"entropy": False})
     assert torch.equal(scoring.log_probs, scores.log_probs)
@@ -133,12 +138,16 @@ def test_the_terms_add_up_to_the_gradient():
     hidden, weight = case.randn(20, 16), (case.randn(4200, 16) / 4).requires_grad_()
     exact = weight.detach().double().requires_grad_()
     case.loss(case.oracle(hidden.double() @ exact.T)).backward()
-    total = torch.zeros(4200, 16)
-    order = FixedOrder([0, 3, 20], 2, lambda row, term: total[row : row + len(term)].add_(term))
+    order = FixedOrder([0, 3, 20], 2)
     case.loss(
         linear_log_probs(hidden, weight, case.targets, order=order, **case.options())
     ).backward()
-    assert_within(total, exact.grad, 1e-5)
+    assert_within(weight.grad, exact.grad, 1e-5)
+
+
+def test_a_third_positional_field_is_not_taken_for_the_product():
+    with pytest.raises(TypeError, match="positional"):
+        FixedOrder([0, 2], 1, print)
 
 
 def test_leaves_are_summed_by_the_pairwise_tree():

@@ -14,7 +14,17 @@ from ppo_fused_ranks import run_ranks
 from ppo_fused_reference import FLOAT_TYPES, Case
 from ppo_fused_value_checks import KEEPS, compare_head, compare_logits
 
-from rl_ppo_fused import FixedOrder, KeptIds, draw, kernel_name, linear_draw, linear_loss, log_probs
+from rl_ppo_fused import (
+    FixedOrder,
+    KeptIds,
+    draw,
+    kernel_name,
+    linear_draw,
+    linear_log_probs,
+    linear_loss,
+    log_probs,
+)
+from rl_ppo_fused._head import reference
 
 CHECKS = ppo_fused_value_checks.CHECKS + ppo_fused_draw_checks.CHECKS
 each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
@@ -70,7 +80,7 @@ def _compile_triton(capability, variants):
     from triton.compiler import ASTSource, make_backend
     from triton.runtime.jit import create_function_from_signature
 
-    from rl_ppo_fused import _kernels
+    from rl_ppo_fused._common import devices
 
     target = GPUTarget("cuda", capability, 32)
     backend, compiled = make_backend(target), {}
@@ -83,7 +93,7 @@ def _compile_triton(capability, variants):
         for name in ("best", "counts"):  # results that are used as indices
             arguments.get(name, torch.empty(0)).zero_()
 
-    triton.JITFunction.run, _kernels.kernel_name = compile_instead, lambda device: "triton"
+    triton.JITFunction.run, devices.kernel_name = compile_instead, lambda device: "triton"
     for columns, keep, entropy, cap, dtype in variants:
         case = Case(2, columns, keep=keep, entropy=entropy, cap=cap)
         logits = torch.zeros(2, columns, dtype=dtype, requires_grad=True)
@@ -122,11 +132,11 @@ def _on_a_device_without_values():
     """The CUDA path on the meta device, where reading a value is an error. Returns its launches."""
     import triton
 
-    from rl_ppo_fused import _kernels
+    from rl_ppo_fused._common import devices
 
     launches, counts = [], []
     triton.JITFunction.run = lambda kernel, **_: launches.append(kernel.__name__)
-    _kernels.kernel_name = lambda device: "triton"
+    devices.kernel_name = lambda device: "triton"
 
     def product(a, b, leaves=1, out=None):
         launches.append("product")
@@ -136,7 +146,9 @@ def _on_a_device_without_values():
     ids = torch.empty(13, dtype=torch.int64, device="meta")
     options = {"keep_mask": KeptIds(ids, ids), "vocab_size": ids[1:], "entropy": True}
     for chunks, leaves in (([0, 12], 1), (range(13), 16)):
-        order = FixedOrder(chunks, leaves, None, product, lambda *_: launches.append("hook"))
+        order = FixedOrder(
+            chunks, leaves, product=product, add_weight_product=lambda *_: launches.append("hook")
+        )
         linear_loss(
             hidden, weight, ids[1:], lambda _, x, y: x + y, order=order, grad_scale=1.0,
             validate=False, **options,
@@ -182,9 +194,20 @@ def test_half_precision_is_float32_rounded_once(dtype):
     assert torch.equal(half.grad, single.grad.to(dtype))
 
 
+@pytest.mark.parametrize("options", [{"tile_tokens": 3}, {"order": FixedOrder([0, 2, 7], 2)}])
+def test_the_tiled_head_equals_its_reference(options):
+    case = Case(7, 90, 83, "sparse", "each")
+    layer = [case.randn(*shape).requires_grad_() for shape in ((7, 5), (90, 5), (90,))]
+    results = []
+    for head, own in ((linear_log_probs, options), (reference.linear_log_probs, {})):
+        scores = head(*layer[:2], case.targets, bias=layer[2], **case.options(), **own)
+        results.append([*scores, *torch.autograd.grad(case.loss(scores), layer)])
+    torch.testing.assert_close(*results)
+
+
 def _half_precision_products():
     """The head as it runs on CUDA, with CPU kernels for the two products that only CUDA has."""
-    from rl_ppo_fused import _projection
+    from rl_ppo_fused._head import projection
 
     def mm(left, right, out_dtype, *, out):
         assert left.dtype == right.dtype != out.dtype == out_dtype
@@ -196,7 +219,7 @@ def _half_precision_products():
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm.dtype_out", mm, "CPU")
     library.impl("addmm.dtype_out", addmm, "CPU")
-    _projection.operand_dtype = lambda weight: weight.dtype
+    projection.operand_dtype = lambda weight: weight.dtype
     for dtype, options in itertools.product(
         FLOAT_TYPES[1:], ({"tile_tokens": 3}, {"order": FixedOrder([0, 2, 5], 2)})
     ):
@@ -208,10 +231,10 @@ def test_the_head_with_half_precision_products():
 
 
 def _with_thread_counts(openmp):
-    from rl_ppo_fused import _threads
+    from rl_ppo_fused._runtime import threads as runtime_threads
 
     if not openmp:
-        _threads._openmp_parallel = lambda: None
+        runtime_threads._parallel = None
     case, results = Case(37, 20_000, keep="dense"), []
     logits = case.randn(37, 20_000).requires_grad_()
     for threads in (1, 2, 5):

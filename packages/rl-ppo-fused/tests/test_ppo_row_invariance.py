@@ -118,7 +118,7 @@ def test_the_hook_gets_whole_chunks_whose_products_are_the_terms(fused):
     hidden, weight = case.randn(20, 6), case.randn(40, 6).requires_grad_()
     exact = weight.detach().double().requires_grad_()
     case.loss(case.oracle(hidden.double() @ exact.T)).backward()
-    terms, from_operands, seen, calls = [], [], [], []
+    grads, from_operands, seen, calls = [], [], [], []
 
     def take_operands(grad_logits, hidden, bounds):
         seen.append(bounds)
@@ -130,7 +130,7 @@ def test_the_hook_gets_whole_chunks_whose_products_are_the_terms(fused):
         return row_product(a, b, **options)
 
     for order, tile_tokens in (
-        (FixedOrder(chunks, 4, lambda _, term: terms.append(term), row_product), 20),
+        (FixedOrder(chunks, 4, product=row_product), 20),
         (FixedOrder(chunks, 4, product=product, add_weight_product=take_operands), 6),
     ):
         options = case.options() | {"order": order, "tile_tokens": tile_tokens}
@@ -141,9 +141,11 @@ def test_the_hook_gets_whole_chunks_whose_products_are_the_terms(fused):
             out.loss.backward()
         else:
             case.loss(linear_log_probs(hidden, weight, case.targets, **options)).backward()
+        grads.append(weight.grad)
+        weight.grad = None
 
-    assert weight.grad is None
+    assert grads[1] is None
     assert seen == [[0, 3, 5], [0, 9], [0, 1, 6]]
     assert calls == ([5, 9, 6] if fused else [6, 6, 6, 2, 5, 9, 6])
-    assert _bits(*terms) == _bits(*(term[:37] for term in from_operands))
+    assert _bits(grads[0]) == _bits(sum(from_operands))
     assert_within(sum(from_operands), exact.grad, 1e-5)

@@ -1,4 +1,4 @@
-"""The one function: check the call, fetch keys from other ranks, run a back end."""
+"""`attention`: check the call, fetch keys from other ranks, and run a back end."""
 
 import contextlib
 from functools import partial
@@ -9,13 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._backend import Backend
+from ._batch_invariant import BatchInvariantAttention, BatchInvariantBackend
 from ._checks import check_options, check_tensors, positive_scale, reach_of
 from ._eager import never_compiled
 from ._exchange import FetchKeys
-from ._invariant import InvariantAttention, InvariantBackend
 from ._packing import Integers, Packing, from_every_rank
 from ._registry import select_backend
 
+# Groups whose ranks have compared a call before. Weak, so that a destroyed group is freed.
 _compared: WeakSet[dist.ProcessGroup | None] = WeakSet()
 
 
@@ -48,29 +49,31 @@ def attention(
         group: The context-parallel ranks. All of them make the call and its backward pass, also
             those with no tokens.
         backend: "numba", "triton", "flash", "sdpa" or a `Backend`; by default the best one present.
-        exact_chunk: Makes the bits of outputs and gradients independent of the layout, the other
-            samples, the number of groups and the thread count. Samples may be cut between ranks
-            only at multiples of it.
+        exact_chunk: Makes outputs and gradients batch-invariant: their bits do not depend on the
+            layout, the other samples, the number of groups or the thread count. Samples may be cut
+            between ranks only at multiples of it.
     """
     prepared = isinstance(cu_seqlens, Packing)
     if isinstance(cu_seqlens, Packing):
         packing = cu_seqlens
     else:
         packing = Packing(cu_seqlens, positions=positions, group=group)
-    layout = packing._layout
+    placement = packing._placement
 
-    invariant = exact_chunk is not None or layout.has_trees
+    # Only our own, batch-invariant kernels can follow a tree's paths.
+    invariant = exact_chunk is not None or placement.has_trees
 
     def check() -> dict[str, object]:
         if prepared and (positions is not None or group is not None):
             raise ValueError("a Packing already has its positions and group; do not pass them too")
-        if not causal and layout.has_trees:
+        if not causal and placement.has_trees:
             raise ValueError("attention over trees is causal: a token sees its ancestors")
         check_tensors(
             q, k, v, packing.tokens, "cu_seqlens must end at the token count, but it ends at"
         )
         check_options(window, scale, exact_chunk)
         select_backend(q, backend, exact=invariant)
+        # A rank that needed no gradient would skip the backward exchange, and hang the others.
         sends_grads = k.requires_grad or v.requires_grad
         return {
             "heads": q.shape[1],
@@ -85,9 +88,9 @@ def attention(
         }
 
     if _compares_ranks(packing, prepared):
-        _check_agreement(from_every_rank(check, layout.group))
+        _check_agreement(from_every_rank(check, placement.group))
         packing._ranks_agree = True
-        _compared.add(layout.group)
+        _compared.add(placement.group)
     else:
         check()
 
@@ -98,13 +101,15 @@ def attention(
     q, k, v = (_laid_out_for(chosen, x) for x in (q, k, v))
     mirror = None
     if exact_chunk is not None:
-        layout.check_cuts(int(exact_chunk))
-        mirror = partial(layout.route, before, after, q.device, mirrored=True)
-    route = layout.route(before, after, q.device)
-    if isinstance(chosen, InvariantBackend):
-        return InvariantAttention.apply(q, k, v, chosen, route, mirror, factor)
+        placement.check_cuts(int(exact_chunk))
+        # Only the backward pass needs this route, so a scoring pass never builds it.
+        mirror = partial(placement.route, before, after, q.device, mirrored=True)
+    route = placement.route(before, after, q.device)
+    if isinstance(chosen, BatchInvariantBackend):
+        return BatchInvariantAttention.apply(q, k, v, chosen, route, mirror, factor)
 
-    plan, exchange = route.pairing.plan, route.exchange
+    plan = route.pairing.plan
+    exchange = route.exchange
     if exchange is not None:
         k, v = (_laid_out_for(chosen, x) for x in FetchKeys.apply(k, v, exchange))
     if not plan.spans:
@@ -114,11 +119,12 @@ def attention(
 
 
 def _compares_ranks(packing: Packing, prepared: bool) -> bool:
-    """Comparing the ranks' calls makes the host wait, so only a `Packing`'s first call does it.
+    """Whether this call should check that all ranks passed the same options.
 
-    Where it would wait for a GPU too, a prepared `Packing` leaves it to the group's first call.
+    That makes the host wait, so only a `Packing`'s first call does it. Under NCCL it would wait
+    for the GPU too, so there a prepared `Packing` leaves it to the group's first call.
     """
-    group = packing._layout.group
+    group = packing._placement.group
     if group is None or packing._ranks_agree:
         return False
     return not (prepared and group in _compared and dist.get_backend(group) == "nccl")
@@ -135,12 +141,13 @@ def report_fault(
     def fail() -> None:
         raise error
 
+    # The caller raises the original error, which says more than the shared one.
     with contextlib.suppress(TypeError, ValueError):
         prepared = isinstance(cu_seqlens, Packing)
         if not isinstance(cu_seqlens, Packing):
             cu_seqlens = Packing(cu_seqlens, positions=positions, group=group)
         if _compares_ranks(cu_seqlens, prepared):
-            from_every_rank(fail, cu_seqlens._layout.group)
+            from_every_rank(fail, cu_seqlens._placement.group)
 
 
 def _laid_out_for(backend: Backend, x: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class Backend(ABC):
         """The differentiable output, shaped like `q`. The plan has at least one span."""
 
 
-class Queries(NamedTuple):
+class SavedQueries(NamedTuple):
     """What the backward pass needs of each query."""
 
     q: Tensor

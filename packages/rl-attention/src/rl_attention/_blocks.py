@@ -15,9 +15,10 @@ from ._plan import Run
 BLOCK_FIELDS = ("row", "count", "depth", "path", "length", "follows")
 
 
-class Blocks(NamedTuple):
-    """A query at depth `p` sees the depths `p - before` to `p + after` of its block's path.
+class QueryBlocks(NamedTuple):
+    """The queries of one call in blocks, with the page tables that lead to their keys.
 
+    A query at depth `p` sees the depths `p - before` to `p + after` of its block's path.
     The key at depth `d` has the slot `table[path + d // page_size] * page_size + d % page_size`.
     Its row in `k` is `key_rows[slot]`, or the slot itself if there are no `key_rows`.
     """
@@ -33,8 +34,10 @@ class Blocks(NamedTuple):
     most_keys: int
 
 
-class Work(Protocol):
-    def blocks(self, size: int) -> Blocks:
+class BlockSource(Protocol):
+    """What a kernel is run on: a training batch, or a decoding step."""
+
+    def blocks(self, size: int) -> QueryBlocks:
         """The queries in blocks of at most `size`."""
 
 
@@ -45,13 +48,13 @@ def make_blocks(
     key_rows: Tensor | None,
     before: int,
     after: int,
-) -> Blocks:
+) -> QueryBlocks:
     """`columns` has an array for each of `BLOCK_FIELDS`."""
     _, count, _, _, length, _ = columns
     most_queries = int(count.max(initial=0))
     most_keys = min(int(length.max(initial=0)), before + most_queries + after)
     queries = upload(np.stack(columns, 1), table.device)
-    return Blocks(
+    return QueryBlocks(
         queries, len(count), table, page_size, key_rows, before, after, most_queries, most_keys
     )
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._backend import Backend
-from ._blocks import Blocks, cut_evenly, make_blocks, ranges, upload
+from ._blocks import QueryBlocks, cut_evenly, make_blocks, ranges, upload
 from ._checks import DTYPES, check_count, check_options, check_tensors, positive_scale, reach_of
 from ._eager import never_compiled
 from ._packing import read_integers
@@ -99,7 +99,8 @@ class CacheStep:
         table = read_integers("page_tables", np.array([*chain.from_iterable(page_tables)]))
         if min(x.min(initial=0) for x in (first, count, table)) < 0:
             raise ValueError("starts, counts and page numbers must not be negative")
-        self._page_size, self._last_page = int(page_size), int(table.max(initial=0))
+        self._page_size = int(page_size)
+        self._last_page = int(table.max(initial=0))
         if self._last_page * self._page_size >= UNBOUNDED:
             raise ValueError(f"page {self._last_page} is past the limit of {UNBOUNDED - 1} tokens")
         sizes = np.array([len(pages) for pages in page_tables], np.int64)
@@ -108,7 +109,8 @@ class CacheStep:
                 f"sequence {index} reaches position {first[index] + count[index] - 1}, but its "
                 f"page table has only {sizes[index]} pages of {page_size}"
             )
-        paths, positions = sizes.cumsum() - sizes, ranges(first, count)
+        paths = sizes.cumsum() - sizes
+        positions = ranges(first, count)
         pages = table[np.repeat(paths, count) + positions // page_size]
         slots = pages * page_size + positions % page_size
         if len(np.unique(slots)) != len(slots):
@@ -120,19 +122,22 @@ class CacheStep:
         self._calls: dict[Hashable, Callable[..., Tensor]] = {}
 
 
-class _Window:
-    """A step's work in the layers that look at most `before` back."""
+class _StepBlocks:
+    """A step's query blocks, for the layers that look at most `before` positions back."""
 
     def __init__(self, step: CacheStep, before: int) -> None:
-        self._sequences, self._table = step._sequences, step._table
-        self._page_size, self._before = step._page_size, before
-        self._blocks: dict[int, Blocks] = {}
+        self._sequences = step._sequences
+        self._table = step._table
+        self._page_size = step._page_size
+        self._before = before
+        self._blocks: dict[int, QueryBlocks] = {}
 
-    def blocks(self, size: int) -> Blocks:
+    def blocks(self, size: int) -> QueryBlocks:
         if size not in self._blocks:
             starts, counts, paths = self._sequences
             owners, depth, count = cut_evenly(starts, counts, size)
-            row, follows = count.cumsum() - count, np.zeros_like(count)
+            row = count.cumsum() - count
+            follows = np.zeros_like(count)
             columns = [row, count, depth, paths[owners], depth + count, follows]
             self._blocks[size] = make_blocks(
                 columns, self._table, self._page_size, None, self._before, 0
@@ -201,10 +206,11 @@ def _prepare(
         qkv = positive_scale(q, scale)[0], k, v
         return [x if x.stride(2) == 1 else x.contiguous() for x in qkv]
 
-    tidied, factor = tidy(q, k, v), positive_scale(q, scale)[1]
+    tidied = tidy(q, k, v)
+    factor = positive_scale(q, scale)[1]
     kernels = cache._backend.kernels  # type: ignore[attr-defined]
     attend = kernels.prepare_step(
-        *tidied, keys, _Window(step, reach_of(window)), step._slots, factor
+        *tidied, keys, _StepBlocks(step, reach_of(window)), step._slots, factor
     )
     if all(map(operator.is_, tidied, (q, k, v))):
         return attend

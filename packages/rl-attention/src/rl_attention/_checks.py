@@ -24,7 +24,7 @@ def check_heads(heads: int, groups: int) -> None:
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, tokens: int, expected: str) -> None:
-    """`expected` begins the message for a wrong number of tokens."""
+    """Check shapes, dtypes and devices. `expected` begins the message for a wrong token count."""
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
@@ -63,6 +63,9 @@ def reach_of(window: int | None) -> int:
 
 
 def positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
-    """Kernels scale after masking, so any other factor would turn -inf into NaN or +inf."""
+    """`q` and a positive scale with the same scores.
+
+    Kernels scale after masking, so any other factor would turn -inf into NaN or +inf.
+    """
     factor = q.shape[2] ** -0.5 if scale is None else float(scale)
     return (q, factor) if factor > 0 else (q * factor, 1.0)

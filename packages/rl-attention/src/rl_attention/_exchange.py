@@ -68,6 +68,7 @@ class Exchange:
         group: dist.ProcessGroup | None,
         device: torch.device,
     ) -> None:
+        # Every rank knows what all hold and need, so no sizes have to be sent ahead of the rows.
         buffers = [_merge(runs) for runs in reached]
         sent = [_overlaps(held[rank], buffer) for buffer in buffers]
         received = [_overlaps(runs, buffers[rank]) for runs in held]
@@ -78,6 +79,7 @@ class Exchange:
         self._send_rows = row_index((own for pairs in sent for own, _ in pairs), device)
         buffer_rows = rows_in(put for pairs in received for _, put in pairs)
         self._buffer_rows = upload(buffer_rows, device, np.int64)
+        # Rows arrive rank by rank, and the kernels want them in order of position.
         self._arrival_order = upload(buffer_rows.argsort(), device, np.int64)
         #: This rank's `reached`, with their rows in the fetched buffer.
         self.reached = [
@@ -96,8 +98,10 @@ class Exchange:
         """The adjoint of `fetch`: each row's gradients, added in rank order on its owner."""
         outgoing = torch.cat(grads, -1).index_select(0, self._buffer_rows)
         incoming = all_to_all(outgoing, self._receive_sizes, self._send_sizes, self._group)
+        # Half precision is rounded once, after the last rank's share.
         wide = torch.promote_types(incoming.dtype, torch.float32)
         total = incoming.new_zeros((self._own_rows, *incoming.shape[1:]), dtype=wide)
+        # One rank at a time: with no row twice in a call, CUDA's atomic additions have one order.
         for rows, part in zip(
             self._send_rows.split(self._send_sizes), incoming.split(self._send_sizes), strict=True
         ):

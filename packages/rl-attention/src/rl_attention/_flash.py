@@ -41,7 +41,7 @@ class _Packed(NamedTuple):
         return x if len(x) == self.tokens else x[: self.tokens]
 
 
-class _Call(NamedTuple):
+class _FlashCall(NamedTuple):
     queries: _Packed
     keys: _Packed
     window: tuple[int, int]
@@ -94,7 +94,7 @@ def _pack(runs: Sequence[Run], device: torch.device) -> _Packed:
     )
 
 
-def _schedule(plan: Plan, device: torch.device) -> tuple[list[_Call], Tensor | None]:
+def _schedule(plan: Plan, device: torch.device) -> tuple[list[_FlashCall], Tensor | None]:
     """The calls to make and, if there are several, the order that restores the rows.
 
     FlashAttention lines a span's last query up with its last key. Under context parallelism a
@@ -108,7 +108,9 @@ def _schedule(plan: Plan, device: torch.device) -> tuple[list[_Call], Tensor | N
             span
         )
     calls = [
-        _Call(_pack([s.queries for s in spans], device), _pack([s.keys for s in spans], device), w)
+        _FlashCall(
+            _pack([s.queries for s in spans], device), _pack([s.keys for s in spans], device), w
+        )
         for w, spans in by_window.items()
     ]
     if len(calls) == 1:

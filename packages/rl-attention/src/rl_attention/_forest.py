@@ -16,13 +16,14 @@ PAGE = 64
 
 
 class Forest:
-    """`subtree_ends` counts within each sample. Without it the samples are plain."""
+    """A batch's trees. `subtree_ends` counts within each sample; without it, none branches."""
 
     def __init__(self, lengths: Sequence[int], subtree_ends: np.ndarray | None = None) -> None:
         sizes = np.array(lengths, np.int64)
         self.offsets = sizes.cumsum() - sizes
         self.tokens = int(sizes.sum())
-        index, limits = np.arange(self.tokens), np.repeat(self.offsets + sizes, sizes)
+        index = np.arange(self.tokens)
+        limits = np.repeat(self.offsets + sizes, sizes)
         #: For each token, the index just past its last descendant.
         self.ends = limits
         if subtree_ends is not None:
@@ -30,6 +31,7 @@ class Forest:
             outside = (self.ends <= index) | (self.ends > limits)
             self._refuse(np.flatnonzero(outside), "must lie after it and within the sample")
         self.is_plain = bool((self.ends == limits).all())
+        # Every earlier token is an ancestor, but for those whose subtree has already ended.
         self.depths = index - np.bincount(self.ends, minlength=self.tokens + 1).cumsum()[:-1]
         self.roots = np.flatnonzero(self.depths == 0)
         is_leaf = self.ends == index + 1
@@ -44,7 +46,9 @@ class Forest:
         path = np.zeros(int(self.depths.max(initial=0)) + PAGE, np.int64)
         own: list[int] = []
         table: list[int] = []
-        paths, pages, page_count = [], [path[:0]], 0
+        paths = []
+        pages = [path[:0]]
+        page_count = 0
         depths = self.depths[self.branch_starts].tolist()
         for start, stop, depth in zip(
             self.branch_starts.tolist(), self.branch_stops.tolist(), depths, strict=True
@@ -53,14 +57,18 @@ class Forest:
                 self._refuse(np.array([start]), "lies past its parent's")
             length = depth + stop - start
             path[depth:length] = np.arange(start, stop)
-            shared, needed = depth // PAGE, -(-length // PAGE)
+            # Whole pages above the fork are the previous branch's. The page with the fork is
+            # copied.
+            shared = depth // PAGE
+            needed = -(-length // PAGE)
             pages.append(path[shared * PAGE : needed * PAGE].copy())
             own[shared:] = range(page_count, page_count + needed - shared)
             page_count += needed - shared
             paths.append(len(table))
             table += own
         #: Branch `b` has at depth `d` the token `pages[table[paths[b] + d // PAGE], d % PAGE]`.
-        self.paths, self.table = np.array(paths, np.int64), table
+        self.paths = np.array(paths, np.int64)
+        self.table = table
         self.pages = np.concatenate(pages).reshape(-1, PAGE)
 
     def _refuse(self, indices: np.ndarray, reason: str) -> None:

@@ -57,10 +57,14 @@ class PackedAttention(nn.Module):
         if qk_norm not in (None, "head", "width"):
             raise ValueError(f"qk_norm must be None, 'head' or 'width', not {qk_norm!r}")
 
-        self.embed_dim, self.head_dim = embed_dim, head_dim
+        self.embed_dim = embed_dim
+        self.head_dim = head_dim
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
-        self.causal, self.window, self.scale = causal, window, scale
-        self.qk_norm, self.position_applier = qk_norm, position_applier
+        self.causal = causal
+        self.window = window
+        self.scale = scale
+        self.qk_norm = qk_norm
+        self.position_applier = position_applier
         self.backend = None if backend is None else find_backend(backend)
         self.exact_chunk = exact_chunk
         self.qkv_proj = nn.Linear(embed_dim, (num_heads + 2 * num_kv_heads) * head_dim, qkv_bias)

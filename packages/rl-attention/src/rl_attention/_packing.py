@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._eager import never_compiled
-from ._layout import Layout
+from ._placement import Placement
 from ._plan import UNBOUNDED, Run
 
 T = TypeVar("T")
@@ -55,6 +55,7 @@ class Packing:
             bounds = _read_bounds(cu_seqlens)
             if subtree_ends is not None:
                 ends = read_integers("subtree_ends", subtree_ends)
+            # The list is as long as the whole batch, so the ranks compare a checksum of it.
             digest = None if ends is None else zlib.crc32(ends.tobytes())
             return len(bounds) - 1, _find_runs(bounds, positions), digest
 
@@ -66,29 +67,31 @@ class Packing:
                 "every rank must list the same samples, with a length of 0 where it holds none, "
                 f"but the ranks list {list(counts)} samples"
             )
-        self._layout = Layout(held, counts[0], ends, group)
+        self._placement = Placement(held, counts[0], ends, group)
         self._ranks_agree = False
 
     @property
     def tokens(self) -> int:
         """How many tokens this rank holds."""
-        return self._layout.tokens
+        return self._placement.tokens
 
     @property
     def lengths(self) -> tuple[int, ...]:
         """Each sample's whole length, over all ranks."""
-        return self._layout.lengths
+        return self._placement.lengths
 
 
 def from_every_rank(compute: Callable[[], T], group: dist.ProcessGroup | None) -> list[T]:
     """Every rank's `compute()`. If any fails they all raise, so that none is left waiting."""
     if group is None:
         return [compute()]
-    result, fault = None, None
+    result = None
+    fault = None
     try:
         result = compute()
     except Exception as error:
         fault = error
+    # Only the message travels, since an arbitrary exception may not survive pickling.
     kind = TypeError if isinstance(fault, TypeError) else ValueError
     reports: list = [None] * dist.get_world_size(group)
     dist.all_gather_object(reports, (result, None if fault is None else kind(str(fault))), group)
@@ -108,6 +111,7 @@ def read_integers(name: str, values: Integers | np.ndarray) -> np.ndarray:
         raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
     if tensor.dim() != 1:
         raise ValueError(f"{name} must have one dimension, not shape {list(tensor.shape)}")
+    # A copy, since tables are built from it later and the caller may reuse its tensor.
     return tensor.long().numpy().copy()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._blocks import Blocks, cut_evenly, make_blocks, upload
+from ._blocks import QueryBlocks, cut_evenly, make_blocks, upload
 from ._forest import PAGE, Forest
 from ._plan import UNBOUNDED, Plan, Run, Span
 
@@ -22,8 +22,9 @@ class KeyBlocks(NamedTuple):
 
 
 class Pairing:
-    """`queries` and `keys` say which rows of `q` and of `k` hold which tokens of `forest`.
+    """Builds the tables that tell a kernel which keys each of this rank's queries sees.
 
+    `queries` and `keys` say which rows of `q` and of `k` hold which tokens of `forest`.
     Tables are built when a kernel first asks for them, and kept for the layers that follow.
     """
 
@@ -36,9 +37,13 @@ class Pairing:
         after: int,
         device: torch.device,
     ) -> None:
-        self.forest, self.before, self.after = forest, before, after
-        self._queries, self._keys, self._device = queries, keys, device
-        self._blocks: dict[int, Blocks] = {}
+        self.forest = forest
+        self.before = before
+        self.after = after
+        self._queries = queries
+        self._keys = keys
+        self._device = device
+        self._blocks: dict[int, QueryBlocks] = {}
         self._key_blocks: dict[tuple[int, int], KeyBlocks] = {}
 
     @classmethod
@@ -54,12 +59,14 @@ class Pairing:
         """For plain samples, where each run of queries has one run of keys."""
         return Plan(tuple(map(Span, self._queries, self._keys)), self.before, self.after)
 
-    def blocks(self, size: int) -> Blocks:
+    def blocks(self, size: int) -> QueryBlocks:
         if size not in self._blocks:
-            forest, rows = self.forest, self.forest.rows_of(self._queries)
+            forest = self.forest
+            rows = self.forest.rows_of(self._queries)
             first, count = _cut(rows, forest.branch_starts, size)
             branch = np.searchsorted(forest.branch_stops, first, "right")
             length = forest.depths[forest.branch_stops[branch] - 1] + 1
+            # Blocks of one tree add to the same keys' gradients, so they must take turns.
             follows = np.diff(forest.root_of(first), prepend=-1) == 0
             self._blocks[size] = make_blocks(
                 [rows[first], count, forest.depths[first], forest.paths[branch], length, follows],
@@ -79,13 +86,15 @@ class Pairing:
 
     def _list_key_blocks(self, size: int, step: int) -> KeyBlocks:
         forest = self.forest
-        query_rows, rows = forest.rows_of(self._queries), forest.rows_of(self._keys)
+        query_rows = forest.rows_of(self._queries)
+        rows = forest.rows_of(self._keys)
         held = np.flatnonzero(query_rows >= 0)
         steps = np.unique(held - (held - forest.root_of(held)) % step)
         first, count = _cut(rows, forest.roots, size)
         root = forest.root_of(first)
         start = np.maximum(root, first - self.after)
         edges = np.stack([first, first + count], 1).ravel()
+        # No query past the end of a block's last subtree can see its keys.
         stop = np.maximum.reduceat(np.append(forest.ends, 0), edges)[::2]
         if forest.is_plain:
             stop = np.minimum(stop, first + count + self.before)
@@ -99,7 +108,8 @@ class Pairing:
                 for low, high, limit in zip(*reach, deepest, strict=True)
             ]
             bounds = np.cumsum([0, *map(len, seeing)])
-            steps, reach = np.concatenate([steps[:0], *seeing]), [bounds[:-1], bounds[1:]]
+            steps = np.concatenate([steps[:0], *seeing])
+            reach = [bounds[:-1], bounds[1:]]
         keys = np.stack([first, count, rows[first], *reach, forest.ends[root]], 1)
         tables = keys, steps, [query_rows, forest.depths, forest.ends]
         return KeyBlocks(*(upload(x, self._device) for x in tables))
@@ -107,6 +117,7 @@ class Pairing:
 
 def _cut(rows: np.ndarray, edges: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
     """The first index and the count of each block: consecutive rows that cross none of `edges`."""
+    # Row 0 after an absent token, -1, would otherwise look consecutive.
     is_edge = (np.diff(rows, prepend=-2) != 1) | (rows == 0)
     is_edge[edges] = True
     starts = np.flatnonzero(is_edge & (rows >= 0))

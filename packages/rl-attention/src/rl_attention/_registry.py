@@ -3,20 +3,24 @@
 import torch
 
 from ._backend import Backend
+from ._batch_invariant import BatchInvariantBackend
 from ._flash import FlashBackend
-from ._invariant import InvariantBackend
 from ._sdpa import SdpaBackend
 from ._triton import TritonBackend
 
 
-class NumbaBackend(InvariantBackend):
-    name, module = "numba", "._cpu.launch"
+class NumbaBackend(BatchInvariantBackend):
+    name = "numba"
+    module = "._cpu.launch"
 
     def refusal(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
         return None if device.type == "cpu" else "it needs tensors on the CPU"
 
 
-_FLASH, _TRITON, _NUMBA, _SDPA = FlashBackend(), TritonBackend(), NumbaBackend(), SdpaBackend()
+_FLASH = FlashBackend()
+_TRITON = TritonBackend()
+_NUMBA = NumbaBackend()
+_SDPA = SdpaBackend()
 BACKENDS: dict[str, Backend] = {b.name: b for b in (_FLASH, _TRITON, _NUMBA, _SDPA)}
 # Best first.
 _BY_DEVICE: dict[str, list[Backend]] = {"cuda": [_FLASH, _TRITON, _SDPA], "cpu": [_NUMBA]}
@@ -40,16 +44,12 @@ def select_backend(
     `exact` asks for one that has exact mode, as trees and the KV cache need too.
     """
     device = q.device
-    asked = None if backend is None else find_backend(backend)
-    # On a CPU our kernels are faster than SDPA, so they answer to its name.
-    if asked is None or (type(asked) is SdpaBackend and device.type == "cpu"):
-        candidates = _BY_DEVICE.get(device.type, [_SDPA])
-    else:
-        candidates = [asked]
+    best = _BY_DEVICE.get(device.type, [_SDPA])
+    candidates = best if backend is None else [find_backend(backend)]
     reasons = []
     for candidate in candidates:
         reason = candidate.refusal(device, q.dtype, q.shape[-1])
-        if reason is None and exact and not isinstance(candidate, InvariantBackend):
+        if reason is None and exact and not isinstance(candidate, BatchInvariantBackend):
             reason = "it has no exact mode, trees or KV cache"
         if reason is None:
             return candidate

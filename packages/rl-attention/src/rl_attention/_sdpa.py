@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from ._backend import Backend
 from ._exchange import row_index
 from ._plan import Plan, Run, Span
-from ._tiles import Masks, Shape, cut, shape_of
+from ._sdpa_tiles import Masks, TileShape, cut, shape_of
 
 # Up to this many scores, gathering equal tiles into one call is cheaper than a call for each.
 SMALL_TILE = 48 * 48
@@ -36,11 +36,12 @@ class SdpaBackend(Backend):
         return _TiledSdpa.apply(q, k, v, calls, scale)
 
 
-class _Runs:
+class _EqualRuns:
     """Equally long runs, copied to and from `[runs, heads, tokens, head_dim]`."""
 
     def __init__(self, runs: Sequence[Run], device: torch.device) -> None:
-        self._rows, self._count = row_index(runs, device), len(runs)
+        self._rows = row_index(runs, device)
+        self._count = len(runs)
 
     def take(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._rows).unflatten(0, (self._count, -1)).transpose(1, 2)
@@ -52,9 +53,9 @@ class _Runs:
         x.index_add_(0, self._rows, tile.transpose(1, 2).flatten(0, 1).to(x.dtype))
 
 
-class _Call(NamedTuple):
-    queries: _Runs
-    keys: _Runs
+class _SdpaCall(NamedTuple):
+    queries: _EqualRuns
+    keys: _EqualRuns
     causal: bool
     mask: Tensor | None
 
@@ -68,6 +69,7 @@ class _Call(NamedTuple):
         if (repeats := q.shape[1] // k.shape[1]) > 1:
             # With `enable_gqa`, float32 or a mask gets the kernel that stores every score.
             k, v = (x.repeat_interleave(repeats, 1) for x in (k, v))
+        # Autocast would change the dtype here but not in the backward pass, which runs it again.
         with torch.autocast(q.device.type, enabled=False):
             return F.scaled_dot_product_attention(q, k, v, mask, is_causal=self.causal, scale=scale)
 
@@ -83,9 +85,9 @@ def _batches(tiles: list[Span], size: int) -> Iterator[list[Span]]:
     yield batch
 
 
-def _schedule(plan: Plan, dtype: torch.dtype, device: torch.device, fused: bool) -> list[_Call]:
-    """A kernel that is not `fused` stores its scores, so it gets nothing but narrow bands."""
-    tiles: dict[Shape, list[Span]] = defaultdict(list)
+def _schedule(plan: Plan, dtype: torch.dtype, device: torch.device, fused: bool) -> list[_SdpaCall]:
+    """The SDPA calls for a plan. An unfused kernel stores its scores, so it gets narrow bands."""
+    tiles: dict[TileShape, list[Span]] = defaultdict(list)
     for span in plan.spans:
         whole = fused and shape_of(span).is_triangle(plan)
         for tile in [span] if whole else cut(span, plan, even_if_open=not fused):
@@ -96,7 +98,9 @@ def _schedule(plan: Plan, dtype: torch.dtype, device: torch.device, fused: bool)
         small = shape.queries * shape.keys <= SMALL_TILE
         for batch in _batches(alike, max(1, BATCH_ROWS // shape.queries) if small else 1):
             queries, keys = zip(*batch, strict=True)
-            calls.append(_Call(_Runs(queries, device), _Runs(keys, device), *masks.of(shape)))
+            calls.append(
+                _SdpaCall(_EqualRuns(queries, device), _EqualRuns(keys, device), *masks.of(shape))
+            )
     return calls
 
 
@@ -108,20 +112,23 @@ class _TiledSdpa(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, calls: list[_Call], scale: float
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, calls: list[_SdpaCall], scale: float
     ) -> Tensor:
         out = q.new_empty(q.shape)
         for call in calls:
             call.queries.put(out, call.attend(call.take(q, k, v), scale))
         ctx.save_for_backward(q, k, v)
-        ctx.calls, ctx.scale = calls, scale
+        ctx.calls = calls
+        ctx.scale = scale
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v = ctx.saved_tensors
-        dq, wide = q.new_empty(q.shape), torch.promote_types(q.dtype, torch.float32)
+        dq = q.new_empty(q.shape)
+        wide = torch.promote_types(q.dtype, torch.float32)
+        # Several tiles see one key, so its gradient is added up in float32 or wider.
         dk, dv = (k.new_zeros(k.shape, dtype=wide) for _ in range(2))
         for call in ctx.calls:
             tiles = [tile.requires_grad_() for tile in call.take(q, k, v)]

@@ -62,7 +62,7 @@ def _prepare(decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[t
     # The library passes on a mask of four dimensions as it is.
     changes = {"attention_mask": tokens.new_empty((0,) * 4, dtype=torch.bool), "use_cache": False}
     if kwargs.get("position_ids") is None:
-        changes["position_ids"] = upload(packing._layout.depths(), tokens.device).long()[None]
+        changes["position_ids"] = upload(packing._placement.depths(), tokens.device).long()[None]
     return args, kwargs | changes
 
 

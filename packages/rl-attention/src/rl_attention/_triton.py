@@ -2,7 +2,7 @@
 
 import torch
 
-from ._invariant import InvariantBackend
+from ._batch_invariant import BatchInvariantBackend
 
 MAX_HEAD_DIM = 256
 
@@ -11,8 +11,9 @@ def is_ampere_or_later(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-class TritonBackend(InvariantBackend):
-    name, module = "triton", "._gpu.launch"
+class TritonBackend(BatchInvariantBackend):
+    name = "triton"
+    module = "._gpu.launch"
 
     def refusal(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
         if dtype == torch.float64 or head_dim > MAX_HEAD_DIM:

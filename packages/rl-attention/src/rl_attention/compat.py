@@ -1,7 +1,7 @@
 """The layer under the names of SGLang's `sglang.srt.layers.attention.vision`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +69,7 @@ class VisionSdpaAttention(_OwnBackend):
 
 
 class _VisionTritonAttention(_OwnBackend):
-    _name: str | None = "triton"
+    _name = "triton"
 
 
 QKV_BACKEND_IMPL: dict[str, Callable[..., nn.Module]] = {
@@ -116,6 +116,7 @@ class VisionAttention(PackedAttention):
                 f"{', '.join(QKV_BACKEND_IMPL)}, or register one with "
                 f"rl_attention.compat.QKV_BACKEND_IMPL[{qkv_backend!r}] = YourBackendClass"
             )
+        by_head: Literal["head"] | None = "head" if qk_normalization_by_head_size else None
         super().__init__(
             embed_dim,
             num_heads,
@@ -125,11 +126,7 @@ class VisionAttention(PackedAttention):
             scale=softmax_scale,
             qkv_bias=qkv_bias,
             proj_bias=proj_bias,
-            qk_norm="width"
-            if qk_normalization
-            else "head"
-            if qk_normalization_by_head_size
-            else None,
+            qk_norm="width" if qk_normalization else by_head,
             norm_eps=layer_norm_eps,
             position_applier=customized_position_embedding_applier,
         )
@@ -150,8 +147,8 @@ class VisionAttention(PackedAttention):
             softmax_scale=softmax_scale,
             **{"dropout": 0.0, **kwargs},
         )
-        if not named and isinstance(self.qkv_backend, _VisionTritonAttention):
-            # That the host has a GPU says nothing of the tensors, so let each call's pick.
+        if not named and isinstance(self.qkv_backend, _OwnBackend):
+            # Nobody asked for this one, so let each call take the best for its tensors.
             self.qkv_backend._name = None
 
     def forward(  # type: ignore[override]

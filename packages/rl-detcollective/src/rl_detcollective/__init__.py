@@ -1,14 +1,20 @@
 """Distributed sums whose bits do not depend on the ranks."""
 
-from . import _backend
-from ._autograd import all_gather, all_reduce, copy_to_region, reduce_from_region, reduce_scatter
-from ._collective import DeterministicCollective
-from ._data_parallel import ddp_hook, use_in_fsdp
-from ._exact import ExactSum
-from ._product.api import matmul
-from ._product.grouped import add_grouped_products, grouped_matmul
-from ._tree import tree_sum
-from ._work import Work
+from ._collectives.api import DeterministicCollective
+from ._collectives.autograd import (
+    all_gather,
+    all_reduce,
+    copy_to_region,
+    reduce_from_region,
+    reduce_scatter,
+)
+from ._collectives.work import Work
+from ._exact_sum.api import ExactSum
+from ._integrations import backend
+from ._integrations.data_parallel import ddp_hook, use_in_fsdp
+from ._matmul.api import matmul
+from ._matmul.grouped import add_grouped_products, grouped_matmul
+from ._tree.api import tree_sum
 
 __all__ = [
     "DeterministicCollective",
@@ -27,4 +33,4 @@ __all__ = [
     "use_in_fsdp",
 ]
 
-_backend.register()
+backend.register()

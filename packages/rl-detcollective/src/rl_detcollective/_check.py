@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._collective import DeterministicCollective
-from ._connect import SMALLEST_STAGING
-from ._exact import ExactSum
-from ._tree import FLOATS, tree_sum
+from ._collectives.api import DeterministicCollective
+from ._exact_sum.api import ExactSum
+from ._transports.connect import SMALLEST_STAGING
+from ._tree import reference
+from ._tree.api import FLOATS, tree_sum
 
 
 def _leaves(count: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -23,17 +24,11 @@ def _leaves(count: int, width: int, dtype: torch.dtype) -> Tensor:
     return (digits.double() / scales.double()).to(dtype)
 
 
-def _reference(leaves: Tensor) -> Tensor:
-    """The tree as it is defined, on the CPU, sharing no code with what it checks."""
-    while len(leaves) > 1:
-        paired = len(leaves) // 2 * 2
-        leaves = torch.cat([leaves[0:paired:2] + leaves[1:paired:2], leaves[paired:]])
-    return leaves[0]
-
-
 def compare_bits(collective: DeterministicCollective) -> Iterator[tuple[str, list[int]]]:
     """Each check's name, and the ranks whose bits were wrong."""
-    device, rank, ranks = collective.device, collective.rank, collective.world_size
+    device = collective.device
+    rank = collective.rank
+    ranks = collective.world_size
 
     def wrong_ranks(*pairs: tuple[Tensor, Tensor]) -> list[int]:
         wrong = torch.zeros(ranks, dtype=torch.int32, device=device)
@@ -50,7 +45,8 @@ def compare_bits(collective: DeterministicCollective) -> Iterator[tuple[str, lis
     ) as in_pieces:
         for dtype in FLOATS:
             leaves = _leaves(ranks, width, dtype)
-            own, total = leaves[rank].to(device), _reference(leaves)
+            own = leaves[rank].to(device)
+            total = reference.tree_sum(leaves)
             yield (
                 f"{dtype} against the reference tree",
                 wrong_ranks(
@@ -66,11 +62,12 @@ def compare_bits(collective: DeterministicCollective) -> Iterator[tuple[str, lis
     for size in (1 << level for level in range(ranks.bit_length())):
         # Spreading the members out makes even a small group cross hosts.
         members = list(range(0, ranks, ranks // size))[:size]
-        group, pairs = dist.new_group(members), []
+        group = dist.new_group(members)
+        pairs = []
         if rank in members:
             with DeterministicCollective(group, device) as subgroup:
                 own = tree_sum(leaves.chunk(size)[subgroup.rank].to(device))
-                pairs.append((subgroup.all_reduce(own), _reference(leaves)))
+                pairs.append((subgroup.all_reduce(own), reference.tree_sum(leaves)))
         yield f"{len(leaves)} leaves over a group of {size}", wrong_ranks(*pairs)
 
     spread = ExactSum(width, device).add_stacked(leaves[rank::ranks].to(device))

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ._check import compare_bits, time_all_reduce
-from ._collective import DeterministicCollective
+from ._collectives.api import DeterministicCollective
 
 _UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 _LAUNCH = "torchrun --nproc-per-node 2 --no-python rl-detcollective check"
@@ -62,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"check runs under torchrun, as in: {_LAUNCH}")
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda":
-        index, found = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        index = int(os.environ.get("LOCAL_RANK", 0))
+        found = torch.cuda.device_count()
         if index >= found:
             parser.error(f"local rank {index} needs a GPU, and {found} are visible")
         torch.cuda.set_device(index)

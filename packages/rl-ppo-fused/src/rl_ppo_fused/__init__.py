@@ -1,22 +1,22 @@
 """Fused log-probabilities, entropy, sampling, advantages and PPO losses."""
 
-from ._advantages import (
+from ._common.arguments import KeptIds
+from ._common.devices import kernel_name
+from ._common.order import FixedOrder
+from ._head.api import linear_log_probs
+from ._head.loss import HeadLoss, linear_loss
+from ._integrations.transformers import model_log_probs, model_loss
+from ._log_probs.api import LogProbs, log_probs
+from ._losses.advantages import (
     GaeResult,
     gae,
     grpo_advantages,
     reinforce_pp_advantages,
     rloo_advantages,
 )
-from ._arguments import KeptIds
-from ._draw import Draw, draw, linear_draw
-from ._kernels import kernel_name
-from ._linear import linear_log_probs
-from ._linear_loss import HeadLoss, linear_loss
-from ._log_probs import LogProbs, log_probs
-from ._losses import TokenLoss, cispo_loss, gspo_loss, ppo_loss, sapo_loss, value_loss
-from ._model import model_log_probs, model_loss
-from ._order import FixedOrder
-from ._ratios import importance_weights, kl_estimate, sequence_log_ratio
+from ._losses.clipped import TokenLoss, cispo_loss, gspo_loss, ppo_loss, sapo_loss, value_loss
+from ._losses.ratios import importance_weights, kl_estimate, sequence_log_ratio
+from ._sampling.api import Draw, draw, linear_draw
 
 __all__ = [
     "Draw",

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ._group import Group
-from ._log_probs import log_probs
+from ._common.group import Group
+from ._log_probs.api import log_probs
 
 __all__ = ["calculate_log_probs_and_entropy"]
 

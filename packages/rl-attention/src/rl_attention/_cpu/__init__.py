@@ -1,6 +1,7 @@
 """The CPU kernels, in numba.
 
-No result depends on a tile's size or a thread, because every sum is a chain in one order:
+They are batch-invariant. No result depends on the other samples, a tile's size or a thread, because
+every sum is a chain in one order:
 
 - a score is a chain of fused multiply-adds over the head dimension;
 - a query's largest score is found before any weight;

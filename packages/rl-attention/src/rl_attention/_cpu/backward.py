@@ -7,22 +7,14 @@ which it and all before it are done, and the next one follows a tile behind.
 import math
 from typing import Any
 
-from . import simd
+from .._runtime import vectors
+from .._runtime.exp import exp2
+from .._runtime.memory import claim
+from .._runtime.vectors import multiply, subtract
+from . import simd, tiles
 from .job import NEXT_TASK, NEXT_WORKER, block_at, job_at
 from .simd import LANES, at, load, store
-from .tiles import (
-    STRIP,
-    TILE,
-    fill,
-    gather,
-    list_keys,
-    list_queries,
-    product,
-    scatter,
-    strip_columns,
-    transpose,
-    whole_vectors,
-)
+from .tiles import STRIP, TILE, fill, gather, product, scatter, transpose, whole_vectors
 
 _ALL_DONE = 2**62
 
@@ -33,13 +25,19 @@ def scratch_floats(rows: int, width: int, keys: int) -> int:
 
 def kernel(pointer: Any) -> None:
     job = job_at(pointer)
-    worker = simd.count_up(pointer, NEXT_WORKER)
+    worker = claim(pointer, NEXT_WORKER)
+    # The whole team of threads comes, but only this many have scratch memory.
     if worker >= job.workers:
         return
-    members, width, most = job.members, job.width, job.most_rows
+    members = job.members
+    width = job.width
+    most = job.most_rows
     scratch = job.scratch + worker * job.scratch_bytes
+    # The kernel allocates nothing. These arrays must fit in what `scratch_floats` reserves.
     keys = simd.int64s(scratch)
-    tokens, firsts, stops = at(keys, TILE), at(keys, TILE + most), at(keys, TILE + 2 * most)
+    tokens = at(keys, TILE)
+    firsts = at(keys, TILE + most)
+    stops = at(keys, TILE + 2 * most)
     q = simd.pointer_like(pointer, scratch + 8 * (TILE + 3 * most))
     d_out = at(q, most * width)
     dq = at(d_out, most * width)
@@ -49,40 +47,49 @@ def kernel(pointer: Any) -> None:
     weights = at(dv, TILE * width)
     d_scores = at(weights, STRIP * TILE)
     peaks = at(d_scores, STRIP * TILE)
-    shares, deltas = at(peaks, most), at(peaks, 2 * most)
-    scale, factor = simd.vector(q, job.scale), simd.vector(q, job.scale / math.log(2))
-    of_queries, of_keys = job.dq.address != 0, job.dk.address != 0
+    shares = at(peaks, most)
+    deltas = at(peaks, 2 * most)
+    scale = simd.vector(q, job.scale)
+    factor = simd.vector(q, job.scale / math.log(2))
+    of_queries = job.dq.address != 0
+    of_keys = job.dk.address != 0
 
     while True:
-        task = simd.count_up(pointer, NEXT_TASK)
+        # Tasks are claimed in order, so the one that this waits for is always running or done.
+        task = claim(pointer, NEXT_TASK)
         if task >= job.block_count * job.groups:
             return
         block = block_at(job.blocks, task // job.groups)
-        group, rows = task % job.groups, block.count * members
+        group = task % job.groups
+        rows = block.count * members
         progress = at(simd.int64s(job.progress), task)
-        follows, previous = of_keys and block.follows != 0, at(progress, -job.groups)
-        list_queries(job, block, tokens, firsts, stops)
+        follows = of_keys and block.follows != 0
+        previous = at(progress, -job.groups)
+        tiles.list_queries(job, block, tokens, firsts, stops)
         gather(job, job.q, tokens, block.count, group, members, q)
         gather(job, job.d_out, tokens, block.count, group, members, d_out)
+        # `dq` holds the output for now, to get the `out . d_out` that softmax's gradient needs.
         gather(job, job.out, tokens, block.count, group, members, dq)
         for index in range(block.count):
             head = (tokens[index] * job.groups + group) * members
             stats = at(simd.pointer_like(q, job.stats), 2 * head)
             for member in range(members):
                 row = index * members + member
-                peaks[row], shares[row] = stats[2 * member], stats[2 * member + 1]
+                peaks[row] = stats[2 * member]
+                shares[row] = stats[2 * member + 1]
                 total = simd.vector(q, 0.0)
                 for column in range(row * width, (row + 1) * width, LANES):
-                    total = simd.fma(load(d_out, column), load(dq, column), total)
-                deltas[row] = simd.lane_sum(total)
+                    total = vectors.fma(load(d_out, column), load(dq, column), total)
+                deltas[row] = vectors.lane_sum(total)
         fill(dq, rows * width, 0.0)
 
         first, stop = firsts[0], stops[rows - 1]
         for start in range(first, stop, TILE):
-            first_held, stop_held = list_keys(job, block, start, first, stop, keys)
+            first_held, stop_held = tiles.list_keys(job, block, start, first, stop, keys)
             if first_held == stop_held:
                 continue
             used = whole_vectors(stop_held)
+            # The values pass through `k` first, as only their transpose is used.
             gather(job, job.v, keys, used, group, 1, k)
             transpose(v_turned, k, used, width)
             gather(job, job.k, keys, used, group, 1, k)
@@ -90,17 +97,22 @@ def kernel(pointer: Any) -> None:
             if follows:
                 simd.wait_for(previous, start + TILE)
             if of_keys:
+                # The chains go on from where the earlier tasks left them.
                 gather(job, job.dk, keys, stop_held, group, 1, dk)
                 gather(job, job.dv, keys, stop_held, group, 1, dv)
 
             for top in range(0, rows, STRIP):
                 bottom = min(top + STRIP, rows)
-                left, right = strip_columns(firsts, stops, top, bottom, start)
+                left, right = tiles.strip_columns(firsts, stops, top, bottom, start)
                 left, right = max(left, first_held & -LANES), min(right, stop_held)
                 if left >= right:
                     continue
-                height, columns = bottom - top, whole_vectors(right) - left
-                own_q, own_d_out = at(q, top * width), at(d_out, top * width)
+                height = bottom - top
+                columns = whole_vectors(right) - left
+                # The weights are worked out again, since storing them would take a square of
+                # memory.
+                own_q = at(q, top * width)
+                own_d_out = at(d_out, top * width)
                 product(
                     at(weights, left), TILE, own_q, width, 1,
                     at(k_turned, left), TILE, height, columns, job.head_dim, False,
@@ -110,16 +122,19 @@ def kernel(pointer: Any) -> None:
                     at(v_turned, left), TILE, height, columns, job.head_dim, False,
                 )  # fmt: skip
                 for row in range(top, bottom):
-                    peak, share, delta = peaks[row], shares[row], deltas[row]
-                    nearest, seen = firsts[row] - start, stops[row] - firsts[row]
+                    peak = peaks[row]
+                    share = shares[row]
+                    delta = deltas[row]
+                    nearest = firsts[row] - start
+                    seen = stops[row] - firsts[row]
                     for column in range(left, right, LANES):
                         place = (row - top) * TILE + column
-                        below = simd.subtract(load(weights, place), peak)
+                        below = subtract(load(weights, place), peak)
                         below = simd.keep(below, nearest - column, seen, -math.inf)
-                        weight = simd.multiply(simd.exp2(simd.multiply(below, factor)), share)
-                        slope = simd.multiply(simd.subtract(load(d_scores, place), delta), scale)
+                        weight = multiply(exp2(multiply(below, factor)), share)
+                        slope = multiply(subtract(load(d_scores, place), delta), scale)
                         store(weights, place, weight)
-                        store(d_scores, place, simd.multiply(weight, slope))
+                        store(d_scores, place, multiply(weight, slope))
                 if of_keys:
                     product(
                         at(dv, left * width), width, at(weights, left), 1, TILE,
@@ -143,5 +158,6 @@ def kernel(pointer: Any) -> None:
         if of_queries:
             scatter(job, job.dq, tokens, block.count, group, members, dq)
         if follows:
+            # The next task looks only at this one, so "done" must cover all earlier ones too.
             simd.wait_for(previous, _ALL_DONE)
         simd.publish(progress, _ALL_DONE)

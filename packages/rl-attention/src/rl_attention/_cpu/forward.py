@@ -3,22 +3,15 @@
 import math
 from typing import Any
 
-from . import simd
+from .._runtime import vectors
+from .._runtime.exp import exp2
+from .._runtime.jit import helper
+from .._runtime.memory import claim
+from .._runtime.vectors import multiply, subtract
+from . import simd, tiles
 from .job import NEXT_TASK, NEXT_WORKER, block_at, job_at
-from .simd import LANES, at, helper, load, store
-from .tiles import (
-    STRIP,
-    TILE,
-    fill,
-    gather,
-    list_keys,
-    list_queries,
-    product,
-    scatter,
-    strip_columns,
-    transpose,
-    whole_vectors,
-)
+from .simd import LANES, at, load, store
+from .tiles import STRIP, TILE, fill, gather, product, scatter, transpose, whole_vectors
 
 
 def scratch_floats(rows: int, width: int, keys: int) -> int:
@@ -32,19 +25,25 @@ def _hide(scores: Any, left: int, right: int, first: int, stop: int, peaks: Any)
     for column in range(left, right, LANES):
         seen = simd.keep(load(scores, column), first - column, stop - first, -math.inf)
         store(scores, column, seen)
-        peak = simd.maximum(seen, peak)
+        peak = vectors.maximum(seen, peak)
     store(peaks, 0, peak)
 
 
 def kernel(pointer: Any) -> None:
     job = job_at(pointer)
-    worker = simd.count_up(pointer, NEXT_WORKER)
+    worker = claim(pointer, NEXT_WORKER)
+    # The whole team of threads comes, but only this many have scratch memory.
     if worker >= job.workers:
         return
-    members, width, most = job.members, job.width, job.most_rows
+    members = job.members
+    width = job.width
+    most = job.most_rows
     scratch = job.scratch + worker * job.scratch_bytes
+    # The kernel allocates nothing. These arrays must fit in what `scratch_floats` reserves.
     keys = simd.int64s(scratch)
-    tokens, firsts, stops = at(keys, TILE), at(keys, TILE + most), at(keys, TILE + 2 * most)
+    tokens = at(keys, TILE)
+    firsts = at(keys, TILE + most)
+    stops = at(keys, TILE + 2 * most)
     q = simd.pointer_like(pointer, scratch + 8 * (TILE + 3 * most))
     out = at(q, most * width)
     peaks = at(out, most * width)
@@ -53,58 +52,66 @@ def kernel(pointer: Any) -> None:
     turned = at(tile, TILE * width)
     weights = at(turned, TILE * width)
     all_scores = at(weights, STRIP * TILE)
+    # In base 2, so that one product applies both the scale and the change of base.
     factor = simd.vector(q, job.scale / math.log(2))
 
     while True:
-        task = simd.count_up(pointer, NEXT_TASK)
+        task = claim(pointer, NEXT_TASK)
         if task >= job.block_count * job.groups:
             return
         # Late queries see the most keys, and long tasks should start first.
         block = block_at(job.blocks, job.block_count - 1 - task // job.groups)
-        group, rows = task % job.groups, block.count * members
-        list_queries(job, block, tokens, firsts, stops)
+        group = task % job.groups
+        rows = block.count * members
+        tiles.list_queries(job, block, tokens, firsts, stops)
         gather(job, job.q, tokens, block.count, group, members, q)
         first, stop = firsts[0], stops[rows - 1]
+        # A key's lane is then its depth modulo 16, wherever the block or its window starts.
         origin = first & -LANES
 
+        # First pass: every score, and each row's largest. An online softmax would rescale at each
+        # tile, which would make the bits depend on where the tiles lie.
         fill(peaks, rows * LANES, -math.inf)
         for start in range(origin, stop, TILE):
-            used = whole_vectors(list_keys(job, block, start, first, stop, keys)[1])
+            used = whole_vectors(tiles.list_keys(job, block, start, first, stop, keys)[1])
             gather(job, job.k, keys, used, group, 1, tile)
             transpose(turned, tile, used, width)
             scores = at(all_scores, (start - origin) * rows)
             for top in range(0, rows, STRIP):
                 bottom = min(top + STRIP, rows)
-                left, right = strip_columns(firsts, stops, top, bottom, start)
+                left, right = tiles.strip_columns(firsts, stops, top, bottom, start)
                 product(
                     at(scores, top * TILE + left), TILE, at(q, top * width), width, 1,
                     at(turned, left), TILE, bottom - top, whole_vectors(right) - left,
                     job.head_dim, False,
                 )  # fmt: skip
                 for row in range(top, bottom):
-                    line, peak = at(scores, row * TILE), at(peaks, row * LANES)
+                    line = at(scores, row * TILE)
+                    peak = at(peaks, row * LANES)
                     _hide(line, left, right, firsts[row] - start, stops[row] - start, peak)
 
         for row in range(rows):
-            peaks[row] = simd.lane_max(load(peaks, row * LANES))
+            peaks[row] = vectors.lane_max(load(peaks, row * LANES))
+        # Second pass: the weights, their sum, and their products with the values.
         fill(totals, rows * LANES, 0.0)
         fill(out, rows * width, 0.0)
         for start in range(origin, stop, TILE):
-            used = list_keys(job, block, start, first, stop, keys)[1]
+            used = tiles.list_keys(job, block, start, first, stop, keys)[1]
             gather(job, job.v, keys, used, group, 1, tile)
             scores = at(all_scores, (start - origin) * rows)
             for top in range(0, rows, STRIP):
                 bottom = min(top + STRIP, rows)
-                left, right = strip_columns(firsts, stops, top, bottom, start)
+                left, right = tiles.strip_columns(firsts, stops, top, bottom, start)
                 if left >= right:
                     continue
                 for row in range(top, bottom):
-                    largest, total = peaks[row], load(totals, row * LANES)
+                    largest = peaks[row]
+                    total = load(totals, row * LANES)
                     for column in range(left, right, LANES):
-                        below = simd.subtract(load(scores, row * TILE + column), largest)
-                        weight = simd.exp2(simd.multiply(below, factor))
+                        below = subtract(load(scores, row * TILE + column), largest)
+                        weight = exp2(multiply(below, factor))
                         store(weights, (row - top) * TILE + column, weight)
-                        total = simd.add(total, weight)
+                        total = vectors.add(total, weight)
                     store(totals, row * LANES, total)
                 product(
                     at(out, top * width), width, at(weights, left), TILE, 1,
@@ -112,9 +119,9 @@ def kernel(pointer: Any) -> None:
                 )  # fmt: skip
 
         for row in range(rows):
-            totals[row] = 1 / simd.lane_sum(load(totals, row * LANES))
+            totals[row] = 1 / vectors.lane_sum(load(totals, row * LANES))
             for column in range(row * width, (row + 1) * width, LANES):
-                store(out, column, simd.multiply(load(out, column), totals[row]))
+                store(out, column, multiply(load(out, column), totals[row]))
         scatter(job, job.out, tokens, block.count, group, members, out)
         if job.stats:
             for index in range(block.count):

@@ -9,12 +9,14 @@ import numba
 import torch
 from torch import Tensor
 
-from .._backend import Queries
-from .._blocks import Work
+from .._backend import SavedQueries
+from .._blocks import BlockSource
+from .._runtime import jit
+from .._runtime.memory import copy_bytes
 from . import backward as backward_kernel
 from . import forward as forward_kernel
-from .job import ABSENT, cached, compiled, describe, pack, run, word_of
-from .simd import LANES, copy_bytes, int64s
+from .job import ABSENT, compiled, describe, pack, run, word_of
+from .simd import LANES, int64s
 from .tiles import TILE
 
 # A task copies each key that it sees, which this many query rows repay. Their scores fit in L2.
@@ -31,14 +33,20 @@ def _whole_vectors(count: int) -> int:
     return count + -count % LANES
 
 
-class _Job:
+class _Launch:
     """A kernel with its tables and scratch memory, for tensors shaped like `q` and `k`."""
 
-    def __init__(self, module: ModuleType, work: Work, scale: float, q: Tensor, k: Tensor) -> None:
-        (tokens, heads, head_dim), groups, wide = q.shape, k.shape[1], _wide(q)
-        members, width = heads // groups, _whole_vectors(head_dim)
+    def __init__(
+        self, module: ModuleType, work: BlockSource, scale: float, q: Tensor, k: Tensor
+    ) -> None:
+        tokens, heads, head_dim = q.shape
+        groups = k.shape[1]
+        wide = _wide(q)
+        members = heads // groups
+        width = _whole_vectors(head_dim)
         blocks = self._blocks = work.blocks(max(1, TASK_ROWS // members))  # kept for its addresses
-        rows, keys = _whole_vectors(blocks.most_queries * members), _whole_vectors(blocks.most_keys)
+        rows = _whole_vectors(blocks.most_queries * members)
+        keys = _whole_vectors(blocks.most_keys)
         self.tasks = blocks.count * groups
         worthwhile = 1 + tokens * heads * keys * width // _WORK_OF_A_THREAD
         self._workers = min(torch.get_num_threads(), self.tasks, worthwhile)
@@ -61,43 +69,56 @@ class _Job:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, work: Work, scale: float, for_backward: bool
+    q: Tensor, k: Tensor, v: Tensor, work: BlockSource, scale: float, for_backward: bool
 ) -> tuple[Tensor, Tensor | None]:
     out = q.new_empty(q.shape)
     # Each row's largest score, and 1 over its denominator.
     stats = q.new_empty((*q.shape[:2], 2), dtype=_wide(q)) if for_backward else None
-    job = _Job(forward_kernel, work, scale, q, k)
+    job = _Launch(forward_kernel, work, scale, q, k)
     job.bind(0 if stats is None else stats.data_ptr(), 0, q, k, v, out, None, None, None, None)
     job.run()
     return out, stats
 
 
 def backward(
-    queries: Queries, k: Tensor, v: Tensor, work: Work, scale: float, of_q: bool, of_kv: bool
+    queries: SavedQueries,
+    k: Tensor,
+    v: Tensor,
+    work: BlockSource,
+    scale: float,
+    of_q: bool,
+    of_kv: bool,
 ) -> tuple[Tensor | None, ...]:
     q, out, d_out, stats = queries
-    job = _Job(backward_kernel, work, scale, q, k)
+    job = _Launch(backward_kernel, work, scale, q, k)
     dq = q.new_empty(q.shape) if of_q else None
+    # Tasks hand their chains on through these, which half precision would round each time.
     dk, dv = (k.new_zeros(k.shape, dtype=_wide(k)) if of_kv else None for _ in range(2))
-    stats, progress = stats.contiguous(), q.new_zeros(job.tasks, dtype=torch.int64)
+    stats = stats.contiguous()
+    progress = q.new_zeros(job.tasks, dtype=torch.int64)
     job.bind(stats.data_ptr(), progress.data_ptr(), q, k, v, out, d_out, dq, dk, dv)
     job.run()
     return dq, *(None if x is None else x.to(k.dtype) for x in (dk, dv))
 
 
 def prepare_step(
-    q: Tensor, k: Tensor, v: Tensor, stored: Tensor, work: Work, slots: Tensor, scale: float
+    q: Tensor, k: Tensor, v: Tensor, stored: Tensor, work: BlockSource, slots: Tensor, scale: float
 ) -> Callable[..., Tensor]:
-    job, store = _Job(forward_kernel, work, scale, q, k), _compiled_store()
+    job = _Launch(forward_kernel, work, scale, q, k)
+    store = _compiled_store()
     job.bind(0, 0, q, stored, stored, q.new_empty(q.shape), None, None, None, None)
-    words, (q_word, k_word, v_word, out_word) = job.words, map(word_of, ("q", "k", "v", "out"))
+    words = job.words
+    q_word, k_word, v_word, out_word = map(word_of, ("q", "k", "v", "out"))
     sizes = slots.data_ptr(), k.shape[0], k.shape[1], k.shape[2] * k.element_size()
     k_layout, v_layout = ((*describe(stored)[1:3], *describe(x)[1:3], *sizes) for x in (k, v))
 
     def attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
-        words[q_word], words[out_word] = q.data_ptr(), out.data_ptr()
-        words[k_word], words[v_word] = keys.data_ptr(), values.data_ptr()
+        # This runs for every layer of every decoding step, so it changes only the addresses.
+        words[q_word] = q.data_ptr()
+        words[out_word] = out.data_ptr()
+        words[k_word] = keys.data_ptr()
+        words[v_word] = values.data_ptr()
         store(words[k_word], k.data_ptr(), *k_layout)
         store(words[v_word], v.data_ptr(), *v_layout)
         job.run()
@@ -119,4 +140,4 @@ def _store(
 
 @cache
 def _compiled_store() -> Any:
-    return cached(numba.njit, numba.void(*[numba.int64] * 10), _store)
+    return jit.kernel(_store, numba.void(*[numba.int64] * 10))

@@ -1,31 +1,16 @@
 """Products, transposes and conversions of small matrices, written as LLVM loops."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 
-from .simd import (
-    I32,
-    I64,
-    LANES,
-    emit_fma,
-    emit_load,
-    emit_shuffle,
-    emit_spread,
-    emit_store,
-    filled,
-    operation,
-)
-
-#: How a tensor's elements are stored. `WIDE` is the type that the kernel computes in.
-WIDE, BFLOAT16, FLOAT16 = range(3)
-
-_I16 = ir.IntType(16)
+from .._runtime import llvm
+from .._runtime.llvm import BFLOAT16, F32, FLOAT16, FLOAT32, FLOAT64, I64, operation
+from .simd import LANES, emit_load
 
 
 @contextmanager
@@ -48,18 +33,17 @@ def _steps(b: Any, position: Any, stop: Any, step: int) -> Iterator[Any]:
     b.position_at_end(done)
 
 
-def _cover(b: Any, count: Any, sizes: Sequence[int], emit: Callable[[Any, int], None]) -> None:
-    """Covers `range(count)` with calls of `emit(start, size)`, the largest sizes first."""
+def _cover(b: Any, count: Any, sizes: Sequence[int]) -> Iterator[tuple[Any, int]]:
+    """Emit loops that cover `range(count)`, the largest size first. Yields each start and size."""
     position = cgutils.alloca_once_value(b, I64(0))
     for size in sizes:
         with _steps(b, position, count, size) as start:
-            emit(start, size)
+            yield start, size
 
 
 def _widths(lane: Any) -> Sequence[int]:
     """How many columns of six rows the registers hold: 24 of AVX-512's 32, or 12 of AVX2's 16."""
-    features = cpu_target.target_context.codegen().magic_tuple()[2]
-    return (64, 48, 32, 16) if "+avx512f" in features and lane == ir.FloatType() else (16,)
+    return (64, 48, 32, 16) if llvm.HAS_AVX512 and lane == F32 else (16,)
 
 
 @operation()
@@ -68,10 +52,11 @@ def emit_product(
     right: Any, right_row: Any, rows: Any, columns: Any, steps: Any, resume: Any,
 ) -> None:  # fmt: skip
     def block(row: Any, height: int, column: Any, width: int) -> None:
-        zero = filled(ir.VectorType(out.type.pointee, LANES), 0.0)
+        zero = ir.VectorType(out.type.pointee, LANES)([0.0] * LANES)
         lines = [b.add(row, I64(index)) for index in range(height)]
         parts = [b.add(column, I64(offset)) for offset in range(0, width, LANES)]
         factors = [b.gep(left, [b.mul(line, left_row)]) for line in lines]
+        # LLVM keeps these in registers throughout the loop over the steps.
         sums = [[cgutils.alloca_once_value(b, zero) for _ in parts] for _ in lines]
         places = [b.add(b.mul(line, out_row), part) for line in lines for part in parts]
         with b.if_then(resume):
@@ -80,16 +65,15 @@ def emit_product(
         with _steps(b, cgutils.alloca_once_value(b, I64(0)), steps, 1) as step:
             shared = [emit_load(b, right, b.add(b.mul(step, right_row), part)) for part in parts]
             for totals, factor in zip(sums, factors, strict=True):
-                own = emit_spread(b, b.load(b.gep(factor, [b.mul(step, left_step)])))
+                own = llvm.splat(b, b.load(b.gep(factor, [b.mul(step, left_step)])), LANES)
                 for total, other in zip(totals, shared, strict=True):
-                    b.store(emit_fma(b, own, other, b.load(total)), total)
+                    b.store(llvm.fma(b, own, other, b.load(total)), total)
         for total, place in zip(chain(*sums), places, strict=True):
-            emit_store(b, out, place, b.load(total))
+            llvm.write(b, out, b.load(total), place)
 
-    def band(column: Any, width: int) -> None:
-        _cover(b, rows, (6, 4, 3, 1), lambda row, height: block(row, height, column, width))
-
-    _cover(b, columns, _widths(out.type.pointee), band)
+    for column, width in _cover(b, columns, _widths(out.type.pointee)):
+        for row, height in _cover(b, rows, (6, 4, 3, 1)):
+            block(row, height, column, width)
 
 
 @operation()
@@ -100,60 +84,36 @@ def transpose_square(b: Any, out: Any, out_row: Any, source: Any, source_row: An
         low = [LANES + (lane ^ bit) if lane & bit else lane for lane in range(LANES)]
         high = [LANES + lane if lane & bit else lane | bit for lane in range(LANES)]
         rows = [
-            emit_shuffle(b, rows[row & ~bit], rows[row | bit], high if row & bit else low)
+            llvm.shuffle(b, rows[row & ~bit], rows[row | bit], high if row & bit else low)
             for row in range(LANES)
         ]
     for row, values in enumerate(rows):
-        emit_store(b, out, b.mul(out_row, I64(row)), values)
+        llvm.write(b, out, values, b.mul(out_row, I64(row)))
 
 
-def _by_storage(b: Any, wide: Any, storage: Any, emit: Callable[[int, Any], None]) -> None:
-    """Branches to `emit(storage, element type)`. Only float32 has narrower kinds."""
-    kinds = {WIDE: wide, BFLOAT16: _I16, FLOAT16: ir.HalfType()}
-    for code, element in kinds.items():
-        if code == WIDE or wide == ir.FloatType():
-            with b.if_then(b.icmp_signed("==", storage, I64(code))):
-                emit(code, element)
-
-
-@operation()
-def read_row(b: Any, out: Any, address: Any, storage: Any, count: Any) -> None:
-    """Widens `count` elements of a tensor into `out`."""
-
-    def convert(code: int, element: Any) -> None:
-        def piece(start: Any, lanes: int) -> None:
-            floats, integers = ir.VectorType(out.type.pointee, lanes), ir.VectorType(I32, lanes)
-            x = emit_load(b, b.inttoptr(address, element.as_pointer()), start, lanes)
-            if code == BFLOAT16:
-                x = b.bitcast(b.shl(b.zext(x, integers), filled(integers, 16)), floats)
-            emit_store(b, out, start, b.fpext(x, floats))
-
-        _cover(b, count, (4 * LANES, LANES, 1), piece)
-
-    _by_storage(b, out.type.pointee, storage, convert)
+def _row_pieces(
+    b: Any, wide: Any, address: Any, dtype: Any, count: Any, sizes: Sequence[int]
+) -> Iterator[tuple[Any, Any, int, int]]:
+    """Emit loops over a tensor's row. Yields each piece's address, start, dtype code and lanes."""
+    for code in llvm.cases(b, dtype, (FLOAT32, BFLOAT16, FLOAT16) if wide == F32 else (FLOAT64,)):
+        row = llvm.pointer(b, address, llvm.ELEMENTS[code])
+        for start, lanes in _cover(b, count, sizes):
+            yield b.gep(row, [start]), start, code, lanes
 
 
 @operation()
-def write_row(b: Any, source: Any, address: Any, storage: Any, count: Any) -> None:
-    """Rounds `count` elements into a tensor, to the nearest and ties to even."""
-
-    def convert(code: int, element: Any) -> None:
-        def piece(start: Any, lanes: int) -> None:
-            x = emit_load(b, source, start, lanes)
-            # A hidden key's term can turn -0 into 0, so every zero becomes 0.
-            x = b.fadd(x, filled(x.type, 0.0))
-            narrow = ir.VectorType(element, lanes)
-            x = b.trunc(_bfloat16(b, x), narrow) if code == BFLOAT16 else b.fptrunc(x, narrow)
-            emit_store(b, b.inttoptr(address, element.as_pointer()), start, x)
-
-        _cover(b, count, (LANES, 1), piece)
-
-    _by_storage(b, source.type.pointee, storage, convert)
+def read_row(b: Any, out: Any, address: Any, dtype: Any, count: Any) -> None:
+    """Widen `count` elements of a tensor into `out`."""
+    pieces = _row_pieces(b, out.type.pointee, address, dtype, count, (4 * LANES, LANES, 1))
+    for place, start, code, lanes in pieces:
+        llvm.write(b, out, llvm.read_floats(b, place, code, lanes), start)
 
 
-def _bfloat16(b: Any, x: Any) -> Any:
-    integers = ir.VectorType(I32, x.type.count)
-    bits, sixteen = b.bitcast(x, integers), filled(integers, 16)
-    half = b.add(b.and_(b.lshr(bits, sixteen), filled(integers, 1)), filled(integers, 0x7FFF))
-    is_nan = b.fcmp_unordered("!=", x, x)
-    return b.select(is_nan, filled(integers, 0x7FC0), b.lshr(b.add(bits, half), sixteen))
+@operation()
+def write_row(b: Any, source: Any, address: Any, dtype: Any, count: Any) -> None:
+    """Round `count` elements of `source` into a tensor."""
+    wide = source.type.pointee
+    for place, start, code, lanes in _row_pieces(b, wide, address, dtype, count, (LANES, 1)):
+        x = llvm.read(b, source, ir.VectorType(wide, lanes), start)
+        # A hidden key's term can turn -0 into 0, so every zero becomes 0.
+        llvm.write_floats(b, place, b.fadd(x, llvm.like(x, 0.0)), code)

@@ -6,8 +6,9 @@ by token. It meets its keys a tile at a time, and each tile a strip of rows at a
 
 from typing import Any
 
+from .._runtime.jit import helper
 from .matrices import emit_product, read_row, transpose_square, write_row
-from .simd import LANES, at, helper, int32s, store, vector
+from .simd import LANES, at, int32s, store, vector
 
 TILE = 64
 STRIP = 48
@@ -44,8 +45,11 @@ def transpose(out: Any, tile: Any, keys: int, width: int) -> None:
 @helper
 def gather(job: Any, x: Any, tokens: Any, count: int, group: int, heads: int, out: Any) -> None:
     """Copies a group's `heads` heads of the rows `tokens` of `x`, with zeros for a row of -1."""
-    width, head_dim, storage = job.width, job.head_dim, x.storage
-    token_stride, head_stride = x.token, x.head
+    width = job.width
+    head_dim = job.head_dim
+    dtype = x.dtype
+    token_stride = x.token
+    head_stride = x.head
     start = x.address + group * heads * head_stride
     for head in range(heads):
         for index in range(count):
@@ -53,10 +57,11 @@ def gather(job: Any, x: Any, tokens: Any, count: int, group: int, heads: int, ou
             if tokens[index] < 0:
                 fill(row, width, 0.0)
                 continue
+            # Scratch memory may hold NaN, so a head's padding is cleared.
             if head_dim < width:
                 store(row, width - LANES, vector(row, 0.0))
             address = start + tokens[index] * token_stride + head * head_stride
-            read_row(row, address, storage, head_dim)
+            read_row(row, address, dtype, head_dim)
 
 
 @helper
@@ -67,7 +72,7 @@ def scatter(job: Any, x: Any, tokens: Any, count: int, group: int, heads: int, r
             for head in range(heads):
                 address = x.address + tokens[index] * x.token + (group * heads + head) * x.head
                 row = at(rows, (index * heads + head) * job.width)
-                write_row(row, address, x.storage, job.head_dim)
+                write_row(row, address, x.dtype, job.head_dim)
 
 
 @helper
@@ -98,17 +103,23 @@ def list_keys(job: Any, block: Any, start: int, first: int, stop: int, keys: Any
     That is for depths outside `[first, stop)` and keys that are not on this rank. Returns the
     range of the tile's columns that have a key.
     """
-    table, key_rows, page_size = int32s(job.table), int32s(job.key_rows), job.page_size
+    table = int32s(job.table)
+    key_rows = int32s(job.key_rows)
+    page_size = job.page_size
     left, right = max(first - start, 0), min(stop - start, TILE)
     for column in range(TILE):
         keys[column] = -1
-    page, slot = block.path + (start + left) // page_size, (start + left) % page_size
+    page = block.path + (start + left) // page_size
+    slot = (start + left) % page_size
     column = left
     while column < right:
-        count, row = min(page_size - slot, right - column), table[page] * page_size + slot
+        count = min(page_size - slot, right - column)
+        row = table[page] * page_size + slot
         for index in range(count):
             keys[column + index] = row + index
-        column, page, slot = column + count, page + 1, 0
+        column = column + count
+        page = page + 1
+        slot = 0
     if job.key_rows:
         for column in range(left, right):
             keys[column] = key_rows[keys[column]]

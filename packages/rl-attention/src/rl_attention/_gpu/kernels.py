@@ -28,6 +28,7 @@ def forward(
     peak_m = tl.full([OWN], -float("inf"), tl.float32)
     total_m = tl.zeros([OWN], tl.float32)
     out_md = tl.zeros([OWN, WIDTH], tl.float32)
+    # Steps start at multiples of STEP, so the rescaling falls at the same depths in any batch.
     for step in range(first // STEP * STEP, stop, STEP):
         rows_n, held_n = key_rows_at(step + tl.arange(0, STEP), path, first, stop, key_rows, PAGE)
         k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
@@ -58,7 +59,8 @@ def row_dots(
 ):  # fmt: skip
     """The term that softmax's gradient subtracts from each query's row."""
     program = tl.program_id(0).to(tl.int64)
-    head, rows_m = program % heads, program // heads * OWN + tl.arange(0, OWN)
+    head = program % heads
+    rows_m = program // heads * OWN + tl.arange(0, OWN)
     held_m = rows_m < tokens
     out_md = load(out + head * out_head, rows_m * out_token, held_m, DIM, WIDTH)
     do_md = load(d_out + head * d_out_head, rows_m * d_out_token, held_m, DIM, WIDTH)
@@ -81,6 +83,7 @@ def query_grads(
     q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
     do_md = load(d_out, rows_m * d_out_token + heads_m * d_out_head, held_m, DIM, WIDTH)
     places_m = rows_m * heads + heads_m
+    # An absent row gets +inf, which makes all its weights 0.
     lse_m = tl.load(lse + places_m, held_m, float("inf"))
     delta_m = tl.load(delta + places_m, held_m, 0.0)
 
@@ -106,9 +109,13 @@ def key_grads(
 ):  # fmt: skip
     """`blocks`, `steps` and `facts` are the three tables of a `KeyBlocks`."""
     groups = heads // members
-    block, group = blocks + tl.program_id(0) // groups * 6, (tl.program_id(0) % groups).to(tl.int64)
-    query_rows, depths, ends = facts, facts + tokens, facts + 2 * tokens
-    indices_n, held_n = tl.load(block) + tl.arange(0, OWN), tl.arange(0, OWN) < tl.load(block + 1)
+    block = blocks + tl.program_id(0) // groups * 6
+    group = (tl.program_id(0) % groups).to(tl.int64)
+    query_rows = facts
+    depths = facts + tokens
+    ends = facts + 2 * tokens
+    indices_n = tl.load(block) + tl.arange(0, OWN)
+    held_n = tl.arange(0, OWN) < tl.load(block + 1)
     rows_n = (tl.load(block + 2) + tl.arange(0, OWN)).to(tl.int64)
     tree_end = tl.load(block + 5)
     deepest_n = tl.load(depths + indices_n, held_n, 0) + before
@@ -130,6 +137,7 @@ def key_grads(
         do_md = load(d_out + head * d_out_head, rows_m * d_out_token, held_m, DIM, WIDTH)
         lse_m = tl.load(lse + rows_m * heads + head, held_m, float("inf"))
         delta_m = tl.load(delta + rows_m * heads + head, held_m, 0.0)
+        # In depth-first order, a key's descendants are the tokens from it to its subtree's end.
         seen_nm = indices_m[None, :] >= indices_n[:, None] - after
         seen_nm &= indices_m[None, :] < ends_n[:, None]
         seen_nm &= depths_m[None, :] <= deepest_n[:, None]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backend import Queries
-from .._blocks import Work
+from .._backend import SavedQueries
+from .._blocks import BlockSource
 from .._pairing import Pairing
 from . import kernels
 from .tiles import INTERPRETED
@@ -49,12 +49,14 @@ def _strides(*tensors: Tensor) -> list[int]:
 
 
 def _by_queries(
-    kernel: str, work: Work, scale: float, strided: list[Tensor], *dense: Tensor | None
+    kernel: str, work: BlockSource, scale: float, strided: list[Tensor], *dense: Tensor | None
 ) -> None:
     """Launches a program for each block of queries and each few heads of a group."""
     q, k = strided[:2]
     options = launch_options(kernel, q.dtype, q.shape[2])
-    heads, members = q.shape[1], q.shape[1] // k.shape[1]
+    heads = q.shape[1]
+    members = q.shape[1] // k.shape[1]
+    # The most heads of a group that fit in one program and divide the group evenly.
     together = next(n for n in range(min(members, options["OWN"]), 0, -1) if members % n == 0)
     blocks = work.blocks(options["OWN"] // together)
     _launch(
@@ -65,7 +67,7 @@ def _by_queries(
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, work: Work, scale: float, for_backward: bool
+    q: Tensor, k: Tensor, v: Tensor, work: BlockSource, scale: float, for_backward: bool
 ) -> tuple[Tensor, Tensor | None]:
     out = q.new_empty(q.shape)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32) if for_backward else None
@@ -74,11 +76,19 @@ def forward(
 
 
 def backward(
-    queries: Queries, k: Tensor, v: Tensor, work: Pairing, scale: float, of_q: bool, of_kv: bool
+    queries: SavedQueries,
+    k: Tensor,
+    v: Tensor,
+    work: Pairing,
+    scale: float,
+    of_q: bool,
+    of_kv: bool,
 ) -> tuple[Tensor | None, ...]:
     q, out, d_out, lse = queries
-    (tokens, heads, head_dim), groups = q.shape, k.shape[1]
-    lse, delta = lse.contiguous(), lse.new_empty(lse.shape)
+    tokens, heads, head_dim = q.shape
+    groups = k.shape[1]
+    lse = lse.contiguous()
+    delta = lse.new_empty(lse.shape)
     options = launch_options("row_dots", q.dtype, head_dim)
     args = out, d_out, delta, *_strides(out, d_out), heads, tokens
     _launch("row_dots", -(-tokens // options["OWN"]) * heads, *args, **options)
@@ -100,7 +110,7 @@ def backward(
 
 
 def prepare_step(
-    q: Tensor, k: Tensor, v: Tensor, stored: Tensor, work: Work, slots: Tensor, scale: float
+    q: Tensor, k: Tensor, v: Tensor, stored: Tensor, work: BlockSource, slots: Tensor, scale: float
 ) -> Callable[..., Tensor]:
     def attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         keys.index_copy_(0, slots, k.detach())

@@ -21,8 +21,10 @@ def own_queries(blocks, heads, members, together, OWN: tl.constexpr):
     They share each load of the keys, which is what limits decoding.
     """
     # Late queries see the most keys, and long programs should start first.
-    program, parts = tl.num_programs(0) - 1 - tl.program_id(0), heads // together
-    block, head = blocks + program // parts * _FIELDS, (program % parts * together).to(tl.int64)
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    parts = heads // together
+    block = blocks + program // parts * _FIELDS
+    head = (program % parts * together).to(tl.int64)
     tokens_m = tl.arange(0, OWN) // together
     return (
         block,

@@ -1,7 +1,7 @@
 """The layers' row-wise operations and the optimizer's, each as one kernel: numba or Triton.
 
-A row's bits depend on that row alone, and an element of Adam's on that element alone. Tensors are
-float32 or bfloat16; the arithmetic is float32. Nothing here is seen by autograd.
+They are batch-invariant: a row's bits depend on that row alone, and an element of Adam's on that
+element alone. Tensors are float32 or bfloat16; the arithmetic is float32. Autograd sees none of it.
 """
 
 import functools
@@ -47,15 +47,18 @@ def _kernels(device: torch.device) -> ModuleType:
 def normalize(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """RMSNorm over the last dimension, rounded where `transformers` rounds it."""
     x = x.contiguous()
-    out, width = torch.empty_like(x), x.shape[-1]
+    out = torch.empty_like(x)
+    width = x.shape[-1]
     _kernels(x.device).run("normalize", x.numel() // width, (x, gain, out), width, eps)
     return out
 
 
 def normalize_backward(grad: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The gradient of `x`, and each row's float32 term of the gain's, as `[rows, width]`."""
-    x, width = x.contiguous(), x.shape[-1]
-    grad_x, terms = torch.empty_like(x), x.new_empty(x.numel() // width, width, dtype=torch.float32)
+    x = x.contiguous()
+    width = x.shape[-1]
+    grad_x = torch.empty_like(x)
+    terms = x.new_empty(x.numel() // width, width, dtype=torch.float32)
     tensors = x, gain, grad.contiguous(), grad_x, terms
     _kernels(x.device).run("normalize_backward", len(terms), tensors, width, eps)
     return grad_x, terms
@@ -71,8 +74,10 @@ def gate(x: Tensor, activation: str) -> Tensor:
 
 def gate_backward(grad: Tensor, x: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """The gradient of `x`, and `gate(x)` again."""
-    x, grad = x.contiguous(), grad.contiguous()
-    grad_x, out = torch.empty_like(x), torch.empty_like(grad)
+    x = x.contiguous()
+    grad = grad.contiguous()
+    grad_x = torch.empty_like(x)
+    out = torch.empty_like(grad)
     numbers = grad.shape[1], *_CURVES[activation]
     _kernels(x.device).run("gate_backward", len(x), (x, grad, grad_x, out), *numbers)
     return grad_x, out
@@ -80,7 +85,8 @@ def gate_backward(grad: Tensor, x: Tensor, activation: str) -> tuple[Tensor, Ten
 
 def combine(rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
     """Each token's sum of `weights[token, j] * rows[places[token, j]]`, in the order of j."""
-    (tokens, count), width = places.shape, rows.shape[1]
+    tokens, count = places.shape
+    width = rows.shape[1]
     out = rows.new_empty(tokens, width)
     tensors = rows.contiguous(), weights.contiguous(), places, out
     _kernels(rows.device).run("combine", tokens, tensors, width, count)
@@ -91,9 +97,11 @@ def combine_backward(
     grad: Tensor, rows: Tensor, weights: Tensor, places: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `rows` and `weights`. Every row has one place."""
-    rows, weights = rows.contiguous(), weights.contiguous()
+    rows = rows.contiguous()
+    weights = weights.contiguous()
     grads = torch.empty_like(rows), torch.empty_like(weights)
-    tensors, numbers = (rows, weights, places, grad.contiguous()), (rows.shape[1], places.shape[1])
+    tensors = rows, weights, places, grad.contiguous()
+    numbers = rows.shape[1], places.shape[1]
     _kernels(rows.device).run("combine_backward", len(places), (*tensors, *grads), *numbers)
     return grads
 
@@ -104,7 +112,8 @@ def rotate(x: Tensor, angles: Tensor, direction: float = 1.0) -> Tensor:
     `angles` is float32 `[tokens, head_dim]`: the cosines, then the sines.
     """
     x = x.contiguous()
-    (tokens, heads, width), out = x.shape, torch.empty_like(x)
+    tokens, heads, width = x.shape
+    out = torch.empty_like(x)
     _kernels(x.device).run("rotate", tokens, (x, angles, out), width // 2, heads, direction)
     return out
 

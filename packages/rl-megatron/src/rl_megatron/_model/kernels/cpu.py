@@ -3,70 +3,57 @@
 LLVM vectorises the loops. Without `fastmath` it rounds a loop's tail exactly as its body.
 """
 
-import ctypes
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 import torch
-from numba.extending import intrinsic, overload
+from numba.extending import overload
 from numpy import float32, int32, ndarray
 from torch import Tensor
 
 from rl_megatron._model.kernels import HASH_FACTOR, SUM_BLOCK
 
+# rl-megatron always comes with rl-ppo-fused, so it needs no copy of the kernel runtime.
+from rl_ppo_fused._runtime import jit, threads
+from rl_ppo_fused._runtime.exp import scalar_exp
+from rl_ppo_fused._runtime.memory import reinterpret
+
 # Below this many elements, waking the threads takes longer than they save.
 _LEAST_SHARED = 1 << 17
 _KERNELS: dict[str, Callable[..., None]] = {}
-_Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, forceinline=True)
 
 
 def run(name: str, rows: int, tensors: tuple[Tensor, ...], *numbers: float) -> None:
-    kernel, arrays = _KERNELS[name], [_flat(tensor) for tensor in tensors]
-    if arrays[0].size < _LEAST_SHARED or torch.get_num_threads() == 1 or _openmp() is None:
+    kernel = _KERNELS[name]
+    arrays = [_flat(tensor) for tensor in tensors]
+    if arrays[0].size < _LEAST_SHARED or torch.get_num_threads() == 1:
         kernel(0, rows, *arrays, *numbers)
         return
     kernel(0, 0, *arrays, *numbers)  # compiles here, where an error can be raised
-    threads = torch.get_num_threads()
-    shares = [(rows * i // threads, rows * (i + 1) // threads) for i in range(threads)]
+    count = torch.get_num_threads()
+    shares = [(rows * i // count, rows * (i + 1) // count) for i in range(count)]
+    # The threads share this iterator under the GIL, which a kernel releases while it runs.
     unclaimed = iter(shares)
 
     def work(_: object) -> None:
         for first, end in unclaimed:
             kernel(first, end, *arrays, *numbers)
 
-    _openmp()(_Worker(work), None, threads, 0)
+    threads.run(threads.NativeFunction(work), None, count)
 
 
 def _flat(x: Tensor) -> ndarray:
     x = x.detach() if x.requires_grad else x
+    # NumPy has no bfloat16, so it goes as its bits.
     return (x.view(torch.uint16) if x.dtype is torch.bfloat16 else x).numpy().ravel()
 
 
-@functools.cache
-def _openmp() -> Any:
-    """Starts torch's own threads: they spin after each operation, and would starve any others."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # noqa: SLF001 (torch's)
-
-
 def _kernel(function: Callable[..., None]) -> Callable[..., None]:
-    compiler = functools.partial(numba.njit, nogil=True, error_model="numpy")
-    try:
-        _KERNELS[function.__name__] = compiler(cache=True)(function)
-    except RuntimeError:  # nowhere to write the cache, as in a read-only image
-        _KERNELS[function.__name__] = compiler()(function)
+    _KERNELS[function.__name__] = jit.kernel(function)
     return function
-
-
-@intrinsic
-def _recast(_: Any, number: Any) -> Any:
-    """A float's bits as an integer, or the reverse."""
-    pairs = [(numba.float32, numba.int32), (numba.float64, numba.int64)]
-    result = dict(pairs + [pair[::-1] for pair in pairs])[number]
-    return result(number), lambda c, b, _, args: b.bitcast(args[0], c.get_value_type(result))
 
 
 def _wide(stored: Any) -> Any:
@@ -80,7 +67,7 @@ def _narrow(value: Any, like: Any) -> Any:
 @overload(_wide)
 def _wide_by_type(stored: Any) -> Any:
     def from_bits(stored: Any) -> Any:
-        return _recast(int32(int32(stored) << 16))
+        return reinterpret(int32(int32(stored) << 16))
 
     def unchanged(stored: Any) -> Any:
         return stored
@@ -91,7 +78,8 @@ def _wide_by_type(stored: Any) -> Any:
 @overload(_narrow)
 def _narrow_by_type(value: Any, like: Any) -> Any:
     def to_bits(value: Any, like: Any) -> Any:
-        bits = _recast(value)
+        bits = reinterpret(value)
+        # Ties go to even. The carry could turn a NaN into infinity, so NaN is set apart.
         rounded = int32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return np.uint16(rounded if value == value else 0x7FC0)
 
@@ -117,16 +105,9 @@ def _dot(x: ndarray, y: ndarray) -> float32:
 
 @_helper
 def _sigmoid(x: float32) -> float32:
-    """With `exp(-x)` as `2**n * exp(rest)`. The library's own `exp` does not vectorise."""
+    # Beyond 87, the exponential would leave float32's normal range.
     power = float32(87) if x < float32(-87) else (float32(-87) if x > float32(87) else -x)
-    rounded = power * float32(1.4426950408889634) + float32(1.5 * 2**23)
-    n = rounded - float32(1.5 * 2**23)
-    rest = power - n * float32(0.693359375) + n * float32(2.1219444005469057e-4)
-    series = (rest * float32(1 / 5040) + float32(1 / 720)) * rest + float32(1 / 120)
-    series = ((series * rest + float32(1 / 24)) * rest + float32(1 / 6)) * rest + float32(1 / 2)
-    series = (series * rest + float32(1)) * rest + float32(1)
-    scale = _recast(int32((_recast(rounded) + 127) << 23))
-    return float32(0 if x < float32(-87) else 1) / (float32(1) + series * scale)
+    return float32(0 if x < float32(-87) else 1) / (float32(1) + scalar_exp(power))
 
 
 @_kernel
@@ -134,9 +115,11 @@ def normalize(
     first: int, end: int, xs: ndarray, gain: ndarray, outs: ndarray, width: int, eps: float
 ) -> None:
     for row in range(first, end):
-        x, out = _row(xs, row, width), _row(outs, row, width)
+        x = _row(xs, row, width)
+        out = _row(outs, row, width)
         scale = float32(1) / np.sqrt(_dot(x, x) / float32(width) + float32(eps))
         for i in range(width):
+            # Rounded before the gain too, as `transformers` does in bfloat16.
             out[i] = _narrow(_wide(_narrow(_wide(x[i]) * scale, x)) * _wide(gain[i]), x)
 
 
@@ -146,8 +129,10 @@ def normalize_backward(
     terms: ndarray, width: int, eps: float,
 ) -> None:  # fmt: skip
     for row in range(first, end):
-        x, grad = _row(xs, row, width), _row(grads, row, width)
-        out, term = _row(outs, row, width), _row(terms, row, width)
+        x = _row(xs, row, width)
+        grad = _row(grads, row, width)
+        out = _row(outs, row, width)
+        term = _row(terms, row, width)
         scale = float32(1) / np.sqrt(_dot(x, x) / float32(width) + float32(eps))
         for i in range(width):
             term[i] = _wide(grad[i]) * (_wide(x[i]) * scale)
@@ -161,11 +146,9 @@ def gate(
     first: int, end: int, xs: ndarray, outs: ndarray, width: int, slope: float, bend: float
 ) -> None:
     for row in range(first, end):
-        gates, ups, out = (
-            _row(xs, 2 * row, width),
-            _row(xs, 2 * row + 1, width),
-            _row(outs, row, width),
-        )
+        gates = _row(xs, 2 * row, width)
+        ups = _row(xs, 2 * row + 1, width)
+        out = _row(outs, row, width)
         for i in range(width):
             x = _wide(gates[i])
             sigmoid = _sigmoid(x * (float32(slope) + float32(bend) * x * x))
@@ -180,12 +163,16 @@ def gate_backward(
     for row in range(first, end):
         gates, ups = _row(xs, 2 * row, width), _row(xs, 2 * row + 1, width)
         grad_gate, grad_up = _row(grad_xs, 2 * row, width), _row(grad_xs, 2 * row + 1, width)
-        given, out = _row(grads, row, width), _row(outs, row, width)
+        given = _row(grads, row, width)
+        out = _row(outs, row, width)
         for i in range(width):
-            x, up, grad = _wide(gates[i]), _wide(ups[i]), _wide(given[i])
+            x = _wide(gates[i])
+            up = _wide(ups[i])
+            grad = _wide(given[i])
             curve = float32(bend) * x * x
             sigmoid = _sigmoid(x * (float32(slope) + curve))
-            active, steepness = x * sigmoid, float32(slope) + float32(3) * curve
+            active = x * sigmoid
+            steepness = float32(slope) + float32(3) * curve
             rise = (float32(1) - sigmoid) * active * steepness + sigmoid
             grad_gate[i] = _narrow(rise * up * grad, out)
             grad_up[i] = _narrow(active * grad, out)
@@ -202,7 +189,8 @@ def combine(
         for i in range(width):
             total[i] = 0
         for at in range(token * count, (token + 1) * count):
-            row, weight = _row(rows, places[at], width), weights[at]
+            row = _row(rows, places[at], width)
+            weight = weights[at]
             for i in range(width):
                 total[i] += _wide(row[i]) * weight
         out = _row(outs, token, width)
@@ -216,8 +204,10 @@ def combine_backward(
     grad_rows: ndarray, grad_weights: ndarray, width: int, count: int,
 ) -> None:  # fmt: skip
     for at in range(first * count, end * count):
-        grad, out = _row(grads, at // count, width), _row(grad_rows, places[at], width)
-        grad_weights[at], weight = _dot(grad, _row(rows, places[at], width)), weights[at]
+        grad = _row(grads, at // count, width)
+        out = _row(grad_rows, places[at], width)
+        grad_weights[at] = _dot(grad, _row(rows, places[at], width))
+        weight = weights[at]
         for i in range(width):
             out[i] = _narrow(_wide(grad[i]) * weight, out)
 
@@ -229,8 +219,11 @@ def rotate(
 ) -> None:  # fmt: skip
     for token in range(first, end):
         cosines, sines = _row(angles, 2 * token, half), _row(angles, 2 * token + 1, half)
+        # A row here is half a head, and `row ^ 1` is the other half.
         for row in range(2 * token * heads, 2 * (token + 1) * heads):
-            own, other, out = _row(xs, row, half), _row(xs, row ^ 1, half), _row(outs, row, half)
+            own = _row(xs, row, half)
+            other = _row(xs, row ^ 1, half)
+            out = _row(outs, row, half)
             sign = float32(direction if row % 2 else -direction)
             for i in range(half):
                 out[i] = _narrow(
@@ -244,31 +237,36 @@ def adam(
     grad_scale: float, beta1: float, gain1: float, beta2: float, gain2: float, rate: float,
     unbias: float, eps: float, keep: float,
 ) -> None:  # fmt: skip
+    # Unsigned, or numba's check for a negative index would keep the loop from being vectorised.
     for i in range(np.uint64(first), np.uint64(end)):
         grad = grads[i] * float32(grad_scale)
         new_mean = mean[i] * float32(beta1) + grad * float32(gain1)
         new_square = square[i] * float32(beta2) + grad * grad * float32(gain2)
         change = new_mean / (np.sqrt(new_square) * float32(unbias) + float32(eps))
         master[i] = master[i] * float32(keep) - change * float32(rate)
-        mean[i], square[i] = new_mean, new_square
+        mean[i] = new_mean
+        square[i] = new_square
 
 
 @_kernel
 def squares(first: int, end: int, xs: ndarray, out: ndarray, size: int, exponent: int) -> None:
-    scale = _recast((1023 + exponent) << 52)
+    scale = reinterpret((1023 + exponent) << 52)
     for block in range(first, end):
-        x, total = _row(xs, block, SUM_BLOCK), 0
+        x = _row(xs, block, SUM_BLOCK)
+        total = 0
         for i in range(len(x)):
             scaled = np.float64(x[i]) * scale
-            total += _recast(scaled * scaled + 2.0**52) - _recast(2.0**52)
+            # Adding 2**52 rounds to a whole number in the low bits. Integers add up in any order.
+            total += reinterpret(scaled * scaled + 2.0**52) - reinterpret(2.0**52)
         out[block] = total
 
 
 @_kernel
 def hashes(first: int, end: int, xs: ndarray, out: ndarray, size: int) -> None:
     for block in range(first, end):
-        x, total = _row(xs, block, SUM_BLOCK), np.int64(0)
+        x = _row(xs, block, SUM_BLOCK)
+        total = np.int64(0)
         for i in range(len(x)):
-            mixed = np.int64(_recast(x[i])) * HASH_FACTOR
+            mixed = np.int64(reinterpret(x[i])) * HASH_FACTOR
             total += mixed ^ (mixed >> 29)  # or the sum would be linear, and changes could cancel
         out[block] = total

@@ -18,14 +18,18 @@ def run(name: str, rows: int, tensors: tuple[Tensor, ...], *numbers: Any) -> Non
         return
     grid: tuple[int, ...] = (rows,)
     if name in ("normalize", "normalize_backward", "combine_backward"):
+        # These sum over a row, so one program takes all of it.
         block = triton.next_power_of_2(numbers[0])
     elif name in ("squares", "hashes"):
         block = kernels.SUM_BLOCK
     elif name == "adam":
-        block, grid, numbers = _BLOCK, (triton.cdiv(rows, _BLOCK),), (rows, *numbers)
+        block = _BLOCK
+        grid = (triton.cdiv(rows, _BLOCK),)
+        numbers = rows, *numbers
     else:
         width = tensors[-1].numel() // rows // (2 if name == "rotate" else 1)
-        block, grid = _BLOCK, (rows, triton.cdiv(width, _BLOCK))
+        block = _BLOCK
+        grid = rows, triton.cdiv(width, _BLOCK)
     # bfloat16 goes as its bits, which Triton's interpreter also handles correctly.
     given = [x.detach().view(torch.int16) if x.dtype == torch.bfloat16 else x for x in tensors]
     with torch.cuda.device_of(tensors[0]):
@@ -66,7 +70,8 @@ def normalize(
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
-    at, mask = tl.program_id(0).to(tl.int64) * width + columns, columns < width
+    at = tl.program_id(0).to(tl.int64) * width + columns
+    mask = columns < width
     x = _load(xs + at, mask)
     scale = tl.rsqrt(tl.sum(x * x) / width + eps)
     _store(outs + at, _rounded(x * scale, xs) * _load(gains + columns, mask), mask)
@@ -78,8 +83,11 @@ def normalize_backward(
     width: tl.tensor, eps: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
-    at, mask = tl.program_id(0).to(tl.int64) * width + columns, columns < width
-    x, gain, grad = _load(xs + at, mask), _load(gains + columns, mask), _load(grads + at, mask)
+    at = tl.program_id(0).to(tl.int64) * width + columns
+    mask = columns < width
+    x = _load(xs + at, mask)
+    gain = _load(gains + columns, mask)
+    grad = _load(grads + at, mask)
     scale = tl.rsqrt(tl.sum(x * x) / width + eps)
     term = grad * (x * scale)
     along = tl.sum(term * gain) / width * scale
@@ -93,8 +101,10 @@ def gate(
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row, mask = tl.program_id(0).to(tl.int64) * width, columns < width
-    x, up = _load(xs + 2 * row + columns, mask), _load(xs + 2 * row + width + columns, mask)
+    row = tl.program_id(0).to(tl.int64) * width
+    mask = columns < width
+    x = _load(xs + 2 * row + columns, mask)
+    up = _load(xs + 2 * row + width + columns, mask)
     _store(outs + row + columns, x * tl.sigmoid(x * (slope + bend * x * x)) * up, mask)
 
 
@@ -104,10 +114,13 @@ def gate_backward(
     slope: tl.tensor, bend: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row, mask = tl.program_id(0).to(tl.int64) * width, columns < width
+    row = tl.program_id(0).to(tl.int64) * width
+    mask = columns < width
     gates = 2 * row + columns
-    x, up = _load(xs + gates, mask), _load(xs + gates + width, mask)
-    grad, curve = _load(grads + row + columns, mask), bend * x * x
+    x = _load(xs + gates, mask)
+    up = _load(xs + gates + width, mask)
+    grad = _load(grads + row + columns, mask)
+    curve = bend * x * x
     sigmoid = tl.sigmoid(x * (slope + curve))
     active = x * sigmoid
     rise = (1 - sigmoid) * active * (slope + 3 * curve) + sigmoid
@@ -121,8 +134,10 @@ def combine(
     rows: tl.tensor, weights: tl.tensor, places: tl.tensor, outs: tl.tensor, width: tl.tensor,
     count: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask, total = columns < width, tl.zeros((BLOCK,), tl.float32)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < width
+    total = tl.zeros((BLOCK,), tl.float32)
     for slot in range(count):
         row = _load(rows + tl.load(places + token * count + slot) * width + columns, mask)
         total += row * tl.load(weights + token * count + slot)
@@ -134,7 +149,8 @@ def combine_backward(
     rows: tl.tensor, weights: tl.tensor, places: tl.tensor, grads: tl.tensor, grad_rows: tl.tensor,
     grad_weights: tl.tensor, width: tl.tensor, count: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     mask = columns < width
     grad = _load(grads + token * width + columns, mask)
     for slot in range(count):
@@ -149,8 +165,10 @@ def rotate(
     xs: tl.tensor, angles: tl.tensor, outs: tl.tensor, half: tl.constexpr, heads: tl.tensor,
     direction: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, pairs = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at, mask = (token * heads + pairs // half) * 2 * half + pairs % half, pairs < heads * half
+    token = tl.program_id(0).to(tl.int64)
+    pairs = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = (token * heads + pairs // half) * 2 * half + pairs % half
+    mask = pairs < heads * half
     cosines = angles + token * 2 * half + pairs % half
     cos, sin = tl.load(cosines, mask), tl.load(cosines + half, mask) * direction
     first, second = _load(xs + at, mask), _load(xs + at + half, mask)
@@ -182,6 +200,7 @@ def squares(
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     scale = ((exponent.to(tl.int64) + 1023) << 52).to(tl.float64, bitcast=True)
     scaled = tl.load(xs + at, at < size, other=0).to(tl.float64) * scale
+    # Adding 2**52 rounds to a whole number in the low bits. Integers add up in any order.
     bits = (scaled * scaled + 2.0**52).to(tl.int64, bitcast=True)
     tl.store(out + tl.program_id(0), tl.sum(bits & ((1 << 52) - 1)))
 

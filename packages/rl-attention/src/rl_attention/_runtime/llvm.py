@@ -1,0 +1,158 @@
+# Generated from kernel_runtime/llvm.py by `make runtime`. Do not edit.
+"""Writing vector code by hand, so that the order of operations is the one written.
+
+numba vectorises a sum only under `fastmath`, which lets LLVM pick its order by the processor and
+assume that there is no infinity. The functions here run at compile time: each takes an llvmlite
+builder, `b`, and emits instructions. `operation` makes such a function callable from a kernel.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+# Of the processor that numba compiles for, which `NUMBA_CPU_FEATURES` can override.
+HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+
+# Kernels get a tensor's dtype as a number, so that one compiled function serves them all.
+FLOAT32, BFLOAT16, FLOAT16, FLOAT64 = range(4)
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
+#: How each is stored. llvmlite has no bfloat16, so that one is its bits.
+ELEMENTS = (F32, I16, F16, F64)
+
+
+def operation(returns: Any = types.void, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(b, *values)` callable from a kernel, as `emit(*values)`.
+
+    `returns` is the result's type, or a function that gives it from the first argument's type.
+    Arguments are converted to `parameters`. Without those, only integers are, to int64.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, b: Any, signature: Any, packed: Any) -> Any:
+            given = signature.args[0]
+            wanted = parameters or [types.int64 if x in types.integer_domain else x for x in given]
+            casts = zip(cgutils.unpack_tuple(b, packed[0]), given, wanted, strict=True)
+            result = emit(b, *(context.cast(b, *cast) for cast in casts))
+            return context.get_dummy_value() if returns is types.void else result
+
+        def type_call(_: Any, *given: Any) -> Any:
+            result = returns if isinstance(returns, types.Type) else returns(given[0])
+            return result(types.StarArgTuple.from_types([*map(types.unliteral, given)])), generate
+
+        type_call.__name__ = emit.__name__
+        return intrinsic(type_call)
+
+    return decorate
+
+
+def pointer(b: Any, address: Any, kind: Any, offset: Any = 0) -> Any:
+    """A pointer to a `kind`. `offset` counts bytes from an integer, or elements from a pointer."""
+    if isinstance(address.type, ir.IntType):
+        address = b.inttoptr(address, I8.as_pointer())
+    offset = I64(offset) if isinstance(offset, int) else offset
+    return b.bitcast(b.gep(address, [offset]), kind.as_pointer())
+
+
+def read(b: Any, address: Any, kind: Any, offset: Any = 0) -> Any:
+    # A row of a tensor may start anywhere, and LLVM would assume a whole vector's alignment.
+    return b.load(pointer(b, address, kind, offset), align=1)
+
+
+def write(b: Any, address: Any, value: Any, offset: Any = 0) -> None:
+    b.store(value, pointer(b, address, value.type, offset), align=1)
+
+
+def read_floats(b: Any, address: Any, dtype: int, lanes: int) -> Any:
+    """A vector of that dtype from memory. Half precision is widened to float32."""
+    x = read(b, address, ir.VectorType(ELEMENTS[dtype], lanes))
+    floats = ir.VectorType(F64 if dtype == FLOAT64 else F32, lanes)
+    if dtype != BFLOAT16:
+        return b.fpext(x, floats)
+    bits = b.zext(x, ir.VectorType(I32, lanes))
+    return b.bitcast(b.shl(bits, like(bits, 16)), floats)
+
+
+def write_floats(b: Any, address: Any, x: Any, dtype: int) -> None:
+    """Store a vector in that dtype, rounded to the nearest with ties to even."""
+    stored = ir.VectorType(ELEMENTS[dtype], x.type.count)
+    if dtype != BFLOAT16:
+        return write(b, address, b.fptrunc(x, stored))
+    bits = b.bitcast(x, ir.VectorType(I32, x.type.count))
+    odd = b.and_(b.lshr(bits, like(bits, 16)), like(bits, 1))
+    upper = b.lshr(b.add(b.add(bits, odd), like(bits, 0x7FFF)), like(bits, 16))
+    # Rounding could carry a NaN over into infinity.
+    upper = b.select(b.fcmp_unordered("uno", x, x), like(bits, 0x7FC0), upper)
+    write(b, address, b.trunc(upper, stored))
+
+
+def prefetch(b: Any, address: Any, level: int, offset: int = 0) -> None:
+    """Ask for a line to be brought into that level of the cache. Any address is safe."""
+    line = pointer(b, address, I8, offset)
+    call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))
+
+
+def call(b: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
+
+
+def vector_call(b: Any, name: str, x: Any, *others: Any) -> Any:
+    """LLVM's intrinsic of that name, such as "fabs", on vectors of floats."""
+    suffix = f"v{x.type.count}{x.type.element.intrinsic_name}"
+    return call(b, f"llvm.{name}.{suffix}", x.type, x, *others)
+
+
+def fma(b: Any, x: Any, y: Any, z: Any) -> Any:
+    """`x * y + z`, rounded once on every processor."""
+    return vector_call(b, "fma", x, y, z)
+
+
+def multiply_add(b: Any, x: Any, y: Any, z: Any) -> Any:
+    """`x * y + z`, rounded twice on a processor that has no fused instruction."""
+    return vector_call(b, "fmuladd", x, y, z)
+
+
+def larger(b: Any, x: Any, y: Any) -> Any:
+    """The maximum, or `y` if either is NaN, which is one instruction on x86."""
+    return b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
+def like(vector: Any, value: float) -> Any:
+    """A constant of the same type as `vector`, with `value` in every lane."""
+    return vector.type([value] * vector.type.count)
+
+
+def shuffle(b: Any, x: Any, y: Any, picks: Iterable[int]) -> Any:
+    """The lanes `picks` of `x` followed by `y`."""
+    picks = list(picks)
+    return b.shuffle_vector(x, y, ir.VectorType(I32, len(picks))(picks))
+
+
+def splat(b: Any, x: Any, lanes: int) -> Any:
+    """A scalar in every lane, or a vector as it is."""
+    if isinstance(x.type, ir.VectorType):
+        return x
+    first = b.insert_element(ir.VectorType(x.type, lanes)(ir.Undefined), x, I32(0))
+    return shuffle(b, first, first, [0] * lanes)
+
+
+@contextlib.contextmanager
+def loop(b: Any, first: Any, end: Any, step: int = 1) -> Iterator[Any]:
+    with cgutils.for_range_slice(b, first, end, I64(step)) as (index, _):
+        yield index
+
+
+def cases(b: Any, value: Any, choices: Iterable[int]) -> Iterator[int]:
+    """Emit a `for` loop's body once for each choice, to be run where `value` equals it."""
+    for choice in choices:
+        with b.if_then(b.icmp_signed("==", value, I64(choice))):
+            yield choice

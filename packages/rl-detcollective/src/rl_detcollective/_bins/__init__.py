@@ -1,0 +1,1 @@
+"""Adding floats into integer bins, in which the order of the terms cannot matter."""

@@ -1,0 +1,1 @@
+"""All-reduce, reduce-scatter and all-gather along the fixed tree, over any transport."""

@@ -1,0 +1,67 @@
+"""Tensors of any strides seen as one flat run, so that they can travel piece by piece."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+
+class FlatView:
+    """The elements of some tensors of one dtype, in row-major order, one tensor after another."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = [t.view(-1) if t.dim() != 1 and t.is_contiguous() else t for t in tensors]
+        self._starts = [0, *itertools.accumulate(map(Tensor.numel, tensors))]
+        self.size = self._starts[-1]
+        self.dtype = tensors[0].dtype
+
+    def view(self, start: int, stop: int) -> Tensor | None:
+        """These elements themselves, if they lie side by side in memory."""
+        index = bisect.bisect_right(self._starts, start) - 1
+        tensor = self._tensors[index]
+        first = self._starts[index]
+        end = self._starts[index + 1]
+        if stop > end or not tensor.is_contiguous():
+            return None
+        return tensor if stop - start == end - first else tensor[start - first : stop - first]
+
+    def read(self, start: int, buffer: Tensor) -> Tensor:
+        for box, packed in self._pairs(start, buffer):
+            packed.copy_(box)
+        return buffer
+
+    def write(self, start: int, buffer: Tensor) -> None:
+        for box, packed in self._pairs(start, buffer):
+            box.copy_(packed)
+
+    def _pairs(self, start: int, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        stop = start + buffer.numel()
+        offset = 0
+        index = bisect.bisect_right(self._starts, start) - 1
+        while (first := self._starts[index]) < stop:
+            for box in _boxes(self._tensors[index], max(start - first, 0), stop - first):
+                packed = buffer[offset : offset + box.numel()]
+                yield box, packed if box.dim() == 1 else packed.view(box.shape)
+                offset += box.numel()
+            index += 1
+
+
+def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
+    """The few rectangular views that together hold a range of a tensor's elements, in order."""
+    size = tensor.numel()
+    stop = min(stop, size)
+    if start >= stop:
+        return
+    if stop - start == size:
+        yield tensor
+        return
+    width = size // tensor.shape[0]
+    first_whole, last_whole = -(-start // width), stop // width
+    if start % width:
+        row = start // width
+        yield from _boxes(tensor[row], start - row * width, stop - row * width)
+    if first_whole < last_whole:
+        yield tensor[first_whole:last_whole]
+    if stop % width and last_whole >= first_whole:
+        yield from _boxes(tensor[last_whole], 0, stop % width)

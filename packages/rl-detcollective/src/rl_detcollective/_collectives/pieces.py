@@ -1,0 +1,93 @@
+"""The collectives, piece by piece over any transport.
+
+An element's values from all ranks always meet on one rank and are added there by one function, so
+how a message is cut and carried cannot change a bit.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._transports.base import Staging, Transport
+from .flat import FlatView
+
+# Writes the combination of the ranks' pieces to its second argument, which may be one of them.
+Combine = Callable[[Sequence[Tensor], Tensor], None]
+
+
+class PieceByPiece:
+    """Cuts messages of any size into pieces that fit a transport's buffers."""
+
+    def __init__(self, transport: Transport, device: torch.device) -> None:
+        self.transport = transport
+        self._device = device
+
+    # Only lists and strided tensors are packed, so these two are often never needed.
+    @functools.cached_property
+    def _inputs(self) -> Staging:
+        return Staging.allocate(self.transport.capacity, self._device)
+
+    @functools.cached_property
+    def _outputs(self) -> Staging:
+        return Staging.allocate(self.transport.capacity, self._device)
+
+    def all_reduce(self, source: FlatView, target: FlatView, combine: Combine) -> None:
+        transport = self.transport
+        ranks = transport.world_size
+        # A small message goes whole to every rank, which takes one step. A large one is scattered,
+        # added up in shares and gathered, which sends and adds less.
+        swap = source.size * source.dtype.itemsize <= transport.swap_bytes
+        for start, size in self._cuts(source, 1 if swap else ranks):
+            piece = self._read(source, start, size)
+            # Where the output is one stretch of memory, the sum goes straight into it.
+            direct = target.view(start, start + size)
+            out = self._outputs.view(target.dtype, 0, size) if direct is None else direct
+            if swap:
+                combine(transport.share(piece), out)
+            else:
+                shares = out.tensor_split(ranks)
+                combine(transport.scatter(piece.tensor_split(ranks)), shares[transport.rank])
+                transport.gather(shares)
+            if direct is None:
+                # The gather may still be under way, and the next piece reuses the staging buffer.
+                transport.settle()
+                target.write(start, out)
+
+    def reduce_scatter(
+        self, sources: Sequence[FlatView], target: FlatView, combine: Combine
+    ) -> None:
+        for start, size in self._cuts(target):
+            pieces = [self._read(source, start, size, r) for r, source in enumerate(sources)]
+            direct = target.view(start, start + size)
+            out = self._outputs.view(target.dtype, 0, size) if direct is None else direct
+            combine(self.transport.scatter(pieces), out)
+            if direct is None:
+                target.write(start, out)
+
+    def all_gather(self, source: FlatView, targets: Sequence[FlatView]) -> None:
+        self.transport.settle()  # the ranks must agree before anything is written
+        for start, size in self._cuts(source):
+            direct = [target.view(start, start + size) for target in targets]
+            outs = [
+                self._outputs.view(source.dtype, r * size, size) if view is None else view
+                for r, view in enumerate(direct)
+            ]
+            source.read(start, outs[self.transport.rank])
+            self.transport.gather(outs)
+            self.transport.settle()
+            for target, view, out in zip(targets, direct, outs, strict=True):
+                if view is None:
+                    target.write(start, out)
+
+    def _cuts(self, flat: FlatView, shares: int = 1) -> list[tuple[int, int]]:
+        """The start and size of each piece, when it takes this many ranks' shares of staging."""
+        step = self.transport.capacity // self.transport.world_size // flat.dtype.itemsize * shares
+        return [(start, min(step, flat.size - start)) for start in range(0, flat.size, step)]
+
+    def _read(self, flat: FlatView, start: int, size: int, place: int = 0) -> Tensor:
+        piece = flat.view(start, start + size)
+        if piece is None:
+            piece = flat.read(start, self._inputs.view(flat.dtype, place * size, size))
+        return piece

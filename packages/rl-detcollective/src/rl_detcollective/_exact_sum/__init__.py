@@ -1,0 +1,1 @@
+"""`ExactSum`: the bins, kept from overflowing and merged across ranks."""

@@ -1,0 +1,1 @@
+"""Batch-invariant matrix products: every output has one fixed order of additions."""

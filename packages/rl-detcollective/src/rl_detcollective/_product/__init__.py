@@ -1,1 +1,0 @@
-"""Matrix products in which every output has one fixed order of additions."""

@@ -1,0 +1,1 @@
+"""What the operations share: arguments, their checks, the TP group and the choice of kernels."""

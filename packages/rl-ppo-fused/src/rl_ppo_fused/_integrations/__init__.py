@@ -1,0 +1,1 @@
+"""The head inside other libraries' models."""

@@ -1,0 +1,1 @@
+"""Advantages, importance ratios, KL estimates and the clipped losses, for each token."""
