@@ -114,7 +114,8 @@ def written_members(cls: type) -> dict[str, str]:
 
 def field_lines(model: type[BaseModel]) -> Iterator[str]:
     for name, field in model.model_fields.items():
-        default = "" if field.is_required() else f" = {value_text(field.default)}"
+        value = field.get_default(call_default_factory=True)
+        default = "" if field.is_required() else f" = {value_text(value)}"
         bounds = [f"{k} {getattr(x, k)}" for x in field.metadata for k in BOUNDS if hasattr(x, k)]
         yield f"{name}: {type_text(field.annotation)}{default}" + "".join(f", {b}" for b in bounds)
 
