@@ -43,6 +43,8 @@ class Running(BaseAlgorithm):
     class Settings:
         memory: float = 0.5
         average: str = "token"
+        unset: float | None = None
+        several: tuple[int, ...] = (1, 2)
 
     @classmethod
     def needs(cls, settings):
@@ -202,6 +204,12 @@ def test_a_learner_samples_takes_a_rate_and_keeps_its_step(tiny, tmp_path):
         first.save_checkpoint(tmp_path / "saved")
         second.load_checkpoint(tmp_path / "saved")
         moved += [step(first), step(second)]
+        critic, loaded = Learner(config, critic=True), Learner(config, critic=True)
+        step(critic)
+        critic.save_checkpoint(tmp_path / "critic")
+        loaded.load_checkpoint(tmp_path / "critic")
+        assert (loaded.steps, loaded.forward(make_samples()).any()) == (1, True)
+        assert loaded.forward(make_samples()).equal(critic.forward(make_samples()))
         ((answer,),) = second.sample([Request([5, 6], [0], 4, 1.0, 1.0)])
         scores = first.forward([Sample.unscored([5, 6, *answer.tokens], len(answer.tokens))])
         return moved, answer.version, answer.log_probs == scores.tolist()
@@ -279,13 +287,22 @@ def test_a_users_generator_draws_beside_training(config, tmp_path):
         assert [(row["lag"], row["identical_groups"]) for row in history] == [(0, 0), (1, 0.5)]
 
 
-def test_a_group_that_is_one_rollout_with_unequal_rewards_is_refused(tiny, tmp_path):
-    samples = [Sample([5, 6, 7 + at], 1, float(at), 0, rollout_id=0) for at in range(2)]
+@pytest.mark.parametrize(
+    "others",
+    [
+        [Sample([5, 6, 8], 1, 0.0, 0, rollout_id=0)],
+        [Sample([5, 9, 8], 1, 0.0, 0, rollout_id=0)],
+        [Sample([5, 6, 8], 1, 0.0, 0, rollout_id=0), Sample([5, 6, 9], 1, 0.5, 0, rollout_id=1)],
+    ],
+    ids=["every row", "the whole group", "the same prompt"],
+)
+def test_rival_answers_that_share_a_rollout_id_are_refused(tiny, tmp_path, others):
+    samples = [Sample([5, 6, 7], 1, 1.0, 0, rollout_id=0), *others]
     rollouts = write_rollouts(tmp_path / "rows.jsonl", samples)
     flags = ["step", "--model", tiny("llama"), "--rollouts", rollouts, "--out", tmp_path / "out"]
     status, _, error = command(*flags)
     assert status == 2
-    assert "rows.jsonl:2: all of its group has rollout_id 0" in error
+    assert "rows.jsonl:2: another answer has rollout_id 0" in error
     assert command(*flags, *settings(algorithm__mixed_rewards="keep"))[0] == 0
     assert read_metrics(tmp_path / "out")[0]["grad_norm"] > 0
 

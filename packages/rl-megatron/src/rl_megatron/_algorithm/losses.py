@@ -123,7 +123,8 @@ class PolicyLoss:
 
     def _objective(self, inputs: LossInputs, drift: Tensor) -> ppo.TokenLoss:
         """`drift` is a sample's mean of new minus old log-probabilities."""
-        algorithm, log_probs = self.algorithm, inputs.log_probs
+        algorithm = self.algorithm
+        log_probs = inputs.log_probs
         clip = {"clip_low": algorithm.clip_low, "clip_high": algorithm.clip_high}
         if algorithm.loss == "gspo":
             return ppo.gspo_loss(log_probs, drift, inputs.advantages, **clip)

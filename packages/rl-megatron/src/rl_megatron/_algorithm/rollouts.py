@@ -17,7 +17,7 @@ from rl_megatron._batch.token_batch import TokenBatch, lengths_of
 from rl_megatron._config import Algorithm
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.section import names_code
-from rl_megatron._data.sample import plain
+from rl_megatron._data.sample import Sample, plain
 from rl_megatron._dist.agree import together
 from rl_megatron._dist.notices import warn_once
 from rl_megatron._errors import InputError, shown
@@ -87,12 +87,14 @@ class Rollouts:
 
     def mini_batches(self, algorithm: Algorithm, seed: str) -> list[list[int]]:
         """The samples of each optimizer step, over all epochs. A rollout is never divided."""
-        count, order = algorithm.mini_batches, list(range(len(self._members)))
+        count = algorithm.mini_batches
+        order = list(range(len(self._members)))
         if count > len(order):
             raise InputError(
                 f"algorithm.mini_batches is {count}, but there are only {len(order)} rollouts"
             )
-        generator, batches = random.Random(seed), []
+        generator = random.Random(seed)
+        batches = []
         for _ in range(algorithm.epochs):
             generator.shuffle(order)
             for part in range(count):
@@ -162,20 +164,27 @@ class Rollouts:
             advantages[own] = values
         return advantages
 
-    def check_rewards_survive(self) -> None:
-        """Refuse a group that is one rollout with unequal rewards: their mean is all it has."""
-        sizes = Counter(self.batch[indices[0]].group_index for indices in self._members)
-        for first, *others in self._members:
-            sample = self.batch[first]
-            other = next((at for at in others if self.batch[at].reward != sample.reward), None)
-            if other is not None and sizes[sample.group_index] == 1:
-                raise InputError(
-                    f"{self.batch.name(other)}: all of its group has rollout_id "
-                    f"{shown(sample.rollout_id)}, so the rewards {float(sample.reward):g} and "
-                    f"{float(self.batch[other].reward):g} would be averaged, and their difference "
-                    "lost. Only samples cut from one rollout share a rollout_id: give each answer "
-                    'its own, or set algorithm.mixed_rewards to "keep" or "average"'
-                )
+    def check_rollout_ids(self) -> None:
+        """Refuse rival answers that share a `rollout_id`: a mean would erase what sets them apart.
+
+        They are known by unequal rewards after the same prompt, or in a group of one rollout.
+        """
+        batch = self.batch
+        sizes = Counter(batch[indices[0]].group_index for indices in self._members)
+        for indices in self._members:
+            firsts: dict[bytes, Sample] = {}
+            for index in indices if len(indices) > 1 else ():
+                sample = batch[index]
+                prompt = sample.tokens[: len(sample.tokens) - sample.response_length].tobytes()
+                first = firsts.setdefault(prompt if sizes[sample.group_index] > 1 else b"", sample)
+                if first.reward != sample.reward:
+                    raise InputError(
+                        f"{batch.name(index)}: another answer has rollout_id "
+                        f"{shown(sample.rollout_id)} too, so the rewards {float(first.reward):g} "
+                        f"and {float(sample.reward):g} would be averaged, and their difference "
+                        "lost. Only samples cut from one rollout share a rollout_id: give each "
+                        'answer its own, or set algorithm.mixed_rewards to "keep" or "average"'
+                    )
 
     def _ranked(self, algorithm: Algorithm) -> tuple[list[float], list[int], list[int]]:
         """What competes in a group: each one's reward and first sample, and each sample's."""
@@ -198,10 +207,11 @@ class Rollouts:
 
 def check_for_algorithm(batch: TokenBatch, algorithm: Algorithm) -> None:
     """Refuse samples that this algorithm cannot use, before any work."""
-    rollouts, needs = Rollouts(batch), needs_of(algorithm)
+    rollouts = Rollouts(batch)
+    needs = needs_of(algorithm)
     rollouts.mini_batches(algorithm, "")
     if needs.rewards and algorithm.mixed_rewards == "warn":
-        rollouts.check_rewards_survive()
+        rollouts.check_rollout_ids()
     for column in needs.columns:
         for index, sample in enumerate(batch):
             if column not in (sample.extra or ()):

@@ -141,7 +141,8 @@ class Update:
         `values` are the critic's, for GAE, and the returns are its targets. Without a critic they
         are empty. With `kl_in_reward`, the rewards pay for the KL term first.
         """
-        settings, penalties = self._settings, None
+        settings = self._settings
+        penalties = None
         if settings.has_critic != (values is not None):
             raise InputError('Update.advantages takes values if and only if advantage = "gae"')
         if (
@@ -177,7 +178,8 @@ class Update:
         The arguments are those of `Learner.forward_backward` and `optimizer_step`. What `loss`
         reports beside the loss is logged as a mean over the trained tokens.
         """
-        network, log = network_of(learner), self._log
+        network = network_of(learner)
+        log = self._log
         batch: TokenBatch = accept(mini_batch.samples, network.spec)
         if not batch.trained:  # Adam's momentum and the weight decay would still move the weights
             log.defaults |= _NO_CRITIC_STEP if network.is_critic else _NO_POLICY_STEP
@@ -186,7 +188,8 @@ class Update:
             result = learner.forward_backward(batch, loss, sample_terms=sample_terms)
         with log.timing("optimizer_seconds"):
             norm = learner.optimizer_step(lr=lr)
-        settings, sums = network.config.optimizer, dict(result.sums)
+        settings = network.config.optimizer
+        sums = dict(result.sums)
         if not math.isfinite(norm):
             log.skipped += 1
             lr = 0.0
@@ -215,7 +218,8 @@ class Update:
                 to their advantages.
             after_step: Called after each optimizer step, as to train a critic.
         """
-        batch, settings = self._batch, self._settings
+        batch = self._batch
+        settings = self._settings
         if isinstance(advantages, Tensor):
             if advantages.shape != batch.lengths.loss_mask.shape:
                 raise InputError(

@@ -37,7 +37,8 @@ class TokenBatch(Sequence[Sample]):
 
     def __init__(self, samples: Sequence[Sample], names: Sequence[str] | None = None) -> None:
         samples = list(map(in_arrays, samples))
-        self._samples, self._names = samples, names
+        self._samples = samples
+        self._names = names
         self._starts = [0, *itertools.accumulate(sample.response_length for sample in samples)]
         self.lengths = lengths_of(samples)
         counts = self.lengths.trained_counts.tolist()
@@ -65,7 +66,8 @@ class TokenBatch(Sequence[Sample]):
         if chosen == self.trained:
             return self
         part = copy.copy(self)
-        part.trained, part.plans = chosen, {}
+        part.trained = chosen
+        part.plans = {}
         return part
 
     def with_held(self, indices: Sequence[int]) -> "TokenBatch":

@@ -46,7 +46,8 @@ def train(
     answers to replace the built-in engine.
     """
     # A reward may call os.chdir.
-    config, resume = anchored(config), anchored_path(resume)
+    config = anchored(config)
+    resume = anchored_path(resume)
     makers = {"make_sampler": make_sampler, "make_generator": make_generator}
     _check_settings(config, [name for name, make in makers.items() if make is not None])
 
@@ -83,7 +84,8 @@ def train(
 
 def _check_settings(config: RunConfig, makers: list[str]) -> None:
     """`makers` are the names of the arguments that gave a source of answers."""
-    algorithm, sampling = config.algorithm, config.sampling
+    algorithm = config.algorithm
+    sampling = config.sampling
     needs = needs_of(algorithm)
     answers = sampling.prompts_per_step * (sampling.group_size if needs.samples else 1)
     if algorithm.mini_batches > answers:
@@ -155,7 +157,8 @@ def _train_on_rank(
     config = on_first_rank(functools.partial(_dated, config, resume, overwrite))
     functions = {"reward": reward, "make_sampler": make_sampler, "make_generator": make_generator}
     with crashes_told(), start_run(config, config.out, resume, overwrite, loss, **functions) as run:
-        folder, policy = run.folder, run.trainer.policy
+        folder = run.folder
+        policy = run.trainer.policy
         for note in inputs.notes:
             say(note)
         if not (resume and folder.is_own(resume)):

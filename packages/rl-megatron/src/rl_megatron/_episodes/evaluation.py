@@ -28,7 +28,8 @@ def play_held_out(
     config: RunConfig, worker: RolloutWorker, prompts: Sequence[Prompt], step: int
 ) -> list[Group]:
     """A group for each prompt. Every evaluation of a run has the same seeds."""
-    size, temperature = config.eval_answers, config.eval_temperature
+    size = config.eval_answers
+    temperature = config.eval_temperature
     if temperature is None:
         temperature = config.temperature if size > 1 else 0
     # Counts below zero, so that an environment's seeds are never those of training.

@@ -45,7 +45,8 @@ class SampledEpisodes(Feed):
         self.has_held_out = bool(inputs.held_out)
 
     def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
-        config, worker = self._config, self._worker
+        config = self._config
+        worker = self._worker
 
         def begin(start: int, stop: int) -> Callable[[], list[Group]]:
             return worker.start(

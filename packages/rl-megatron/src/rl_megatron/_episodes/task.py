@@ -100,7 +100,9 @@ def gather_inputs(
 ) -> Inputs:
     """Load the tokenizer, and check these prompts against the policy and the frozen models."""
     spec, *frozen = filter(None, models)
-    data, sampling, needs = config.data, config.sampling, needs_of(config.algorithm)
+    data = config.data
+    sampling = config.sampling
+    needs = needs_of(config.algorithm)
     context = min(model.context_length for model in (spec, *frozen))
     inputs = Inputs(required_tokenizer(config, spec), context, spec.vocab_size, task=task)
     runner = make_runner(config, task, inputs)

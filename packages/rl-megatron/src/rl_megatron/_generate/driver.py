@@ -45,7 +45,8 @@ class GeneratorDriver:
 
     def start(self, version: int, work: Callable[[], Awaitable[T]]) -> Callable[[], T]:
         """Begin `work` with the policy's current weights. Call the result to wait for it."""
-        generator, events = self._generator, self._events
+        generator = self._generator
+        events = self._events
         if self._version is None:
             together(lambda: events.run(generator.open()))
         if generator.needs_weights and self._version != version:

@@ -25,8 +25,11 @@ class RequestRules:
         """The request in plain Python values, with each seed as a signed 64-bit number."""
         if not isinstance(request, Request):
             raise InputError(f"expected a Request, not {type(request).__name__}")
-        spec, limit, top_k = self._spec, request.max_new_tokens, request.top_k
-        prompt, seeds = _integers("prompt", request.prompt), _integers("seeds", request.seeds)
+        spec = self._spec
+        limit = request.max_new_tokens
+        top_k = request.top_k
+        prompt = _integers("prompt", request.prompt)
+        seeds = _integers("seeds", request.seeds)
         stop = (request.stop,) if isinstance(request.stop, str) else tuple(request.stop or ())
         if not prompt or not 0 <= min(prompt) <= max(prompt) < spec.vocab_size:
             raise InputError(f"a prompt needs one or more ids from 0 to {spec.vocab_size - 1}")

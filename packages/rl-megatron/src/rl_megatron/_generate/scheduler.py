@@ -72,7 +72,8 @@ class Scheduler:
 
     def _make_room(self) -> bool:
         """If the cache is full, the youngest go back to wait. The oldest always gets to its end."""
-        before, served = len(self._running), 0
+        before = len(self._running)
+        served = 0
         while served < len(self._running):
             pending = self._running[served]
             if self._pool.grow(pending.table, len(pending.tokens)):
@@ -83,6 +84,7 @@ class Scheduler:
         return served == before
 
     def _admit(self, step: EngineStep, budget: int) -> None:
+        # Answers to one prompt wait a step for the first to store it, and then share its pages.
         under_way = {pending.table.next_key(pending.tokens) for pending in self._running}
         put_off: list[PendingAnswer] = []
         while (
@@ -90,7 +92,8 @@ class Scheduler:
         ):
             pending = self._waiting[0]
             pending.table, partial = self._pool.find(pending.tokens)
-            key, full_pages = pending.table.next_key(pending.tokens), len(pending.table.pages)
+            key = pending.table.next_key(pending.tokens)
+            full_pages = len(pending.table.pages)
             if key in under_way and pending.missing > 1:  # after this step it will find more
                 put_off.append(self._waiting.popleft())
                 continue

@@ -155,7 +155,8 @@ def _probe_tokens(tokenizer: Any, vocab_size: int, context_length: int) -> list[
 def _buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     bucket, size = {}, 0
     for name, tensor in weights:
-        bucket[name], size = tensor, size + tensor.nbytes
+        bucket[name] = tensor
+        size = size + tensor.nbytes
         if size >= _BUCKET_BYTES:
             yield bucket
             bucket, size = {}, 0

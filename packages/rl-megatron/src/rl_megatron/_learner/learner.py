@@ -150,7 +150,8 @@ def _model_files(network: Network) -> Files:
 
 
 def _adapter_files(network: Network) -> Files:
-    name, folder = network.config.model, Path(network.config.model).expanduser()
+    name = network.config.model
+    folder = Path(network.config.model).expanduser()
     base_model = str(folder.absolute()) if folder.is_dir() else name
     return export.adapter_files(network.all_weights, network.spec, network.ranks, base_model)
 

@@ -94,7 +94,8 @@ class TokenLoss:
         total = scores[:0].sum()  # keeps a rank with no tokens in the backward pass
         # A chunk at a time: an element-wise kernel may round by a value's place in its tensor.
         for rows in itertools.starmap(slice, itertools.pairwise(batch.trained_bounds)):
-            own_sums, places = None if sums is None else sums[rows], batch.places[rows]
+            own_sums = None if sums is None else sums[rows]
+            places = batch.places[rows]
             outputs = Outputs(
                 scores[rows], entropy[rows], own_sums, places=places, batch=self._batch
             )
@@ -104,13 +105,15 @@ class TokenLoss:
     def _sample_sums(self, batch: MicroBatch, scores: Tensor, entropy: Tensor) -> Tensor | None:
         if self._sample_terms is None:
             return None
-        outputs, terms = Outputs(scores, entropy, places=batch.places, batch=self._batch), None
+        outputs = Outputs(scores, entropy, places=batch.places, batch=self._batch)
+        terms = None
         try:
             terms = self._sample_terms(outputs)
             if terms.shape[:1] != scores.shape:
                 raise InputError("sample_terms must return a row for each token")
         except Exception as error:
-            self._error, terms = self._error or error, None
+            self._error = self._error or error
+            terms = None
         # The sums are reduced over CP, so its ranks take part all together or not at all.
         if any(from_all(terms is None, self._network.ranks.cp)) or terms is None:
             return None

@@ -27,7 +27,8 @@ class Schedule:
 
     def next_step(self) -> Drawn:
         """Start whatever the present weights must draw, and give the coming update's data."""
-        run, version = self._run, self._run.trainer.step
+        run = self._run
+        version = self._run.trainer.step
         self._step_began = time.perf_counter()
         with self._waiting():
             self._finish()

@@ -102,7 +102,8 @@ class Trainer:
         An optimizer step whose gradient is not finite changes nothing, and counts in `skipped`.
         """
         started = time.perf_counter()
-        config, settings = self.config, self.config.algorithm
+        config = self.config
+        settings = self.config.algorithm
         batch = accept(samples, self._spec)
         together(lambda: self._check(batch))
         if not self._needs.samples:
@@ -110,10 +111,12 @@ class Trainer:
             batch.has_top_p = (
                 False  # over the ids that a sampler kept, there may be nothing to learn
             )
-        rollouts, log = Rollouts(batch), UpdateLog()
+        rollouts = Rollouts(batch)
+        log = UpdateLog()
         # Counted in optimizer steps, so that an update with nothing to train leaves no trace.
         made = (self.critic or self.policy).steps // (settings.epochs * settings.mini_batches)
-        seed, frozen = f"{config.seed}/{made}", self.algorithm.frozen
+        seed = f"{config.seed}/{made}"
+        frozen = self.algorithm.frozen
         update = Update(rollouts, self.step, seed, self.policy, frozen, self._custom_loss, log)
         with memory_explained(config):
             own = numbers_of(self.algorithm.update(update), settings.name)
