@@ -115,6 +115,35 @@ def test_any_other_failure_saves_if_every_rank_has_it(config, tmp_path, failing)
     assert (tmp_path / "out/checkpoints/step-000001").exists() == (0 in failing)
 
 
+FAILS_LATE = """
+import os
+from rl_megatron import BaseAlgorithm
+
+class Late(BaseAlgorithm):
+    def update(self, update):
+        self.state["updates"] = self.state.get("updates", 0) + 1
+        self.policy.forward_backward(update.samples, lambda tokens: -tokens.scores)
+        self.policy.optimizer_step()
+        return {"share": 1 / (self.state["updates"] - float(os.environ.get("FAIL_AT", 0.5)))}
+"""
+
+
+def test_an_algorithm_that_fails_after_its_optimizer_step_is_taken_back(config, tmp_path):
+    def three_starts():
+        flags = ("--algorithm", f"{tmp_path}/late.py:Late", "--dtype", "bfloat16")
+        flags += ("--set", "algorithm.kl_coef=0")
+        failed = train(config, tmp_path / "out", *flags, FAIL_AT=3)
+        return failed, [train(config, tmp_path / name, *flags) for name in ("out", "unbroken")]
+
+    (tmp_path / "late.py").write_text(FAILS_LATE)
+    (status, output), others = warm(three_starts)
+    assert (status, "late.py:10, in update" in output) == (1, True), output
+    assert "Step 2 is saved" in output
+    assert [status for status, _ in others] == [0, 0], others
+    resumed, unbroken = (results(tmp_path / name) for name in ("out", "unbroken"))
+    assert (resumed[0][2:], resumed[1:]) == (unbroken[0][2:], unbroken[1:])
+
+
 def on_a_terminal_that_hangs_up(arguments):
     controller, terminal = pty.openpty()
     for descriptor in (1, 2):

@@ -38,7 +38,7 @@ def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> No
         spec = find_policy(config)
         if checkpoint is not None:
             read_manifest(checkpoint, spec.shapes(), algorithm.has_critic)
-        return gather_inputs(config, (spec, None), task, [[], prompts])
+        return gather_inputs(config, [spec], task, [[], prompts])
 
     with crashes_told():
         inputs = checked(prepare)
@@ -49,14 +49,13 @@ def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> No
 
 
 def _on_rank(config: RunConfig, inputs: Inputs, checkpoint: Path | None, out: Path | None) -> None:
+    from rl_megatron._algorithm.learner import learner_for
     from rl_megatron._dist.agree import on_first_rank, together
     from rl_megatron._dist.ranks import join
     from rl_megatron._episodes.evaluation import by_source, play_held_out
-    from rl_megatron._episodes.player import Player
+    from rl_megatron._episodes.generators import built_in_engine
     from rl_megatron._episodes.sampled import episode_row
-    from rl_megatron._generate.engine import Engine
-    from rl_megatron._generate.sources import InTurn
-    from rl_megatron._learner.learner import learner_for, network_of
+    from rl_megatron._episodes.worker import RolloutWorker
     from rl_megatron._logs.console import say
     from rl_megatron._run.trainer import Trainer, trained_networks
     from rl_megatron._store.checkpoint import restore
@@ -74,16 +73,16 @@ def _on_rank(config: RunConfig, inputs: Inputs, checkpoint: Path | None, out: Pa
             say("inputs that have changed since the checkpoint: " + "; ".join(changes))
     for note in (f"{checkpoint or config.model} on {config.data.eval_prompts}", *inputs.notes):
         say(note)
-    task = together(lambda: load_task(config, None))
-    source = InTurn(Engine(network_of(policy), config.sampling, inputs.tokenizer))
-    with crashes_told(), closing(source):
-        player = Player(config, inputs, task, source)
-        groups = play_held_out(config, player, inputs.held_out, step)
+    task = together(lambda: inputs.task or load_task(config, None))
+    generator = built_in_engine(config, policy, inputs)
+    with crashes_told(), closing(generator):
+        worker = RolloutWorker(config, inputs, task, generator)
+        groups = play_held_out(config, worker, inputs.held_out, step)
     figures = by_source(groups, config.eval_pass_reward)
     say(_table(figures))
 
     def save(folder: Path) -> None:
-        rows = [episode_row(at, one, player.has_turns) for at, g in enumerate(groups) for one in g]
+        rows = [episode_row(at, one, worker.has_turns) for at, g in enumerate(groups) for one in g]
         sources = {name: without_nan(each) for name, each in figures.items()}
         summary = {"step": step, **sources.pop(""), "data_sources": sources}
         with writing(folder):

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rl_envs.support import escaped, load_named
 from rl_megatron._config import RunConfig, TrainerConfig
@@ -106,7 +106,7 @@ def check_out(
     resume: bool | str | Path,
     overwrite: bool,
     config: TrainerConfig,
-    models: Sequence[Any],
+    models: Sequence[ModelSpec],
     files: Sequence[Path | None],
 ) -> None:
     """Check that the run may write to `out`, and can load the checkpoint that it starts from."""
@@ -119,7 +119,7 @@ def check_out(
         other = "" if isinstance(resume, bool) else f" or --resume {resume}"
         cause = getattr(error, "strerror", None) or error
         raise InputError(escaped(f"--out {out}{other}: {cause}")) from None
-    inputs = [*files, *(spec.folder for spec in frozen if spec)]
+    inputs = [*files, *(spec.folder for spec in frozen)]
     # A run that goes on here takes only the config from the model, and writes it back.
     starts_over = checkpoint is None or not folder.is_own(checkpoint)
     if starts_over:

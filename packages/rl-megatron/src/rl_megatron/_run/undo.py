@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 
 import torch
 from torch import Tensor
@@ -33,7 +32,7 @@ class Undo:
     def on_failure(self, *, has_unsaved_work: bool) -> Iterator[None]:
         """Surrounds an update."""
         step = self._trainer.step
-        algorithm_state = deepcopy(self._trainer.algorithm_state)
+        algorithm_state = self._trainer.algorithm_state
         counts = [optimizer.steps for optimizer in self._optimizers]
         if has_copy := self._needs_copy and has_unsaved_work:
             self._copies = self._copies or [

@@ -35,8 +35,6 @@ class Dependencies(BaseModel):
 class Manifest(BaseModel):
     """All of a checkpoint but its tensors, its episodes and its settings."""
 
-    model_config = ConfigDict(ser_json_inf_nan="constants")  # an algorithm may keep an infinity
-
     version: int = CHECKPOINT_VERSION
     step: int
     prompts_drawn: int = 0  # by the steps that `train` has made, over all epochs
