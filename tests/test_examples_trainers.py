@@ -24,7 +24,7 @@ IMPORTS = (
     "torch.distributed.fsdp",
     "trl.trainer.grpo_trainer",
     "megatron.core.models.gpt",
-    "rl_ppo_fused._kernels_numba",
+    "rl_ppo_fused._log_probs.cpu",
 )
 
 
