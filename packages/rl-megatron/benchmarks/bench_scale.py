@@ -6,7 +6,6 @@ samples as lists, and only checks them.
 """
 
 import argparse
-import dataclasses
 import tempfile
 import time
 from pathlib import Path
@@ -30,7 +29,7 @@ from rl_megatron._families.find import find_model
 from rl_testing import run_ranks
 
 RANKS, GROUP, PROMPT, RESPONSE, VOCAB, KEPT = 64, 8, 512, 7680, 150_000, 16
-EXPERTS = {"experts": 64, "top_k": 4, "expert_width": 8, "layers": 4}
+EXPERTS = {"num_local_experts": 64, "num_experts_per_tok": 4, "num_hidden_layers": 4}
 CASES = {
     "lists": "lists",
     "arrays": "arrays",
@@ -73,7 +72,7 @@ def measure(model, tokens, case):
     """CPU microseconds and peak bytes for each token of the whole batch."""
     ranks = join(Layout(dp=2))
     config = TrainerConfig(model=model, layout=Layout(dp=RANKS, max_tokens=16384))
-    spec = dataclasses.replace(find_model(model, "--model", config), **EXPERTS)
+    spec = find_model(model, "--model", config)
 
     def receive(own):
         if case == "lists":
@@ -107,7 +106,7 @@ def main():
     shape |= {"num_hidden_layers": 1, "vocab_size": VOCAB, "max_position_embeddings": 8192}
     options = {"preload": ["rl_megatron._commands.preload"], "timeout": 280}
     with tempfile.TemporaryDirectory() as model:
-        config = transformers.LlamaConfig(**shape)
+        config = transformers.MixtralConfig(**shape | EXPERTS)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
         print(f"{'tokens':>12}  {'held as':<32}{'µs a token':>12}{'peak bytes a token':>20}")
         for case, name in CASES.items():

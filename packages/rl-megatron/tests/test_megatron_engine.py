@@ -175,9 +175,9 @@ def test_with_exact_the_gap_is_0_and_the_answers_are_one_rank_s(exact_configs, o
 
 
 def count_rows(trainer):
-    rows = []
-    embedding = trainer.policy._network.stages[0].embedding
-    embedding.register_forward_hook(lambda _, __, out: rows.append(len(out)))
+    rows, block = [], trainer.policy._network.stages[0].embedding.block
+    embed = block.forward
+    vars(block)["forward"] = lambda ids, ops: rows.append(len(ids)) or embed(ids, ops)
     return rows
 
 

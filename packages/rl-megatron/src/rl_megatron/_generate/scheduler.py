@@ -106,7 +106,3 @@ class Scheduler:
             step.pieces.append((pending, min(pending.missing, budget)))
             budget -= step.pieces[-1][1]
         self._waiting.extendleft(reversed(put_off))
-
-
-Draft = PendingAnswer
-Step = EngineStep

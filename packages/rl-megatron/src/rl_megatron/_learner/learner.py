@@ -181,9 +181,3 @@ def trained_network_of(learner: ShardedModel) -> TrainedNetwork:
     if not isinstance(network, TrainedNetwork):
         raise InputError("this Learner is frozen, so it has no gradients and no optimizer")
     return network
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Learner":
-        raise AttributeError(name)
-    return __import__("rl_megatron").Learner
