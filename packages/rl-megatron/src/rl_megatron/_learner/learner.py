@@ -156,10 +156,6 @@ def _adapter_files(network: Network) -> Files:
     return export.adapter_files(network.all_weights, network.spec, network.ranks, base_model)
 
 
-def learner_for(spec: ModelSpec, config: TrainerConfig, *, frozen: bool = False) -> ShardedModel:
-    return ShardedModel(build_network(spec, config, frozen))
-
-
 def build_network(spec: ModelSpec, config: TrainerConfig, frozen: bool, **role: Any) -> Network:
     ranks = join(config.layout)
     if spec.experts and not ranks.has_whole_experts:

@@ -1,3 +1,0 @@
-from rl_megatron._episodes.worker import RolloutWorker
-
-Player = RolloutWorker
