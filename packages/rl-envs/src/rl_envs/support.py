@@ -5,6 +5,7 @@ from typing import Any
 
 from rl_envs._calls import all_of, outside_any_loop
 from rl_envs._chat.chat import Codec
+from rl_envs._chat.reasoning import REASONING_TAG
 from rl_envs._chat.turns import Passage, passages
 from rl_envs._errors import described, escaped, listed, shown, suggestion
 from rl_envs._files.columns import canonical, check_distinct, lookup
@@ -14,11 +15,14 @@ from rl_envs._files.reading import UserFile, read_file
 from rl_envs._files.rows import Row
 from rl_envs._prompts.file import to_check
 from rl_envs._prompts.messages import as_messages, checked_messages
+from rl_envs._tools.formats import _TAGS as CALL_TAGS
 from rl_envs._tools.toolbox import Toolbox
 from rl_envs._user_code import Loader, load_named
 from rl_envs._watchdog import in_user_code
 
 __all__ = [
+    "CALL_TAGS",
+    "REASONING_TAG",
     "Codec",
     "JsonRows",
     "ParquetRows",
