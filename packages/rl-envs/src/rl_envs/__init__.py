@@ -7,6 +7,8 @@ from rl_envs._prompts.file import read_prompts
 from rl_envs._prompts.prompt import Prompt
 from rl_envs._runner import Runner
 from rl_envs._task import Task
+from rl_envs._tools.replies import Reply, read_reply
+from rl_envs._tools.syntax import ToolCall
 
 __all__ = [
     "Answer",
@@ -15,9 +17,12 @@ __all__ = [
     "Generate",
     "InputError",
     "Prompt",
+    "Reply",
     "Runner",
     "Segment",
     "Task",
+    "ToolCall",
     "read_prompts",
+    "read_reply",
     "summarize",
 ]

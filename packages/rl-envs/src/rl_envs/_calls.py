@@ -19,17 +19,18 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class CallSite:
-    """What a message says before and after a call's fault."""
+    """What a message says before and after a call's fault. Its clock stops while `is_excused()`."""
 
     subject: str
     detail: str = ""
+    is_excused: Callable[[], bool] = bool
 
     def fault(self, what: str, kind: type[CallError] = CallError) -> CallError:
         return kind(f"{self.subject} {what}{self.detail}")
 
 
 class Caller:
-    """Makes every call of a reward, a tool or an environment."""
+    """Makes every call of a reward, a tool, an environment or an agent."""
 
     def __init__(self, timeout: float, concurrency: int, main_thread: Executor | None) -> None:
         self._timeout = timeout
@@ -112,7 +113,9 @@ class Caller:
 
         def count_down(left: float) -> None:
             nonlocal timer
-            if left > 0:
+            if site.is_excused():
+                timer = loop.call_later(tick, count_down, left)
+            elif left > 0:
                 timer = loop.call_later(tick, count_down, left - tick)
             else:
                 limit.reschedule(loop.time())

@@ -1,11 +1,13 @@
 """What a generator returns, and what an episode leaves for the trainer."""
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from rl_envs._errors import InputError, shown
 from rl_envs._prompts.messages import Message
 from rl_envs._prompts.prompt import Prompt
 
@@ -36,7 +38,10 @@ class Answer:
 
 
 class Generate(Protocol):
-    """An async function that continues `tokens` with one `Answer`."""
+    """An async function that continues `tokens` with one `Answer`.
+
+    If it has a parameter `stop`, that gets an agent's stop strings, so that it can end there.
+    """
 
     def __call__(self, tokens: list[int], seed: int, max_new_tokens: int, /) -> Awaitable[Any]: ...
 
@@ -112,13 +117,15 @@ class Episode:
         messages: The whole conversation, for reading. Train on `segments`. An observation that the
             model never saw is cut short.
         response: The text of the model's last turn.
-        segments: One, or one for each turn at which the chat template rewrote history.
+        segments: One, or one for each turn at which the chat template rewrote history. An
+            agent has one for each branch of its calls.
         reward: The weighted sum of `rewards`. `None` leaves the episode out of training.
         rewards: Each reward by name, unweighted. `env` is the sum over the environment's turns.
         ended: Why there was no further turn.
         tool_errors: Calls that were malformed, named no tool, or raised.
         error: With `on_error="skip"`, the fault that left the episode without a reward.
         timed_out: Whether that fault was a time-out, which another run may not repeat.
+        ignored: The parameters that an agent set, and that sampling did not follow.
     """
 
     prompt: Prompt
@@ -132,6 +139,7 @@ class Episode:
     tool_errors: int = 0
     error: str | None = None
     timed_out: bool = False
+    ignored: list[str] = field(default_factory=list)
 
     @property
     def answers(self) -> list[Any]:
@@ -168,3 +176,40 @@ def summarize(episodes: Sequence[Episode]) -> dict[str, float]:
         "errors": errors,
         "timeouts": sum(episode.timed_out for episode in episodes),
     }
+
+
+def seed_of(*path: int) -> int:
+    """A seed that depends on a place in the run, and not on the order in which work is done."""
+    return int.from_bytes(hashlib.sha256(repr(tuple(map(int, path))).encode()).digest()[:7])
+
+
+def env_seeds(place: tuple[int, ...]) -> dict[str, int]:
+    """For an environment or an agent. NumPy and others take seeds of 32 bits at most."""
+    return {"seed": seed_of(*place) % 2**31, "group_seed": seed_of(*place[:-1]) % 2**31}
+
+
+def check_answer(answer: Any, context: int, where: str) -> None:
+    for name in ("log_probs", "kept_ids"):
+        values = getattr(answer, name, None)
+        if values is not None and len(values) != len(answer.tokens):
+            raise InputError(
+                f"{where}: the sampler gave {len(answer.tokens)} tokens, but {len(values)} {name}"
+            )
+    log_probs = getattr(answer, "log_probs", None)
+    if log_probs is not None and not all(map(_is_finite, log_probs)):
+        at = list(map(_is_finite, log_probs)).index(False)
+        raise InputError(
+            f"{where}: the sampler gave its token {at + 1} the log-probability "
+            f"{shown(log_probs[at])}, which is not finite"
+        )
+    routed = getattr(answer, "routed_experts", None)
+    rows = context + len(answer.tokens) - 1
+    if routed is not None and len(routed) != rows:
+        raise InputError(
+            f"{where}: the sampler gave {len(routed)} rows of routed_experts, but the context and "
+            f"the answer need {rows}: one for each token but the last"
+        )
+
+
+def _is_finite(value: Any) -> bool:
+    return value is not None and math.isfinite(value)

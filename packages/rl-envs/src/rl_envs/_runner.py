@@ -1,19 +1,18 @@
 """Play a prompt's episodes side by side, and score them."""
 
-import hashlib
-import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
+from rl_envs._agents.player import AgentPlayer
 from rl_envs._calls import Caller, all_of
 from rl_envs._chat.chat import Chat, Codec
 from rl_envs._chat.conversation import Conversation, Response, is_too_long
 from rl_envs._chat.template import Template
-from rl_envs._episode import Ending, Episode, Generate
-from rl_envs._errors import CallError, InputError, shown
+from rl_envs._episode import Ending, Episode, Generate, check_answer, env_seeds, seed_of
+from rl_envs._errors import CallError, InputError
 from rl_envs._loaded_task import record_fault
 from rl_envs._prompts.file import to_check
 from rl_envs._prompts.messages import Message, as_messages
@@ -42,10 +41,14 @@ class Runner:
     Args:
         seed: With a prompt's count, an episode's index and the turn, it decides each answer's seed.
         max_new_tokens: For each turn.
-        timeout: Seconds for one call of a reward, a tool or an environment.
+        max_calls: The answers that an agent may ask for in one episode, in place of `max_turns`.
+        host: The address on which agents' endpoint listens.
+        timeout: Seconds for one call of a reward, a tool or an environment, and for an agent's
+            whole run less its waits for the model.
         on_error: `stop` raises `InputError` if such a call fails or times out. `skip` leaves that
             episode without a reward. A tool's exception is neither: it goes back to the model.
-        concurrency: The most environments, episodes with tools and async rewards under way at once.
+        concurrency: The most agents, environments, episodes with tools and async rewards under
+            way at once.
         main_thread: If the event loop is on another thread, an executor whose work the main
             thread does. Plain rewards are submitted to it.
     """
@@ -58,6 +61,8 @@ class Runner:
         seed: int = 0,
         max_new_tokens: int = 256,
         max_turns: int = 8,
+        max_calls: int = 256,
+        host: str = "127.0.0.1",
         timeout: float = TIMEOUT,
         on_error: Literal["stop", "skip"] = "stop",
         concurrency: int = CONCURRENCY,
@@ -65,8 +70,10 @@ class Runner:
     ) -> None:
         if on_error not in ("stop", "skip"):
             raise InputError(f"on_error must be 'stop' or 'skip', not {on_error!r}")
-        if not (min(max_new_tokens, max_turns, concurrency) >= 1 and timeout > 0):
-            raise InputError("max_new_tokens, max_turns, timeout and concurrency must be positive")
+        if not (min(max_new_tokens, max_turns, max_calls, concurrency) >= 1 and timeout > 0):
+            raise InputError(
+                "max_new_tokens, max_turns, max_calls, timeout and concurrency must be positive"
+            )
         self._task = loaded(task)
         self._codec = Codec(chat)
         self._seed = seed
@@ -76,6 +83,14 @@ class Runner:
         self._caller = Caller(timeout, concurrency, main_thread)
         tools = self._task.tools
         self._format = None if tools is None else ToolFormat(self._codec, tools.schemas)
+        self._agent = self._task.agent and AgentPlayer(
+            self._task.agent,
+            self._codec,
+            self._caller,
+            host=host,
+            max_new_tokens=max_new_tokens,
+            max_calls=max_calls,
+        )
 
     def check(self, *files: Sequence[Prompt]) -> None:
         """Raise `InputError` for the first prompt that the template refuses, or that cannot fit."""
@@ -84,7 +99,7 @@ class Runner:
                 self._opening(prompt)
 
     def length(self, prompt: Prompt) -> int:
-        """How many tokens the prompt has, fitting or not. 0 if a `reset` may replace it."""
+        """How many tokens the prompt has, fitting or not. 0 for an agent, or a `reset`."""
         return len(self._encoded(prompt).tokens or ())
 
     async def play(
@@ -117,7 +132,7 @@ class Runner:
             options = {**options, "tools": self._task.tools.schemas}
         try:
             template = self._codec.template(options)
-            if hasattr(self._task.env, "reset"):
+            if self._agent or hasattr(self._task.env, "reset"):
                 return _Opening(template, content, None)
             return _Opening(template, content, self._codec.encode(content, template))
         except InputError as error:
@@ -137,9 +152,8 @@ class Runner:
     def _session(self, episode: Episode, place: tuple[int, ...]) -> Session:
         task = self._task
         if task.env is not None and task.make_env is not None:
-            # NumPy and others take seeds of 32 bits at most.
-            seeds = _seed_of(*place) % 2**31, _seed_of(*place[:-1]) % 2**31
-            make = task.make_env.bound(episode.prompt, task.env_keywords(episode.prompt, *seeds))
+            keywords = task.env_keywords(episode.prompt, **env_seeds(place))
+            make = task.make_env.bound(episode.prompt, keywords)
             return EnvSession(episode, make, is_async_env(task.env), self._caller)
         if task.tools is not None and self._format is not None:
             return ToolSession(episode, task.tools, self._format, self._caller)
@@ -151,6 +165,8 @@ class Runner:
         """Fill in the episode, and give its last response unless there is none to score."""
         session = self._session(episode, place)
         try:
+            if self._agent:
+                return await self._agent.play(episode, generate, place)
             async with nullcontext() if type(session) is Session else self._caller.slots, session:
                 conversation = self._begin(episode, opening, await session.open())
                 if conversation is None:
@@ -196,10 +212,10 @@ class Runner:
         turn = 0
         while True:
             limit = min(self._max_new_tokens, conversation.room)
-            answer = await generate(conversation.context.copy(), _seed_of(*place, turn), limit)
+            answer = await generate(conversation.context.copy(), seed_of(*place, turn), limit)
             turn += 1
             where = f"{episode.prompt.source}: turn {turn}"
-            _check_answer(answer, len(conversation.context), where)
+            check_answer(answer, len(conversation.context), where)
             response = conversation.add_answer(answer)
             episode.response = response.text
             episode.messages.append({"role": "assistant", "content": response.text})
@@ -230,35 +246,3 @@ def _cut_short(unseen: Sequence[Message]) -> list[Message]:
         return text if len(text) <= most else text[: most // 2] + gap + text[-most // 2 :]
 
     return [{**message, "content": cut(message["content"])} for message in kept]
-
-
-def _seed_of(*path: int) -> int:
-    """A seed that depends on a place in the run, and not on the order in which work is done."""
-    return int.from_bytes(hashlib.sha256(repr(tuple(map(int, path))).encode()).digest()[:7])
-
-
-def _check_answer(answer: Any, context: int, where: str) -> None:
-    for name in ("log_probs", "kept_ids"):
-        values = getattr(answer, name, None)
-        if values is not None and len(values) != len(answer.tokens):
-            raise InputError(
-                f"{where}: the sampler gave {len(answer.tokens)} tokens, but {len(values)} {name}"
-            )
-    log_probs = getattr(answer, "log_probs", None)
-    if log_probs is not None and not all(map(_is_finite, log_probs)):
-        at = list(map(_is_finite, log_probs)).index(False)
-        raise InputError(
-            f"{where}: the sampler gave its token {at + 1} the log-probability "
-            f"{shown(log_probs[at])}, which is not finite"
-        )
-    routed = getattr(answer, "routed_experts", None)
-    rows = context + len(answer.tokens) - 1
-    if routed is not None and len(routed) != rows:
-        raise InputError(
-            f"{where}: the sampler gave {len(routed)} rows of routed_experts, but the context and "
-            f"the answer need {rows}: one for each token but the last"
-        )
-
-
-def _is_finite(value: Any) -> bool:
-    return value is not None and math.isfinite(value)

@@ -2,19 +2,18 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from rl_envs._calls import Caller, outside_any_loop
-from rl_envs._chat.conversation import Response
-from rl_envs._chat.reasoning import final_part
+from rl_envs._chat.conversation import text_response
 from rl_envs._episode import Episode
 from rl_envs._loaded_task import LoadedTask, Spec
 from rl_envs._prompts.file import to_check
 from rl_envs._prompts.messages import as_messages
 from rl_envs._prompts.prompt import Prompt
 from rl_envs._rewards.base import Attempt
+from rl_envs._tools.toolbox import Tools
 from rl_envs._user_code import Loader
 
 TIMEOUT = 600.0
@@ -22,17 +21,20 @@ CONCURRENCY = 1024
 
 
 class Task:
-    """Rewards, and optionally an environment or tools. It needs no tokenizer.
+    """Rewards, and optionally an environment, tools or an agent. It needs no tokenizer.
 
     Code is given as an object, as `file.py:name` under `base`, or as `package.module:name`.
 
     Args:
         reward: `exact`, `regex`, `math`, a function, or a list of these. With no `env`, the
-            default is `exact`.
+            default is `exact`, which for an agent scores only a text that it returns.
         reward_weights: One for each reward; 1 by default.
         pattern: For `regex`.
         env: A class with a `step`, of which each episode gets an object.
-        tools: A Python file whose public functions the model may call, or a list of functions.
+        tools: A Python file whose public functions the model may call, a list of functions, or
+            the command of an MCP server, as a list of words.
+        agent: A function that calls the model through a client, and returns a reward or a text.
+        agent_command: A program that does so, as a list of words.
     """
 
     def __init__(
@@ -42,10 +44,14 @@ class Task:
         reward_weights: Sequence[float] | None = None,
         pattern: str | None = None,
         env: Spec | None = None,
-        tools: str | Sequence[Callable[..., Any]] | None = None,
+        tools: Tools | None = None,
+        agent: Spec | None = None,
+        agent_command: Sequence[str] | None = None,
         base: str | os.PathLike[str] = ".",
     ) -> None:
-        self._loaded = LoadedTask(reward, reward_weights, pattern, env, tools, Loader(Path(base)))
+        self._loaded = LoadedTask(
+            reward, reward_weights, pattern, env, tools, agent, agent_command, Loader(Path(base))
+        )
 
     def check(self, *files: Sequence[Prompt]) -> None:
         """Raise `InputError` for the first prompt that lacks what a reward or the env needs."""
@@ -62,8 +68,7 @@ class Task:
         attempts = []
         for text in responses:
             messages = [*as_messages(prompt.content), {"role": "assistant", "content": text}]
-            final = final_part(text)
-            attempts.append(Attempt(Response(text, final, final), messages, 1))
+            attempts.append(Attempt(text_response(text), messages, 1))
         caller = Caller(TIMEOUT, CONCURRENCY, None)
         with outside_any_loop():
             asyncio.run(

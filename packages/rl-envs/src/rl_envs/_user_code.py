@@ -5,14 +5,16 @@ import functools
 import hashlib
 import importlib.util
 import inspect
+import os
 import re
+import shutil
 import sys
 import types
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rl_envs._errors import InputError, described, listed, suggestion
+from rl_envs._errors import InputError, described, listed, shown, suggestion
 from rl_envs._files.columns import canonical
 from rl_envs._prompts.prompt import Prompt
 
@@ -48,6 +50,22 @@ class Loader:
                 f"the file has {listed(found)}"
             )
         return found[name]
+
+    def command(self, words: Any, setting: str) -> list[str]:
+        """The command, with the whole path of each word that names a file under `base`."""
+        is_list = isinstance(words, list | tuple) and words
+        if not is_list or not all(isinstance(word, str) and "\0" not in word for word in words):
+            raise InputError(
+                f"{setting} must be a list of words, such as ['node', 'main.js'], since no shell "
+                f"reads it; it is {shown(words)}"
+            )
+        paths = [os.path.abspath(self._base / word) for word in words]
+        command = [p if os.path.isfile(p) else word for word, p in zip(words, paths, strict=True)]
+        if "/" not in words[0] and shutil.which(words[0]):
+            command[0] = words[0]
+        if shutil.which(command[0]) is None:
+            raise InputError(f"{setting}: {shown(words[0])} is not a program that can be run")
+        return command
 
     def module(self, spec: str, role: str) -> types.ModuleType:
         path = self._base / Path(spec).expanduser()

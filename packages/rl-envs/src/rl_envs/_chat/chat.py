@@ -65,6 +65,11 @@ class Chat:
         return Codec(self)
 
 
+def codec_of(chat: Chat) -> "Codec":
+    """The chat's own, whose templates are kept. An attribute would be public."""
+    return chat._codec
+
+
 class Codec:
     """Encodes prompts and decodes answers, as a `Chat` describes."""
 
@@ -156,6 +161,11 @@ class Codec:
                 "formatted twice; give plain text, or a whole formatted prompt and nothing else"
             )
         return {**message, "content": text}
+
+    def visible(self, text: str) -> str:
+        """A part of a response, as rewards would see it."""
+        skips = self._chat.skip_special_tokens
+        return self.vocabulary.special_spelling.sub("", text) if skips else text
 
     def decode(self, tokens: Sequence[int]) -> tuple[str, str]:
         """The text with its special tokens, and as rewards see it."""

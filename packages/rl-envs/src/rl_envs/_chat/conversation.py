@@ -40,6 +40,25 @@ class Response:
     starts_inside: bool = False
 
 
+def decode_answer(codec: Codec, answer: Any, starts_inside: bool) -> tuple[Response, str]:
+    """The answer as text, and the special token that it ended with, if any."""
+    vocabulary = codec.vocabulary
+    tokens = answer.tokens.tolist() if hasattr(answer.tokens, "tolist") else list(answer.tokens)
+    last = tokens[-1] if tokens else -1
+    has_ended = getattr(answer, "stop_reason", None) == "end" or last == vocabulary.end
+    ending = vocabulary.special.get(last, "") if has_ended else ""
+    whole, text = codec.decode(tokens[:-1] if ending else tokens)
+    final = final_part(whole, starts_inside=starts_inside)
+    plain_final = vocabulary.special_spelling.sub(" ", final)
+    return Response(text, final, plain_final, tokens, whole, starts_inside), ending
+
+
+def text_response(text: str) -> Response:
+    """A response that did not come as ids."""
+    final = final_part(text)
+    return Response(text, final, final, whole=text)
+
+
 def is_too_long(codec: Codec, messages: Sequence[Message]) -> bool:
     characters = sum(len(message["content"]) for message in messages)
     return characters > _CHARACTERS_PER_TOKEN * codec.max_length
@@ -74,24 +93,15 @@ class Conversation:
         return self._codec.max_length - len(self.context)
 
     def add_answer(self, answer: Any) -> Response:
-        tokens = answer.tokens.tolist() if hasattr(answer.tokens, "tolist") else list(answer.tokens)
         before = self._vocabulary.decode(self.context[-_TAG_TOKENS:], skip_special=False)
+        response, self._ending = decode_answer(self._codec, answer, opens_reasoning(before))
         if not self.segments or self.segments[-1].tokens is not self.context:
             self.segments.append(Segment(self.context, []))
         self.segments[-1].answers.append((len(self.context), answer))
-        self.context += tokens
-
-        last = tokens[-1] if tokens else -1
-        says_end = getattr(answer, "stop_reason", None) == "end"
-        has_ended = says_end or last == self._vocabulary.end
-        self._ending = self._vocabulary.special.get(last, "") if has_ended else ""
-        body = tokens[:-1] if self._ending else tokens
-        whole, text = self._codec.decode(body)
-        self._response = self._vocabulary.as_sampled(whole, body)
-        starts_inside = opens_reasoning(before)
-        final = final_part(whole, starts_inside=starts_inside)
-        plain_final = self._vocabulary.special_spelling.sub(" ", final)
-        return Response(text, final, plain_final, tokens, whole, starts_inside)
+        self.context += response.tokens
+        body = response.tokens[:-1] if self._ending else response.tokens
+        self._response = self._vocabulary.as_sampled(response.whole, body)
+        return response
 
     def add_observation(self, observation: str | list[Message]) -> Ending | None:
         """Make the context of the next turn, or say why there is no room for one."""

@@ -5,10 +5,11 @@ So an argument may hold any tag, those of reasoning too.
 """
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl_envs._chat.chat import Codec
-from rl_envs._chat.conversation import Response
+from rl_envs._chat.conversation import Response, text_response
 from rl_envs._chat.reasoning import REASONING_TAG
 from rl_envs._errors import InputError
 from rl_envs._tools.syntax import Found, Malformed, ToolCall, from_json, read_calls
@@ -32,13 +33,15 @@ _UNTAGGED = re.compile(
 class ToolFormat:
     """Reads the calls of one model. Its chat template tells which tags it knows."""
 
-    def __init__(self, codec: Codec, schemas: list[dict[str, Any]]) -> None:
+    def __init__(self, codec: Codec, schemas: Sequence[Mapping[str, Any]]) -> None:
         if (template := codec.template({"tools": schemas})) is None:
             raise codec.needs_template("tools")
         self._tokenizer = codec.tokenizer
         self._schemas = schemas
         functions = (schema["function"] for schema in schemas)
-        self._parameters = {one["name"]: one["parameters"]["properties"] for one in functions}
+        self._parameters = {
+            one["name"]: one.get("parameters", {}).get("properties") or {} for one in functions
+        }
 
         source = template.source if template.lists_tools else "<tool_call>"
         is_llama = "ipython" in source and "header_" in source
@@ -59,18 +62,34 @@ class ToolFormat:
     def parse(self, response: Response) -> Found:
         if not self._is_known:
             return self._by_tokenizer(response)
-        text, is_reasoning = response.whole, response.starts_inside
+        return self._scan(response.whole, response.starts_inside)[0]
+
+    def split(self, text: str) -> tuple[str, Found]:
+        """The text before the first call, and the calls."""
+        if not self._is_known:
+            found = self._by_tokenizer(text_response(text))
+            if not any(isinstance(call, ToolCall) for call in found):
+                return text, found
+            return self._parsed_by_tokenizer(text_response(text)).get("content") or "", found
+        found, start = self._scan(text, False)
+        return text[:start] if found else text, found
+
+    def _scan(self, text: str, is_reasoning: bool) -> tuple[Found, int]:
+        """The calls, and where the first of them starts."""
+        start = 0
         found, at = ([], 0) if is_reasoning else self._untagged(text, 0)
         while tag := self._next_tag.search(text, at):
             if tag["call"] is None:  # All that came before a tag of reasoning was reasoning.
                 is_reasoning = bool(tag["open"])
+                start = tag.end()
                 found, at = ([], tag.end()) if is_reasoning else self._untagged(text, tag.end())
             elif is_reasoning:
                 at = tag.start() + 1
             else:
+                start = start if found else tag.start()
                 calls, at = self._tagged(text, tag)
                 found += calls
-        return found
+        return found, start
 
     def _tagged(self, text: str, tag: re.Match[str]) -> tuple[Found, int]:
         """The calls that a tag opens, and where to go on reading."""
@@ -114,7 +133,10 @@ class ToolFormat:
 
     def _by_tokenizer(self, response: Response) -> Found:
         try:
-            message = self._tokenizer.parse_response(response.final, prefix="", tools=self._schemas)
+            message = self._parsed_by_tokenizer(response)
         except Exception as error:  # Its parsers raise several types on a malformed call.
             return [str(error)]
         return [from_json(call) for call in message.get("tool_calls") or ()]
+
+    def _parsed_by_tokenizer(self, response: Response) -> Any:
+        return self._tokenizer.parse_response(response.final, prefix="", tools=self._schemas)

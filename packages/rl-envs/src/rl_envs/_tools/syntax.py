@@ -48,6 +48,8 @@ _XML = [
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call that a model wrote. `id` is empty unless its format has one."""
+
     name: str
     arguments: dict[str, Any]
     id: str = ""
@@ -71,7 +73,7 @@ def read_calls(text: str, at: int, parameters: Mapping[str, Any]) -> tuple[Found
         if start := opening.match(text, at):
             texts, at = _xml_arguments(text, start.end(), argument, closing)
             schemas = parameters.get(start[1], {})
-            arguments = {key: _typed(value, schemas.get(key, {})) for key, value in texts.items()}
+            arguments = {key: _typed(value, schemas.get(key)) for key, value in texts.items()}
             return [ToolCall(start[1], arguments)], at
     found: Found = []
     # A model that knows this tag has been asked for JSON, so that is what an error should ask for.
@@ -131,8 +133,9 @@ def _xml_arguments(
     return texts, end.end()
 
 
-def _typed(text: str, schema: Mapping[str, Any]) -> Any:
+def _typed(text: str, schema: Any) -> Any:
     """The value that XML's bare text stands for, given the parameter's JSON schema."""
+    schema = schema if isinstance(schema, Mapping) else {}  # `true` is a schema too.
     types = {"null"} if schema.get("nullable") else set()
     for option in schema.get("anyOf", [schema]):
         kinds = option.get("type", ["string", *_JSON_TYPES.values()])

@@ -9,26 +9,38 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Se
 from typing import Any
 
 from rl_envs._errors import InputError, listed, shown, suggestion
+from rl_envs._tools.mcp_server import McpServer
 from rl_envs._user_code import Loader, defined_in, is_module
 
-Reply = tuple[str, bool]
+ToolResult = tuple[str, bool]
 """What the model is told, and whether that is an error."""
+
+Tools = str | Sequence[Callable[..., Any]] | Sequence[str]
+"""A Python file, functions, or the command of an MCP server."""
 
 
 class Toolbox:
     """The functions that the model may call, and their schemas for its chat template."""
 
-    def __init__(self, tools: str | Sequence[Callable[..., Any]], loader: Loader) -> None:
+    def __init__(self, tools: Tools, loader: Loader) -> None:
+        self.schemas: list[dict[str, Any]] = []
+        self._functions: dict[str, Any] = {}
+        self._default_to_none: dict[str, set[str]] = {}
+        self._server = None
+        if not isinstance(tools, str) and any(isinstance(word, str) for word in tools):
+            self._server = McpServer(loader.command(tools, "tools"))
+            self.schemas = self._server.schemas
+            self._functions = {one["function"]["name"]: self._server.call for one in self.schemas}
+        else:
+            self._add(_functions(tools, loader))
+
+    def _add(self, functions: Mapping[str, Any]) -> None:
         from pydantic import ConfigDict, validate_call
 
-        functions = _functions(tools, loader)
         # Models write "3" for 3. Unchecked, a tool that adds would join the two as text.
         checked = validate_call(
             config=ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
         )
-        self.schemas = []
-        self._functions = {}
-        self._default_to_none = {}
         for name, function in functions.items():
             try:
                 self.schemas.append(_schema(name, function))
@@ -40,22 +52,24 @@ class Toolbox:
 
     def bound(
         self, name: str, arguments: Mapping[str, Any]
-    ) -> Callable[[], Reply | Awaitable[Reply]]:
+    ) -> Callable[[], ToolResult | Awaitable[ToolResult]]:
         """The call, which turns any fault of the model's or the tool's into a reply."""
         if (function := self._functions.get(name)) is None:
             known = f"{suggestion(name, self._functions)}; the tools are {listed(self._functions)}"
             return lambda: (f"Error: there is no tool {name!r}{known}", True)
+        if self._server is not None:
+            return functools.partial(function, name, arguments)
         # With `n: int = None`, a null means the default, although the hint does not allow one.
         unset = self._default_to_none[name]
         arguments = {k: v for k, v in arguments.items() if v is not None or k not in unset}
 
-        async def awaited(result: Awaitable[Any] | None = None) -> Reply:
+        async def awaited(result: Awaitable[Any] | None = None) -> ToolResult:
             try:
                 return _reply(await (result or function(**arguments)))
             except (Exception, SystemExit) as error:
                 return _complaint(error)
 
-        def plain() -> Reply | Awaitable[Reply]:
+        def plain() -> ToolResult | Awaitable[ToolResult]:
             try:
                 result = function(**arguments)
                 return awaited(result) if inspect.isawaitable(result) else _reply(result)
@@ -65,14 +79,17 @@ class Toolbox:
         return awaited if inspect.iscoroutinefunction(function) else plain
 
 
-def _functions(tools: str | Sequence[Callable[..., Any]], loader: Loader) -> dict[str, Any]:
+def _functions(tools: Tools, loader: Loader) -> dict[str, Any]:
     functions: dict[str, Any]
     if not isinstance(tools, str):
         functions = {getattr(tool, "__name__", type(tool).__name__): tool for tool in tools}
         if len(functions) < len(tools):
             raise InputError("two of the tools have the same name")
     elif not is_module(tools):
-        raise InputError(f"tools must name a Python file, such as 'tools.py', not {shown(tools)}")
+        raise InputError(
+            f"tools must name a Python file, such as 'tools.py', or be an MCP server's command as "
+            f"a list of words, not {shown(tools)}"
+        )
     else:
         module = loader.module(tools, "tools")
         if hasattr(module, "__all__"):
@@ -118,7 +135,7 @@ def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
     return schema
 
 
-def _reply(result: Any) -> Reply:
+def _reply(result: Any) -> ToolResult:
     return result if isinstance(result, str) else _as_json(result), False
 
 
@@ -141,7 +158,7 @@ def _repeatable(value: Any) -> Any:
     return re.sub(r" at 0x[0-9a-f]+(?=>)", "", str(value))
 
 
-def _complaint(error: BaseException) -> Reply:
+def _complaint(error: BaseException) -> ToolResult:
     from pydantic import ValidationError
 
     if isinstance(error, ValidationError):

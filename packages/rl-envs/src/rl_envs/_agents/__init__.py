@@ -1,0 +1,1 @@
+"""Programs that call an OpenAI or Anthropic client, and the endpoint that answers them."""

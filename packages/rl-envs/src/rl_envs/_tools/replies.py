@@ -1,0 +1,107 @@
+"""Split a response into its reasoning, its text and its tool calls."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rl_envs._chat.adapting import function_of
+from rl_envs._chat.chat import Chat, Codec, codec_of
+from rl_envs._chat.conversation import decode_answer
+from rl_envs._chat.reasoning import REASONING_TAG, opens_reasoning
+from rl_envs._chat.template import Template
+from rl_envs._episode import Answer
+from rl_envs._tools.formats import ToolFormat
+from rl_envs._tools.syntax import ToolCall
+from rl_envs._tools.toolbox import Toolbox
+from rl_envs._user_code import Loader
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A response in its parts.
+
+    Attributes:
+        text: What is left without the reasoning and the calls.
+        malformed: What is wrong with each call that could not be read. If no call could be, they
+            all stay in `text`.
+    """
+
+    text: str
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    malformed: list[str] = field(default_factory=list)
+
+
+def read_reply(
+    chat: Chat,
+    response: str | Sequence[int],
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] = (),
+) -> Reply:
+    """Read a response, as text or as sampled ids, in the format of the chat's model.
+
+    `tools` are functions or JSON schemas. Without any, no call is looked for.
+
+        for call in read_reply(chat, response, [add]).tool_calls:
+            print(call.name, call.arguments)
+    """
+    codec = codec_of(chat)
+    schemas = [
+        Toolbox([tool], Loader(Path())).schemas[0]
+        if callable(tool)
+        else {"type": "function", "function": function_of(tool)}
+        for tool in tools
+    ]
+    if (template := codec.template({"tools": schemas or None})) is None:
+        raise codec.needs_template("replies")
+    if not isinstance(response, str):
+        response = decode_answer(codec, Answer(response), False)[0].whole
+    return reader_for(codec, template, True).read(response, opens_reasoning(template.shortest))
+
+
+class ReplyReader:
+    """Reads the responses to one template, with its tools."""
+
+    def __init__(self, codec: Codec, template: Template, reads_calls: bool) -> None:
+        self._codec = codec
+        has_tools = reads_calls and template.tools
+        self._format = ToolFormat(codec, list(template.tools)) if has_tools else None
+        # To a model whose template lacks them, such tags are text that an agent has asked for.
+        self._tags = {tag[0].replace("/", "") for tag in REASONING_TAG.finditer(template.source)}
+
+    def read(self, whole: str, starts_inside: bool) -> Reply:
+        reasoning, rest = self._split_reasoning(whole, starts_inside)
+        text, found = self._format.split(rest) if self._format else (rest, [])
+        calls = [call for call in found if isinstance(call, ToolCall)]
+        malformed = [fault for fault in found if isinstance(fault, str)]
+        visible = self._codec.visible
+        text = visible(text).strip() if calls else visible(rest)
+        return Reply(text, visible(reasoning), calls, malformed)
+
+    def with_ids(self, reply: Reply, seed: int) -> Reply:
+        """With an id for each call that is the same in every run."""
+        calls = []
+        for index, call in enumerate(reply.tool_calls):
+            digits = hashlib.sha256(f"{seed}/{index}".encode()).hexdigest()
+            id_ = f"call_{digits[:24]}"
+            if self._format and self._format.needs_ids:  # Mistral's have nine letters and digits.
+                id_ = call.id if len(call.id) == 9 and call.id.isalnum() else digits[:9]
+            calls.append(replace(call, id=id_))
+        return replace(reply, tool_calls=calls)
+
+    def _split_reasoning(self, whole: str, starts_inside: bool) -> tuple[str, str]:
+        tags = [
+            tag for tag in REASONING_TAG.finditer(whole) if tag[0].replace("/", "") in self._tags
+        ]
+        opens = bool(tags) and tags[0]["open"] and not whole[: tags[0].start()].strip()
+        if not (opens or starts_inside):
+            return "", whole
+        start = tags[0].end() if opens else 0
+        if (close := next((tag for tag in tags if not tag["open"]), None)) is None:
+            return whole[start:].strip(), ""
+        return whole[start : close.start()].strip(), whole[close.end() :].lstrip()
+
+
+reader_for = functools.lru_cache(maxsize=256)(ReplyReader)
