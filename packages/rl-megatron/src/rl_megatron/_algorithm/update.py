@@ -199,8 +199,10 @@ class Update:
         if network.is_critic:
             log.report({"value_loss": sums.pop("loss"), "critic_grad_norm": norm, "critic_lr": lr})
         else:
-            log.report({"loss": sums.pop("loss"), "grad_norm": norm, "lr": lr} | result.plan)
+            log.report({"loss": sums.pop("loss"), "grad_norm": norm, "lr": lr})
         log.report({name: total / batch.trained_tokens for name, total in sums.items()})
+        if not network.is_critic:
+            log.report(result.plan)
         return result.scores
 
     def train_policy(

@@ -126,6 +126,8 @@ class Trainer:
         self._advantages = None if log.advantages is None else _totals(batch, log.advantages)
         metrics = {"step": self.step, **log.metrics()}
         metrics |= (rollouts.metrics() if self._needs.rewards else {}) | own | {"step": self.step}
+        if "sampler_gap" in metrics:  # `verify` hashes the metrics in order, and has it here
+            metrics["sampler_gap"] = metrics.pop("sampler_gap")
         metrics["response_length"] = _sampled_tokens(batch) / len(rollouts.rewards)
         metrics["trained_tokens"] = batch.trained_tokens
         if config.exact:
