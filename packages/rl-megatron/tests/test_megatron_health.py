@@ -6,6 +6,7 @@ import pytest
 
 from rl_megatron import Data, RunConfig
 from rl_megatron._logs.console import Console
+from rl_megatron._logs.health import Health
 
 SOUND = {
     "reward": 0.5,
@@ -86,8 +87,52 @@ def test_a_sound_run_gets_no_warning(capsys, change):
 
 
 def test_a_part_of_the_reward_does_not_pass_for_a_solved_task(capsys):
-    steps = {}, *[{"reward": 1, "entropy": 0.01}] * 3
-    assert warnings(printed(capsys, console(), *steps, episodes=[episode("a", 2)]))
+    steps = {"best_reward": 2}, *[{"reward": 1, "entropy": 0.01}] * 3
+    assert warnings(printed(capsys, console(), *steps))
+
+
+def test_a_first_entropy_that_is_not_finite_does_not_hide_a_collapse(capsys):
+    steps = {"entropy": float("nan")}, {}, *[{"entropy": 0.01}] * 3
+    assert "from 1.000 to 0.010" in warnings(printed(capsys, console(), *steps))[0]
+
+
+def test_a_gap_that_stays_is_told_as_lasting(capsys):
+    closing = warnings(printed(capsys, console(), {}, *[{"sampler_gap": 0.5}] * 5))[-1]
+    assert closing.startswith("warning, from step 2 to the end: sampler_gap")
+
+
+def test_a_sign_that_comes_and_goes_has_its_steps_counted(capsys):
+    steps = [{"sampler_gap": gap} for gap in (0, 0.5, 0, 0, 0.5, 0)]
+    closing = warnings(printed(capsys, console(), *steps))[-1]
+    assert closing.startswith("warning, from step 2 to step 5, in 2 of those steps: ")
+
+
+def test_a_source_that_fails_alone_is_named():
+    health = Health({"data.sources.b.tools": "t.py", "data.sources.a.max_new_tokens": 7})
+    row = SOUND | {"step": 1, "tool_calls": 1, "tool_errors": 0.5}
+    for name, truncated in (("a", 1), ("a/part", 1), ("b", 0)):
+        own = {"truncated": truncated, "tool_calls": 0, "tool_errors": 0}
+        row |= {f"source/{name}/{metric}": value for metric, value in own.items()}
+    assert health.observe(row) == health.observe(row | {"step": 2}) == []  # it may be chance
+    cut_off, no_call = health.observe(row | {"step": 3})
+    assert cut_off.startswith("in the source 'a', 100% of answers are cut off at data.sources.a.")
+    assert no_call.startswith("in the source 'b', no tool call has worked")
+
+
+def test_sources_have_their_rewards_and_their_names_on_the_console(capsys):
+    change = {"source/maths/reward": 0.25, "source/ga\x1bmes/reward": 1}
+    lines = printed(capsys, console(), change, episodes=[episode("a", 1, source="maths")])
+    assert lines[1:] == [
+        r"step 1: reward by source: ga\x1bmes 1.000, maths 0.250",
+        "    [maths] 'question 0' -> 'a' (reward 1)",
+    ]
+
+
+def test_a_prompts_worked_example_is_not_shown_as_the_models_answer(capsys):
+    texts = ("user", "1+1?"), ("assistant", "2"), ("user", "2+2?"), ("assistant", "5")
+    messages = [{"role": role, "content": text} for role, text in texts]
+    row = episode("5", 0, turns=1, messages=messages) | {"prompt": messages[:3]}
+    assert printed(capsys, console(), {}, episodes=[row])[1] == "    '2+2?' -> '5' (reward 0)"
 
 
 def test_any_gap_is_a_jump_in_an_exact_run(capsys):
@@ -99,6 +144,7 @@ def test_any_gap_is_a_jump_in_an_exact_run(capsys):
     [
         ({"reward": 0}, "too hard"),
         ({"reward": 1}, "too easy"),
+        ({"reward": 0.5, "best_reward": 1}, "some prompts are always solved"),
         ({"reward": 0, "identical_groups": 1}, "stopped exploring"),
     ],
 )
@@ -117,6 +163,7 @@ def test_the_best_and_the_worst_episode_are_shown_as_text(capsys):
 
 def test_the_summary_covers_the_steps_before_a_resume(capsys, tmp_path):
     rows = [SOUND | {"step": 1, "truncated": 1}, SOUND | {"step": 2, "truncated": 0}]
+    rows.insert(0, {"note": "a line of the user's"})
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     held_out = [episode("first", 0, step=0), episode("later", 0, step=2)]
     (tmp_path / "eval_samples.jsonl").write_text("".join(json.dumps(r) + "\n" for r in held_out))

@@ -6,8 +6,9 @@ import matplotlib.image
 import numpy as np
 import pytest
 
-from rl_megatron._commands.plot import draw_runs, plot_runs, read_curves
+from rl_megatron._commands.plot import draw_runs, plot_runs
 from rl_megatron._errors import InputError
+from rl_megatron._logs.curves import read_curves
 
 STEPS = [
     {"step": 1, "reward": 0.1, "loss": 2.0, "kl": None, "balance": 1, "eval_reward_before": 0.2},
@@ -35,6 +36,15 @@ def test_each_metric_with_values_gets_a_panel(tmp_path):
         "Training reward": [[[1, 0.1], [2, 0.3], [3, 0.5]]],
         "Loss": [[[1, 2.0], [3, 1.0]]],
     }
+
+
+def test_sources_share_a_panel_and_keep_their_names(tmp_path):
+    row = {"step": 1, "source/GSM-8K/reward": 0.1, "source/gsm_8k/reward": 0.2, "eval_reward/a": 1}
+    run = write_run(tmp_path, [row])
+    for figure in (draw_runs([run]), draw_runs([run], ["source/*/reward"])):
+        assert panels(figure) == {"Training reward by source": [[[1, 0.1]], [[1, 0.2]]]}
+        legend = figure.axes[0].get_legend()
+        assert [text.get_text() for text in legend.get_texts()] == ["GSM-8K", "gsm_8k"]
 
 
 def test_escape_codes_in_a_runs_name_are_shown_escaped(tmp_path):

@@ -1,8 +1,7 @@
 """What the terminal shows: a line for each step, a few episodes, and a closing summary."""
 
 import itertools
-import json
-import math
+import re
 import statistics
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -12,10 +11,14 @@ from typing import Any
 
 import torch.distributed as dist
 
+from rl_envs.support import escaped
 from rl_megatron._config import RunConfig, TrainerConfig
+from rl_megatron._config.files import dotted_settings
+from rl_megatron._errors import InputError
 from rl_megatron._logs.excerpts import before_and_after, best_and_worst, first_answers
-from rl_megatron._logs.health import Health
+from rl_megatron._logs.health import Health, has_tools
 from rl_megatron._logs.loggers import Episodes, Logger, write
+from rl_megatron._logs.reading import logged_rows
 
 _SHOWN = {
     "reward": "reward {:.3f}",
@@ -39,6 +42,13 @@ _SHOWN = {
     "peak_memory_gib": "{:.1f} GiB",
 }
 _RECENT_STEPS = 50
+_BY_SOURCE = {
+    "reward": re.compile("source/(.+)/reward"),
+    "loss": re.compile("source/(.+)/loss"),
+    "eval_reward": re.compile("eval_reward/(.+)"),
+    "eval_loss": re.compile("eval_loss/(.+)"),
+}
+_MOST_SOURCES = 8
 
 
 def say(text: str) -> None:
@@ -54,7 +64,8 @@ class Console(Logger):
         self._algorithm = algorithm = config.algorithm
         self._folder = folder
         self._steps = config.steps if isinstance(config, RunConfig) else 0
-        self._health = Health(config) if isinstance(config, RunConfig) else None
+        settings = dotted_settings(config) if isinstance(config, RunConfig) else None
+        self._health = None if settings is None else Health(settings)
         self._seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._held_out: dict[int, Episodes] = {}  # a few of each evaluation, by step
         self._hidden = set()
@@ -62,7 +73,7 @@ class Console(Logger):
             self._hidden.add("clip_fraction")
         if isinstance(config, RunConfig) and config.sampling.group_size == 1:
             self._hidden.add("equal_groups")
-        if isinstance(config, RunConfig) and config.data.tools is None:
+        if settings is not None and not has_tools(settings):
             self._hidden |= {"tool_calls", "tool_errors"}
 
     def log(self, metrics: Mapping[str, float], episodes: Episodes) -> None:
@@ -74,7 +85,9 @@ class Console(Logger):
         line = ", ".join(
             [*(_SHOWN[name].format(metrics[name]) for name in names), self._times(metrics)]
         )
-        for text in (line, *self._remarks(metrics), *self._warnings(metrics, episodes)):
+        started = self._health.observe(metrics) if self._health else ()
+        warnings = [f"warning: {text}" for text in started]
+        for text in (line, *_by_source(metrics), *self._remarks(metrics), *warnings):
             write(f"step {metrics['step']}: {text}")
         for text in best_and_worst(episodes):
             write(f"    {text}")
@@ -101,13 +114,6 @@ class Console(Logger):
         rows = _rows(self._folder / "eval_samples.jsonl")
         if earliest := next(itertools.groupby(rows, lambda row: row["step"]), None):
             self._held_out[earliest[0]] = first_answers(earliest[1])
-
-    def _warnings(self, metrics: Mapping[str, float], episodes: Episodes) -> list[str]:
-        if self._health is None:
-            return []
-        rewards = (one["reward"] for one in episodes if one.get("reward") is not None)
-        started = self._health.observe(metrics, max(rewards, default=-math.inf))
-        return [f"warning: {text}" for text in started]
 
     def _times(self, metrics: Mapping[str, float]) -> str:
         seconds = metrics.get("step_seconds", metrics["update_seconds"])
@@ -137,6 +143,17 @@ class Console(Logger):
                 yield f"every advantage is 0, as each group's rewards are equal{why}"
 
 
+def _by_source(metrics: Mapping[str, float]) -> Iterator[str]:
+    """A line for each main metric that is split between two or more sources."""
+    for name, pattern in _BY_SOURCE.items():
+        matches = sorted(filter(None, map(pattern.fullmatch, metrics)), key=lambda one: one[1])
+        if len(matches) > 1:
+            parts = [f"{escaped(one[1])} {metrics[one[0]]:.3f}" for one in matches[:_MOST_SOURCES]]
+            if len(matches) > _MOST_SOURCES:
+                parts.append(f"and {len(matches) - _MOST_SOURCES} more")
+            yield f"{name} by source: {', '.join(parts)}"
+
+
 def _duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s"
@@ -146,5 +163,5 @@ def _duration(seconds: float) -> str:
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:
     """A log that was removed or edited only makes the summary shorter."""
-    with suppress(OSError, ValueError), path.open(encoding="utf-8") as lines:
-        yield from map(json.loads, lines)
+    with suppress(InputError):
+        yield from (row for _, row in logged_rows(path))

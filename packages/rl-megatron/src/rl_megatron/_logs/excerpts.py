@@ -2,11 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+from rl_envs.support import escaped
 from rl_megatron._logs.loggers import Episodes
 
 Episode = Mapping[str, Any]  # a row of `samples.jsonl`
+Message = Mapping[str, Any]
+T = TypeVar("T")
 
 _HELD_OUT_PROMPTS = 4
 _WIDTH = 70
@@ -26,9 +29,26 @@ def best_and_worst(episodes: Episodes) -> list[str]:
 
 
 def first_answers(episodes: Iterable[Episode]) -> Episodes:
-    """One for each of the first prompts. They are not picked, so they cannot flatter the run."""
-    groups = itertools.groupby(episodes, lambda one: one["group_index"])
-    return [next(group) for _, group in itertools.islice(groups, _HELD_OUT_PROMPTS)]
+    """One for each of the first prompts, from the sources in turn.
+
+    They are not picked by their rewards, so they cannot flatter the run.
+    """
+    by_source: dict[object, list[Episode]] = {}
+    for _, group in itertools.groupby(episodes, lambda one: one.get("group_index")):
+        first = next(group)
+        some = by_source.setdefault(source_of(first), [])
+        if len(some) < _HELD_OUT_PROMPTS:
+            some.append(first)
+    return in_turn(by_source.values())[:_HELD_OUT_PROMPTS]
+
+
+def source_of(episode: Episode) -> str:
+    return str(episode.get("source") or episode.get("data_source") or "")
+
+
+def in_turn(lists: Iterable[Iterable[T]]) -> list[T]:
+    """The first of each list, then the second of each, and so on."""
+    return [one for row in itertools.zip_longest(*lists) for one in row if one is not None]
 
 
 def before_and_after(evaluations: Mapping[int, Episodes]) -> Iterator[str]:
@@ -41,16 +61,36 @@ def before_and_after(evaluations: Mapping[int, Episodes]) -> Iterator[str]:
             yield f"    step {step}: {_answer(episode)}"
 
 
+def conversation(episode: Episode) -> tuple[list[Message], int]:
+    """All of an episode's messages, and the place of the model's first turn among them."""
+    if not episode.get("messages"):
+        opening = as_conversation(episode.get("prompt"), "user")
+        return opening + as_conversation(episode.get("response"), "assistant"), len(opening)
+    messages = as_conversation(episode["messages"], "user")
+    replies = [at for at, message in enumerate(messages) if message.get("role") == "assistant"]
+    # A prompt's worked examples are assistant messages too, so count back from the end.
+    if isinstance(turns := episode.get("turns"), int):
+        replies = replies[max(len(replies) - turns, 0) :]
+    return messages, replies[0] if replies else len(messages)
+
+
+def as_conversation(value: Any, role: str) -> list[Message]:
+    """Messages as they are, and anything else as one message with this role."""
+    if isinstance(value, list | tuple) and all(isinstance(one, Mapping) for one in value):
+        return list(value)
+    return [] if value is None else [{"role": role, "content": value}]
+
+
 def _question(episode: Episode) -> str:
-    prompt = episode["prompt"]
-    return _short(prompt if isinstance(prompt, str) else prompt[-1].get("content"))
+    prompt = as_conversation(episode.get("prompt"), "user")
+    source = f"[{escaped(str(name))}] " if (name := episode.get("source")) else ""
+    return source + _short(prompt[-1].get("content") if prompt else "")
 
 
 def _answer(episode: Episode) -> str:
     """The last few messages from the model's first turn on, and how they were judged."""
-    messages = episode.get("messages", ())
-    later = itertools.dropwhile(lambda message: message["role"] != "assistant", messages)
-    replies = [message.get("content") for message in later][-3:] or [episode["response"]]
+    messages, first_turn = conversation(episode)
+    replies = [message.get("content") for message in messages[first_turn:]][-3:] or [""]
     notes = [] if episode.get("reward") is None else [f"reward {episode['reward']:g}"]
     if episode.get("truncated"):
         notes.append("cut off")
