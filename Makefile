@@ -29,6 +29,7 @@ install: uv  ## Install uv if it is missing, then all packages into .venv
 demo: uv  ## Train SmolLM2-135M-Instruct with PPO, replacing runs/demo
 	$(UV) sync --no-dev --inexact
 	$(RUN) rl-megatron train examples/demo.toml --overwrite
+	$(RUN) rl-megatron report runs/demo --out runs/demo/report.html
 
 proof: uv  ## Show that a killed and reshaped run ends with the bits of an unbroken one
 	$(UV) sync --no-dev --inexact

@@ -20,7 +20,7 @@ from rl_megatron._algorithm.rollouts import Rollouts
 from rl_megatron._batch.plan import plan_batch
 from rl_megatron._batch.token_batch import accept
 from rl_megatron._data.checks import check_samples
-from rl_megatron._data.held import held_by
+from rl_megatron._data.rank_local import kept_on_rank
 from rl_megatron._data.sample import plain
 from rl_megatron._dist.agree import from_all
 from rl_megatron._dist.large_values import from_all_large
@@ -79,7 +79,7 @@ def measure(model, tokens, case):
             samples = [sample for some in from_all(own) for sample in some]
             check_samples(samples, vocab_size=VOCAB, max_length=spec.context_length)
             return samples
-        own = [held_by(dist.get_rank(), sample) for sample in own]
+        own = [kept_on_rank(dist.get_rank(), sample) for sample in own]
         batch = accept([sample for some in from_all_large(own) for sample in some], spec)
         plan_batch(batch, spec, config, ranks)
         if case == "columns" and dist.get_rank() == 0:

@@ -185,20 +185,20 @@ def hand_round(config, spec, folder):
     from rl_megatron._batch.plan import plan_batch
     from rl_megatron._batch.token_batch import accept
     from rl_megatron._data.arrays import in_arrays
-    from rl_megatron._data.held import held_by, held_values
+    from rl_megatron._data.rank_local import kept_on_rank, local_values
     from rl_megatron._dist.large_values import from_all_large
     from rl_megatron._dist.ranks import join
-    from rl_megatron._store.ahead import Drawn, episode_files, read_episodes
+    from rl_megatron._store.ahead import StepData, episode_files, read_episodes
     from rl_megatron._store.rollout_files import save_rollouts
 
     ranks, rank, whole = join(config.layout), dist.get_rank(), with_large_fields()
-    own = [held_by(rank, in_arrays(one)) for one in whole[3 * rank : 3 * rank + 3]]
+    own = [kept_on_rank(rank, in_arrays(one)) for one in whole[3 * rank : 3 * rank + 3]]
     spread = [sample for some in from_all_large(own) for sample in some]
-    held = [held_values(sample)["rollout_routed_experts"] is not None for sample in spread]
+    held = [local_values(sample)["rollout_routed_experts"] is not None for sample in spread]
     assert held == [at // 3 == rank for at in range(len(whole))]
 
     save_rollouts(folder, 1, spread)
-    for name, write in episode_files([Drawn(0, 1, spread, [], {})], None).items():
+    for name, write in episode_files([StepData(0, 1, spread, [], {})], None).items():
         write(folder / name)
     dist.barrier()
     from_file = read_rollouts(

@@ -161,6 +161,14 @@ class _Parser(argparse.ArgumentParser):
         super().error(without_passwords(message) if "://" in message else message)
 
 
+def _report(arguments: argparse.Namespace) -> int:
+    from rl_megatron._commands.report import write_report
+
+    write_report(arguments.runs, arguments.out)
+    print(f"wrote {arguments.out}")
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="rl-megatron", description="PPO for language models on Megatron Core.")
     version = f"rl-megatron {importlib.metadata.version('rl-megatron')}"
@@ -256,4 +264,10 @@ def _parser() -> argparse.ArgumentParser:
     plot.add_argument("runs", type=Path, nargs="+", metavar="RUN")
     plot.add_argument("--out", type=Path, default=Path("curves.png"), help="default: curves.png")
     plot.add_argument("--metrics", nargs="+", metavar="NAME")
+
+    report = command("report", _report, "one page with the curves and episodes of runs", {})
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    report.add_argument(
+        "--out", type=Path, default=Path("report.html"), help="default: report.html"
+    )
     return parser

@@ -16,7 +16,7 @@ import rl_cp
 from rl_megatron._batch.fetching import fetched
 from rl_megatron._data.arrays import in_arrays
 from rl_megatron._data.checks import checked, no_samples, numbered
-from rl_megatron._data.held import ROUTING, Held
+from rl_megatron._data.rank_local import ROUTING, RankLocal
 from rl_megatron._data.routing import checked_routing, routing_keys
 from rl_megatron._data.sample import Sample, plain
 from rl_megatron._dist.agree import from_all, together
@@ -82,7 +82,7 @@ class TokenBatch(Sequence[Sample]):
             return
         self.routing_shape = len(spec.expert_layers), spec.top_k
         given = {index: self[index].rollout_routed_experts for index in self.trained}
-        held = {at: ids.values for at, ids in given.items() if isinstance(ids, Held)}
+        held = {at: ids.values for at, ids in given.items() if isinstance(ids, RankLocal)}
         self._keys = {at: routing_keys(ids) for at, ids in given.items() if at not in held}
         mine = {at: routing_keys(ids) for at, ids in held.items() if ids is not None}
         for keys in from_all_large(mine) if held else ():
@@ -200,7 +200,7 @@ def prepared(named: Iterable[tuple[str, Sample]], spec: ModelSpec) -> Iterator[t
 
 def _with_checked_routing(sample: Sample, spec: ModelSpec) -> Sample:
     given = sample.rollout_routed_experts
-    if (ids := given.values if isinstance(given, Held) else given) is None:
+    if (ids := given.values if isinstance(given, RankLocal) else given) is None:
         return sample
     ids = checked_routing(
         ids,
@@ -210,7 +210,7 @@ def _with_checked_routing(sample: Sample, spec: ModelSpec) -> Sample:
         layers=spec.layers,
         expert_layers=spec.expert_layers,
     )
-    routing = Held(given.rank, ids) if isinstance(given, Held) else ids
+    routing = RankLocal(given.rank, ids) if isinstance(given, RankLocal) else ids
     return replace(sample, rollout_routed_experts=routing)
 
 

@@ -14,7 +14,7 @@ from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_policy
 from rl_megatron._files import ledger, replace_text, writing
 from rl_megatron._logs.loggers import json_lines, without_nan
-from rl_megatron._run.crashes import crashes_told
+from rl_megatron._run.crashes import guarding_user_code
 from rl_megatron._store.manifest import read_manifest
 
 
@@ -40,7 +40,7 @@ def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> No
             read_manifest(checkpoint, spec.shapes(), algorithm.has_critic)
         return gather_inputs(config, [spec], task, [[], prompts])
 
-    with crashes_told():
+    with guarding_user_code():
         inputs = checked(prepare)
 
     from rl_megatron._dist.launch import launch
@@ -75,7 +75,7 @@ def _on_rank(config: RunConfig, inputs: Inputs, checkpoint: Path | None, out: Pa
         say(note)
     task = together(lambda: inputs.task or load_task(config, None))
     generator = built_in_engine(config, policy, inputs)
-    with crashes_told(), closing(generator):
+    with guarding_user_code(), closing(generator):
         worker = RolloutWorker(config, inputs, task, generator)
         groups = play_held_out(config, worker, inputs.held_out, step)
     figures = by_source(groups, config.eval_pass_reward)

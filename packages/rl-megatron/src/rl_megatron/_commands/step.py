@@ -15,12 +15,12 @@ from rl_megatron._commands.preflight import (
 )
 from rl_megatron._config import TrainerConfig
 from rl_megatron._config.files import anchored, anchored_path
-from rl_megatron._data.held import held_by
+from rl_megatron._data.rank_local import kept_on_rank
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.signals import stopped_by
 from rl_megatron._families.find import find_frozen, find_policy
 from rl_megatron._families.spec import ModelSpec
-from rl_megatron._run.crashes import crashes_told
+from rl_megatron._run.crashes import guarding_user_code
 
 if TYPE_CHECKING:
     from rl_megatron._algorithm.losses import CustomLoss
@@ -58,7 +58,7 @@ def step(
         check_out(out, resume, overwrite, config, models, [source])
         return spec, named
 
-    with crashes_told():
+    with guarding_user_code():
         spec, named = checked(prepare)
 
     from rl_megatron._dist.launch import launch
@@ -81,7 +81,7 @@ def _with_other_parts(part: _Named) -> _Named:
 
     from rl_megatron._dist.large_values import from_all_large
 
-    own = [(name, held_by(dist.get_rank(), sample)) for name, sample in part]
+    own = [(name, kept_on_rank(dist.get_rank(), sample)) for name, sample in part]
     return [each for some in from_all_large(own) for each in some]
 
 
@@ -98,7 +98,7 @@ def _step_on_rank(
     from rl_megatron._logs.console import say
     from rl_megatron._run.run import start_run
 
-    with crashes_told(), start_run(config, out, resume, overwrite, loss) as run:
+    with guarding_user_code(), start_run(config, out, resume, overwrite, loss) as run:
         if run.pending_log:  # `train` was stopped in an evaluation
             run.report({})
         if number := run.begin_step():

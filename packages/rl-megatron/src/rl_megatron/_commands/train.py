@@ -19,7 +19,7 @@ from rl_megatron._families.find import find_frozen, find_policy
 from rl_megatron._generate.interface import Generator, Sampler
 from rl_megatron._logs.dashboards import Dashboard, check_dashboard, forget_dashboards
 from rl_megatron._logs.loggers import Guarded, TensorBoard, users_logger
-from rl_megatron._run.crashes import crashes_told
+from rl_megatron._run.crashes import guarding_user_code
 from rl_megatron._store.folder import RunFolder
 from rl_megatron._store.manifest import settings_file
 
@@ -63,7 +63,7 @@ def train(
         check_out(config.out, resume, overwrite, config, models, files)
         return gather_inputs(_dated(config, resume, overwrite), models, task, prompts)
 
-    with crashes_told():
+    with guarding_user_code():
         inputs = checked(prepare)
 
     from rl_megatron._dist.launch import launch
@@ -156,7 +156,10 @@ def _train_on_rank(
     join(config.layout)
     config = on_first_rank(functools.partial(_dated, config, resume, overwrite))
     functions = {"reward": reward, "make_sampler": make_sampler, "make_generator": make_generator}
-    with crashes_told(), start_run(config, config.out, resume, overwrite, loss, **functions) as run:
+    with (
+        guarding_user_code(),
+        start_run(config, config.out, resume, overwrite, loss, **functions) as run,
+    ):
         folder = run.folder
         policy = run.trainer.policy
         for note in inputs.notes:

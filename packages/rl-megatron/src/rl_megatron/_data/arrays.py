@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_megatron._data.held import Held
+from rl_megatron._data.rank_local import RankLocal
 from rl_megatron._data.sample import Sample
 
 _DTYPES = {
@@ -23,7 +23,7 @@ def in_arrays(sample: Sample) -> Sample:
     with np.errstate(over="ignore"):
         for name, dtype in _DTYPES.items():
             values = getattr(sample, name)
-            if values is not None and not isinstance(values, Held):
+            if values is not None and not isinstance(values, RankLocal):
                 arrays[name] = np.require(on_host(values), dtype, ("C", "W"))
     log_probs = arrays.get("rollout_log_probs")
     mask = arrays.get("loss_mask")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from rl_megatron._data.held import Held
+from rl_megatron._data.rank_local import RankLocal
 from rl_megatron._data.sample import FLOAT32_MAX, Sample, all_finite_floats, is_finite, plain
 from rl_megatron._errors import InputError, shown
 
@@ -198,7 +198,7 @@ def _check_top_p(sample: Sample, vocab_size: int) -> None:
     if (sample.rollout_top_p_token_ids is None) != (sample.rollout_top_p_token_offsets is None):
         raise InputError(f"{ids_field} and {field} go together, but only one is given")
     given = [sample.rollout_top_p_token_ids, sample.rollout_top_p_token_offsets]
-    ids, offsets = (value.values if isinstance(value, Held) else value for value in given)
+    ids, offsets = (value.values if isinstance(value, RankLocal) else value for value in given)
     if ids is None:  # or another rank holds them, and checks them
         return
     ids = _list(ids_field, ids)

@@ -11,7 +11,7 @@ from typing import Any
 
 from rl_envs.support import JsonRows, ParquetRows, Row, canonical, check_distinct, lookup, read_file
 from rl_megatron._data.checks import checked, no_samples
-from rl_megatron._data.held import ROUTING
+from rl_megatron._data.rank_local import ROUTING
 from rl_megatron._data.sample import Sample, all_finite_floats, is_finite, plain
 from rl_megatron._data.slime_dump import as_stored, dump_rows
 from rl_megatron._errors import InputError, listed, shown

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rl_megatron._data.arrays import on_host
-from rl_megatron._data.held import ROUTING
+from rl_megatron._data.rank_local import ROUTING
 from rl_megatron._errors import InputError, shown
 
 

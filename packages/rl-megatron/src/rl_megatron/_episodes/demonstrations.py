@@ -19,7 +19,7 @@ from rl_megatron._episodes.rows import Row, extra_of, origin
 from rl_megatron._episodes.task import Inputs, prompt_at
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._families.spec import ModelSpec
-from rl_megatron._store.ahead import Drawn
+from rl_megatron._store.ahead import StepData
 
 
 class Demonstrations(Feed):
@@ -41,12 +41,12 @@ class Demonstrations(Feed):
         self._conversations = Conversations(inputs.chat(config), ends, tools=config.data.tools)
         self.has_held_out = bool(inputs.held_out)
 
-    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
+    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], StepData]:
         counts = range(prompts_drawn, prompts_drawn + self._config.sampling.prompts_per_step)
         prompts = [prompt_at(self._inputs.prompts, self._config, count) for count in counts]
         samples = self._samples(prompts)
         rows = _rows(prompts, samples)
-        return lambda: Drawn(step - 1, len(prompts), samples, rows, {})
+        return lambda: StepData(step - 1, len(prompts), samples, rows, {})
 
     def evaluate(self, step: int) -> Evaluation:
         started = time.perf_counter()

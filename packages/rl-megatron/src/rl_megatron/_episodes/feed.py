@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from rl_megatron._episodes.evaluation import Evaluation
-from rl_megatron._store.ahead import Drawn
+from rl_megatron._store.ahead import StepData
 
 
 class Feed(ABC):
@@ -13,7 +13,7 @@ class Feed(ABC):
     has_held_out: bool
 
     @abstractmethod
-    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
+    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], StepData]:
         """Begin a step's data with the present weights. Call the result to wait for it."""
 
     @abstractmethod

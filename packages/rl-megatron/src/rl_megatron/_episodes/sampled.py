@@ -26,7 +26,7 @@ from rl_megatron._episodes.worker import (
 from rl_megatron._errors import InputError
 from rl_megatron._generate.driver import GeneratorDriver
 from rl_megatron._logs.console import say
-from rl_megatron._store.ahead import Drawn
+from rl_megatron._store.ahead import StepData
 
 _FAULTS = ("no_verdict", "errors", "timeouts")
 
@@ -44,7 +44,7 @@ class SampledEpisodes(Feed):
         self._useful_share = 1.0  # of the groups, in dynamic sampling
         self.has_held_out = bool(inputs.held_out)
 
-    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], Drawn]:
+    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], StepData]:
         config = self._config
         worker = self._worker
 
@@ -63,7 +63,7 @@ class SampledEpisodes(Feed):
             selection = finish()  # now, since an update would change the weights between two rounds
             return lambda: self._drawn(version, step, selection)
 
-        def wait() -> Drawn:
+        def wait() -> StepData:
             selection = finish()
             # Only a first round overlaps with training, so it had better be large enough.
             self._useful_share = len(selection.kept) / len(selection.used)
@@ -85,7 +85,7 @@ class SampledEpisodes(Feed):
         idle, self._worker.idle_seconds = self._worker.idle_seconds, 0.0
         return idle
 
-    def _drawn(self, version: int, step: int, selection: Selection) -> Drawn:
+    def _drawn(self, version: int, step: int, selection: Selection) -> StepData:
         sampling = self._config.sampling
         episodes = [(at, one) for at, group in enumerate(selection.kept) for one in group]
         samples = [
@@ -107,7 +107,7 @@ class SampledEpisodes(Feed):
                 f"{selection.lacking} with equal rewards fill the step"
             )
         rows = [episode_row(at, one, self._worker.has_turns, sampling) for at, one in episodes]
-        return Drawn(version, len(selection.used), samples, rows, self._metrics(selection))
+        return StepData(version, len(selection.used), samples, rows, self._metrics(selection))
 
     def _metrics(self, selection: Selection) -> dict[str, float]:
         sampling = self._config.sampling

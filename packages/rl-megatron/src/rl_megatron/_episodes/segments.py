@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from rl_envs import Episode, Segment
 from rl_megatron._data.arrays import in_arrays
-from rl_megatron._data.held import held_by
+from rl_megatron._data.rank_local import kept_on_rank
 from rl_megatron._data.sample import Sample
 from rl_megatron._generate.interface import Answer
 
@@ -32,7 +32,7 @@ def sample_of(segment: Segment, reward: float, group: int, rollout: int | None) 
         rollout_vocab_size=segment.answers[0][1].vocab_size,
         rollout_routed_experts=segment.routed_experts,
     )
-    return held_by(dist.get_rank(), in_arrays(sample))
+    return kept_on_rank(dist.get_rank(), in_arrays(sample))
 
 
 def without_tokens(episode: Episode) -> Episode:

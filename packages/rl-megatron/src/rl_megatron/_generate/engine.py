@@ -27,7 +27,7 @@ from rl_megatron._generate.event_loop import EventLoop, settle
 from rl_megatron._generate.interface import Answer, Generator, Request, StopReason
 from rl_megatron._generate.pages import PAGE, pages_for
 from rl_megatron._generate.rules import RequestRules
-from rl_megatron._generate.runner import Runner, Token, cache_pages
+from rl_megatron._generate.runner import ModelRunner, Token, cache_pages
 from rl_megatron._generate.scheduler import EngineStep, PendingAnswer, Scheduler
 from rl_megatron._learner.network import Network
 
@@ -140,7 +140,7 @@ class _Service:
 
     async def run(self) -> None:
         try:
-            runner = Runner(self._network, self._pages, self._rules.vocab_size)
+            runner = ModelRunner(self._network, self._pages, self._rules.vocab_size)
             step = EngineStep([], [])
             while True:
                 await settle()  # so that an episode's next turn joins this step

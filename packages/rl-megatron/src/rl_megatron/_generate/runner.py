@@ -45,7 +45,7 @@ def cache_pages(network: Network, gib: float | None, max_answers: int) -> int:
     return max(longest, min(room // page_bytes, max_answers * longest))
 
 
-class Runner:
+class ModelRunner:
     """Holds the KV cache, so it lives only as long as the weights stay as they are."""
 
     def __init__(self, network: Network, pages: int, vocab_size: int) -> None:

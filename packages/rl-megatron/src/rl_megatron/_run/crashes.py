@@ -15,7 +15,7 @@ _STANDARD_ERROR = 2
 
 
 @contextmanager
-def crashes_told() -> Iterator[None]:
+def guarding_user_code() -> Iterator[None]:
     """Surrounds the user's code, and afterwards puts the process back as it was.
 
     A segmentation fault prints its stack, `os._exit(0)` does not pass for a finished run, and

@@ -11,7 +11,7 @@ from dataclasses import replace
 from rl_megatron._dist.agree import from_all
 from rl_megatron._episodes.feed import Feed
 from rl_megatron._run.run import Run
-from rl_megatron._store.ahead import Drawn
+from rl_megatron._store.ahead import StepData
 
 
 class Schedule:
@@ -21,11 +21,11 @@ class Schedule:
         self._run = run
         self._episodes = episodes
         self._lag = lag
-        self._under_way: Callable[[], Drawn] | None = None
+        self._under_way: Callable[[], StepData] | None = None
         self._waited = 0.0
         self._step_began = time.perf_counter()
 
-    def next_step(self) -> Drawn:
+    def next_step(self) -> StepData:
         """Start whatever the present weights must draw, and give the coming update's data."""
         run = self._run
         version = self._run.trainer.step

@@ -17,14 +17,14 @@ from rl_megatron._dist.watch import now_doing, watched
 from rl_megatron._errors import Halt, Stopped, add_line
 from rl_megatron._logs.console import Console, say
 from rl_megatron._logs.loggers import JsonLines, Logger
-from rl_megatron._run.numbers import Numbers
+from rl_megatron._run.finite_check import FiniteCheck
 from rl_megatron._run.opening import describe_ahead, describe_run
 from rl_megatron._run.saving import Saver
 from rl_megatron._run.step_digests import step_digests
 from rl_megatron._run.trainer import Trainer, rows_after_update, trained_networks
 from rl_megatron._run.undo import Undo
 from rl_megatron._store import checkpoint
-from rl_megatron._store.ahead import Drawn, PendingLog, episode_files, read_episodes
+from rl_megatron._store.ahead import PendingLog, StepData, episode_files, read_episodes
 from rl_megatron._store.dependencies import Functions, record
 from rl_megatron._store.folder import RunFolder
 from rl_megatron._store.manifest import settings_file
@@ -79,7 +79,7 @@ class Run:
         self.trainer = Trainer(config, loss=functions["loss"])
         self.folder = folder
         self.prompts_drawn = 0
-        self.ahead: list[Drawn] = []
+        self.ahead: list[StepData] = []
         self.pending_log: PendingLog | None = None
         self.retention = Retention()
         self._config = with_python_reward(config, functions.get("reward"))
@@ -88,7 +88,7 @@ class Run:
         # Recorded once, so that a save needs none of the files that the run began with.
         self._depends_on = record(self._networks["policy"], functions)
         say(describe_run(config, self._networks["policy"].ranks.device))
-        self._numbers = Numbers(self._networks, 0) if origin is None else self._resume(origin)
+        self._finite = FiniteCheck(self._networks, 0) if origin is None else self._resume(origin)
         is_own = origin is not None and folder.is_own(origin)
         if isinstance(config, RunConfig):
             saved = on_first_rank(lambda: list(folder.checkpoints())) if is_own else []
@@ -103,7 +103,7 @@ class Run:
         self._saved: tuple[int, bool] | None = self._progress
         self._data_before_step = self.prompts_drawn, list(self.ahead)
 
-    def _resume(self, origin: Path) -> Numbers:
+    def _resume(self, origin: Path) -> FiniteCheck:
         manifest, inputs = checkpoint.restore(origin, self._networks, self._depends_on)
         self.trainer.step = manifest.step
         self.trainer.algorithm_state = manifest.algorithm_state
@@ -115,7 +115,7 @@ class Run:
             # `step` reads no prompts or rewards, but a later `train` will.
             self._depends_on.inputs = manifest.depends_on.inputs | self._depends_on.inputs
             self._depends_on.code = manifest.depends_on.code | self._depends_on.code
-        numbers = Numbers(self._networks, manifest.skipped_in_a_row)
+        numbers = FiniteCheck(self._networks, manifest.skipped_in_a_row)
         numbers.check_weights(f"in {origin}")
         say(f"resumed from {origin}")
         if inputs:
@@ -155,7 +155,7 @@ class Run:
                 metrics = self.trainer.update(samples)
                 if self._config.exact:
                     metrics |= step_digests(samples, self._networks)
-                cause = self._numbers.after_update(metrics)
+                cause = self._finite.after_update(metrics)
         except BaseException:
             # A resume makes this step again, so its data must not count as used.
             self.prompts_drawn, self.ahead = self._data_before_step
@@ -163,7 +163,7 @@ class Run:
         if cause:
             say(f"step {self.trainer.step}: {cause}")
         self.pending_log = PendingLog(metrics | dict(more), rows_after_update(self.trainer, rows))
-        if (count := self._numbers.skipped_in_a_row) >= self._config.optimizer.max_skipped:
+        if (count := self._finite.skipped_in_a_row) >= self._config.optimizer.max_skipped:
             raise Halt(f"{count} steps in a row were skipped (optimizer.max_skipped): {cause}")
 
     def report(self, more: Mapping[str, float]) -> dict[str, float]:
@@ -203,7 +203,7 @@ class Run:
                 prompts_drawn=self.prompts_drawn,
                 depends_on=self._depends_on,
                 algorithm_state=self.trainer.algorithm_state,
-                skipped_in_a_row=self._numbers.skipped_in_a_row,
+                skipped_in_a_row=self._finite.skipped_in_a_row,
             )
             self._saved = self._progress
         if is_last:

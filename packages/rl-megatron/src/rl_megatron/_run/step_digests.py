@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rl_megatron._data.held import LARGE_FIELDS, held_values, holder
+from rl_megatron._data.rank_local import LARGE_FIELDS, local_values, owner_rank
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all
 from rl_megatron._learner.network import TrainedNetwork
@@ -40,10 +40,10 @@ def _sampler_part(samples: Sequence[Sample]) -> int:
     """Of the sampler's log-probabilities, kept ids and routing, for this rank's samples."""
     total = 0
     for index, sample in enumerate(samples):
-        owner = holder(sample)
+        owner = owner_rank(sample)
         if dist.get_rank() != (index % dist.get_world_size() if owner is None else owner):
             continue
-        fields = vars(sample) | held_values(sample)
+        fields = vars(sample) | local_values(sample)
         crc = zlib.crc32(f"{index}/{sample.rollout_vocab_size}".encode())
         for name in ("rollout_log_probs", *LARGE_FIELDS):
             if fields[name] is not None:

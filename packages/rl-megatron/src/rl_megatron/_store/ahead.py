@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from rl_megatron._data.held import Held, held_by, held_values, holder
+from rl_megatron._data.rank_local import RankLocal, kept_on_rank, local_values, owner_rank
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import together
 from rl_megatron._dist.folders import Files
@@ -24,7 +24,7 @@ _FAULTS = (OSError, LookupError, RecursionError, TypeError, ValueError, zipfile.
 
 
 @dataclass(frozen=True)
-class Drawn:
+class StepData:
     """One step's data."""
 
     version: int  # the updates behind the weights that drew it
@@ -42,7 +42,7 @@ class PendingLog:
     rows: list[dict[str, Any]]
 
 
-def episode_files(steps: Sequence[Drawn], pending: PendingLog | None) -> Files:
+def episode_files(steps: Sequence[StepData], pending: PendingLog | None) -> Files:
     """This rank's files. What they refer to is never changed, so it needs no copy."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     arrays: dict[str, Any] = {}
@@ -51,9 +51,9 @@ def episode_files(steps: Sequence[Drawn], pending: PendingLog | None) -> Files:
     for drawn in steps:
         samples = []
         for sample in drawn.samples:
-            fields = vars(sample) | held_values(sample)
-            names = [k for k, v in vars(sample).items() if isinstance(v, np.ndarray | Held)]
-            writer = number % ranks if (held := holder(sample)) is None else held
+            fields = vars(sample) | local_values(sample)
+            names = [k for k, v in vars(sample).items() if isinstance(v, np.ndarray | RankLocal)]
+            writer = number % ranks if (held := owner_rank(sample)) is None else held
             if writer == rank:
                 arrays |= {f"{number}.{name}": fields[name] for name in names}
             stored = {"file": _ARRAYS.format(writer + 1), "names": names} if names else None
@@ -70,7 +70,7 @@ def episode_files(steps: Sequence[Drawn], pending: PendingLog | None) -> Files:
     return files
 
 
-def read_episodes(folder: Path, files: Collection[str]) -> tuple[list[Drawn], PendingLog | None]:
+def read_episodes(folder: Path, files: Collection[str]) -> tuple[list[StepData], PendingLog | None]:
     """All ranks call it. Each reads some samples, and keeps their large fields."""
     pending = None
     if _PENDING_LOG in files:
@@ -78,15 +78,15 @@ def read_episodes(folder: Path, files: Collection[str]) -> tuple[list[Drawn], Pe
     return _read_ahead(folder) if AHEAD in files else [], pending
 
 
-def _read_ahead(folder: Path) -> list[Drawn]:
+def _read_ahead(folder: Path) -> list[StepData]:
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
-    def read() -> tuple[list[Drawn], list[Sample]]:
+    def read() -> tuple[list[StepData], list[Sample]]:
         try:
-            steps = [Drawn(**drawn) for drawn in json.loads((folder / AHEAD).read_bytes())]
+            steps = [StepData(**drawn) for drawn in json.loads((folder / AHEAD).read_bytes())]
             every = list(enumerate(fields for drawn in steps for fields in drawn.samples))
             share = every[len(every) * rank // ranks : len(every) * (rank + 1) // ranks]
-            return steps, [held_by(rank, sample) for sample in _read_samples(folder, share)]
+            return steps, [kept_on_rank(rank, sample) for sample in _read_samples(folder, share)]
         except _FAULTS as error:
             raise damaged(folder, AHEAD, repr(error)) from None
 

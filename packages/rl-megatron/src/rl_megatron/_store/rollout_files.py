@@ -7,7 +7,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from rl_megatron._batch.fetching import fetched
-from rl_megatron._data.held import ROUTING
+from rl_megatron._data.rank_local import ROUTING
 from rl_megatron._data.routing import routing_text
 from rl_megatron._data.sample import Sample, plain
 from rl_megatron._dist.agree import together

@@ -13,7 +13,7 @@ from rl_megatron._learner.network import TrainedNetwork
 from rl_megatron._model.weights import Weight
 
 
-class Numbers:
+class FiniteCheck:
     """Watches a run's networks. All ranks make the same calls, and find the same.
 
     Attributes:
