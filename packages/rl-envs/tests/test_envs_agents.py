@@ -351,5 +351,5 @@ def test_tools_come_from_an_mcp_server(code):
     assert (good, episode.reward, episode.tool_calls, episode.tool_errors) == ("4", 1, 3, 2)
     assert "integer" in invalid
     assert "did you mean 'add'" in unknown
-    with pytest.raises(InputError, match="the tool 'leave' raised .*Connection closed"):
+    with pytest.raises(InputError, match=r"the tool 'leave' raised .*Connection closed"):
         play(task, Script(TOKENIZER, calling("leave")))

@@ -28,6 +28,10 @@ def parse(body: Json, stored: Mapping[str, list[Message]]) -> ChatRequest:
 
 
 def _message(given: Any) -> Message:
+    # Every request repeats the whole conversation, so the commonest form takes a short way.
+    is_plain = type(given) is dict and len(given) == 2 and type(given.get("content")) is str
+    if is_plain and given.get("role") in ("user", "assistant", "system"):
+        return given
     role = get(given, "role", str)
     text = api.text_of(given, "content")
     if role in ("user", "system", "developer"):

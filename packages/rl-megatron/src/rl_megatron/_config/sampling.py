@@ -39,6 +39,7 @@ class Sampling(Section):
     overlong_tokens: Whole = 0
     overlong_penalty: Positive = 1.0
     mask_truncated: bool = False
+    max_calls: _Size = 256
 
     @field_validator("urls", mode="before")
     @classmethod
