@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import model_validator
 
+from rl_megatron._config import portable
 from rl_megatron._config.section import (
     Count,
     Decay,
@@ -49,5 +50,5 @@ def rate(settings: Optimizer, steps: int) -> float:
     if settings.decay == "none" or settings.decay_steps is None:
         return 1.0
     done = min(1.0, (steps - 1 - settings.warmup_steps) / settings.decay_steps)
-    left = 1 - done if settings.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+    left = 1 - done if settings.decay == "linear" else (1 + portable.cos(math.pi * done)) / 2
     return settings.min_lr_ratio + (1 - settings.min_lr_ratio) * left

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_megatron._config import TrainerConfig
+from rl_megatron._config import TrainerConfig, portable
 from rl_megatron._config.optimizer import rate
 from rl_megatron._dist import cpu
 from rl_megatron._dist.megatron import OptimizerConfig, get_megatron_optimizer
@@ -139,8 +139,8 @@ class _Adam:
                 gain1=1 - beta1,
                 beta2=beta2,
                 gain2=1 - beta2,
-                rate=self.lr / (1 - beta1**self.steps),
-                unbias=(1 - beta2**self.steps) ** -0.5,
+                rate=self.lr / (1 - portable.power(beta1, self.steps)),
+                unbias=1 / math.sqrt(1 - portable.power(beta2, self.steps)),
                 eps=float(self._settings.eps),
                 keep=1.0 - self.lr * decay,
             )

@@ -20,6 +20,10 @@ from rl_megatron._model.arithmetic import Arithmetic, Chunks, main_grad, owned_g
 from rl_megatron._model.weights import Weight
 from rl_ppo_fused import FixedOrder
 
+#: Checkpoints record it. Raise it with any change of an exact run's bits, and say so in the
+#: changelog. Version 1 depended on the processor.
+ARITHMETIC_VERSION = 2
+
 
 class ExactArithmetic(Arithmetic):
     def __init__(self, ranks: Ranks, leaves: int, chunk: int) -> None:
