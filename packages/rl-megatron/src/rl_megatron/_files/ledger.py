@@ -26,7 +26,13 @@ Kind = Literal["model", "adapter", "checkpoint", "evaluation", "run"]
 Entries = dict[str, int | None]
 
 _FORMAT = TypeAdapter(dict[str, Entries])
-_CHECKPOINT_FILES = ("manifest.json", "resolved.toml", "episodes.json", "unlogged.json")
+_CHECKPOINT_FILES = (
+    "manifest.json",
+    "resolved.toml",
+    "episodes.json",
+    "unlogged.json",
+    "progress.json",
+)
 # The files that a reader goes by. Someone else's would be loaded in place of ours.
 _MAIN_FILES = {
     "model": ("model.safetensors", "model.safetensors.index.json"),

@@ -5,12 +5,14 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
 from rl_megatron._algorithm.losses import CustomLoss
 from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.files import changed_settings, with_python_reward
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist import signals
-from rl_megatron._dist.agree import from_all, on_first_rank
+from rl_megatron._dist.agree import from_all, on_first_rank, together
 from rl_megatron._dist.ranks import join
 from rl_megatron._dist.shared_folder import check_shared
 from rl_megatron._dist.watch import now_doing, watched
@@ -28,6 +30,7 @@ from rl_megatron._store.ahead import PendingLog, StepData, episode_files, read_e
 from rl_megatron._store.dependencies import Functions, record
 from rl_megatron._store.folder import RunFolder
 from rl_megatron._store.manifest import settings_file
+from rl_megatron._store.progress import PROGRESS, Progress, read_progress
 from rl_megatron._store.retention import Retention
 from rl_megatron._store.rollout_files import save_rollouts
 
@@ -69,6 +72,7 @@ class Run:
 
     Attributes:
         prompts_drawn: By the finished steps, over all epochs.
+        progress: Where they have left each source of prompts.
         ahead: The coming steps' data, as far as it is drawn.
         pending_log: The last step, between its update and its `report`.
     """
@@ -79,6 +83,7 @@ class Run:
         self.trainer = Trainer(config, loss=functions["loss"])
         self.folder = folder
         self.prompts_drawn = 0
+        self.progress = Progress()
         self.ahead: list[StepData] = []
         self.pending_log: PendingLog | None = None
         self.retention = Retention()
@@ -100,14 +105,15 @@ class Run:
             on_first_rank(lambda: folder.tidy(self.retention))
         self._saver = Saver(self.trainer, folder)
         self._undo = Undo(self.trainer, has_custom_loss=functions["loss"] is not None)
-        self._saved: tuple[int, bool] | None = self._progress
-        self._data_before_step = self.prompts_drawn, list(self.ahead)
+        self._saved: tuple[int, bool] | None = self._position
+        self._data_before_step = self.prompts_drawn, self.progress, list(self.ahead)
 
     def _resume(self, origin: Path) -> FiniteCheck:
         manifest, inputs = checkpoint.restore(origin, self._networks, self._depends_on)
         self.trainer.step = manifest.step
         self.trainer.algorithm_state = manifest.algorithm_state
         self.prompts_drawn = manifest.prompts_drawn
+        self.progress = together(lambda: read_progress(origin, manifest.files, self.prompts_drawn))
         self.ahead, self.pending_log = read_episodes(origin, manifest.files)
         if self.folder.is_own(origin):
             self.retention = manifest.keeping
@@ -137,7 +143,7 @@ class Run:
 
         It raises if the save under way has failed.
         """
-        self._data_before_step = self.prompts_drawn, list(self.ahead)
+        self._data_before_step = self.prompts_drawn, self.progress, list(self.ahead)
         news = from_all((signals.received(), self._saver.has_failed))
         if any(has_failed for _, has_failed in news):
             self.finish_saving()
@@ -149,7 +155,7 @@ class Run:
         """Make a step, and leave it in `pending_log` with further metrics and its episodes."""
         now_doing(f"training step {self.trainer.step + 1}")
         try:
-            with self._undo.on_failure(has_unsaved_work=self._saved != self._progress):
+            with self._undo.on_failure(has_unsaved_work=self._saved != self._position):
                 if isinstance(self._config, RunConfig) and self._config.save_rollouts:
                     save_rollouts(self.folder.path, self.trainer.step + 1, samples)
                 metrics = self.trainer.update(samples)
@@ -158,7 +164,7 @@ class Run:
                 cause = self._finite.after_update(metrics)
         except BaseException:
             # A resume makes this step again, so its data must not count as used.
-            self.prompts_drawn, self.ahead = self._data_before_step
+            self.prompts_drawn, self.progress, self.ahead = self._data_before_step
             raise
         if cause:
             say(f"step {self.trainer.step}: {cause}")
@@ -192,11 +198,14 @@ class Run:
 
     def save(self, *, is_last: bool = False) -> None:
         """Begin to save the state, unless it is saved already. The last save is also finished."""
-        if self._saved != self._progress:
+        if self._saved != self._position:
             now_doing(f"saving step {self.trainer.step}")
             self.finish_saving()
+            files = dict(episode_files(self.ahead, self.pending_log))
+            if dist.get_rank() == 0 and any(self.progress.positions.values()):
+                files[PROGRESS] = self.progress.write
             self._saver.begin(
-                episode_files(self.ahead, self.pending_log),
+                files,
                 self.retention,
                 settings=self._config,
                 copy=not is_last,
@@ -205,7 +214,7 @@ class Run:
                 algorithm_state=self.trainer.algorithm_state,
                 skipped_in_a_row=self._finite.skipped_in_a_row,
             )
-            self._saved = self._progress
+            self._saved = self._position
         if is_last:
             self.finish_saving()
 
@@ -227,7 +236,7 @@ class Run:
         """Save if the weights are those of a finished step, and every rank is here to help."""
         with suppress(Exception):  # the first failure is the one to name
             self.finish_saving()
-        has_work = self.trainer.step > 0 and self._saved != self._progress
+        has_work = self.trainer.step > 0 and self._saved != self._position
         if has_work and self._undo.is_between_steps and all_failed_alike(error):
             with suppress(Exception):
                 self._save_for(error)
@@ -244,5 +253,5 @@ class Run:
             logger.close()
 
     @property
-    def _progress(self) -> tuple[int, bool]:
+    def _position(self) -> tuple[int, bool]:
         return self.trainer.step, self.pending_log is None

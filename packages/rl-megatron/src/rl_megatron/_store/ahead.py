@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from rl_megatron._dist.agree import together
 from rl_megatron._dist.folders import Files
 from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._store.manifest import damaged
+from rl_megatron._store.progress import Taken
 
 AHEAD = "episodes.json"
 _PENDING_LOG = "unlogged.json"
@@ -32,6 +33,7 @@ class StepData:
     samples: list[Sample]
     rows: list[dict[str, Any]]  # for samples.jsonl, once they have their step
     metrics: dict[str, float]
+    taken: dict[str, Taken] = field(default_factory=dict)  # by source; empty before version 4
 
 
 @dataclass(frozen=True)
