@@ -14,7 +14,7 @@ VERSIONS := newest
 CHECK = $(SCRIPT) tools/check_install.py --python $(PYTHON) --versions $(VERSIONS) \
 	$(if $(KEEP),--keep $(KEEP))
 
-.PHONY: help uv install demo proof test test-slow test-cuda lint lint-workflows format api runtime bench \
+.PHONY: help uv install demo proof test test-slow test-verifiers test-cuda lint lint-workflows format api runtime bench \
 	bench-trl gpu-report build check-wheels check-pip check-git check-py312 release pins
 
 help:  ## List the targets
@@ -41,6 +41,10 @@ test: install  ## Run the tests; ARGS="packages/rl-cp -x" narrows them
 test-slow: install  ## Run the other tests: wide matrices, real models and real servers
 	RL_CLIENTS_TEST_SERVE=$(CURDIR)/tools/servers/serve PATH=$(CURDIR)/.tools:$$PATH \
 		$(RUN) pytest -m slow $(ARGS)
+
+test-verifiers: uv  ## Test the adapter for verifiers, which needs an environment of its own
+	$(UV) run --no-config --no-project --isolated --with './packages/rl-envs[verifiers]' --with pytest \
+		pytest packages/rl-envs/tests/test_envs_verifiers.py
 
 test-cuda: install  ## Run the tests that use GPUs; it fails if there is none
 	@$(RUN) python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"

@@ -25,7 +25,9 @@ CHANCE = {"demo.toml": 1 / 3, "boxes/run.toml": 0.5 * 4 / PROMPTS, "proof/run.to
 WITH_REWARDS = sorted(
     str(path.relative_to(EXAMPLES))
     for path in EXAMPLES.rglob("*.toml")
-    if load_config(path).algorithm.name != "sft"
+    # The examples of agents and of preferences have such tests of their own.
+    if path.parent.name not in ("agent", "preferences")
+    and load_config(path).algorithm.name != "sft"
 )
 
 
