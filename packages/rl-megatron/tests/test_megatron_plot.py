@@ -40,7 +40,7 @@ def test_each_metric_with_values_gets_a_panel(tmp_path):
 
 def test_sources_share_a_panel_and_keep_their_names(tmp_path):
     row = {"step": 1, "source/GSM-8K/reward": 0.1, "source/gsm_8k/reward": 0.2, "eval_reward/a": 1}
-    run = write_run(tmp_path, [row])
+    run = write_run(tmp_path, [row | {"source/GSM-8K/reward/reward": 9}])  # a reward's part
     for figure in (draw_runs([run]), draw_runs([run], ["source/*/reward"])):
         assert panels(figure) == {"Training reward by source": [[[1, 0.1]], [[1, 0.2]]]}
         legend = figure.axes[0].get_legend()

@@ -99,6 +99,12 @@ def test_a_demonstration_keeps_its_reasoning_calls_and_long_numbers():
     assert record["about"] == {"label": str(9**30)}
 
 
+def test_a_pair_has_its_chosen_and_rejected_answers_side_by_side():
+    pair = group_record([{"step": 1, "prompt": "Which?", "response": "this", "rejected": "that"}])
+    sides = [(one["title"], last_text(one)) for one in pair["episodes"]]
+    assert sides == [("chosen", "this"), ("rejected", "that")]
+
+
 def test_the_warnings_are_those_of_the_console(tmp_path, out, capsys):
     config = RunConfig(model="m", out="o", steps=12, data=Data(prompts="p", tools="t.py"))
     (tmp_path / "resolved.toml").write_text(dump_config(config))

@@ -1,7 +1,6 @@
 """What the terminal shows: a line for each step, a few episodes, and a closing summary."""
 
 import itertools
-import re
 import statistics
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -18,15 +17,21 @@ from rl_megatron._errors import InputError
 from rl_megatron._logs.excerpts import before_and_after, best_and_worst, first_answers
 from rl_megatron._logs.health import Health, has_tools
 from rl_megatron._logs.loggers import Episodes, Logger, write
+from rl_megatron._logs.metrics import sources_of
 from rl_megatron._logs.reading import logged_rows
 
 _SHOWN = {
     "reward": "reward {:.3f}",
     "drawn_reward": "before filtering {:.3f}",
     "drawn_prompts": "prompts drawn {:.0f}",
+    "rested_prompts": "rested {:.0f}",
     "eval_reward": "eval_reward {:.3f}",
     "loss": "loss {:.4f}",
     "eval_loss": "eval_loss {:.4f}",
+    "accuracy": "accuracy {:.0%}",
+    "eval_accuracy": "eval_accuracy {:.0%}",
+    "margin": "margin {:.3f}",
+    "eval_margin": "eval_margin {:.3f}",
     "teacher_kl": "teacher_kl {:.4f}",
     "equal_groups": "equal groups {:.0%}",
     "turns": "turns {:.2f}",
@@ -43,10 +48,9 @@ _SHOWN = {
 }
 _RECENT_STEPS = 50
 _BY_SOURCE = {
-    "reward": re.compile("source/(.+)/reward"),
-    "loss": re.compile("source/(.+)/loss"),
-    "eval_reward": re.compile("eval_reward/(.+)"),
-    "eval_loss": re.compile("eval_loss/(.+)"),
+    "reward": "source/*/reward",
+    "eval_reward": "eval_reward/*",
+    "eval_loss": "eval_loss/*",
 }
 _MOST_SOURCES = 8
 
@@ -146,11 +150,11 @@ class Console(Logger):
 def _by_source(metrics: Mapping[str, float]) -> Iterator[str]:
     """A line for each main metric that is split between two or more sources."""
     for name, pattern in _BY_SOURCE.items():
-        matches = sorted(filter(None, map(pattern.fullmatch, metrics)), key=lambda one: one[1])
-        if len(matches) > 1:
-            parts = [f"{escaped(one[1])} {metrics[one[0]]:.3f}" for one in matches[:_MOST_SOURCES]]
-            if len(matches) > _MOST_SOURCES:
-                parts.append(f"and {len(matches) - _MOST_SOURCES} more")
+        values = sorted((one, metrics[key]) for key, one in sources_of(pattern, metrics).items())
+        if len(values) > 1:
+            parts = [f"{escaped(one)} {value:.3f}" for one, value in values[:_MOST_SOURCES]]
+            if len(values) > _MOST_SOURCES:
+                parts.append(f"and {len(values) - _MOST_SOURCES} more")
             yield f"{name} by source: {', '.join(parts)}"
 
 

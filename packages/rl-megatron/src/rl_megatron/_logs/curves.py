@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rl_envs.support import JsonRows, canonical, escaped, read_file
 from rl_megatron._data.sample import is_finite
 from rl_megatron._errors import InputError, listed, shown, suggestion
+from rl_megatron._logs.metrics import sources_of
 
 Curve = dict[float, float]
 """A metric's value at each step. NaN is a gap in the line."""
@@ -18,11 +19,14 @@ Curve = dict[float, float]
 _TITLES = {
     "eval_reward": "Held-out reward",
     "eval_loss": "Held-out loss",
+    "eval_accuracy": "Held-out accuracy",
     "reward": "Training reward",
+    "accuracy": "Training accuracy",
     "eval_reward/*": "Held-out reward by source",
     "eval_loss/*": "Held-out loss by source",
     "source/*/reward": "Training reward by source",
-    "source/*/loss": "Loss by source",
+    "eval_margin": "Held-out margin",
+    "margin": "Margin",
     "teacher_kl": "KL to the teacher",
     "response_length": "Sampled tokens",
     "truncated": "Cut off",
@@ -110,7 +114,7 @@ def usual_panels(runs: Sequence[dict[str, Curve]]) -> list[Panel]:
     present = metric_names(runs)
     panels = []
     for pattern in _TITLES:
-        metrics = _matching(pattern, present)
+        metrics = sources_of(pattern, present)
         # One source's curve is the same as the whole run's.
         if len(metrics) > 1 if "*" in pattern else _is_telling(pattern, runs):
             panels.append(_panel(pattern, metrics, runs))
@@ -122,7 +126,7 @@ def named_panels(runs: Sequence[dict[str, Curve]], names: Sequence[str]) -> list
     present = dict.fromkeys(metric_names(runs))
     panels = []
     for name in dict.fromkeys(map(_spelling, names)):
-        if not (metrics := {name: ""} if name in present else _matching(name, list(present))):
+        if not (metrics := {name: ""} if name in present else sources_of(name, present)):
             raise InputError(
                 f"no run has values of {name!r}{suggestion(name, present)}; "
                 f"there are {listed(present)}"
@@ -133,14 +137,6 @@ def named_panels(runs: Sequence[dict[str, Curve]], names: Sequence[str]) -> list
 
 def metric_names(runs: Sequence[dict[str, Curve]]) -> list[str]:
     return list(dict.fromkeys(metric for run in runs for metric in run))
-
-
-def _matching(pattern: str, names: Sequence[str]) -> dict[str, str]:
-    """The names that fit, each with what the star stands for."""
-    expression = re.compile("(.+)".join(map(re.escape, pattern.split("*", 1))))
-    return {
-        name: "".join(found.groups()) for name in names if (found := expression.fullmatch(name))
-    }
 
 
 def _panel(name: str, metrics: dict[str, str], runs: Sequence[dict[str, Curve]]) -> Panel:
@@ -156,7 +152,7 @@ def _is_telling(metric: str, runs: Sequence[dict[str, Curve]]) -> bool:
     values = [x for run in runs for x in run.get(metric, {}).values() if not math.isnan(x)]
     if not values:
         return False
-    if metric in ("eval_reward", "eval_loss", "reward"):
+    if metric in ("eval_reward", "eval_loss", "eval_accuracy", "reward", "accuracy"):
         return True
     if metric in _FAULTS:
         return max(values) > 0

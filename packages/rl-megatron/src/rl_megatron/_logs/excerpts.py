@@ -94,6 +94,8 @@ def _answer(episode: Episode) -> str:
     notes = [] if episode.get("reward") is None else [f"reward {episode['reward']:g}"]
     if episode.get("truncated"):
         notes.append("cut off")
+    if episode.get("rejected") is not None:
+        notes.append(f"rejected: {_short(episode['rejected'])}")
     return " -> ".join(map(_short, replies)) + (f" ({', '.join(notes)})" if notes else "")
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_megatron._data.sample import is_finite
+from rl_megatron._logs.metrics import sources_of
 
 Row = Mapping[str, float]
 
@@ -20,7 +21,6 @@ _GAP_JUMP = 10  # times the usual gap
 _GAP_FLOOR = 0.01  # below this, a jump is only rounding
 _GAP_STEPS = 50
 _LIMIT = "sampling.max_new_tokens"
-_OF_A_SOURCE = re.compile("source/(.+)/truncated")
 
 
 @dataclass
@@ -114,7 +114,7 @@ class Health:
 
     def _of_sources(self, row: Row) -> Iterator[tuple[str, str]]:
         """A small source can fail wholly, and hardly move the whole run's means."""
-        for name in (found[1] for found in map(_OF_A_SOURCE.fullmatch, row) if found):
+        for name in sources_of("source/*/truncated", row).values():
             prefix = f"source/{name}/"
             # A source may have one prompt in a step, so it gets the whole window.
             if sum(f"{prefix}truncated" in one for one in self._recent) < _WINDOW:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +23,7 @@ from rl_megatron._logs.curves import (
     usual_panels,
 )
 from rl_megatron._logs.health import Health
+from rl_megatron._logs.metrics import over_sources
 
 PAGE_BYTES = 19_000_000
 # What the page unpacks, over all runs. The time that it takes to open grows with this.
@@ -32,8 +32,6 @@ TEXT_BYTES = 30_000_000
 _HELD_OUT_SHARE = 0.25  # at most; training's episodes get whatever is left
 _MOST_POINTS = 500_000  # over all curves
 _MOST_POINTS_OF_A_CURVE = 2_000
-# A source's name may have slashes, and so has a part of its reward.
-_OF_A_SOURCE = re.compile("source/.+?/(reward/.+|[^/]+)")
 
 
 class _ReportedRun:
@@ -54,6 +52,7 @@ class _ReportedRun:
         for name, curve in self.curves.items():
             for step, value in curve.items():
                 rows.setdefault(step, {"step": step})[name] = value
+        self.first_step = min(rows)
         self.last_step = max(rows)
         self.health = Health(self.settings)
         for step in sorted(rows):
@@ -95,7 +94,7 @@ def _overview(runs: Sequence[_ReportedRun], names: Sequence[str]) -> dict[str, A
     drawn = {metric for panel in usual for metric in panel.metrics}
     rest = [name for name in metric_names(curves) if name not in drawn]
     rest = [name for name in rest if not name.endswith("_digest")]
-    others = named_panels(curves, sorted(set(map(_for_all_sources, rest))))
+    others = named_panels(curves, sorted({over_sources(name)[0] for name in rest}))
     most_points = max(2, min(_MOST_POINTS_OF_A_CURVE, _MOST_POINTS // sum(map(len, curves))))
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "out")
     return {
@@ -104,14 +103,6 @@ def _overview(runs: Sequence[_ReportedRun], names: Sequence[str]) -> dict[str, A
         "otherPanels": [panel._asdict() for panel in others],
         "settings": [[key, [_setting(run.settings, key) for run in runs]] for key in keys],
     }
-
-
-def _for_all_sources(metric: str) -> str:
-    """The name of the panel that has this metric for each source."""
-    if found := _OF_A_SOURCE.fullmatch(metric):
-        return f"source/*/{found[1]}"
-    first, _, rest = metric.partition("/")
-    return f"{first}/*" if rest else metric
 
 
 def _run_overview(run: _ReportedRun, name: str, most_points: int) -> dict[str, Any]:
@@ -123,6 +114,7 @@ def _run_overview(run: _ReportedRun, name: str, most_points: int) -> dict[str, A
         "name": name,
         "model": str(run.settings.get("model", "")),
         "algorithm": str(run.settings.get("algorithm.name", "")),
+        "firstStep": run.first_step,
         "lastStep": run.last_step,
         "plannedSteps": run.settings.get("steps"),
         "warnings": warnings,

@@ -21,6 +21,7 @@ from rl_megatron._logs.excerpts import in_turn, source_of
 from rl_megatron._logs.reading import Row, logged_rows
 
 T = TypeVar("T")
+Key = TypeVar("Key")
 
 # Of each held-out prompt, where they do not all fit.
 _MOST_EVALUATIONS = 17
@@ -118,7 +119,7 @@ def _index(path: Path, last_step: float, key: Callable[[Row], Hashable]) -> list
             raise InputError(
                 f"{escaped(str(path))}: step {step}: reward must be a number, not {shown(reward)}"
             )
-        if is_finite(reward):
+        if reward is not None and is_finite(reward):
             group.rewards.append(reward)
     return list(groups.values())
 
@@ -132,7 +133,7 @@ def _by_claim(steps: Sequence[list[_LoggedGroup]]) -> Iterator[_LoggedGroup]:
     """First the telling groups of each step, and then the others, from the steps in turn."""
     others = []
     for groups in steps:
-        telling = {}
+        telling: dict[int, _LoggedGroup] = {}  # by offset, as one may be picked twice
         for some in _split(groups, lambda group: group.source).values():
             picks = some[:1]
             if scored := [group for group in some if group.rewards]:
@@ -156,8 +157,8 @@ def _spread(items: Sequence[T]) -> list[T]:
     return [items[at] for at in order]
 
 
-def _split(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Hashable, list[T]]:
-    parts: dict[Hashable, list[T]] = {}
+def _split(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    parts: dict[Key, list[T]] = {}
     for item in items:
         parts.setdefault(key(item), []).append(item)
     return parts

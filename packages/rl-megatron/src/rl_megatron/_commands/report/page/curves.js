@@ -104,6 +104,8 @@ function drawChart(chart, panel, lines, runs, showStep) {
     ...runs.flatMap((run, number) => warningTraces(run, number, panel)),
   ];
   const lastStep = Math.max(...runs.map((run) => run.lastStep));
+  const firstStep = Math.min(...runs.map((run) => run.firstStep));
+  const padding = 0.03 * (lastStep - firstStep) || 1;
   const axis = { gridcolor: themed("line"), zeroline: false, automargin: true };
   const layout = {
     margin: { l: 44, r: 14, t: 10, b: 28 },
@@ -113,13 +115,13 @@ function drawChart(chart, panel, lines, runs, showStep) {
     showlegend: false,
     hovermode: "closest",
     hoverdistance: 60,
-    xaxis: { ...axis, range: [-0.03 * lastStep, 1.03 * lastStep], showgrid: false },
+    xaxis: { ...axis, range: [firstStep - padding, lastStep + padding], showgrid: false },
     yaxis: { ...axis, exponentformat: "e", nticks: 6 },
     // Warnings lie along the top, whatever the metric's range.
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     modebar: { bgcolor: "transparent", color: themed("faint"), activecolor: themed("accent") },
   };
-  if (lastStep < 8) layout.xaxis.dtick = 1;
+  if (lastStep - firstStep < 8) layout.xaxis.dtick = 1;
   // Some of Plotly's own buttons need the network, so the one that stays is named.
   const config = { responsive: true, displaylogo: false, modeBarButtons: [["resetScale2d"]] };
   Plotly.newPlot(chart, traces, layout, { ...config, showTips: false });
