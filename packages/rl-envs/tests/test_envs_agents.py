@@ -161,7 +161,7 @@ def test_a_key_ends_with_its_episode_and_is_in_no_message():
             with pytest.raises(openai.AuthenticationError):
                 await ask(base_url, earlier)
         keys.append(api_key)
-        await ask(base_url, api_key)
+        await ask(base_url, api_key, [{"role": "user", "content": f"KEY={api_key}"}])
         raise KeyError(api_key)
 
     options = {"group_size": 2, "concurrency": 1, "on_error": "skip"}

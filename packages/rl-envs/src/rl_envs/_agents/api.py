@@ -13,6 +13,7 @@ from rl_envs._tools.replies import Reply
 Json = dict[str, Any]
 
 MODEL = "policy"
+HIDDEN_KEY = "[the key]"
 MAX_CHOICES = 128
 MAX_STOPS = 64
 

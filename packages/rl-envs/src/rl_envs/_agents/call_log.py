@@ -56,6 +56,7 @@ class CallLog:
         place: The episode's place in the run, from which its seeds come.
         options: Keywords for the chat template, from the prompt's row.
         on_ignored: Told the name of each parameter that sampling does not follow.
+        key: The episode's, which neither the model nor the logs may see.
 
     Attributes:
         stored: Conversations by the id of their last completion, for the Responses API.
@@ -73,7 +74,9 @@ class CallLog:
         max_new_tokens: int,
         max_calls: float,
         on_ignored: Callable[[str], None],
+        key: str = "",
     ) -> None:
+        self.key = key
         self._codec = codec
         self._generate = generate
         self._place = place

@@ -113,10 +113,8 @@ class RequestEncoder:
         """`options` tells this template from the same one with other tools or keywords."""
         codec = self._codec
         previous, node, added = self._find(self._root.child(options), request.messages)
-        if is_too_long(codec, [*added, {"content": request.prefill}]):
-            # It is not encoded, so the count is the usual guess of four characters a token.
-            characters = len(request.prefill) + sum(len(one["content"]) for one in added)
-            raise ContextFull(characters // 4, codec.max_length)
+        if len(request.messages) >= codec.max_length:
+            raise ContextFull(len(request.messages), codec.max_length)
         safe = [self._as_text(message, message["role"] == "tool") for message in added]
         if previous is None:
             messages = adapted_opening(template, safe)
@@ -129,6 +127,9 @@ class RequestEncoder:
             opening = previous.request.opening
             base, text = _continued(previous, messages, template)
         text += self._as_text(request.prefill, False)
+        if is_too_long(codec, [{"content": text}]):
+            # It is not encoded, so the count is the usual guess of four characters a token.
+            raise ContextFull(len(text) // 4, codec.max_length)
         tokens = codec.checked(codec.vocabulary.encode(text, continues=base is not None))
         context = Context(base, tokens, text)
         return EncodedRequest(context, template, node, previous, added, messages, opening)

@@ -90,6 +90,7 @@ class AgentPlayer:
     ) -> Response | None:
         """Fill in the episode, and give the text to score, unless there is none."""
         prompt = episode.prompt
+        key = f"sk-{secrets.token_hex(24)}"
         log = CallLog(
             self._codec,
             generate,
@@ -99,10 +100,10 @@ class AgentPlayer:
             max_new_tokens=self._max_new_tokens,
             max_calls=self._max_calls,
             on_ignored=self._warn,
+            key=key,
         )
         # The time that it waits for the model depends on the other episodes, and is not counted.
         site = CallSite(f"{prompt.source}: the agent", is_excused=log.is_sampling)
-        key = f"sk-{secrets.token_hex(24)}"
         try:
             async with self._admitted(key, log) as url, self._caller.slots:
                 run = self._agent.run(prompt, env_seeds(place), url, key, self._caller, site)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import json
 import os
 import sys
@@ -12,9 +13,9 @@ from pathlib import Path
 from typing import IO, Any
 from urllib.parse import urlsplit
 
-from rl_envs._agents.api import MODEL
+from rl_envs._agents.api import HIDDEN_KEY, MODEL
 from rl_envs._calls import Caller, CallSite
-from rl_envs._errors import InputError, escaped, listed, shown
+from rl_envs._errors import CallTimeout, InputError, escaped, listed, shown
 from rl_envs._prompts.prompt import Prompt
 from rl_envs._threads import Threads
 from rl_envs._user_code import KeywordFunction, Loader, is_reference, row_keywords
@@ -58,6 +59,9 @@ class FunctionAgent:
         thread = Threads()
         try:
             return await caller.in_thread(bound, site, thread)
+        except CallTimeout as error:
+            hint = "; if its client blocks, it must be a plain function, and not async"
+            raise CallTimeout(f"{error}{hint * inspect.iscoroutinefunction(bound)}") from None
         finally:
             thread.stop()
 
@@ -138,7 +142,7 @@ def _tail(file: IO[bytes], key: str) -> str:
 
 
 def without_key(text: str, key: str) -> str:
-    return text.replace(key, "[the key]")
+    return text.replace(key, HIDDEN_KEY)
 
 
 def _environment(url: str, key: str) -> dict[str, str]:

@@ -12,7 +12,7 @@ from aiohttp import web
 from pydantic_core import from_json
 
 from rl_envs._agents import anthropic_messages, chat_completions, responses
-from rl_envs._agents.api import MODEL, Api, ApiError, Json, get
+from rl_envs._agents.api import HIDDEN_KEY, MODEL, Api, ApiError, Json, get
 from rl_envs._agents.call_log import CallLog
 from rl_envs._errors import InputError, shown
 
@@ -78,7 +78,7 @@ async def _handle(request: web.Request, find_log: FindLog) -> web.StreamResponse
             return web.json_response({"object": "list", "data": [model], "has_more": False})
         if request.method != "POST" or path not in _APIS:
             raise ApiError(f"there is no such route; POST to /v1/{', /v1/'.join(_APIS)}", 404)
-        body = await _body(request)
+        body = await _body(request, log.key)
         if path == "messages/count_tokens":
             context = log.encode(api.parse(body, log.stored)).context
             return web.json_response({"input_tokens": context.size})
@@ -95,12 +95,14 @@ async def _handle(request: web.Request, find_log: FindLog) -> web.StreamResponse
     return web.json_response(api.error(refusal), status=refusal.status, headers=headers)
 
 
-async def _body(request: web.Request) -> Json:
+async def _body(request: web.Request, key: str) -> Json:
     too_large = ApiError(f"a request may have {MAX_REQUEST_BYTES:,} bytes", 413)
     if (request.content_length or 0) > MAX_REQUEST_BYTES:
         raise too_large
     try:
-        body = from_json(await request.read())
+        data = await request.read()
+        # An agent's shell tool may print its environment.
+        body = from_json(data.replace(key.encode(), HIDDEN_KEY.encode()) if key else data)
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except (ValueError, ConnectionError, web.RequestPayloadError) as error:
