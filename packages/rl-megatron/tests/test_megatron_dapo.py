@@ -72,14 +72,19 @@ def test_the_size_of_the_rounds_changes_nothing(seed):
         (0, 1) if rng.random() < chance else rng.choice([(1, 1), (1, None)]) for _ in range(30)
     ]
     groups = [
-        [SimpleNamespace(at=at, episode=SimpleNamespace(reward=reward)) for reward in pair]
+        [SimpleNamespace(at=at, source="", episode=SimpleNamespace(reward=reward)) for reward in pair]
         for at, pair in enumerate(pairs)
     ]
     useful = [at for at in range(wanted * limit) if pairs[at] == (0, 1)][:wanted]
     filling = [at for at in range(30) if at not in useful][: wanted - len(useful)]
     sampling = Sampling(dynamic=True, prompts_per_step=wanted, dynamic_limit=limit)
     for guess in (1.0, 0.5, 0.01):
-        choice = begin_selection(sampling, lambda start, stop: lambda: groups[start:stop], guess)()
+        coming = iter(groups)
+
+        def begin(sizes, coming=coming):
+            return lambda: list(itertools.islice(coming, sizes[""]))
+
+        choice = begin_selection(sampling, {"": wanted}, begin, {"": guess})()[""]
         assert [group[0].at for group in choice.kept] == sorted(useful + filling)
         assert len(choice.used) == (wanted * limit if filling else useful[-1] + 1)
         assert choice.lacking == len(filling)

@@ -1,5 +1,6 @@
 """For a trainer's other inputs, such as rollouts or a loss: the readers and loader used here."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ from rl_envs._chat.reasoning import REASONING_TAG
 from rl_envs._chat.turns import Passage, passages
 from rl_envs._errors import described, escaped, listed, shown, suggestion
 from rl_envs._files.columns import canonical, check_distinct, lookup
+from rl_envs._files.dataset_rows import dataset_revision
+from rl_envs._files.finding import find_files
 from rl_envs._files.json_rows import JsonRows
 from rl_envs._files.parquet_rows import ParquetRows
 from rl_envs._files.reading import UserFile, read_file
 from rl_envs._files.rows import Row
-from rl_envs._prompts.file import to_check
+from rl_envs._prompts.file import joined, read_dataset, to_check
 from rl_envs._prompts.messages import as_messages, checked_messages
 from rl_envs._tools.formats import _TAGS as CALL_TAGS
 from rl_envs._tools.toolbox import Toolbox
@@ -34,14 +37,18 @@ __all__ = [
     "canonical",
     "check_distinct",
     "checked_messages",
+    "dataset_revision",
     "described",
     "escaped",
+    "find_files",
     "in_user_code",
+    "joined",
     "listed",
     "load_named",
     "lookup",
     "outside_any_loop",
     "passages",
+    "read_dataset",
     "read_file",
     "shown",
     "suggestion",
@@ -50,6 +57,6 @@ __all__ = [
 ]
 
 
-def tool_schemas(tools: str) -> list[dict[str, Any]]:
+def tool_schemas(tools: str | Sequence[str]) -> list[dict[str, Any]]:
     """The schemas that episodes show the model for this file of tools."""
     return Toolbox(tools, Loader(Path())).schemas

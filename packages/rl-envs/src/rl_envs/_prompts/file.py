@@ -1,14 +1,17 @@
 """A file of prompts: which reader it needs, and which of its columns are used."""
 
+import bisect
 import heapq
 import os
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any, Literal
 
 from rl_envs._errors import InputError, listed, suggestion
 from rl_envs._files.columns import canonical
 from rl_envs._files.csv_rows import CsvRows
+from rl_envs._files.dataset_rows import DatasetRows
+from rl_envs._files.finding import find_files
 from rl_envs._files.json_rows import JsonRows
 from rl_envs._files.parquet_rows import ParquetRows
 from rl_envs._files.reading import UserFile, read_file
@@ -56,34 +59,101 @@ class LazyPrompts(Sequence[Prompt]):
         return self._columns.prompt(self._rows[at])
 
 
+class JoinedPrompts(Sequence[Prompt]):
+    """The prompts of several files, one after another."""
+
+    def __init__(self, parts: Sequence[Sequence[Prompt]]) -> None:
+        self._parts = parts
+        self._starts = [0, *accumulate(map(len, parts))]
+        self.spot_checked = [prompt for part in parts for prompt in to_check(part)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(len(self))[index]
+        if isinstance(at, range):
+            return [self[one] for one in at]
+        part = bisect.bisect_right(self._starts, at) - 1
+        return self._parts[part][at - self._starts[part]]
+
+
+def joined(parts: Sequence[Sequence[Prompt]]) -> Sequence[Prompt]:
+    return parts[0] if len(parts) == 1 else JoinedPrompts(parts)
+
+
 def to_check(prompts: Sequence[Prompt]) -> Sequence[Prompt]:
     """The prompts that a check before training looks at. Of a large file, one of each shape."""
-    return prompts.spot_checked if isinstance(prompts, LazyPrompts) else prompts
+    return prompts.spot_checked if isinstance(prompts, LazyPrompts | JoinedPrompts) else prompts
 
 
 def read_prompts(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     prompt_key: str | None = None,
     label_key: str | None = None,
     encoding: str | None = None,
     whole: bool = False,
 ) -> Sequence[Prompt]:
-    """The prompts of a JSON Lines, Parquet or CSV file, in the file's order.
+    """The prompts of a JSON Lines, Parquet or CSV file, or of a glob, a folder or a list of them.
 
     The keys name the columns where the usual names do not; `a.b` reaches into a nested one.
     With `whole`, a conversation keeps the assistant's last turn, as supervised training needs.
     Raises `InputError` with the file, line and cause of the first fault. Past 100,000 rows, a
     row is decoded only when it is used, or to check it for all the rows of its shape.
     """
-    prompt_tiers = _PROMPT_TIERS if prompt_key is None else ((prompt_key,),)
-    label_tiers = _LABEL_TIERS if label_key is None else ((label_key,),)
-    file = read_file(path)
-    rows, kind = _rows(file, encoding, prompt_tiers, label_tiers)
-    is_large = len(rows) > CHECKED_WHOLE
+    places = [path] if isinstance(path, str | os.PathLike) else path
+    if not (paths := [found for place in places for found in find_files(place)]):
+        raise InputError("the list of prompt files is empty")
+    parts = []
+    before = 0
+    for file in map(read_file, paths):
+        rows, kind = _rows(file, encoding, *_tiers(prompt_key, label_key))
+        parts.append(_prompts(file.name, rows, kind, prompt_key, label_key, whole, before))
+        before += len(rows)
+    return joined(parts)
+
+
+def read_dataset(
+    name: str | os.PathLike[str],
+    config: str | None = None,
+    *,
+    split: str | None = None,
+    revision: str | None = None,
+    prompt_key: str | None = None,
+    label_key: str | None = None,
+    whole: bool = False,
+) -> Sequence[Prompt]:
+    """The prompts of a Hugging Face data set, on the hub or in a folder. See `read_prompts`.
+
+    It needs the extra `datasets`. `split` may be left out only if there is just one.
+    """
+    rows = DatasetRows(os.fspath(name), config, split, revision)
+    return _prompts(rows.name, rows, "parquet", prompt_key, label_key, whole, 0)
+
+
+def _tiers(prompt_key: str | None, label_key: str | None) -> tuple[_Tiers, _Tiers]:
+    return (
+        _PROMPT_TIERS if prompt_key is None else ((prompt_key,),),
+        _LABEL_TIERS if label_key is None else ((label_key,),),
+    )
+
+
+def _prompts(
+    name: str,
+    rows: Rows,
+    kind: Literal["json", "csv", "parquet"],
+    prompt_key: str | None,
+    label_key: str | None,
+    whole: bool,
+    before: int,
+) -> Sequence[Prompt]:
+    """`before` counts the rows of earlier files, since many small ones make a large set."""
+    prompt_tiers, label_tiers = _tiers(prompt_key, label_key)
+    is_large = len(rows) > max(CHECKED_WHOLE - before, min(CHECKED_WHOLE, 2 * _SPOT_CHECKS))
     seen = [rows[index] for index in _spots(rows)] if is_large else list(rows)
     if not seen:
-        raise InputError(f"{file.name}: there are no prompts in the file")
+        raise InputError(f"{name}: there are no prompts in the file")
 
     prompt_keys = _present(seen, prompt_tiers)
     is_alpaca = prompt_key is None and "instruction" in prompt_keys

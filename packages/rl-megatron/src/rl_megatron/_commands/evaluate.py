@@ -9,7 +9,7 @@ from rl_megatron._commands.preflight import checked
 from rl_megatron._commands.tables import table
 from rl_megatron._config import Algorithm, RunConfig
 from rl_megatron._config.files import anchored, anchored_path
-from rl_megatron._episodes.task import Inputs, gather_inputs, load_task, read_prompt_file
+from rl_megatron._episodes.task import Inputs, gather_inputs, load_tasks, read_sources
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_policy
 from rl_megatron._files import ledger, replace_text, writing
@@ -20,7 +20,7 @@ from rl_megatron._store.manifest import read_manifest
 
 def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> None:
     """Print the figures of `data.eval_prompts`, and write them and every answer into `out`."""
-    if config.data.eval_prompts is None:
+    if not config.data.has_held_out:
         raise InputError("there are no held-out prompts; give --prompts, or data.eval_prompts")
     config = anchored(config)
     checkpoint, out = anchored_path(checkpoint), anchored_path(out)
@@ -32,13 +32,12 @@ def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> No
     def prepare() -> Inputs:
         if out is not None:
             ledger.check_room(out, "evaluation")
-        task = load_task(config, None)
-        prompts = read_prompt_file(config, config.data.eval_prompts)
-        task.check(prompts)
+        tasks = load_tasks(config, None)
+        _, prompts = read_sources(config, tasks, trains=False)
         spec = find_policy(config)
         if checkpoint is not None:
             read_manifest(checkpoint, spec.shapes(), algorithm.has_critic)
-        return gather_inputs(config, [spec], task, [[], prompts])
+        return gather_inputs(config, [spec], tasks, {}, prompts)
 
     with guarding_user_code():
         inputs = checked(prepare)
@@ -71,18 +70,19 @@ def _on_rank(config: RunConfig, inputs: Inputs, checkpoint: Path | None, out: Pa
         policy, step = trainer.policy, manifest.step
         if changes:
             say("inputs that have changed since the checkpoint: " + "; ".join(changes))
-    for note in (f"{checkpoint or config.model} on {config.data.eval_prompts}", *inputs.notes):
+    named = [name or inputs.held_out[name][0].file for name in inputs.held_out]
+    for note in (f"{checkpoint or config.model} on {', '.join(map(str, named))}", *inputs.notes):
         say(note)
-    task = together(lambda: inputs.task or load_task(config, None))
+    tasks = together(lambda: inputs.tasks or load_tasks(config, None))
     generator = built_in_engine(config, policy, inputs)
     with guarding_user_code(), closing(generator):
-        worker = RolloutWorker(config, inputs, task, generator)
+        worker = RolloutWorker(config, inputs, tasks, generator)
         groups = play_held_out(config, worker, inputs.held_out, step)
     figures = by_source(groups, config.eval_pass_reward)
     say(_table(figures))
 
     def save(folder: Path) -> None:
-        rows = [episode_row(at, one, worker.has_turns) for at, g in enumerate(groups) for one in g]
+        rows = [episode_row(at, one) for at, g in enumerate(groups) for one in g]
         sources = {name: without_nan(each) for name, each in figures.items()}
         summary = {"step": step, **sources.pop(""), "data_sources": sources}
         with writing(folder):

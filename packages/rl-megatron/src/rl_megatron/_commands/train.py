@@ -3,7 +3,7 @@
 import datetime
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +12,13 @@ from rl_megatron._config import RunConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.files import anchored, anchored_path, stored_settings
 from rl_megatron._config.run import DASHBOARDS
+from rl_megatron._config.sources import key_of, prompt_files, source_configs
 from rl_megatron._data.sample import Sample
-from rl_megatron._episodes.task import Inputs, gather_inputs, load_task, read_prompt_files
+from rl_megatron._episodes.prompt_files import check_held_out_apart, with_revisions
+from rl_megatron._episodes.task import Inputs, gather_inputs, load_tasks, read_sources
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_frozen, find_policy
+from rl_megatron._families.spec import ModelSpec
 from rl_megatron._generate.interface import Generator, Sampler
 from rl_megatron._logs.dashboards import Dashboard, check_dashboard, forget_dashboards
 from rl_megatron._logs.loggers import Guarded, TensorBoard, users_logger
@@ -51,20 +54,22 @@ def train(
     makers = {"make_sampler": make_sampler, "make_generator": make_generator}
     _check_settings(config, [name for name, make in makers.items() if make is not None])
 
-    def prepare() -> Inputs:
+    def prepare() -> tuple[RunConfig, Inputs]:
         check_code(config)
         for name in set(config.loggers) & set(DASHBOARDS):
             check_dashboard(name)
-        task = load_task(config, reward)
-        prompts = read_prompt_files(config, task)
-        policy = find_policy(config)
-        models = [policy, *find_frozen(config, policy).values()]
-        files = [config.data.prompts, config.data.eval_prompts]
-        check_out(config.out, resume, overwrite, config, models, files)
-        return gather_inputs(_dated(config, resume, overwrite), models, task, prompts)
+        pinned = with_revisions(config, _earlier_settings(config, resume, overwrite))
+
+        def check_folder(models: Sequence[ModelSpec]) -> None:
+            tables = [source.data for source in source_configs(config).values()]
+            files = [x for t in tables for x in prompt_files(t.prompts) + prompt_files(t.eval_prompts)]
+            check_out(config.out, resume, overwrite, config, models, files)
+
+        dated = _dated(pinned, resume, overwrite)
+        return pinned, prepare_inputs(dated, reward, check_folder)
 
     with guarding_user_code():
-        inputs = checked(prepare)
+        config, inputs = checked(prepare)
 
     from rl_megatron._dist.launch import launch
 
@@ -82,6 +87,21 @@ def train(
     return launch(config.layout, work)
 
 
+def prepare_inputs(
+    config: RunConfig,
+    reward: Callable[..., Any] | None = None,
+    check: Callable[[Sequence[ModelSpec]], None] = lambda models: None,
+) -> Inputs:
+    """Read and check what a run draws from. `check` comes before the tokenizer, which is slow."""
+    tasks = load_tasks(config, reward)
+    prompts, held_out = read_sources(config, tasks)
+    check_held_out_apart(source_configs(config))
+    policy = find_policy(config)
+    models = [policy, *find_frozen(config, policy).values()]
+    check(models)
+    return gather_inputs(config, models, tasks, prompts, held_out)
+
+
 def _check_settings(config: RunConfig, makers: list[str]) -> None:
     """`makers` are the names of the arguments that gave a source of answers."""
     algorithm = config.algorithm
@@ -93,6 +113,13 @@ def _check_settings(config: RunConfig, makers: list[str]) -> None:
             f"algorithm.mini_batches is {algorithm.mini_batches}, but a step has only "
             f"{answers} answers"
         )
+    for name, source in source_configs(config).items():
+        if source.data.skip_solved and not needs.rewards:
+            key = key_of(name, "skip_solved")
+            raise InputError(f"{key} works on rewards, which {algorithm.name} does not use")
+        if sampling.overlong_tokens > source.sampling.max_new_tokens:
+            key = key_of(name, "max_new_tokens")
+            raise InputError(f"sampling.overlong_tokens is the last part of {key}, and is above it")
     if not needs.samples:
         if makers:
             raise InputError(f"{algorithm.name} samples nothing, so it has no use for {makers[0]}")
@@ -142,12 +169,9 @@ def _train_on_rank(
     make_sampler: Callable[[], Sampler] | None,
     make_generator: Callable[[], Generator] | None,
 ) -> list[dict[str, float]]:
-    from rl_megatron._dist.agree import on_first_rank, together
+    from rl_megatron._dist.agree import on_first_rank
     from rl_megatron._dist.ranks import join
-    from rl_megatron._episodes.demonstrations import Demonstrations
-    from rl_megatron._episodes.generators import choose_generator
-    from rl_megatron._episodes.sampled import SampledEpisodes
-    from rl_megatron._learner.learner import network_of
+    from rl_megatron._episodes.feeds import open_feed
     from rl_megatron._logs.console import say
     from rl_megatron._run.loop import run_loop
     from rl_megatron._run.run import start_run
@@ -155,13 +179,12 @@ def _train_on_rank(
 
     join(config.layout)
     config = on_first_rank(functools.partial(_dated, config, resume, overwrite))
-    functions = {"reward": reward, "make_sampler": make_sampler, "make_generator": make_generator}
+    functions: dict[str, Any] = {"reward": reward, "make_sampler": make_sampler, "make_generator": make_generator}
     with (
         guarding_user_code(),
         start_run(config, config.out, resume, overwrite, loss, **functions) as run,
     ):
         folder = run.folder
-        policy = run.trainer.policy
         for note in inputs.notes:
             say(note)
         if not (resume and folder.is_own(resume)):
@@ -172,29 +195,30 @@ def _train_on_rank(
                 run.add_logger(functools.partial(Dashboard, name, config, folder.path))
             else:
                 run.add_logger(functools.partial(users_logger, name, config))
-        if not needs_of(config.algorithm).samples:
 
-            def score(samples: Sequence[Sample]) -> dict[str, float]:
-                return numbers_of(run.trainer.algorithm.evaluate(samples), config.algorithm.name)
+        def score(samples: Sequence[Sample]) -> dict[str, float]:
+            return numbers_of(run.trainer.algorithm.evaluate(samples), config.algorithm.name)
 
-            spec = network_of(policy).spec
-            return run_loop(config, run, Demonstrations(config, inputs, spec, score))
-        task = together(lambda: inputs.task or load_task(config, reward))
-        generator = together(
-            lambda: choose_generator(config, policy, inputs, make_sampler, make_generator)
-        )
-        with closing(generator):
-            return run_loop(config, run, SampledEpisodes(config, inputs, task, generator))
+        with open_feed(config, inputs, run.trainer.policy, score, **functions) as feed:
+            return run_loop(config, run, feed)
+
+
+def _earlier_settings(
+    config: RunConfig, resume: bool | str | Path, overwrite: bool
+) -> dict[str, Any]:
+    """Those of the checkpoint that the run goes on from, if there is one."""
+    with suppress(OSError, RuntimeError):  # `check_out` names these
+        if resume and (checkpoint := RunFolder(config.out).starting_point(resume, overwrite)):
+            return stored_settings(settings_file(checkpoint))
+    return {}
 
 
 def _dated(config: RunConfig, resume: bool | str | Path, overwrite: bool) -> RunConfig:
     """The settings with the date that chat templates see. A resumed run keeps the one it had."""
-    if config.data.date is not None or not resume:
-        return config
-    if (checkpoint := RunFolder(config.out).starting_point(resume, overwrite)) is None:
+    if config.data.date is not None:
         return config
     try:
-        stored = stored_settings(settings_file(checkpoint))["data.date"]
+        stored = _earlier_settings(config, resume, overwrite)["data.date"]
         date = datetime.date.fromisoformat(str(stored))
     except (KeyError, ValueError):
         return config

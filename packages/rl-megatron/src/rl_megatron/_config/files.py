@@ -1,6 +1,7 @@
 """Settings from TOML and flags, and back to TOML."""
 
 import os
+import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import tomli_w
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from rl_envs.support import UserFile
 from rl_megatron._config import PRESETS, Algorithm, RunConfig, TrainerConfig
@@ -19,13 +20,20 @@ from rl_megatron._errors import InputError
 
 CONFIG_VERSION = 1
 _MAX_BYTES = 1 << 20
-_MODEL_KEYS = ("model", "reference_model", "teacher_model")
+# These are folders, or else names on the hub.
+_HUB_KEYS = (
+    *("model", "reference_model", "teacher_model"),
+    *("data.prompts.dataset", "data.eval_prompts.dataset"),
+)
 _FILE_KEYS = ("data.prompts", "data.eval_prompts", "lora.adapter", "sampling.weights_folder")
 # These may be `file.py` or `file.py:name`.
 _CODE_KEYS = (
     *("algorithm.name", "algorithm.advantage", "algorithm.loss"),
-    *("data.env", "data.reward", "data.tools", "family", "loggers"),
+    *("data.env", "data.agent", "data.reward", "data.tools", "family", "loggers"),
 )
+# As lists, these are a program and its arguments.
+_COMMAND_KEYS = ("data.agent_command", "data.tools")
+_PATH_KEYS = (*_HUB_KEYS, *_FILE_KEYS, *_CODE_KEYS, *_COMMAND_KEYS)
 # What the stored `data.reward` begins with, if the run's reward was an argument of `train`.
 PYTHON_REWARD = "<the Python function "
 
@@ -56,8 +64,14 @@ def resolve(
             table.pop(key, None)
     if "algorithm.name" in overrides:
         _forget_preset(table.get("algorithm"))
-    unset = (defaults or {}).keys() - dict(_flattened(table)).keys() - overrides.keys()
-    given = {key: value for key, value in (defaults or {}).items() if key in unset}
+    # A mix has its prompts in its sources.
+    keys = [*dict(_flattened(table)), *overrides]
+    present = [key.replace("data.sources", "data.prompts") for key in keys]
+    given = {
+        key: value
+        for key, value in (defaults or {}).items()
+        if not any(f"{name}.".startswith(f"{key}.") for name in present)
+    }
     for key, value in (given | dict(overrides)).items():
         *sections, leaf = key.split(".")
         target = table
@@ -88,15 +102,9 @@ def anchored_path(path: PathT) -> PathT:
 
 def anchored(config: ConfigT) -> ConfigT:
     """The settings with every path absolute, since the user's code may call `os.chdir`."""
-    for key in (*_MODEL_KEYS, *_FILE_KEYS, *_CODE_KEYS, "out"):
-        section, _, leaf = key.rpartition(".")
-        holder = getattr(config, section, None) if section else config
-        value = getattr(holder, leaf, None)
-        if holder is not None and (moved := _anchored(key, value, anchored_path)) != value:
-            update = {leaf: moved}
-            if section:
-                update = {section: holder.model_copy(update=update)}
-            config = config.model_copy(update=update)
+    config = _anchored("", config, anchored_path)
+    if isinstance(config, RunConfig):  # unlike an input, it never counts from a file's folder
+        return config.model_copy(update={"out": anchored_path(config.out)})
     return config
 
 
@@ -112,8 +120,11 @@ def with_python_reward(config: ConfigT, reward: object) -> ConfigT:
 def dump_config(config: TrainerConfig) -> str:
     """The settings with every default filled in, as a file that works from any folder."""
     table = anchored(config).model_dump(mode="json", exclude_none=True)
-    if isinstance(config, RunConfig) and not uses_reward(config):
-        del table["data"]["reward"]
+    if isinstance(config, RunConfig):
+        # A stored default would be read back as a choice, also for a source with an environment.
+        is_chosen = "reward" in config.data.model_fields_set
+        if not (is_chosen if config.data.sources else uses_reward(config)):
+            del table["data"]["reward"]
     return tomli_w.dumps({"version": CONFIG_VERSION, **table})
 
 
@@ -150,7 +161,7 @@ def changed_settings(earlier: Path, config: TrainerConfig) -> list[str] | None:
         f"{key} was {old.get(key, 'unset')} and is {new.get(key, 'unset')}"
         for key in old | new
         if old.get(key) != new.get(key)
-        and (key in old or key in chosen)
+        and (key in old or key in chosen or key.startswith("data.sources."))
         and key.partition(".")[0] in type(config).model_fields.keys() - {"out", "steps"}
     ]
 
@@ -199,30 +210,39 @@ def _read_table(path: Path) -> dict[str, Any]:
     version = table.pop("version", CONFIG_VERSION)
     if version != CONFIG_VERSION:
         raise InputError(f"{path}: version {version!r}; this release reads {CONFIG_VERSION}")
-    _anchor_paths(table, path.absolute().parent)
-    return table
-
-
-def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
-    """Make the paths of input files absolute, counting from `folder`."""
-    for key in (*_MODEL_KEYS, *_FILE_KEYS, *_CODE_KEYS):
-        section, _, leaf = key.rpartition(".")
-        holder = table.get(section) if section else table
-        if isinstance(holder, dict) and leaf in holder:
-            holder[leaf] = _anchored(
-                key, holder[leaf], lambda x: str(folder / os.path.expanduser(x))
-            )
+    folder = path.absolute().parent
+    return _anchored("", table, lambda x: str(folder / os.path.expanduser(x)))
 
 
 def _anchored(key: str, value: Any, anchor: Callable[[Any], Any]) -> Any:
-    """The value with `anchor` applied to whatever in it names a file or a folder."""
+    """The value with `anchor` applied to whatever in it names an input's file or folder."""
+    if isinstance(value, dict | BaseModel):
+        prefix = f"{key}." if key else ""
+        if not any(known.startswith(_shared_key(prefix)) for known in _PATH_KEYS):
+            return value
+        old = dict(value)
+        new = {name: _anchored(prefix + name, each, anchor) for name, each in old.items()}
+        if isinstance(value, dict):
+            return new
+        return value.model_copy(update={name: new[name] for name in new if new[name] != old[name]})
+    key = _shared_key(key)
+    if key not in _PATH_KEYS:
+        return value
+    if isinstance(value, list | tuple) and key in _COMMAND_KEYS:
+        words = [(x, anchor(x)) if isinstance(x, str) else (x, "") for x in value]
+        return type(value)(path if os.path.isfile(path) else word for word, path in words)
     if isinstance(value, list | tuple):
         return type(value)(_anchored(key, each, anchor) for each in value)
     if not isinstance(value, str | Path) or value == "":
         return value
-    if key in _MODEL_KEYS:  # or it is a name on the hub
+    if key in _HUB_KEYS:
         with suppress(OSError):
             return anchor(value) if os.path.isdir(anchor(value)) else value
         return value
     is_path = key not in _CODE_KEYS or names_code(str(value)) or str(value).endswith(".py")
     return anchor(value) if is_path else value
+
+
+def _shared_key(key: str) -> str:
+    """The key of `[data]` that a source's key stands for."""
+    return re.sub(r"^data\.sources\.([^.]+\.|$)", "data.", key)

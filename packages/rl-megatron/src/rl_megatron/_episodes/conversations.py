@@ -30,7 +30,7 @@ class Conversations:
         tools: A file of tools, which replace a row's own as they do in an episode.
     """
 
-    def __init__(self, chat: Chat, ends: frozenset[int], tools: str | None = None) -> None:
+    def __init__(self, chat: Chat, ends: frozenset[int], tools: str | Sequence[str] | None = None) -> None:
         self._codec = Codec(chat)
         self._ends = ends
         self._tools = {} if tools is None else {"tools": tool_schemas(tools)}
@@ -50,6 +50,11 @@ class Conversations:
 
     def length(self, prompt: Prompt) -> int:
         return max(len(sample.tokens) for sample in self.samples(prompt))
+
+    def texts(self, prompt: Prompt) -> dict[str, Any]:
+        """For its row of `samples.jsonl`."""
+        *before, last = whole_conversation(prompt)
+        return {"prompt": before, "response": last["content"]}
 
 
 def whole_conversation(prompt: Prompt) -> list[Message]:

@@ -1,4 +1,4 @@
-"""The data of an `sft` run, which samples nothing."""
+"""The data of a run that samples nothing, such as `sft`."""
 
 import dataclasses
 import functools
@@ -7,23 +7,23 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch.distributed as dist
 
-from rl_envs import Prompt
 from rl_megatron._config import RunConfig
 from rl_megatron._config.algorithm import needs_of
+from rl_megatron._config.sources import source_configs
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all, together
-from rl_megatron._episodes.conversations import Conversations, whole_conversation
 from rl_megatron._episodes.evaluation import Evaluation, timed
 from rl_megatron._episodes.feed import Feed
-from rl_megatron._episodes.rows import Row, extra_of, origin
-from rl_megatron._episodes.task import Inputs, prompt_at
-from rl_megatron._families.hf_config import end_tokens
+from rl_megatron._episodes.mix import Mix, Pick
+from rl_megatron._episodes.rows import extra_of, origin, split_by_source
+from rl_megatron._episodes.task import Inputs, make_reader
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._store.ahead import StepData
+from rl_megatron._store.progress import Progress
 
 
 class Demonstrations(Feed):
-    """The conversations of a file."""
+    """The conversations of the sources' files."""
 
     def __init__(
         self,
@@ -33,49 +33,70 @@ class Demonstrations(Feed):
         score: Callable[[Sequence[Sample]], Mapping[str, float]],
     ) -> None:
         """`score` gives the metrics of the held-out samples."""
-        self._config = config
         self._inputs = inputs
         self._score = score
         self._columns = needs_of(config.algorithm).columns
-        ends = end_tokens(spec, inputs.tokenizer.eos_token_id)
-        self._conversations = Conversations(inputs.chat(config), ends, tools=config.data.tools)
+        self._mix = Mix(config, inputs.prompts)
+        self._readers = {
+            name: make_reader(source, inputs, spec)
+            for name, source in source_configs(config).items()
+        }
         self.has_held_out = bool(inputs.held_out)
 
-    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], StepData]:
-        counts = range(prompts_drawn, prompts_drawn + self._config.sampling.prompts_per_step)
-        prompts = [prompt_at(self._inputs.prompts, self._config, count) for count in counts]
-        samples = self._samples(prompts)
-        rows = _rows(prompts, samples)
-        return lambda: StepData(step - 1, len(prompts), samples, rows, {})
+    def draw(self, version: int, step: int, progress: Progress) -> Callable[[], StepData]:
+        picks, taken = self._mix.take(step, progress)
+        groups = self._groups(picks)
+        rows = [
+            {
+                "group_index": at,
+                **origin(pick.source, pick.prompt),
+                **self._readers[pick.source].texts(pick.prompt),
+                "tokens": sum(sum(sample.loss_mask or ()) for sample in groups[at]),
+            }
+            for at, pick in enumerate(picks)
+        ]
+        metrics: dict[str, float] = {}
+        parts = split_by_source((x.source, x.prompt, rows[at]) for at, x in enumerate(picks))
+        for name, own in parts.items():
+            metrics[f"source/{name}/prompts"] = len(own)
+            metrics[f"source/{name}/trained_tokens"] = sum(row["tokens"] for row in own)
+        samples = [sample for group in groups for sample in group]
+        return lambda: StepData(step - 1, len(picks), samples, rows, metrics, taken=taken)
 
     def evaluate(self, step: int) -> Evaluation:
         started = time.perf_counter()
-        metrics = {f"eval_{name}": value for name, value in self._score(self._held_out).items()}
+        whole = self._held_out[""]
+        figures = {"": self._score(whole)}
+        for name, own in self._held_out.items():
+            if name:
+                figures[f"/{name}"] = figures[""] if len(own) == len(whole) else self._score(own)
+        metrics = {
+            f"eval_{key}{name}": value for name in figures for key, value in figures[name].items()
+        }
         return timed(step, metrics, [], started)
 
     @functools.cached_property
-    def _held_out(self) -> list[Sample]:
-        return self._samples(self._inputs.held_out)
+    def _held_out(self) -> dict[str, list[Sample]]:
+        """All the samples, under "", and those of each source and `data_source`."""
+        held_out = self._inputs.held_out
+        picks = [Pick(source, prompt, 0) for source in held_out for prompt in held_out[source]]
+        groups = self._groups(picks)
+        parts = split_by_source((x.source, x.prompt, groups[at]) for at, x in enumerate(picks))
+        return {
+            name: [sample for group in own for sample in group]
+            for name, own in {"": groups, **parts}.items()
+        }
 
-    def _samples(self, prompts: Sequence[Prompt]) -> list[Sample]:
-        """The ranks share the tokenizing."""
+    def _groups(self, picks: Sequence[Pick]) -> list[list[Sample]]:
+        """Each prompt's samples. The ranks share the tokenizing."""
         ranks = dist.get_world_size()
-        own = range(dist.get_rank(), len(prompts), ranks)
-        shares = from_all(together(lambda: [self._conversations.samples(prompts[i]) for i in own]))
-        extras = [extra_of(prompt, self._columns) for prompt in prompts]
+        own = picks[dist.get_rank() :: ranks]
+        shares = from_all(together(lambda: [self._readers[x.source].samples(x.prompt) for x in own]))
+        extras = [extra_of(pick.prompt, self._columns) for pick in picks]
         return [
-            dataclasses.replace(sample, group_index=at, rollout_id=at, extra=extras[at])
-            for at in range(len(prompts))
-            for sample in shares[at % ranks][at // ranks]
+            [
+                dataclasses.replace(sample, group_index=at, rollout_id=at, extra=extras[at])
+                for sample in shares[at % ranks][at // ranks]
+            ]
+            for at in range(len(picks))
         ]
-
-
-def _rows(prompts: Sequence[Prompt], samples: Sequence[Sample]) -> list[Row]:
-    rows = []
-    for group, prompt in enumerate(prompts):
-        *before, last = whole_conversation(prompt)
-        texts = {"prompt": before, "response": last["content"]}
-        rows.append({"group_index": group, **origin(prompt), **texts, "tokens": 0})
-    for sample in samples:
-        rows[int(sample.group_index)]["tokens"] += sum(sample.loss_mask or ())
-    return rows

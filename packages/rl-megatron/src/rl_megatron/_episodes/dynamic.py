@@ -1,24 +1,27 @@
 """Dynamic sampling: draw further prompts until a step has enough groups whose rewards differ.
 
-A step takes its prompts in order, up to the one that completes it. What a round drew past that
-one is thrown away, and the next step draws those prompts again. So the size of the rounds, like
-the layout and the timing, changes nothing but the speed.
+A step takes each source's prompts in order, up to the one that completes that source's share.
+What a round drew past that one is thrown away, and the next step draws those prompts again. So the
+size of the rounds, like the layout and the timing, changes nothing but the speed.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from rl_megatron._config import Sampling
 from rl_megatron._episodes.worker import Group
 
-Round = Callable[[int, int], Callable[[], list[Group]]]  # begins the step's prompts from, and to
+# Begins so many further prompts of each source.
+Round = Callable[[Mapping[str, int]], Callable[[], list[Group]]]
 
 _SPARE = 1.1  # a round too small costs another, which waits for its own longest answer
 
 
 @dataclass(frozen=True)
 class Selection:
+    """One source's groups in a step."""
+
     kept: list[Group]
     used: list[Group]  # of all the prompts that the step has taken
     lacking: int = 0  # how many of `kept` have equal rewards, as the limit was reached
@@ -29,37 +32,48 @@ def differs(group: Group) -> bool:
 
 
 def begin_selection(
-    sampling: Sampling, begin: Round, useful_share: float
-) -> Callable[[], Selection]:
+    sampling: Sampling, wanted: Mapping[str, int], begin: Round, guesses: Mapping[str, float]
+) -> Callable[[], dict[str, Selection]]:
     """Begin the first round, on a guess of the share that differ. Call the result for the rest."""
-    wanted = sampling.prompts_per_step
-    if not sampling.dynamic:
-        only = begin(0, wanted)
-        return lambda: Selection(groups := only(), groups)
-    limit = wanted * sampling.dynamic_limit
+    drawn: dict[str, list[Group]] = {source: [] for source in wanted}
 
-    def next_round(drawn: int, missing: int, share: float) -> Callable[[], list[Group]]:
+    def round_size(source: str) -> int:
+        groups = drawn[source]
+        if not sampling.dynamic:
+            return wanted[source] - len(groups)
+        useful = sum(map(differs, groups))
+        share = max(1, useful) / len(groups) if groups else guesses.get(source, 1)
+        missing = max(0, wanted[source] - useful)
         size = missing if share == 1 else math.ceil(_SPARE * missing / share)
-        return begin(drawn, min(limit, drawn + size))
+        return min(size, wanted[source] * sampling.dynamic_limit - len(groups))
 
-    first = next_round(0, wanted, useful_share)
+    def next_round() -> Callable[[], list[Group]] | None:
+        sizes = {source: size for source in wanted if (size := round_size(source))}
+        return begin(sizes) if sizes else None
 
-    def finish() -> Selection:
-        groups = first()
-        while True:
-            useful = [at for at, group in enumerate(groups) if differs(group)][:wanted]
-            if len(useful) == wanted:
-                return Selection([groups[at] for at in useful], groups[: useful[-1] + 1])
-            if len(groups) == limit:
-                break
-            share = max(1, len(useful)) / len(groups)
-            groups += next_round(len(groups), wanted - len(useful), share)()
-        # The step keeps its size, which its mini-batches and its averages count on.
-        others = sorted(
-            set(range(limit)) - set(useful),
-            key=lambda at: (all(one.episode.reward is None for one in groups[at]), at),
-        )
-        kept = sorted(useful + others[: wanted - len(useful)])
-        return Selection([groups[at] for at in kept], groups, wanted - len(useful))
+    first = next_round()
+
+    def finish() -> dict[str, Selection]:
+        under_way = first
+        while under_way is not None:
+            for group in under_way():
+                drawn[group[0].source].append(group)
+            under_way = next_round()
+        if not sampling.dynamic:
+            return {source: Selection(groups, groups) for source, groups in drawn.items()}
+        return {source: _select(groups, wanted[source]) for source, groups in drawn.items()}
 
     return finish
+
+
+def _select(groups: list[Group], wanted: int) -> Selection:
+    useful = [at for at, group in enumerate(groups) if differs(group)][:wanted]
+    if len(useful) == wanted:
+        return Selection([groups[at] for at in useful], groups[: useful[-1] + 1])
+    # The step keeps its size, which its mini-batches and its averages count on.
+    others = sorted(
+        set(range(len(groups))) - set(useful),
+        key=lambda at: (all(one.episode.reward is None for one in groups[at]), at),
+    )
+    kept = sorted(useful + others[: wanted - len(useful)])
+    return Selection([groups[at] for at in kept], groups, wanted - len(useful))

@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rl_envs import Prompt
-from rl_envs.support import escaped
 from rl_megatron._config import RunConfig
 from rl_megatron._dist.agree import from_all
-from rl_megatron._episodes.rows import Row, origin
+from rl_megatron._episodes.mix import Pick
+from rl_megatron._episodes.rows import Row, split_by_source
+from rl_megatron._episodes.task import BySource
 from rl_megatron._episodes.worker import Group, RolloutWorker, episodes_of, truncated_share
 from rl_megatron._logs.console import say
 
@@ -25,7 +25,7 @@ class Evaluation:
 
 
 def play_held_out(
-    config: RunConfig, worker: RolloutWorker, prompts: Sequence[Prompt], step: int
+    config: RunConfig, worker: RolloutWorker, prompts: BySource, step: int
 ) -> list[Group]:
     """A group for each prompt. Every evaluation of a run has the same seeds."""
     size = config.eval_answers
@@ -33,18 +33,20 @@ def play_held_out(
     if temperature is None:
         temperature = config.temperature if size > 1 else 0
     # Counts below zero, so that an environment's seeds are never those of training.
-    groups = worker.start(step, range(-len(prompts), 0), prompts.__getitem__, size, temperature)()
+    picks = [
+        Pick(source, prompt, count)
+        for source, own in prompts.items()
+        for count, prompt in enumerate(own, -len(own))
+    ]
+    groups = worker.start(step, picks, size, temperature)()
     worker.tell_faults(f"step {step}, held out", episodes_of(groups))
     return groups
 
 
 def by_source(groups: Sequence[Group], pass_reward: float) -> dict[str, dict[str, float]]:
-    """The figures of all the prompts, under "", and of those of each `data_source`."""
-    sources: dict[str, list[Group]] = {"": list(groups)}
-    for group in groups:
-        if name := origin(group[0].episode.prompt).get("data_source"):
-            sources.setdefault(escaped(name), []).append(group)
-    return {name: _figures(sources[name], pass_reward) for name in sorted(sources)}
+    """The figures of all the prompts, under "", and of each source and `data_source`."""
+    parts = split_by_source((group[0].source, group[0].episode.prompt, group) for group in groups)
+    return {name: _figures(own, pass_reward) for name, own in {"": groups, **parts}.items()}
 
 
 def held_out_metrics(groups: Sequence[Group], pass_reward: float) -> dict[str, float]:

@@ -5,15 +5,16 @@ from collections.abc import Callable
 
 from rl_megatron._episodes.evaluation import Evaluation
 from rl_megatron._store.ahead import StepData
+from rl_megatron._store.progress import Progress
 
 
 class Feed(ABC):
-    """There is a subclass for each kind of `Needs.data`. All ranks make the same calls."""
+    """All ranks make the same calls. What a feed draws depends only on their arguments."""
 
     has_held_out: bool
 
     @abstractmethod
-    def draw(self, version: int, step: int, prompts_drawn: int) -> Callable[[], StepData]:
+    def draw(self, version: int, step: int, progress: Progress) -> Callable[[], StepData]:
         """Begin a step's data with the present weights. Call the result to wait for it."""
 
     @abstractmethod

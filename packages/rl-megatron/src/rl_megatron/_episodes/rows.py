@@ -3,27 +3,41 @@
 import itertools
 import json
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 from rl_envs import Prompt
-from rl_envs.support import lookup
+from rl_envs.support import escaped, lookup
 from rl_megatron._data.sample import is_finite
 from rl_megatron._errors import InputError, listed
 
 Row = dict[str, Any]
+T = TypeVar("T")
 
 # How many of the step's samples are a row's. It is never logged: see `with_advantages`.
 SAMPLE_COUNT = "_samples"
 
 
-def origin(prompt: Prompt) -> Row:
-    """The prompt's file and line (in Parquet, its row's number), and any `data_source`."""
-    row: Row = {"file": prompt.file, "line": prompt.line}
-    source = lookup(prompt.extra, "data_source")
-    if source is not None and str(source).strip():
-        row["data_source"] = str(source)
+def origin(source: str, prompt: Prompt) -> Row:
+    """The prompt's source, file and line (in Parquet, its row's number), and any `data_source`."""
+    row: Row = {"source": source} if source else {}
+    row |= {"file": prompt.file, "line": prompt.line}
+    column = lookup(prompt.extra, "data_source")
+    if column is not None and str(column).strip():
+        row["data_source"] = str(column)
     return row
+
+
+def split_by_source(items: Iterable[tuple[str, Prompt, T]]) -> dict[str, list[T]]:
+    """The items of each source, and of each `data_source` in it, under their names in metrics."""
+    parts: dict[str, list[T]] = {}
+    for source, prompt, item in items:
+        names = [source] if source else []
+        if column := origin(source, prompt).get("data_source"):
+            names.append("/".join([*names, escaped(column)]))
+        for name in names:
+            parts.setdefault(name, []).append(item)
+    return dict(sorted(parts.items()))
 
 
 def extra_of(prompt: Prompt, columns: Sequence[str]) -> dict[str, Any] | None:

@@ -1,26 +1,32 @@
-"""A run's prompts and their order, and rl-envs set up from the settings."""
+"""A run's prompts, checked, and rl-envs set up from each source's settings.
+
+A function that takes a `source` takes the settings that `source_configs` gives for one.
+"""
 
 import functools
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
-from pathlib import Path
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rl_envs import Chat, Prompt, Runner, Task, read_prompts
+from rl_envs import Chat, Prompt, Runner, Task
 from rl_envs.support import to_check
 from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.run import uses_reward
 from rl_megatron._config.sampling import MAX_ANSWERS
+from rl_megatron._config.sources import TURN_KEYS, key_of, source_configs
 from rl_megatron._episodes.conversations import Conversations
 from rl_megatron._episodes.long_prompts import short_enough
+from rl_megatron._episodes.prompt_files import read_places
 from rl_megatron._episodes.rows import extra_of
 from rl_megatron._errors import InputError
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tokenizer import load_tokenizer
+
+BySource = Mapping[str, Sequence[Prompt]]  # only the sources that have such prompts
 
 
 @dataclass(frozen=True)
@@ -30,18 +36,18 @@ class Inputs:
     tokenizer: Any
     context_length: int
     vocab_size: int
-    prompts: Sequence[Prompt] = ()
-    held_out: Sequence[Prompt] = ()
+    prompts: BySource = field(default_factory=dict)
+    held_out: BySource = field(default_factory=dict)
     notes: Sequence[str] = ()  # to tell the user
     longest_episode: int = 0  # in tokens, as far as that can be known
-    task: Task | None = None  # only in the process that loaded it
+    tasks: Mapping[str, Task] | None = None  # only in the process that loaded them
 
     def __getstate__(self) -> dict[str, Any]:
         """A task may hold a model or a connection, so another process loads its own."""
-        return vars(self) | {"task": None}
+        return vars(self) | {"tasks": None}
 
-    def chat(self, config: RunConfig) -> Chat:
-        return make_chat(config, self.tokenizer, self.context_length, self.vocab_size)
+    def chat(self, source: RunConfig) -> Chat:
+        return make_chat(source, self.tokenizer, self.context_length, self.vocab_size)
 
 
 def unscored(response: str) -> float:
@@ -52,77 +58,119 @@ def unscored(response: str) -> float:
 UNSCORED = unscored.__name__
 
 
-def load_task(config: RunConfig, function: Callable[..., Any] | None) -> Task:
-    """The rewards, tools and environment. A `function` replaces the configured rewards."""
+def load_tasks(config: RunConfig, function: Callable[..., Any] | None) -> dict[str, Task]:
+    """Each source's task. A `function` replaces `data.reward`, and not a source's own reward."""
+    own = [k for k, v in (config.data.sources or {}).items() if "reward" in v.model_fields_set]
+    sources = source_configs(config)
+    if function is not None and len(own) == len(sources):
+        raise InputError("every source names its own reward, so the argument `reward` is unused")
+    tasks = {}
+    for name, source in sources.items():
+        with _naming(name):
+            tasks[name] = _load_task(source, None if name in own else function)
+    return tasks
+
+
+@contextmanager
+def _naming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if not source:
+            raise
+        raise InputError(f"data.sources.{source}: {error}") from None
+
+
+def _load_task(config: RunConfig, function: Callable[..., Any] | None) -> Task:
     data = config.data
     if not needs_of(config.algorithm).samples:
         return Task(unscored)
-    if function is None and not uses_reward(config) and data.env is None:
+    turns: dict[str, Any] = {key: getattr(data, key) for key in TURN_KEYS}
+    has_agent = data.agent is not None or data.agent_command is not None
+    # An agent, like an environment, may give the reward itself.
+    is_scored = "reward" in data.model_fields_set if has_agent else uses_reward(config)
+    if function is None and not (is_scored or has_agent) and data.env is None:
         function = unscored
     if function is not None:
-        return Task(function, env=data.env, tools=data.tools)
-    return Task(
-        data.reward if uses_reward(config) else None,
-        reward_weights=data.reward_weights,
-        pattern=data.pattern,
-        env=data.env,
-        tools=data.tools,
-    )
+        return Task(function, **turns)
+    reward = data.reward if is_scored else None
+    return Task(reward, reward_weights=data.reward_weights, pattern=data.pattern, **turns)
 
 
-def read_prompt_files(config: RunConfig, task: Task) -> list[Sequence[Prompt]]:
-    """The training prompts and the held-out ones, which the task has checked."""
-    files = [
-        read_prompt_file(config, path) for path in (config.data.prompts, config.data.eval_prompts)
-    ]
-    task.check(*files)
-    return files
-
-
-def read_prompt_file(config: RunConfig, path: Path | None) -> Sequence[Prompt]:
-    data = config.data
-    if path is None:
-        return []
-    return read_prompts(
-        path,
-        prompt_key=data.prompt_key,
-        label_key=data.label_key,
-        encoding=data.encoding,
-        whole=not needs_of(config.algorithm).samples,
-    )
+def read_sources(
+    config: RunConfig, tasks: Mapping[str, Task], *, trains: bool = True
+) -> tuple[BySource, BySource]:
+    """The training prompts and the held-out ones, which the tasks have checked."""
+    prompts = {}
+    held_out = {}
+    for name, source in source_configs(config).items():
+        has_share = not name or (config.data.sources or {})[name].weight > 0
+        with _naming(name):
+            if trains and has_share and source.data.prompts is not None:
+                prompts[name] = read_places(source, source.data.prompts)
+            if source.data.eval_prompts is not None:
+                held_out[name] = read_places(source, source.data.eval_prompts)
+            tasks[name].check(prompts.get(name, []), held_out.get(name, []))
+    if trains and not prompts:
+        raise InputError("data.sources: no source has prompts and a weight above 0")
+    return prompts, held_out
 
 
 def gather_inputs(
     config: RunConfig,
     models: Sequence[ModelSpec | None],
-    task: Task,
-    files: Sequence[Sequence[Prompt]],
+    tasks: Mapping[str, Task],
+    prompts: BySource,
+    held_out: BySource,
 ) -> Inputs:
     """Load the tokenizer, and check these prompts against the policy and the frozen models."""
     spec, *frozen = filter(None, models)
-    data = config.data
-    sampling = config.sampling
     needs = needs_of(config.algorithm)
+    answers = sum(map(len, held_out.values())) * config.eval_answers
+    if needs.samples and answers > MAX_ANSWERS:
+        raise InputError(
+            f"eval_answers for each held-out prompt makes {answers:,} answers, and the limit "
+            f"is {MAX_ANSWERS:,}"
+        )
     context = min(model.context_length for model in (spec, *frozen))
-    inputs = Inputs(required_tokenizer(config, spec), context, spec.vocab_size, task=task)
-    runner = make_runner(config, task, inputs)
-    room, why = context, f"must fit the model's context of {context:,}"
+    inputs = Inputs(required_tokenizer(config, spec), context, spec.vocab_size, tasks=tasks)
+    for name, source in source_configs(config).items():
+        with _naming(name):
+            own = prompts.get(name, []), held_out.get(name, [])
+            inputs = _with_source(inputs, name, source, spec, tasks[name], *own)
+    if not needs.samples and (unused := _keys_for_sampling(config)):
+        note = f"{config.algorithm.name} samples and scores nothing, so it ignores "
+        inputs = replace(inputs, notes=[*inputs.notes, note + ", ".join(unused)])
+    return inputs
+
+
+def _with_source(
+    inputs: Inputs,
+    name: str,
+    source: RunConfig,
+    spec: ModelSpec,
+    task: Task,
+    prompts: Sequence[Prompt],
+    held_out: Sequence[Prompt],
+) -> Inputs:
+    """The inputs, with those of a source's prompts that are short enough."""
+    data = source.data
+    sampling = source.sampling
+    needs = needs_of(source.algorithm)
+    runner = make_runner(source, task, inputs)
+    room = inputs.context_length
+    why = f"must fit the model's context of {room:,}"
     length: Callable[[Prompt], int]
     if needs.samples:
         length = functools.partial(_opening_length, runner)
         room -= sampling.max_new_tokens
         why = f"with max_new_tokens ({sampling.max_new_tokens:,}) {why}"
-        if (answers := len(files[1]) * config.eval_answers) > MAX_ANSWERS:
-            raise InputError(
-                f"eval_answers for each held-out prompt makes {answers:,} answers, and the limit "
-                f"is {MAX_ANSWERS:,}"
-            )
     else:
-        ends = end_tokens(spec, inputs.tokenizer.eos_token_id)
-        length = Conversations(inputs.chat(config), ends, tools=data.tools).length
+        length = make_reader(source, inputs, spec).length
     if data.max_prompt_tokens is not None and data.max_prompt_tokens < room:
-        room, why = data.max_prompt_tokens, f"data.max_prompt_tokens is {data.max_prompt_tokens:,}"
-    for prompt in to_check(files[0]) if needs.columns else ():
+        room = data.max_prompt_tokens
+        why = f"data.max_prompt_tokens is {room:,}"
+    for prompt in to_check(prompts) if needs.columns else ():
         extra_of(prompt, needs.columns)
     runner.check()  # only to warn of a template that knows no tools
     longest = 0
@@ -134,14 +182,23 @@ def gather_inputs(
         return tokens
 
     (prompts, first), (held_out, second) = (
-        short_enough(file, measure, room, why, skip=data.long_prompts == "skip") for file in files
+        short_enough(file, measure, room, why, skip=data.long_prompts == "skip")
+        for file in (prompts, held_out)
     )
-    notes = [note for note in (first, second) if note]
-    if not needs.samples and (unused := _keys_for_sampling(config)):
-        name = config.algorithm.name
-        notes.append(f"{name} samples and scores nothing, so it ignores {', '.join(unused)}")
-    most = context if has_turns(config) else longest + sampling.max_new_tokens
-    return replace(inputs, prompts=prompts, held_out=held_out, notes=notes, longest_episode=most)
+    most = inputs.context_length if has_turns(source) else longest + sampling.max_new_tokens
+    return replace(
+        inputs,
+        prompts={**inputs.prompts, name: prompts} if prompts else inputs.prompts,
+        held_out={**inputs.held_out, name: held_out} if held_out else inputs.held_out,
+        notes=[*inputs.notes, *filter(None, [first, second])],
+        longest_episode=max(inputs.longest_episode, most),
+    )
+
+
+def make_reader(source: RunConfig, inputs: Inputs, spec: ModelSpec) -> Conversations:
+    """What turns a source's rows into samples, for an algorithm that draws no answers."""
+    ends = end_tokens(spec, inputs.tokenizer.eos_token_id)
+    return Conversations(inputs.chat(source), ends, tools=source.data.tools)
 
 
 def required_tokenizer(config: TrainerConfig, spec: ModelSpec) -> Any:
@@ -150,8 +207,8 @@ def required_tokenizer(config: TrainerConfig, spec: ModelSpec) -> Any:
     return tokenizer
 
 
-def has_turns(config: RunConfig) -> bool:
-    return config.data.env is not None or config.data.tools is not None
+def has_turns(source: RunConfig) -> bool:
+    return any(getattr(source.data, key) is not None for key in TURN_KEYS)
 
 
 def _opening_length(runner: Runner, prompt: Prompt) -> int:
@@ -163,7 +220,9 @@ def _opening_length(runner: Runner, prompt: Prompt) -> int:
 def _keys_for_sampling(config: RunConfig) -> list[str]:
     changed = config.model_dump(exclude_defaults=True)
     keys = [f"sampling.{key}" for key in changed.get("sampling", ()) if key != "prompts_per_step"]
-    return keys + [f"data.{key}" for key in ("env", "reward") if key in changed["data"]]
+    unused = ("env", "agent", "agent_command", "reward", "max_new_tokens", "max_turns")
+    tables = {"": changed["data"], **changed["data"].get("sources", {})}
+    return keys + [key_of(name, key) for name in tables for key in unused if key in tables[name]]
 
 
 def make_chat(config: TrainerConfig, tokenizer: Any, context_length: int, vocab_size: int) -> Chat:
@@ -195,17 +254,6 @@ def make_runner(
         on_error=data.on_reward_error,
         concurrency=data.concurrency,
         main_thread=main_thread,
+        host=data.agent_host,
+        max_calls=config.sampling.max_calls,
     )
-
-
-def prompt_at(prompts: Sequence[Prompt], config: RunConfig, count: int) -> Prompt:
-    """The prompt that a run draws after `count` others. Epochs follow each other without a gap."""
-    epoch, index = divmod(count, len(prompts))
-    if config.data.shuffle:
-        index = _epoch_order(config.seed, epoch, len(prompts))[index]
-    return prompts[index]
-
-
-@functools.lru_cache(maxsize=2)
-def _epoch_order(seed: int, epoch: int, size: int) -> list[int]:
-    return random.Random(f"{seed}/epoch {epoch}").sample(range(size), size)

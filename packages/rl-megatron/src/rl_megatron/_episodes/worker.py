@@ -3,17 +3,19 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from rl_envs import Episode, Generate, Prompt, Task
+from rl_envs import Episode, Generate, Task
 from rl_envs.support import all_of
 from rl_megatron._config import RunConfig
+from rl_megatron._config.sources import source_configs
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._dist.memory import memory_explained
+from rl_megatron._episodes.mix import Pick
 from rl_megatron._episodes.segments import sample_of, without_tokens
 from rl_megatron._episodes.task import Inputs, has_turns, make_runner
 from rl_megatron._generate.driver import GeneratorDriver
@@ -29,6 +31,8 @@ class FinishedEpisode:
     samples: list[Sample]  # still without their reward, group and rollout
     answer_lengths: list[int]
     is_truncated: bool  # whether some answer was cut off at its limit
+    source: str
+    has_turns: bool  # whether its source has an environment or tools
 
 
 Group = list[FinishedEpisode]
@@ -42,48 +46,51 @@ class RolloutWorker:
     """
 
     def __init__(
-        self, config: RunConfig, inputs: Inputs, task: Task, generator: GeneratorDriver
+        self,
+        config: RunConfig,
+        inputs: Inputs,
+        tasks: Mapping[str, Task],
+        generator: GeneratorDriver,
     ) -> None:
         self._config = config
         self._generator = generator
-        self._runner = make_runner(config, task, inputs, generator.main_thread)
+        self._sources = source_configs(config)
+        self._runners = {
+            name: make_runner(source, tasks[name], inputs, generator.main_thread)
+            for name, source in self._sources.items()
+        }
         self.busy_seconds = 0.0
         self.idle_seconds = 0.0
         self._idle_since = time.perf_counter()
-        self.has_turns = has_turns(config)
         self.runs_beside_training = generator.main_thread is not None
 
     def start(
-        self,
-        version: int,
-        counts: range,
-        prompt: Callable[[int], Prompt],
-        size: int,
-        temperature: float,
+        self, version: int, picks: Sequence[Pick], size: int, temperature: float
     ) -> Callable[[], list[Group]]:
-        """Begin a group of `size` for each count. The result gives them in the counts' order."""
+        """Begin a group of `size` for each pick. The result gives them in the picks' order."""
         started = time.perf_counter()
         ranks = dist.get_world_size()
         sampling = self._config.sampling
         top_p, top_k = (sampling.top_p, sampling.top_k) if temperature else (1, None)
         like = Request((), (), 0, temperature, top_p, top_k, sampling.stop)
 
-        async def run_group(count: int) -> Group:
-            generate = _batched(self._generator, count, like, 1 if self.has_turns else size)
-            episodes = await self._runner.play(
-                prompt(count), generate, count=count, group_size=size
+        async def run_group(pick: Pick) -> Group:
+            turns = has_turns(self._sources[pick.source])
+            generate = _batched(self._generator, pick.count, like, 1 if turns else size)
+            episodes = await self._runners[pick.source].play(
+                pick.prompt, generate, count=pick.count, group_size=size
             )
-            return list(map(_finished, episodes))
+            return [_finished(episode, pick.source, turns) for episode in episodes]
 
         async def run_share() -> list[Group]:
-            share = await all_of(map(run_group, counts[dist.get_rank() :: ranks]))
+            share = await all_of(map(run_group, picks[dist.get_rank() :: ranks]))
             self._idle_since = time.perf_counter()
             self.busy_seconds += self._idle_since - started
             return share
 
         def gather() -> list[Group]:
             shares = from_all_large(wait())
-            return [shares[at % ranks][at // ranks] for at in range(len(counts))]
+            return [shares[at % ranks][at // ranks] for at in range(len(picks))]
 
         self.idle_seconds += started - self._idle_since
         with memory_explained(self._config, sampling=True):
@@ -105,7 +112,7 @@ def truncated_share(groups: Sequence[Group]) -> float:
     return sum(one.is_truncated for group in groups for one in group) / sum(map(len, groups))
 
 
-def _finished(episode: Episode) -> FinishedEpisode:
+def _finished(episode: Episode, source: str, turns: bool) -> FinishedEpisode:
     answers = episode.answers
     segments = [] if episode.reward is None else episode.segments
     return FinishedEpisode(
@@ -113,6 +120,8 @@ def _finished(episode: Episode) -> FinishedEpisode:
         [sample_of(segment, 0.0, 0, None) for segment in segments],
         [len(answer.tokens) for answer in answers],
         any(answer.stop_reason == "length" for answer in answers),
+        source,
+        turns,
     )
 
 

@@ -12,6 +12,12 @@ from rl_megatron._dist.agree import from_all
 from rl_megatron._episodes.feed import Feed
 from rl_megatron._run.run import Run
 from rl_megatron._store.ahead import StepData
+from rl_megatron._store.progress import Taken
+
+
+def _taken(drawn: StepData) -> dict[str, Taken]:
+    """The episodes in a checkpoint of version 2 or 3 have only a count, of their one source."""
+    return drawn.taken or {"": Taken(positions=drawn.prompts, results=[])}
 
 
 class Schedule:
@@ -34,12 +40,14 @@ class Schedule:
             self._finish()
             while len(run.ahead) + bool(self._under_way) <= self._lag:
                 self._finish()
-                count = run.prompts_drawn + sum(drawn.prompts for drawn in run.ahead)
-                self._under_way = self._episodes.draw(version, version + 1 + len(run.ahead), count)
+                progress = run.progress.moved(map(_taken, run.ahead))
+                step = version + 1 + len(run.ahead)
+                self._under_way = self._episodes.draw(version, step, progress)
             if not run.ahead:
                 self._finish()
         drawn = run.ahead.pop(0)
         run.prompts_drawn += drawn.prompts
+        run.progress = run.progress.after(_taken(drawn))
         lag = {"lag": version - drawn.version} if self._lag or version > drawn.version else {}
         rows = [{"step": version + 1} | row for row in drawn.rows]
         return replace(drawn, rows=rows, metrics=drawn.metrics | lag)
