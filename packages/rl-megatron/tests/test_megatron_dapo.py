@@ -72,7 +72,10 @@ def test_the_size_of_the_rounds_changes_nothing(seed):
         (0, 1) if rng.random() < chance else rng.choice([(1, 1), (1, None)]) for _ in range(30)
     ]
     groups = [
-        [SimpleNamespace(at=at, source="", episode=SimpleNamespace(reward=reward)) for reward in pair]
+        [
+            SimpleNamespace(at=at, source="", episode=SimpleNamespace(reward=reward))
+            for reward in pair
+        ]
         for at, pair in enumerate(pairs)
     ]
     useful = [at for at in range(wanted * limit) if pairs[at] == (0, 1)][:wanted]

@@ -48,28 +48,15 @@ def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> No
 
 
 def _on_rank(config: RunConfig, inputs: Inputs, checkpoint: Path | None, out: Path | None) -> None:
-    from rl_megatron._algorithm.learner import learner_for
+    from rl_megatron._commands.policy import load_policy
     from rl_megatron._dist.agree import on_first_rank, together
-    from rl_megatron._dist.ranks import join
     from rl_megatron._episodes.evaluation import by_source, play_held_out
     from rl_megatron._episodes.generators import built_in_engine
     from rl_megatron._episodes.sampled import episode_row
     from rl_megatron._episodes.worker import RolloutWorker
     from rl_megatron._logs.console import say
-    from rl_megatron._run.trainer import Trainer, trained_networks
-    from rl_megatron._store.checkpoint import restore
-    from rl_megatron._store.dependencies import record
 
-    join(config.layout)
-    if checkpoint is None:
-        policy, step = learner_for(together(lambda: find_policy(config)), config, frozen=True), 0
-    else:
-        trainer = Trainer(config)
-        networks = trained_networks(trainer)
-        manifest, changes = restore(checkpoint, networks, record(networks["policy"], {}))
-        policy, step = trainer.policy, manifest.step
-        if changes:
-            say("inputs that have changed since the checkpoint: " + "; ".join(changes))
+    policy, step = load_policy(config, checkpoint)
     named = [name or inputs.held_out[name][0].file for name in inputs.held_out]
     for note in (f"{checkpoint or config.model} on {', '.join(map(str, named))}", *inputs.notes):
         say(note)

@@ -62,7 +62,9 @@ def train(
 
         def check_folder(models: Sequence[ModelSpec]) -> None:
             tables = [source.data for source in source_configs(config).values()]
-            files = [x for t in tables for x in prompt_files(t.prompts) + prompt_files(t.eval_prompts)]
+            files = [
+                x for t in tables for x in prompt_files(t.prompts) + prompt_files(t.eval_prompts)
+            ]
             check_out(config.out, resume, overwrite, config, models, files)
 
         dated = _dated(pinned, resume, overwrite)
@@ -179,7 +181,11 @@ def _train_on_rank(
 
     join(config.layout)
     config = on_first_rank(functools.partial(_dated, config, resume, overwrite))
-    functions: dict[str, Any] = {"reward": reward, "make_sampler": make_sampler, "make_generator": make_generator}
+    functions: dict[str, Any] = {
+        "reward": reward,
+        "make_sampler": make_sampler,
+        "make_generator": make_generator,
+    }
     with (
         guarding_user_code(),
         start_run(config, config.out, resume, overwrite, loss, **functions) as run,

@@ -30,7 +30,9 @@ class Conversations:
         tools: A file of tools, which replace a row's own as they do in an episode.
     """
 
-    def __init__(self, chat: Chat, ends: frozenset[int], tools: str | Sequence[str] | None = None) -> None:
+    def __init__(
+        self, chat: Chat, ends: frozenset[int], tools: str | Sequence[str] | None = None
+    ) -> None:
         self._codec = Codec(chat)
         self._ends = ends
         self._tools = {} if tools is None else {"tools": tool_schemas(tools)}

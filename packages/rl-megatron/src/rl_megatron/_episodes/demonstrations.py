@@ -91,7 +91,9 @@ class Demonstrations(Feed):
         """Each prompt's samples. The ranks share the tokenizing."""
         ranks = dist.get_world_size()
         own = picks[dist.get_rank() :: ranks]
-        shares = from_all(together(lambda: [self._readers[x.source].samples(x.prompt) for x in own]))
+        shares = from_all(
+            together(lambda: [self._readers[x.source].samples(x.prompt) for x in own])
+        )
         extras = [extra_of(pick.prompt, self._columns) for pick in picks]
         return [
             [

@@ -31,7 +31,11 @@ class SampledEpisodes(Feed):
     """The policy's own answers."""
 
     def __init__(
-        self, config: RunConfig, inputs: Inputs, tasks: Mapping[str, Task], generator: GeneratorDriver
+        self,
+        config: RunConfig,
+        inputs: Inputs,
+        tasks: Mapping[str, Task],
+        generator: GeneratorDriver,
     ) -> None:
         self._config = config
         self._inputs = inputs
