@@ -67,7 +67,7 @@ def test_an_example_runs_scaled_down(name, tmp_path):
         rows = [VERL_ROW if name == "dapo" else GSM8K_ROW] * 2
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
 
-    sizes = "sampling.prompts_per_step=2 sampling.group_size=8 sampling.max_new_tokens=3"
+    sizes = "sampling.prompts_per_step=2 sampling.group_size=32 sampling.max_new_tokens=3"
     flags = [word for pair in f"{sizes} {SMALLER[name]}".split() for word in ("--set", pair)]
     flags += ["--model", tmp_path / "model", "--out", tmp_path / "out", "--steps", 2]
     arguments = ["train", *map(str, [config, *flags])]

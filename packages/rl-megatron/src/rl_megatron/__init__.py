@@ -14,6 +14,7 @@ from rl_megatron._config import (
     Sampling,
     TrainerConfig,
 )
+from rl_megatron._config.data import HubDataset, Source
 from rl_megatron._config.files import load_config
 from rl_megatron._config.needs import Needs
 from rl_megatron._data.rollouts import read_rollouts
@@ -40,6 +41,7 @@ __all__ = [
     "Data",
     "Family",
     "Generator",
+    "HubDataset",
     "InputError",
     "Layout",
     "Learner",
@@ -57,6 +59,7 @@ __all__ = [
     "Sample",
     "Sampler",
     "Sampling",
+    "Source",
     "Trainer",
     "TrainerConfig",
     "Update",
