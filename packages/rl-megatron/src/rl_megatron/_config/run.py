@@ -54,7 +54,7 @@ class RunConfig(TrainerConfig):
                 "sampling.urls: an address must have no user, password or query, since settings "
                 "are stored and logged; put a key in RL_CLIENTS_API_KEY"
             )
-        if self.keep_best and (self.data.eval_prompts is None or not needs.samples):
+        if self.keep_best and (not self.data.has_held_out or not needs.samples):
             raise ValueError(
                 "keep_best ranks checkpoints by their held-out reward, "
                 + ("so it needs data.eval_prompts" if needs.samples else f"and {name} has none")
@@ -69,5 +69,6 @@ def uses_reward(config: RunConfig) -> bool:
     """Whether `data.reward` counts. Where none is needed, it does only if it is written."""
     data = config.data
     needs = needs_of(config.algorithm)
-    is_needed = needs.rewards or (needs.samples and bool(data.eval_prompts))
-    return (is_needed and data.env is None) or "reward" in data.model_fields_set
+    is_needed = needs.rewards or (needs.samples and data.has_held_out)
+    has_own_scores = any((data.env, data.agent, data.agent_command))
+    return (is_needed and not has_own_scores) or "reward" in data.model_fields_set

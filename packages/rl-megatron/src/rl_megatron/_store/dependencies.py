@@ -6,6 +6,7 @@ import importlib.metadata
 import importlib.util
 import inspect
 import json
+import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +16,8 @@ from typing import Any
 import torch.distributed as dist
 
 from rl_megatron._config import RunConfig, TrainerConfig
+from rl_megatron._config.data import Data
+from rl_megatron._config.sources import key_of, prompt_files, source_configs
 from rl_megatron._dist.agree import from_all, on_first_rank, together
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_frozen
@@ -120,20 +123,36 @@ def _inputs(config: TrainerConfig, spec: ModelSpec) -> dict[str, tuple[Path, lis
         inputs[f"the {role}"] = frozen.folder, weights
     if spec.adapter:
         inputs = {_BASE: (spec.folder, _weights(spec)), **inputs}
-    files = {f"algorithm.{key}": _code(name) for key, name in config.algorithm if type(name) is str}
-    files["family"] = _code(config.family)
-    if isinstance(config, RunConfig):
-        data = config.data
-        rewards = (data.reward,) if isinstance(data.reward, str) else data.reward
-        files |= {"data.prompts": data.prompts, "data.eval_prompts": data.eval_prompts}
-        files |= {"data.env": _code(data.env), "data.tools": _code(data.tools)}
-        files |= {f"the reward {Path(name).name}": _code(name) for name in rewards}
-    programs = [path for path in files.values() if path and path.suffix == ".py"]
-    files |= {f"the module {path.name}": path for path in _imported_beside(programs)}
-    # A pipe cannot be read again.
+    code = {f"algorithm.{key}": [_code(x)] for key, x in config.algorithm if type(x) is str}
+    files = code | {"family": [_code(config.family)]}
+    for name, source in source_configs(config).items() if isinstance(config, RunConfig) else ():
+        files |= _source_files(name, source.data)
+    # A pipe cannot be read again. Not Path.is_file, which raises for a long argument of a command.
+    found = {role: [x for x in paths if x and os.path.isfile(x)] for role, paths in files.items()}
+    programs = [path for paths in found.values() for path in paths if path.suffix == ".py"]
+    found |= {f"the module {path.name}": [path] for path in _imported_beside(programs)}
     return inputs | {
-        role: (path, [path]) for role, path in files.items() if path and path.is_file()
+        role: (Path(os.path.commonpath([path.absolute() for path in paths])), paths)
+        for role, paths in found.items()
+        if paths
     }
+
+
+def _source_files(source: str, data: Data) -> dict[str, list[Path | None]]:
+    """A data set on the hub has no files here. Its revision is among the settings."""
+    files: dict[str, list[Path | None]] = {}
+    for key in ("prompts", "eval_prompts"):
+        with suppress(InputError):  # they are gone, and whatever reads them will say so
+            files[key_of(source, key)] = [*prompt_files(getattr(data, key))]
+    for key in ("env", "agent"):
+        files[key_of(source, key)] = [_code(getattr(data, key))]
+    for key in ("tools", "agent_command"):
+        value = getattr(data, key)
+        is_command = isinstance(value, tuple)
+        files[key_of(source, key)] = [*map(Path, value)] if is_command else [_code(value)]
+    for name in (data.reward,) if isinstance(data.reward, str) else data.reward:
+        files[f"the reward {Path(name).name}" + (f" of {source}" if source else "")] = [_code(name)]
+    return files
 
 
 def _weights(spec: ModelSpec) -> list[Path]:

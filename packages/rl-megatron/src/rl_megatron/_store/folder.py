@@ -216,7 +216,7 @@ def _fixed_names(config: TrainerConfig) -> list[str]:
     names = [SETTINGS, "metrics.jsonl"]
     if isinstance(config, RunConfig):
         names += ["samples.jsonl", "dashboards.json"]
-        names += ["eval_samples.jsonl"] if config.data.eval_prompts else []
+        names += ["eval_samples.jsonl"] if config.data.has_held_out else []
         names += ["server-weights"] if config.sampling.uses_servers else []
     return names
 
