@@ -3,7 +3,7 @@
 from rl_envs._chat.chat import Chat
 from rl_envs._episode import Answer, Episode, Generate, Segment, summarize
 from rl_envs._errors import InputError
-from rl_envs._prompts.file import read_prompts
+from rl_envs._prompts.file import read_dataset, read_prompts
 from rl_envs._prompts.prompt import Prompt
 from rl_envs._runner import Runner
 from rl_envs._task import Task
@@ -22,6 +22,7 @@ __all__ = [
     "Segment",
     "Task",
     "ToolCall",
+    "read_dataset",
     "read_prompts",
     "read_reply",
     "summarize",

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from rl_envs import Episode, Generate, Task
 from rl_envs.support import all_of
-from rl_megatron._config import RunConfig
+from rl_megatron._config import RunConfig, Sampling
 from rl_megatron._config.sources import source_configs
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.large_values import from_all_large
@@ -32,7 +33,7 @@ class FinishedEpisode:
     answer_lengths: list[int]
     is_truncated: bool  # whether some answer was cut off at its limit
     source: str
-    has_turns: bool  # whether its source has an environment or tools
+    has_turns: bool  # whether its source has an environment, tools or an agent
 
 
 Group = list[FinishedEpisode]
@@ -63,6 +64,9 @@ class RolloutWorker:
         self.idle_seconds = 0.0
         self._idle_since = time.perf_counter()
         self.runs_beside_training = generator.main_thread is not None
+        # Each rank's endpoint would say this itself, so `tell_faults` says it for them all.
+        logging.getLogger("rl_envs.endpoint").setLevel(logging.ERROR)
+        self._told_ignored: set[str] = set()
 
     def start(
         self, version: int, picks: Sequence[Pick], size: int, temperature: float
@@ -70,13 +74,12 @@ class RolloutWorker:
         """Begin a group of `size` for each pick. The result gives them in the picks' order."""
         started = time.perf_counter()
         ranks = dist.get_world_size()
-        sampling = self._config.sampling
-        top_p, top_k = (sampling.top_p, sampling.top_k) if temperature else (1, None)
-        like = Request((), (), 0, temperature, top_p, top_k, sampling.stop)
+        like = request_like(self._config.sampling, temperature)
 
         async def run_group(pick: Pick) -> Group:
             turns = has_turns(self._sources[pick.source])
-            generate = _batched(self._generator, pick.count, like, 1 if turns else size)
+            own = dataclasses.replace(like, affinity=pick.count)
+            generate = as_generate(self._generator, own, 1 if turns else size)
             episodes = await self._runners[pick.source].play(
                 pick.prompt, generate, count=pick.count, group_size=size
             )
@@ -102,6 +105,10 @@ class RolloutWorker:
             say(f"{when}: left out {len(errors)} of {len(episodes)} episodes. {errors[0]}")
         if self._config.exact and any(episode.timed_out for episode in episodes):
             say(f"{when}: a time-out was skipped, so from here the run may not repeat exactly")
+        if ignored := {name for one in episodes for name in one.ignored} - self._told_ignored:
+            self._told_ignored |= ignored
+            names = ", ".join(sorted(ignored))
+            say(f"{when}: the agent sets {names}, but sampling follows the run's settings")
 
 
 def episodes_of(groups: Sequence[Group]) -> list[Episode]:
@@ -125,17 +132,32 @@ def _finished(episode: Episode, source: str, turns: bool) -> FinishedEpisode:
     )
 
 
-def _batched(generator: GeneratorDriver, key: int, like: Request, size: int) -> Generate:
-    """Join each `size` calls into one request. A `Sampler` gets a prompt with all of its seeds."""
+def request_like(sampling: Sampling, temperature: float) -> Request:
+    """What all of a batch's requests have in common."""
+    top_p, top_k = (sampling.top_p, sampling.top_k) if temperature else (1, None)
+    return Request((), (), 0, temperature, top_p, top_k, sampling.stop)
+
+
+def as_generate(generator: GeneratorDriver, like: Request, size: int = 1) -> Generate:
+    """The generator as rl-envs calls it.
+
+    Each `size` calls are joined into one request, so a `Sampler` gets a prompt with all its seeds.
+    """
     waiting: list[tuple[int, asyncio.Future[Answer]]] = []
 
-    async def generate(tokens: list[int], seed: int, max_new_tokens: int) -> Answer:
+    async def generate(
+        tokens: list[int], seed: int, max_new_tokens: int, stop: Sequence[str] = ()
+    ) -> Answer:
         if len(waiting) < size - 1:
             waiting.append((seed, answer := asyncio.get_running_loop().create_future()))
             return await answer
         seeds = [*(earlier for earlier, _ in waiting), seed]
         request = dataclasses.replace(
-            like, prompt=tokens, seeds=seeds, max_new_tokens=max_new_tokens, affinity=key
+            like,
+            prompt=tokens,
+            seeds=seeds,
+            max_new_tokens=max_new_tokens,
+            stop=(*like.stop, *stop),
         )
         *others, own = await generator.generate(request)
         for (_, answer), other in zip(waiting, others, strict=True):
