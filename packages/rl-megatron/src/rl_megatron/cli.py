@@ -125,6 +125,28 @@ def _eval(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _serve(arguments: argparse.Namespace) -> int:
+    from rl_megatron._commands.preflight import checked
+    from rl_megatron._commands.serve import serve
+    from rl_megatron._store.folder import find_checkpoint
+    from rl_megatron._store.manifest import settings_file
+
+    def prepare() -> tuple[RunConfig, Path | None]:
+        path = Path(arguments.source).expanduser()
+        checkpoint = None
+        if path.suffix == ".toml":
+            arguments.config = path
+        elif path.is_dir() and not (path / "config.json").exists():
+            checkpoint = find_checkpoint(path, "serve")
+            arguments.config = settings_file(checkpoint)
+        else:
+            arguments.model = arguments.source
+        return settings(RunConfig, arguments, defaults=_NO_RUN), checkpoint
+
+    serve(*checked(prepare), arguments.host, arguments.port)
+    return 0
+
+
 def _estimate(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.estimate import estimate
 
@@ -237,6 +259,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("--checkpoint", type=Path, help="its weights replace the model's")
     evaluate.add_argument("--out", dest="folder", type=Path, help="for the figures and answers")
+
+    summary = "a run's policy or a model, on OpenAI's and Anthropic's routes"
+    own = {name: flags[name] for name in ("--dtype", "--seed", "--exact", "--tp", "--pp")}
+    serve = command("serve", _serve, summary, own)
+    serve.set_defaults(config=None)
+    serve.add_argument("source", metavar="RUN|MODEL", help="or a checkpoint, or CONFIG.toml")
+    serve.add_argument("--host", default="127.0.0.1", help="others need RL_SERVE_API_KEY")
+    serve.add_argument("--port", type=int, default=8000, help="0 takes a free one; default: 8000")
 
     estimate = command(
         "estimate", _estimate, "the memory of a run, and the layouts that fit", flags
