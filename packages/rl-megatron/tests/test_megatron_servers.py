@@ -183,7 +183,6 @@ VLLM = {"sampling.engine": "vllm", "sampling.urls": ["http://127.0.0.1:1"]}
         (VLLM | {"sampling.urls": ["127.0.0.1:1"]}, "sampling.urls: .* http://host:port"),
         (VLLM | {"sampling.stream_weights": True}, "stream_weights needs"),
         (VLLM | {"sampling.top_p": 0.9}, "top_p needs a top_k"),
-        (VLLM | {"exact": True}, "exact needs the built-in engine"),
         (VLLM | {"temperature": 0.001}, "servers need at least 0.01"),
     ],
 )

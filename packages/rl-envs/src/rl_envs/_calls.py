@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor
@@ -11,10 +12,15 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rl_envs._errors import CallError, CallTimeout, described
+from rl_envs._global_random import GlobalRandomCheck
 from rl_envs._threads import Threads
 from rl_envs._watchdog import Overdue, run_within
 
 T = TypeVar("T")
+
+# Reading the global generators takes longer than a quick reward, so it is soon done only at times.
+_ALWAYS_CHECKED = 256
+_CHECKED_EVERY = 31
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Caller:
         self._timeout = timeout
         self._main_thread = main_thread
         self.shared_threads = Threads()
+        self._global_random = GlobalRandomCheck()
+        self._count = itertools.count()
         self._lateness = f"did not return within {timeout:g} s (reward_timeout)"
         # A semaphore belongs to one event loop, and a runner may be used on several in turn.
         self._slots_of = functools.lru_cache(maxsize=1)(lambda loop: asyncio.Semaphore(concurrency))
@@ -77,6 +85,8 @@ class Caller:
 
     def watched(self, function: Callable[[], T], site: CallSite) -> T:
         """Call it on this thread, where the watchdog interrupts it if this is the main one."""
+        if (count := next(self._count)) < _ALWAYS_CHECKED or count % _CHECKED_EVERY == 0:
+            function = functools.partial(self._global_random.call, function, site.subject)
         try:
             return run_within(self._timeout, function, f"{site.subject} {self._lateness}")
         except Overdue:
