@@ -18,6 +18,7 @@ from rl_envs._files.reading import UserFile, read_file
 from rl_envs._files.rows import Row
 from rl_envs._prompts.file import joined, read_dataset, to_check
 from rl_envs._prompts.messages import as_messages, checked_messages
+from rl_envs._prompts.writing import with_column
 from rl_envs._tools.formats import _TAGS as CALL_TAGS
 from rl_envs._tools.toolbox import Toolbox
 from rl_envs._user_code import Loader, load_named
@@ -54,6 +55,7 @@ __all__ = [
     "suggestion",
     "to_check",
     "tool_schemas",
+    "with_column",
 ]
 
 

@@ -120,17 +120,19 @@ def _find_header(
     name: str, lines: Sequence[str], required: Collection[str], likely: Collection[str]
 ) -> _Header:
     found = []
-    widest = dict.fromkeys(_DELIMITERS, 0)  # The most cells on any line so far.
+    widths: dict[str, list[int]] = {delimiter: [] for delimiter in _DELIMITERS}  # Of earlier lines.
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
         for delimiter in _DELIMITERS if len(line) <= _LONGEST_HEADER else ():
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = [canonical(cell) for cell in cells]
             # Under a line as wide as itself, this may be a row whose cell happens to be `question`.
             width = max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)
-            is_header = width > widest[delimiter] or any(name in likely for name in names)
+            as_wide = sum(earlier >= width for earlier in widths[delimiter])
+            # A label's name beside it allows one such line, a title. More are rows of a table.
+            is_header = as_wide <= any(name in likely for name in names)
             if is_header and any(name in required for name in names):
                 found.append(_Header(index, delimiter, [cell.strip() for cell in cells]))
-            widest[delimiter] = max(widest[delimiter], width)
+            widths[delimiter].append(width)
     if not found:
         first = next((line.strip() for line in lines if line.strip()), "")
         raise InputError(

@@ -50,7 +50,7 @@ class Columns:
         """Whether a row could be refused because two of its columns differ."""
         keys = {
             *self.prompt_keys,
-            *(self.question_keys if isinstance(example.content, str) else ()),
+            *(self.question_keys if _lacks_user(example.content) else ()),
         }
         return len(keys - {"input"} if self.is_alpaca else keys) > 1 or len(self.label_keys) > 1
 
@@ -71,7 +71,7 @@ class Columns:
         options = self._template_options(extra)
         if isinstance(content, str):
             _check_text([content])
-            return Prompt(content, label, extra, source, options)
+            return Prompt(content, label, extra, source, options, row)
 
         # A whole conversation ends with the answer, which the model must not be shown.
         if content[-1]["role"] == "assistant" and not self.whole:
@@ -84,7 +84,7 @@ class Columns:
                     "the prompt ends with the assistant's turn, which the model is to write"
                 )
         _check_text([message["content"] for message in content])
-        return Prompt(content, label, extra, source, options)
+        return Prompt(content, label, extra, source, options, row)
 
     def _content(self, row: Mapping[str, Any]) -> tuple[str, str | list[Message]]:
         """The prompt's column, and the prompt."""
@@ -100,11 +100,16 @@ class Columns:
             raise InputError(f"the prompt must be text or a list of messages, not {shown(content)}")
         elif is_alpaca:
             content = _with_input(content, row)
-        for other in self.question_keys if isinstance(content, str) else ():
+        for other in self.question_keys if _lacks_user(content) else ():
             question = lookup(row, other)
-            if isinstance(question, str) and _words(question) not in _words(str(content)):
+            if isinstance(question, str) and not _holds(content, question):
                 raise _ambiguous([key, other], "prompt")
-        if (is_alpaca or canonical(key) == "conversations") and (before := _earlier(row)):
+        before = []
+        if is_alpaca or canonical(key) == "conversations":
+            before = _earlier(row)
+        elif isinstance(system := lookup(row, "system"), str) and not _holds(content, system):
+            before = [{"role": "system", "content": system}]
+        if before:
             messages = as_messages(content)
             content = messages if messages[: len(before)] == before else before + messages
         return key, content
@@ -187,6 +192,15 @@ def _is_conversation(key: str) -> bool:
 
 def _words(text: str) -> str:
     return " ".join(text.split())
+
+
+def _lacks_user(content: str | list[Message]) -> bool:
+    """Whether nothing marks a part of it as the question."""
+    return isinstance(content, str) or all(message["role"] != "user" for message in content)
+
+
+def _holds(content: str | list[Message], text: str) -> bool:
+    return any(_words(text) in _words(message["content"]) for message in as_messages(content))
 
 
 def _with_input(instruction: str, row: Mapping[str, Any]) -> str:

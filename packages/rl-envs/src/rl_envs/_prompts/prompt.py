@@ -20,6 +20,7 @@ class Prompt:
         extra: Every column but the prompt's, under the file's own names.
         source: Where the row stands, such as `train.jsonl:12`.
         chat_template_kwargs: The row's own keywords for the chat template, `tools` among them.
+        row: All of its row, as the file has it.
     """
 
     content: str | list[Message]
@@ -27,6 +28,7 @@ class Prompt:
     extra: Mapping[str, Any] = field(default_factory=dict)
     source: str = "the prompt"
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def file(self) -> str | None:

@@ -2,15 +2,18 @@
 
 import functools
 import json
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from rl_megatron._commands.pass_rates import RatedPrompts
 from rl_megatron._commands.preflight import checked
 from rl_megatron._commands.tables import table
 from rl_megatron._config import Algorithm, RunConfig
 from rl_megatron._config.files import anchored, anchored_path
+from rl_megatron._config.sources import source_configs
 from rl_megatron._episodes.task import Inputs, gather_inputs, load_tasks, read_sources
-from rl_megatron._errors import InputError
+from rl_megatron._errors import InputError, listed
 from rl_megatron._families.find import find_policy
 from rl_megatron._files import ledger, replace_text, writing
 from rl_megatron._logs.loggers import json_lines, without_nan
@@ -18,8 +21,17 @@ from rl_megatron._run.crashes import guarding_user_code
 from rl_megatron._store.manifest import read_manifest
 
 
-def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> None:
-    """Print the figures of `data.eval_prompts`, and write them and every answer into `out`."""
+def evaluate(
+    config: RunConfig,
+    checkpoint: Path | None,
+    out: Path | None,
+    write_prompts: Path | None = None,
+    pass_rate: Sequence[float] | None = None,
+) -> None:
+    """Print the figures of the held-out prompts, and write them and every answer into `out`."""
+    if pass_rate is not None and write_prompts is None:
+        raise InputError("--pass-rate filters the file of --write-prompts, so give that too")
+    rated = None if write_prompts is None else RatedPrompts(anchored_path(write_prompts), pass_rate)
     if not config.data.has_held_out:
         raise InputError("there are no held-out prompts; give --prompts, or data.eval_prompts")
     config = anchored(config)
@@ -37,20 +49,32 @@ def evaluate(config: RunConfig, checkpoint: Path | None, out: Path | None) -> No
         spec = find_policy(config)
         if checkpoint is not None:
             read_manifest(checkpoint, spec.shapes(), algorithm.has_critic)
-        return gather_inputs(config, [spec], tasks, {}, prompts)
+        inputs = gather_inputs(config, [spec], tasks, {}, prompts)
+        if rated is not None:
+            if len(prompts) > 1:
+                raise InputError(f"--write-prompts takes one --source of {listed(prompts)}")
+            ((name, own),) = inputs.held_out.items()
+            rated.check(source_configs(config)[name], own)
+        return inputs
 
     with guarding_user_code():
         inputs = checked(prepare)
 
     from rl_megatron._dist.launch import launch
 
-    launch(config.layout, functools.partial(_on_rank, config, inputs, checkpoint, out))
+    launch(config.layout, functools.partial(_on_rank, config, inputs, checkpoint, out, rated))
 
 
-def _on_rank(config: RunConfig, inputs: Inputs, checkpoint: Path | None, out: Path | None) -> None:
+def _on_rank(
+    config: RunConfig,
+    inputs: Inputs,
+    checkpoint: Path | None,
+    out: Path | None,
+    rated: RatedPrompts | None,
+) -> None:
     from rl_megatron._commands.policy import load_policy
     from rl_megatron._dist.agree import on_first_rank, together
-    from rl_megatron._episodes.evaluation import by_source, play_held_out
+    from rl_megatron._episodes.evaluation import by_source, play_held_out, rewards_of
     from rl_megatron._episodes.generators import built_in_engine
     from rl_megatron._episodes.sampled import episode_row
     from rl_megatron._episodes.worker import RolloutWorker
@@ -85,6 +109,10 @@ def _on_rank(config: RunConfig, inputs: Inputs, checkpoint: Path | None, out: Pa
 
     if out is not None:
         on_first_rank(lambda: save(out))
+    if rated is not None:
+        (prompts,) = inputs.held_out.values()
+        rewards = list(map(rewards_of, groups))
+        say(on_first_rank(lambda: rated.write(prompts, rewards, config.eval_pass_reward)))
 
 
 def _table(figures: dict[str, dict[str, float]]) -> str:

@@ -2,12 +2,13 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
-from rl_megatron._config import PRESETS
+from rl_megatron._config import PRESETS, RunConfig
 from rl_megatron._config.files import ConfigT, parse_value, resolve
 from rl_megatron._config.section import without_passwords
-from rl_megatron._errors import InputError
+from rl_megatron._errors import InputError, listed
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 # Each flag's key in the configuration, and how argparse reads it.
@@ -68,4 +69,21 @@ def settings(
                 raise InputError(f"{origin} {without_passwords(assignment)}: expected KEY=VALUE")
             overrides[key] = parse_value(text)
             flags[key] = f"{origin} {key}"
-    return resolve(kind, arguments.config, overrides, flags, defaults)
+    if (source := vars(arguments).get("source")) is None:
+        return resolve(kind, arguments.config, overrides, flags, defaults)
+    prompts = vars(arguments).get("data.eval_prompts") and overrides.pop("data.eval_prompts")
+    config = resolve(kind, arguments.config, overrides, flags, defaults)
+    return cast(ConfigT, _only_source(cast(RunConfig, config), source, prompts))
+
+
+def _only_source(config: RunConfig, name: str, prompts: object) -> RunConfig:
+    """For `eval --source`. Any `prompts` replace that source's held-out ones."""
+    sources = config.data.sources or {}
+    if name not in sources:
+        known = f"only {listed(sources)}" if sources else "no data.sources"
+        raise InputError(f"--source {name}: the settings have {known}")
+    source = sources[name]
+    if prompts is not None:
+        source = source.model_copy(update={"eval_prompts": Path(str(prompts))})
+    data = config.data.model_copy(update={"sources": {name: source}})
+    return config.model_copy(update={"data": data})

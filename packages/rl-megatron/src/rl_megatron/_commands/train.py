@@ -132,11 +132,6 @@ def _check_settings(config: RunConfig, makers: list[str]) -> None:
             f"sampling.group_size is 1, but {algorithm.name} compares the answers to a prompt "
             f"with each other (advantage = {algorithm.advantage!r}), so every advantage would be 0"
         )
-    if config.exact and makers:
-        raise InputError(
-            "exact cannot vouch for another sampler's answers; sample them yourself and call "
-            "Trainer.update, which is exact for the same samples"
-        )
     sources = makers + [f"sampling.engine = {sampling.engine!r}"] * sampling.uses_servers
     if len(sources) > 1:
         raise InputError(f"{sources[0]} and {sources[1]} both name a sampler")
@@ -148,11 +143,6 @@ def _check_servers(config: RunConfig) -> None:
     from rl_clients import Client
 
     engine: Any = config.sampling.engine
-    if config.exact:
-        raise InputError(
-            f"exact needs the built-in engine: {engine}'s answers depend on its own arithmetic and "
-            "on how it batches requests"
-        )
     if config.temperature < _LOWEST_SERVER_TEMPERATURE:
         raise InputError(f"temperature: servers need at least {_LOWEST_SERVER_TEMPERATURE}")
     try:

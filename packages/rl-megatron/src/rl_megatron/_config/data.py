@@ -139,8 +139,9 @@ class Data(_SourceKeys):
             raise ValueError("data.prompts is required, unless there are data.sources")
         for key in ("prompts", "eval_prompts"):
             if self.sources is not None and getattr(self, key) is not None:
+                flag = ", or eval's --source NAME" if key == "eval_prompts" else ""
                 raise ValueError(
-                    f"with sources, {key} must say whose they are: data.sources.NAME.{key}"
+                    f"with sources, say whose {key} these are: data.sources.NAME.{key}{flag}"
                 )
         if self.sources is not None and not self.sources:
             raise ValueError("sources is empty")

@@ -43,6 +43,10 @@ def play_held_out(
     return groups
 
 
+def rewards_of(group: Group) -> list[float]:
+    return [one.episode.reward for one in group if one.episode.reward is not None]
+
+
 def by_source(groups: Sequence[Group], pass_reward: float) -> dict[str, dict[str, float]]:
     """The figures of all the prompts, under "", and of each source and `data_source`."""
     parts = split_by_source((group[0].source, group[0].episode.prompt, group) for group in groups)
@@ -81,8 +85,7 @@ def pass_at(k: int, answers: int, passed: int) -> float:
 
 def _figures(groups: Sequence[Group], pass_reward: float) -> dict[str, float]:
     """Each is a mean over prompts, as the answers to one prompt are not independent."""
-    scored = ([one.episode.reward for one in group] for group in groups)
-    rewards = list(filter(None, ([r for r in some if r is not None] for some in scored)))
+    rewards = list(filter(None, map(rewards_of, groups)))
     values = {"reward": [statistics.fmean(some) for some in rewards]}
     size = len(groups[0])
     for k in sorted({size, *(1 << power for power in range(size.bit_length()))}):

@@ -13,7 +13,13 @@ from rl_megatron._config.sources import source_configs
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all
 from rl_megatron._episodes.dynamic import Selection, begin_selection
-from rl_megatron._episodes.evaluation import Evaluation, held_out_metrics, play_held_out, timed
+from rl_megatron._episodes.evaluation import (
+    Evaluation,
+    held_out_metrics,
+    play_held_out,
+    rewards_of,
+    timed,
+)
 from rl_megatron._episodes.feed import Feed
 from rl_megatron._episodes.mix import Mix, Pick, record_of
 from rl_megatron._episodes.rows import SAMPLE_COUNT, extra_of, origin
@@ -99,7 +105,7 @@ class SampledEpisodes(Feed):
         """Picks past the groups that were used leave no trace, as their number may vary."""
         results = []
         for pick, group in zip(picks, used if self._needs.rewards else (), strict=False):
-            if rewards := [x.reward for x in episodes_of([group]) if x.reward is not None]:
+            if rewards := rewards_of(group):
                 results.append((pick.key, record_of(pick, rewards, self._config.eval_pass_reward)))
         return Taken(positions=picks[len(used) - 1].position + 1 - start, results=results)
 

@@ -157,12 +157,11 @@ def _with_source(
     data = source.data
     sampling = source.sampling
     needs = needs_of(source.algorithm)
-    runner = make_runner(source, task, inputs)
     room = inputs.context_length
     why = f"must fit the model's context of {room:,}"
     length: Callable[[Prompt], int]
     if needs.samples:
-        length = functools.partial(_opening_length, runner)
+        length = functools.partial(_opening_length, make_runner(source, task, inputs))
         room -= sampling.max_new_tokens
         why = f"with max_new_tokens ({sampling.max_new_tokens:,}) {why}"
     else:
@@ -172,7 +171,6 @@ def _with_source(
         why = f"data.max_prompt_tokens is {room:,}"
     for prompt in to_check(prompts) if needs.columns else ():
         extra_of(prompt, needs.columns)
-    runner.check()  # only to warn of a template that knows no tools
     longest = 0
 
     def measure(prompt: Prompt) -> int:
