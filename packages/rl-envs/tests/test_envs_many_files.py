@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from rl_envs import InputError, read_prompts
+from rl_envs import InputError, read_dataset, read_prompts
 from rl_envs._prompts import file
-from rl_envs.support import dataset_revision, read_dataset, to_check, with_column
+from rl_envs.support import dataset_revision, to_check, with_column
 
 
 def write(path, *names):

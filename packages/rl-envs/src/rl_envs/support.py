@@ -16,7 +16,7 @@ from rl_envs._files.json_rows import JsonRows
 from rl_envs._files.parquet_rows import ParquetRows
 from rl_envs._files.reading import UserFile, read_file
 from rl_envs._files.rows import Row
-from rl_envs._prompts.file import joined, read_dataset, to_check
+from rl_envs._prompts.file import joined, to_check
 from rl_envs._prompts.messages import as_messages, checked_messages
 from rl_envs._prompts.writing import with_column
 from rl_envs._tools.formats import _TAGS as CALL_TAGS
@@ -49,7 +49,6 @@ __all__ = [
     "lookup",
     "outside_any_loop",
     "passages",
-    "read_dataset",
     "read_file",
     "shown",
     "suggestion",

@@ -121,7 +121,7 @@ def _eval(arguments: argparse.Namespace) -> int:
             arguments.config = settings_file(own)
         return _run_settings(arguments, defaults=_NO_RUN), checkpoint
 
-    evaluate(*checked(prepare), arguments.folder)
+    evaluate(*checked(prepare), arguments.folder, arguments.write_prompts, arguments.pass_rate)
     return 0
 
 
@@ -259,6 +259,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("--checkpoint", type=Path, help="its weights replace the model's")
     evaluate.add_argument("--out", dest="folder", type=Path, help="for the figures and answers")
+    evaluate.add_argument("--source", metavar="NAME", help="only this one of data.sources")
+    evaluate.add_argument(
+        "--write-prompts", type=Path, metavar="FILE", help="the prompts, with their pass rates"
+    )
+    evaluate.add_argument(
+        "--pass-rate", type=float, nargs=2, metavar=("LOW", "HIGH"), help="write only these"
+    )
 
     summary = "a run's policy or a model, on OpenAI's and Anthropic's routes"
     own = {name: flags[name] for name in ("--dtype", "--seed", "--exact", "--tp", "--pp")}

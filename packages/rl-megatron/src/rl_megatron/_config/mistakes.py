@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from rl_envs.support import escaped
+from rl_megatron._config.data import Source
 from rl_megatron._errors import shown
 
 _NEAR, _NEAR_ELSEWHERE = 0.8, 0.9
@@ -54,7 +55,10 @@ def _flags_at_fault(
 
 def _explain(kind: type[BaseModel], key: str, problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
-        near = _near_key(key, list(_dotted_keys(kind)))
+        known = list(_dotted_keys(kind))
+        if source := re.match(r"data\.sources\.[^.]+\.", key):
+            known += [source[0] + name for name in Source.model_fields]
+        near = _near_key(key, known)
         return "unknown key" + (f"; did you mean {near}?" if near else "")
     if problem["type"] == "missing":
         return "this setting is required"

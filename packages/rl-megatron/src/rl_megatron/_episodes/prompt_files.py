@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from rl_envs import Prompt, read_prompts
-from rl_envs.support import dataset_revision, joined, read_dataset
+from rl_envs import Prompt, read_dataset, read_prompts
+from rl_envs.support import dataset_revision, joined
 from rl_megatron._config import RunConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.data import Data, HubDataset, Place, Source
