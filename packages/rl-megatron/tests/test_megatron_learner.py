@@ -58,8 +58,6 @@ def test_a_learner_that_is_misused_says_how(tiny, tmp_path):
             learner.forward_backward(samples, lambda tokens: tokens.scores.sum())
         with pytest.raises(InputError, match="frozen"):
             Learner(config, frozen=True).forward_backward(samples, lambda tokens: tokens.scores)
-        with pytest.raises(InputError, match="no class for a critic"):
-            Learner(config, critic=True).save_model(tmp_path)
 
     on_ranks(run, make_config(tiny("llama")))
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_envs._calls import all_of, outside_any_loop
+from rl_envs._chat.adapting import adapted_opening
 from rl_envs._chat.chat import Codec
 from rl_envs._chat.reasoning import REASONING_TAG
 from rl_envs._chat.turns import Passage, passages
@@ -18,6 +19,7 @@ from rl_envs._files.reading import UserFile, read_file
 from rl_envs._files.rows import Row
 from rl_envs._prompts.file import joined, to_check
 from rl_envs._prompts.messages import as_messages, checked_messages
+from rl_envs._prompts.pairs import Pair, read_pairs
 from rl_envs._prompts.writing import with_column
 from rl_envs._tools.formats import _TAGS as CALL_TAGS
 from rl_envs._tools.toolbox import Toolbox
@@ -29,10 +31,12 @@ __all__ = [
     "REASONING_TAG",
     "Codec",
     "JsonRows",
+    "Pair",
     "ParquetRows",
     "Passage",
     "Row",
     "UserFile",
+    "adapted_opening",
     "all_of",
     "as_messages",
     "canonical",
@@ -50,6 +54,7 @@ __all__ = [
     "outside_any_loop",
     "passages",
     "read_file",
+    "read_pairs",
     "shown",
     "suggestion",
     "to_check",

@@ -15,6 +15,7 @@ from ._losses.advantages import (
     rloo_advantages,
 )
 from ._losses.clipped import TokenLoss, cispo_loss, gspo_loss, ppo_loss, sapo_loss, value_loss
+from ._losses.preferences import bradley_terry_loss, dpo_loss, ipo_loss, kto_loss, simpo_loss
 from ._losses.ratios import importance_weights, kl_estimate, sequence_log_ratio
 from ._sampling.api import Draw, draw, linear_draw
 
@@ -26,14 +27,18 @@ __all__ = [
     "KeptIds",
     "LogProbs",
     "TokenLoss",
+    "bradley_terry_loss",
     "cispo_loss",
+    "dpo_loss",
     "draw",
     "gae",
     "grpo_advantages",
     "gspo_loss",
     "importance_weights",
+    "ipo_loss",
     "kernel_name",
     "kl_estimate",
+    "kto_loss",
     "linear_draw",
     "linear_log_probs",
     "linear_loss",
@@ -45,5 +50,6 @@ __all__ = [
     "rloo_advantages",
     "sapo_loss",
     "sequence_log_ratio",
+    "simpo_loss",
     "value_loss",
 ]

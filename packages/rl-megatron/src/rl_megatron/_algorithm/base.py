@@ -71,13 +71,13 @@ class BaseAlgorithm(ABC):
         """Train on `update.samples`, and return any metrics of your own."""
 
     def evaluate(self, samples: Sequence[Sample]) -> Mapping[str, float]:
-        """Metrics of held-out demonstrations, logged with `eval_` before their names.
+        """Metrics of a held-out file's samples, logged with `eval_` before their names.
 
         By default, the mean negative log-probability of their trained tokens. Held-out episodes are
         scored by their rewards instead.
         """
         total = math.fsum(self.policy.forward(samples).tolist())
-        return {"loss": -total / sum(sum(sample.loss_mask or ()) for sample in samples)}
+        return {"loss": -total / sum(sample.trained_tokens for sample in samples)}
 
     def encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         """The ids of a text or of chat messages, as the run would prompt the policy with them."""

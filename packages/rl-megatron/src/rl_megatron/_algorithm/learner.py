@@ -8,7 +8,7 @@ from rl_megatron._dist.agree import together
 from rl_megatron._dist.memory import memory_explained
 from rl_megatron._dist.ranks import join
 from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_policy
+from rl_megatron._families.find import find_frozen, find_policy
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tokenizer import load_tokenizer
 from rl_megatron._generate.engine import Engine
@@ -29,18 +29,28 @@ class Learner(ShardedModel):
         learner.optimizer_step()
 
     Args:
-        critic: Give each token a value, from a head that starts at zero, in place of its
-            log-probability, and learn at `optimizer.critic_lr`.
+        critic: Give each token a value in place of its log-probability, and learn at
+            `optimizer.critic_lr`. The head starts at zero, unless the model is a classifier.
+        scorer: Be a sequence classifier, such as a reward model, with one score for a sample.
         frozen: Keep no gradients or optimizer, as for a reference or a teacher.
     """
 
     _engine: Engine | None = None
 
     def __init__(
-        self, config: TrainerConfig, *, critic: bool = False, frozen: bool = False
+        self,
+        config: TrainerConfig,
+        *,
+        critic: bool = False,
+        scorer: bool = False,
+        frozen: bool = False,
     ) -> None:
+        if critic and scorer:
+            raise InputError("a Learner is a critic or a scorer, not both")
         join(config.layout)
-        spec = together(lambda: find_policy(config))
+        spec = together(lambda: find_policy(config, critic=critic, scorer=scorer))
+        if critic and config.critic_model:
+            spec = together(lambda: find_frozen(config, spec)["critic"])
         super().__init__(build_network(spec, config, frozen, critic=critic))
 
     def sample(
@@ -54,8 +64,8 @@ class Learner(ShardedModel):
         """
         network = self._network
         config = network.config
-        if network.is_critic:
-            raise InputError("a critic gives values, so it cannot sample")
+        if network.gives_values:
+            raise InputError("a scorer or a critic gives values, so it cannot sample")
         if self._engine is None:
             settings = config.sampling if isinstance(config, RunConfig) else Sampling()
             tokenizer = together(lambda: load_tokenizer(network.spec))
@@ -82,9 +92,11 @@ def learner_for(spec: ModelSpec, config: TrainerConfig, *, frozen: bool = False)
     return _learner_of(build_network(spec, config, frozen))
 
 
-def critic_for(policy: Learner) -> Learner:
-    """With LoRA it has its own adapter and head, on the policy's frozen weights."""
+def critic_for(policy: Learner, spec: ModelSpec | None = None) -> Learner:
+    """Of the policy's model by default. With LoRA it then uses the policy's frozen weights."""
     beside = network_of(policy)
+    if spec is not None:
+        return _learner_of(build_network(spec, beside.config, False, critic=True))
     return _learner_of(build_network(beside.spec, beside.config, False, critic=True, beside=beside))
 
 

@@ -26,14 +26,17 @@ _SPAN_TOKENS = 1 << 16
 
 
 class Rollouts:
-    """A batch seen as rollouts: the samples that share a `rollout_id`, and their reward."""
+    """A batch seen as rollouts: the samples that share a `rollout_id`, and their reward.
 
-    def __init__(self, samples: TokenBatch) -> None:
+    In a batch of `pairs`, each two samples count as one rollout, so that no mini-batch parts them.
+    """
+
+    def __init__(self, samples: TokenBatch, *, pairs: bool = False) -> None:
         self.batch = samples
         members: dict[object, list[int]] = {}
         for index, sample in enumerate(samples):
             key = (index,) if sample.rollout_id is None else sample.rollout_id
-            members.setdefault(key, []).append(index)
+            members.setdefault(index // 2 if pairs else key, []).append(index)
         self._members = list(members.values())
         self._rollout_of = [0] * len(samples)
         for rollout, indices in enumerate(self._members):
@@ -64,7 +67,7 @@ class Rollouts:
         rewards = torch.tensor(given, dtype=torch.float64)
         paid = None if penalties is None else -penalties.cpu()
         if paid is not None and algorithm.advantage not in ("return", "gae"):
-            sums = [some.sum(dtype=np.float64) for some in self.batch.by_sample(paid)]
+            sums = list(map(sum_in_order, self.batch.by_sample(paid)))
             rewards += torch.from_numpy(np.bincount(unit_of, sums, len(given)))
             paid = None
         numbers: dict[object, int] = {}
@@ -205,10 +208,23 @@ class Rollouts:
         return self.rewards, firsts, self._rollout_of
 
 
+def sum_in_order(values: np.ndarray) -> float:
+    """In float64, one after another. The order of NumPy's own `sum` changes between releases."""
+    return float(values.cumsum(dtype=np.float64)[-1:].sum())
+
+
 def check_for_algorithm(batch: TokenBatch, algorithm: Algorithm) -> None:
     """Refuse samples that this algorithm cannot use, before any work."""
-    rollouts = Rollouts(batch)
     needs = needs_of(algorithm)
+    if needs.data == "pairs":
+        _check_pairs(batch)
+    for index, sample in enumerate(batch if needs.data == "labelled" else ()):
+        if sample.reward not in (0, 1):
+            raise InputError(
+                f"{batch.name(index)}: the reward must be 1 for a yes or 0 for a no, not "
+                f"{float(sample.reward):g}"
+            )
+    rollouts = Rollouts(batch, pairs=needs.data == "pairs")
     rollouts.mini_batches(algorithm, "")
     if needs.rewards and algorithm.mixed_rewards == "warn":
         rollouts.check_rollout_ids()
@@ -225,3 +241,18 @@ def check_for_algorithm(batch: TokenBatch, algorithm: Algorithm) -> None:
                     f"{batch.name(index)}: there are no rollout_log_probs, which "
                     "algorithm.correction needs"
                 )
+
+
+def _check_pairs(batch: TokenBatch) -> None:
+    rule = "the samples must be pairs, each a chosen one and then a rejected one"
+    if len(batch) % 2:
+        raise InputError(f"{rule}, and there are {len(batch):,}")
+    for index in range(1, len(batch), 2):
+        chosen, rejected = batch[index - 1], batch[index]
+        if chosen.group_index != rejected.group_index or chosen.reward < rejected.reward:
+            raise InputError(
+                f"{batch.name(index)}: {rule}, and this has another group_index than the one "
+                "before it, or a higher reward"
+            )
+    if masked := set(range(len(batch))) - set(batch.trained):
+        raise InputError(f"{batch.name(min(masked))}: a side of a pair needs a token to train on")

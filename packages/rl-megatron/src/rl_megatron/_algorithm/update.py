@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,12 +14,14 @@ from torch import Tensor
 
 from rl_megatron._algorithm.learner import Learner
 from rl_megatron._algorithm.losses import Advantages, CustomLoss, PolicyLoss
-from rl_megatron._algorithm.rollouts import Rollouts
+from rl_megatron._algorithm.rollouts import Rollouts, sum_in_order
 from rl_megatron._batch.token_batch import TokenBatch, accept
+from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.optimizer import rate
 from rl_megatron._data.sample import Sample
-from rl_megatron._errors import InputError
-from rl_megatron._learner.learner import network_of
+from rl_megatron._errors import InputError, RunError
+from rl_megatron._learner.group_loss import GroupLoss
+from rl_megatron._learner.learner import PassResult, network_of
 from rl_megatron._learner.token_loss import Loss, SampleTerms
 from rl_ppo_fused import kl_estimate
 
@@ -71,7 +74,11 @@ class UpdateLog:
 
     def metrics(self) -> dict[str, float]:
         """Means over the optimizer steps. A policy that took none has a loss and a rate of 0."""
-        means = {name: sum(values) / len(values) for name, values in self._reported.items()}
+        # Not `sum`, which rounds otherwise from Python 3.12 on.
+        means = {
+            name: functools.reduce(operator.add, values) / len(values)
+            for name, values in self._reported.items()
+        }
         return self.defaults | means | {"skipped": self.skipped}
 
     @contextmanager
@@ -130,10 +137,21 @@ class Update:
                 batch.check_finite(column, f"the {role}")
         return column
 
+    def sample_scores(
+        self, learner: Learner, samples: Sequence[Sample] | None = None, *, cache: bool = False
+    ) -> Tensor:
+        """`learner.sample_scores` of the batch or of other samples, timed and checked as above."""
+        with self._log.timing("score_seconds"):
+            scores = learner.sample_scores(self._batch if samples is None else samples, cache=cache)
+        for role, frozen in self._frozen.items():
+            if learner is frozen and not scores.isfinite().all():
+                raise RunError(f"the {role} gives a sample a score that is not finite")
+        return scores
+
     def mean(self, column: Tensor) -> float:
         """A column's mean over the trained tokens, with the same bits at any number of threads."""
-        total = self._batch.masked(column).numpy().sum(dtype="float64")
-        return float(total) / max(1, self._batch.trained_tokens)
+        total = sum_in_order(self._batch.masked(column).numpy())
+        return total / max(1, self._batch.trained_tokens)
 
     def advantages(self, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The columns of advantages and of returns, from the rewards, as the settings ask.
@@ -186,10 +204,54 @@ class Update:
             return batch.new_column().to(self._device)
         with log.timing("gradient_seconds"):
             result = learner.forward_backward(batch, loss, sample_terms=sample_terms)
+        self._step(learner, result, lr)
+        others = {name: total for name, total in result.sums.items() if name != "loss"}
+        log.report({name: total / batch.trained_tokens for name, total in others.items()})
+        if not network.is_critic:
+            log.report(result.plan)
+        return result.scores
+
+    def train_groups(
+        self,
+        learner: Learner,
+        loss: GroupLoss,
+        *,
+        before_step: Callable[[Sequence[int]], object] | None = None,
+    ) -> Tensor:
+        """Train on every mini-batch, with the mean of a loss over its pairs or whole samples.
+
+        Returns each sample's score from before the first optimizer step that it was in.
+
+        Args:
+            loss: As for `Learner.forward_backward_groups`. A group is a pair if the algorithm
+                needs pairs, and otherwise one sample.
+            before_step: Called with the indices of each mini-batch, before its pass.
+        """
+        size = 2 if needs_of(self._settings).data == "pairs" else 1
+        scores = torch.zeros(len(self._batch), dtype=torch.float64, device="cpu")
+        for number, indices in enumerate(self._order):
+            if set(indices).isdisjoint(self._batch.trained):
+                continue
+            if before_step is not None:
+                before_step(indices)
+            groups = [indices[at : at + size] for at in range(0, len(indices), size)]
+            share = functools.partial(_divided, loss, len(groups))
+            with self._log.timing("gradient_seconds"):
+                result = learner.forward_backward_groups(self._batch, groups, share)
+            self._step(learner, result, None)
+            self._log.report(result.plan)
+            if number < self._settings.mini_batches:  # the first epoch
+                scores += result.scores
+        return scores
+
+    def _step(self, learner: Learner, result: PassResult, lr: float | None) -> None:
+        """Apply the gradient of a pass, and log both."""
+        network = network_of(learner)
+        log = self._log
         with log.timing("optimizer_seconds"):
             norm = learner.optimizer_step(lr=lr)
         settings = network.config.optimizer
-        sums = dict(result.sums)
+        loss = result.sums["loss"]
         if not math.isfinite(norm):
             log.skipped += 1
             lr = 0.0
@@ -197,13 +259,9 @@ class Update:
             full_rate = settings.critic_lr if network.is_critic else settings.lr
             lr = full_rate * rate(settings, learner.steps)
         if network.is_critic:
-            log.report({"value_loss": sums.pop("loss"), "critic_grad_norm": norm, "critic_lr": lr})
+            log.report({"value_loss": loss, "critic_grad_norm": norm, "critic_lr": lr})
         else:
-            log.report({"loss": sums.pop("loss"), "grad_norm": norm, "lr": lr})
-        log.report({name: total / batch.trained_tokens for name, total in sums.items()})
-        if not network.is_critic:
-            log.report(result.plan)
-        return result.scores
+            log.report({"loss": loss, "grad_norm": norm, "lr": lr})
 
     def train_policy(
         self,
@@ -270,6 +328,10 @@ class Update:
         if self._reference_scores is None:
             self._reference_scores = self.score(reference)
         return self._reference_scores
+
+
+def _divided(loss: GroupLoss, count: int, scores: Tensor, group: Sequence[int]) -> Tensor:
+    return loss(scores, group) / count
 
 
 def _look_up(advantages: Tensor | Advantages, places: Tensor, old: Tensor) -> Tensor:

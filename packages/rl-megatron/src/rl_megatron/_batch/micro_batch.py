@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -52,6 +53,7 @@ class MicroBatch:
         ranks: Ranks,
     ) -> None:
         samples: list[Sample] = [batch[index] for index in indices]
+        self.indices = indices
         self._cp = ranks.cp
         self._device = ranks.device
         self._exact_chunk = config.exact_chunk if config.exact else None
@@ -137,6 +139,21 @@ class MicroBatch:
             dist.all_reduce(whole, group=self._cp)  # Only zeros are added, so nothing rounds.
         exact = self._exact_chunk is not None
         return shard.sample_sums(whole, None, per_token=True, exact=exact)[here]
+
+    def sample_totals(self, scores: Tensor) -> list[float]:
+        """Each sample's sum of its trained tokens' scores, across CP ranks, rounded only once."""
+        whole = scores.new_zeros(len(self._mask))
+        whole.index_copy_(0, self._moved(self._here), scores.detach())
+        if self._cp.size() > 1:
+            dist.all_reduce(whole, group=self._cp)  # Only zeros are added, so nothing rounds.
+        values = whole.tolist()
+        edges = itertools.pairwise([0, *itertools.accumulate(self._lengths)])
+        return [math.fsum(values[start:end]) for start, end in edges]
+
+    def by_token(self, values: Sequence[float]) -> Tensor:
+        """For each trained token here, its sample's value."""
+        counts = np.array(self._lengths, np.int64)
+        return self._moved(np.repeat(np.array(values, np.float32), counts)[self._here])
 
     @functools.cached_property
     def _whole_samples(self) -> tuple[rl_cp.Shard, Tensor]:

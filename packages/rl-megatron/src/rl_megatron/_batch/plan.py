@@ -52,11 +52,15 @@ def _plan(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ra
         return RankPlan(
             build([[]]) * limits.micro_batch_group, {"balance": 1.0, "tokens_saved": 0.0}
         )
-    if config.exact:
-        fixed = exact_sequences(trees, config)
+    number = {index: at for at, index in enumerate(samples.trained)}
+    groups = [[number[index] for index in group] for group in samples.groups or ()]
+    if config.exact or groups:
+        fixed = exact_sequences(trees, config, groups) if config.exact else groups
         sizes = list(map(int, trees.costs(fixed)))
         (step,) = rl_dpsched.plan(sizes, limits, cost=trees.costs(fixed, spec.cost)).steps
         mine = [[fixed[at] for at in some] for some in step.ranks[ranks.dp.rank()]]
+        if not config.exact:  # groups that meet in a micro-batch may share their openings too
+            mine = [trees.cut(None, list(itertools.chain(*some))) for some in mine]
     else:
         (step,) = rl_dpsched.plan(trees, limits, cost=spec.cost).steps
         mine = [trees.cut(None, some) for some in step.ranks[ranks.dp.rank()]]

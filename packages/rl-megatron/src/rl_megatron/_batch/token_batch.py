@@ -33,6 +33,7 @@ class TokenBatch(Sequence[Sample]):
         trained: The samples to compute. One with no trained token would change no result.
         routing_shape: The layers with experts and the top k, if the samples carry their routing.
         plans: Where learners of one shape keep the micro-batches that they share.
+        groups: Samples that must lie in one micro-batch, if any must.
     """
 
     def __init__(self, samples: Sequence[Sample], names: Sequence[str] | None = None) -> None:
@@ -48,6 +49,7 @@ class TokenBatch(Sequence[Sample]):
         self._keys: dict[int, np.ndarray] = {}
         self.routing_shape: tuple[int, int] | None = None
         self.plans: dict[object, Any] = {}
+        self.groups: list[list[int]] | None = None
         self._columns: dict[object, Tensor] = {}  # shared with the copies that `only` makes
 
     def __len__(self) -> int:
@@ -67,6 +69,7 @@ class TokenBatch(Sequence[Sample]):
             return self
         part = copy.copy(self)
         part.trained = chosen
+        part.groups = None
         part.plans = {}
         return part
 
@@ -75,6 +78,30 @@ class TokenBatch(Sequence[Sample]):
         whole = copy.copy(self)
         whole._samples = fetched(self._samples, indices)  # noqa: SLF001 (this class)
         return whole
+
+    def in_groups(self, groups: Sequence[Sequence[int]]) -> "TokenBatch":
+        """Like `only`, for these groups' samples. No micro-batch will have a part of a group."""
+        indices = [index for group in groups for index in group]
+        if len(set(indices)) < len(indices) or not set(indices) <= set(range(len(self))):
+            raise InputError(f"groups must hold indices below {len(self)}, and none twice")
+        part = copy.copy(self.only(indices))
+        trained = set(part.trained)
+        part.groups = list(filter(None, ([at for at in some if at in trained] for some in groups)))
+        part.plans = {}
+        return part
+
+    def at_last_tokens(self, pad: int | None) -> "TokenBatch":
+        """The batch whose column has a classifier's output at each sample's last token.
+
+        As in `transformers`, that is the last one that is not `pad`. A column has the output
+        before each response token, so the response here is one token that nothing reads.
+        """
+        samples = []
+        for sample in self:
+            last = int(np.flatnonzero(np.asarray(sample.tokens) != pad).max(initial=0))
+            tokens: Any = np.append(sample.tokens[: last + 1], sample.tokens[last])
+            samples.append(Sample.unscored(tokens, 1))
+        return TokenBatch(samples, self._names)
 
     def replay_routing(self, spec: ModelSpec) -> None:
         """Let micro-batches carry the samples' routing, if any. All ranks call it together."""

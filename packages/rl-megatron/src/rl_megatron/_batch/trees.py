@@ -33,14 +33,16 @@ def _read_only(tokens: np.ndarray) -> np.ndarray:
     return view
 
 
-def exact_sequences(trees: rl_dpsched.PrefixTrees, config: TrainerConfig) -> list[list[int]]:
+def exact_sequences(
+    trees: rl_dpsched.PrefixTrees, config: TrainerConfig, groups: list[list[int]] | None = None
+) -> list[list[int]]:
     """Sequences that depend on the data alone, as they set the order of a gradient's sums.
 
     Each chunk costs a term of every weight's gradient, and a sequence's last is seldom full. So
-    trees of less than a few chunks are bundled.
+    trees of less than a few chunks are bundled. With `groups`, each of those is a tree.
     """
     limit = config.exact_tree_tokens or None
-    whole = trees.cut(limit)
+    whole = groups or trees.cut(limit)
     room = _BUNDLE_CHUNKS * config.exact_chunk
     room = min(room, limit or room)
     sizes = list(map(int, trees.costs(whole)))

@@ -36,6 +36,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "sapo": {"loss": "sapo"},
     "sft": {},
     "distill": {},
+    "dpo": {},
+    "kto": {},
+    "reward_model": {},
 }
 
 
@@ -71,6 +74,7 @@ class Algorithm(Section):
     critic_warmup: Whole = 0
     sapo_tau_positive: Positive = 1.0
     sapo_tau_negative: Positive = 1.05
+    save_critic: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -104,8 +108,9 @@ class Algorithm(Section):
             raise ValueError("correction_low is above correction_high")
         if self.dual_clip is not None and self.loss != "clip":
             raise ValueError(f'dual_clip belongs to loss = "clip", not to {self.loss!r}')
-        if self.critic_warmup and not self.has_critic:
-            raise ValueError('critic_warmup needs a critic, which advantage = "gae" brings')
+        for key in ("critic_warmup", "save_critic"):
+            if getattr(self, key) and not self.has_critic:
+                raise ValueError(f'{key} needs a critic, which advantage = "gae" brings')
         for key in algorithm_class(self.name).unused:
             if getattr(self, key) != Algorithm.model_fields[key].default:
                 raise ValueError(f"{self.name} has no use for {key} = {getattr(self, key)!r}")

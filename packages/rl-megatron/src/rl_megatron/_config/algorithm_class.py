@@ -12,7 +12,13 @@ from rl_megatron._config.section import Section, names_code
 from rl_megatron._errors import InputError
 
 # The names in `rl_megatron.algorithms`. All other presets are settings of PPO.
-_BUILT_IN = {"sft": "SFT", "distill": "Distill"}
+_BUILT_IN = {
+    "sft": "SFT",
+    "distill": "Distill",
+    "dpo": "DPO",
+    "kto": "KTO",
+    "reward_model": "RewardModel",
+}
 
 
 def algorithm_class(name: str) -> Any:

@@ -40,10 +40,13 @@ class TrainerConfig(Section):
     lora: Lora = Lora()
     expert_balance_coef: NonNegative = 0.0
     teacher_model: ModelName | None = None
+    critic_model: ModelName | None = None
 
     @model_validator(mode="after")
-    def _teacher_is_named(self) -> "TrainerConfig":
+    def _models_fit_the_algorithm(self) -> "TrainerConfig":
         if "teacher" in needs_of(self.algorithm).frozen and not self.teacher_model:
             name = self.algorithm.name
             raise ValueError(f"{name} needs teacher_model, a Hugging Face folder or hub name")
+        if self.critic_model and not self.algorithm.has_critic:
+            raise ValueError('critic_model needs a critic, which advantage = "gae" brings')
         return self

@@ -45,6 +45,11 @@ class Sample:
     rollout_routed_experts: Any = None
     extra: Mapping[str, Any] | None = None
 
+    @property
+    def trained_tokens(self) -> int:
+        """How many of the response's tokens are not masked."""
+        return self.response_length if self.loss_mask is None else int(sum(plain(self.loss_mask)))
+
     @classmethod
     def unscored(
         cls, tokens: Sequence[int], response_length: int, loss_mask: Sequence[int] | None = None

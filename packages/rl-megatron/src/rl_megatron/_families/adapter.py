@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import AdapterSpec, ModuleAdapter, TensorSpec
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_HEAD = "base_model.model.score.weight"  # a classifier's head, which its adapter holds whole
 # Options of PEFT's that we do not compute, each with the values that switch it off.
 _OFF: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
@@ -72,7 +74,8 @@ def peft_config(spec: ModelSpec, adapter: AdapterSpec, base_model: str) -> dict[
     linear = frozenset(module for module, part in adapted.items() if not part.weight.is_bare)
     return {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if spec.classifier else "CAUSAL_LM",
+        **({"modules_to_save": ["score"]} if spec.classifier else {}),
         "base_model_name_or_path": base_model,
         "r": adapter.rank,
         "lora_alpha": adapter.alpha,
@@ -116,6 +119,8 @@ def _stored_adapter(spec: ModelSpec, lora: Lora, folder: Path) -> AdapterSpec:
             "weights are not read)"
         )
     raw = read_json(path)
+    if spec.classifier and set(raw.get("modules_to_save") or ()) <= {"score", "classifier"}:
+        raw.pop("modules_to_save", None)
     for option, allowed in _OFF.items():
         if raw.get(option) and raw[option] not in allowed:
             raise InputError(f"{path}: {option} = {json.dumps(raw[option])} is not supported")
@@ -138,7 +143,8 @@ def _stored_adapter(spec: ModelSpec, lora: Lora, folder: Path) -> AdapterSpec:
                 f"{path}: r must be a positive integer and lora_alpha a positive number, not "
                 f"{shown(own_rank)} and {shown(own_alpha)}"
             )
-        return ModuleAdapter(own_rank, own_alpha / (own_rank**0.5 if is_stabilized else own_rank))
+        divisor = math.sqrt(own_rank) if is_stabilized else own_rank
+        return ModuleAdapter(own_rank, own_alpha / divisor)
 
     possible = {module: of_module(parts[0]) for module, parts in modules_of(spec).items()}
     ranks = f"rank {rank}" + ", or that of its rank_pattern" * ("rank_pattern" in patterns)
@@ -172,6 +178,8 @@ def _stored_modules(
             left = {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise InputError(f"{file}: cannot be read as safetensors: {error}") from None
+    if spec.classifier and left.get(ADAPTER_HEAD) == [1, spec.width]:
+        del left[ADAPTER_HEAD]
     found: dict[str, str] = {}
     for module, parts in reversed(modules_of(spec).items()):
         prefix = _prefix(parts[0], found)

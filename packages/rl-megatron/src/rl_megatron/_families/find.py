@@ -8,24 +8,32 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from rl_envs.support import load_named
-from rl_megatron._config import TrainerConfig
+from rl_megatron._config import Lora, RunConfig, TrainerConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._errors import InputError
 from rl_megatron._families.adapter import ADAPTER_CONFIG, with_adapter
+from rl_megatron._families.blocks.model import SCORE_BIAS, SCORE_WEIGHT
+from rl_megatron._families.classifiers import as_scorer, check_kind
 from rl_megatron._families.family import Family
 from rl_megatron._families.hf_config import read_config, read_json
 from rl_megatron._families.layouts import check_layout, check_sharding
-from rl_megatron._families.spec import ModelSpec
-from rl_megatron._families.tokenizer import SIDE_FILES, read_side_files
+from rl_megatron._families.spec import Classifier, ModelSpec
+from rl_megatron._families.tokenizer import SIDE_FILES, has_tokenizer, read_side_files
 from rl_megatron._families.vocabulary import check_vocabulary
 
 _HUB_FILES = ["*.json", "model*.safetensors", *SIDE_FILES]
 _CONSTANTS = "*rotary_emb.inv_freq"  # which older files store
+_ANY_HEAD: tuple[Classifier | None, ...] = (None, "sequence", "token")
 
 
 def find_frozen(config: TrainerConfig, policy: ModelSpec) -> dict[str, ModelSpec]:
-    """The frozen models that the algorithm needs, by role. The default reference is `policy`."""
+    """The other models that the algorithm reads, by role: frozen ones, and any `critic_model`.
+
+    The default reference is `policy`.
+    """
     found: dict[str, ModelSpec] = {}
+    if config.critic_model is not None:
+        found["critic"] = _find_critic(config.critic_model, config, policy)
     for role in needs_of(config.algorithm).frozen:
         found[role] = policy
         if (name := getattr(config, f"{role}_model")) is not None:
@@ -36,11 +44,44 @@ def find_frozen(config: TrainerConfig, policy: ModelSpec) -> dict[str, ModelSpec
     return found
 
 
-def find_policy(config: TrainerConfig) -> ModelSpec:
-    """`config.model`, with the adapter that `config.lora` asks for."""
-    spec = find_model(config.model, "--model", config, config.lora.adapter)
+def find_policy(config: TrainerConfig, *, critic: bool = False, scorer: bool = False) -> ModelSpec:
+    """`config.model`, with the adapter that `config.lora` asks for.
+
+    It is a language model, unless it is to be a `critic`, or a `scorer` as the algorithm may need.
+    """
+    scorer = not critic and (scorer or needs_of(config.algorithm).scorer)
+    kinds = _ANY_HEAD if critic else (None, "sequence") if scorer else (None,)
+    spec = find_model(config.model, "--model", config, config.lora.adapter, kinds)
     check_layout(spec, config)
+    if scorer:
+        is_plain = isinstance(config, RunConfig) and not config.data.chat_template
+        spec = as_scorer(spec, chat_template=not is_plain)
     return with_adapter(dataclasses.replace(spec, is_policy=True), config.lora)
+
+
+def find_reward_model(config: RunConfig) -> ModelSpec | None:
+    """A source's `data.reward_model`, if it has one. It need share nothing with the policy."""
+    if (name := config.data.reward_model) is None:
+        return None
+    if config.data.agent is not None or config.data.agent_command is not None:
+        raise InputError(
+            "data.reward_model scores one conversation, and an agent's calls may form several; "
+            "call the model from a reward function instead"
+        )
+    spec = find_model(name, "data.reward_model", config, kinds=("sequence",))
+    if not has_tokenizer(spec):
+        raise InputError(f"data.reward_model {name}: it needs its own tokenizer, and has none")
+    return spec
+
+
+def _find_critic(name: str, config: TrainerConfig, policy: ModelSpec) -> ModelSpec:
+    """With LoRA it gets a new adapter, of the policy's rank."""
+    spec = find_model(name, "critic_model", config, kinds=_ANY_HEAD)
+    check_vocabulary(policy, spec, "critic")
+    if (adapter := policy.adapter) is None:
+        return spec
+    lora = Lora(rank=adapter.rank, alpha=adapter.alpha, targets=config.lora.targets)
+    return with_adapter(spec, lora)
 
 
 def find_config(name: str, flag: str, config: TrainerConfig) -> ModelSpec:
@@ -58,10 +99,18 @@ def find_config(name: str, flag: str, config: TrainerConfig) -> ModelSpec:
 
 
 def find_model(
-    name: str, flag: str, config: TrainerConfig, adapter: Path | None = None
+    name: str,
+    flag: str,
+    config: TrainerConfig,
+    adapter: Path | None = None,
+    kinds: tuple[Classifier | None, ...] = (None,),
 ) -> ModelSpec:
-    """Open a folder, or fetch a hub name into the Hugging Face cache. It must fit the layout."""
+    """Open a folder, or fetch a hub name into the Hugging Face cache. It must fit the layout.
+
+    `kinds` are the heads that it may have, of which `None` is a language model's.
+    """
     spec = find_config(name, flag, config)  # first, so that a refusal comes before the download
+    check_kind(spec, f"{flag} {name}", *kinds)
     folder = spec.folder if Path(name).expanduser().is_dir() else _download(name, flag, _HUB_FILES)
     if (folder / ADAPTER_CONFIG).is_file() and adapter is None:
         raise InputError(
@@ -81,6 +130,10 @@ def find_model(
 
 def _check_tensors(spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> None:
     folder, files, expected = spec.folder, spec.files, spec.stored_shapes()
+    if spec.classifier:
+        expected[SCORE_WEIGHT] = (1, spec.width)
+    if spec.classifier == "token" and SCORE_BIAS in shapes:
+        expected[SCORE_BIAS] = (1,)
     head, embedding = spec.model.head, spec.model.input.table.name
     output = head.loaded_name if head.loaded_name and head.loaded_name in files else head.name
     for tensor, shape in expected.items():

@@ -7,6 +7,7 @@ from typing import Any
 
 from rl_megatron._errors import InputError
 from rl_megatron._families.blocks.model import Model
+from rl_megatron._families.classifiers import classifier_in
 from rl_megatron._families.config_keys import WatchedConfig, unaccounted_keys
 from rl_megatron._families.family import Family, built_in_families
 from rl_megatron._families.llama_like import LlamaLike
@@ -35,7 +36,8 @@ def read_config(folder: Path, flag: str, own_family: Family | None) -> ModelSpec
     except Exception as error:  # its validators raise several unrelated types
         raise InputError(f"{path}: {' '.join(str(error).split())}") from None
     try:
-        return ModelSpec(folder, raw, hf, family, _build(family, raw, hf))
+        classifier = classifier_in((raw.get("architectures") or [""])[0])
+        return ModelSpec(folder, raw, hf, family, _build(family, raw, hf), classifier=classifier)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -70,7 +72,7 @@ def _choose_family(path: Path, raw: dict[str, Any], own: Family | None) -> Famil
     model_type = str(raw.get("model_type"))
     family = known.get(model_type)
     named = raw.get("architectures") or [family.architecture if family else model_type]
-    if family is None or named != [family.architecture]:
+    if family is None or (named != [family.architecture] and not classifier_in(named[0])):
         raise InputError(
             f"{path}: {named[0]} (model_type {model_type}) is not supported; these are: "
             + ", ".join(each.architecture for each in known.values())

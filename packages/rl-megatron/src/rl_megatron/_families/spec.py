@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rl_megatron._errors import InputError
 from rl_megatron._families.blocks.block import Block, declared
 from rl_megatron._families.blocks.declarations import KVPages, WeightSpec
 from rl_megatron._families.blocks.feed_forward import Mixture
-from rl_megatron._families.blocks.model import Model
+from rl_megatron._families.blocks.model import SCORE_WEIGHT, Model, ScoreHead, ValueHead
 from rl_megatron._families.blocks.rotary import Rotary
 from rl_megatron._families.family import Family
 from rl_megatron._families.tensors import AdapterSpec, TensorSpec, place_weights
@@ -20,6 +20,8 @@ from rl_megatron._families.tensors import AdapterSpec, TensorSpec, place_weights
 # TP beyond the key-value heads ends at a host's GPUs in practice, and each leaf costs a little.
 _MOST_EXTRA_LEAVES = 8
 SHARD_BYTES = 4 << 30  # the most in one file of a model that we write
+
+Classifier = Literal["sequence", "token"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class ModelSpec:
     is_stored_as_loaded: bool = False  # the files have the names of the model in memory
     adapter: AdapterSpec | None = None  # with LoRA, on the policy and its critic
     is_policy: bool = False  # the model that drew the samples, so their routing is its own
+    classifier: Classifier | None = None  # then it has a head of one label, and no output matrix
 
     def __post_init__(self) -> None:
         # Replayed routing and the load's counts are arrays of [layers, experts or top k].
@@ -143,14 +146,29 @@ class ModelSpec:
     @functools.cached_property
     def tensors(self) -> dict[WeightSpec, TensorSpec]:
         """The place of each weight that the blocks declare, from the input to the output."""
-        return place_weights(declared(self.model, WeightSpec), self.is_stored_as_loaded)
+        weights = declared(self.model, WeightSpec)
+        if self.classifier and not self.model.head.tied:
+            weights.remove(self.model.output)
+        return place_weights(weights, self.is_stored_as_loaded)
+
+    def value_head(self, *, critic: bool) -> ValueHead | ScoreHead | None:
+        """What stands in for the output matrix, in a critic or a classifier.
+
+        Its weights are not among `tensors`: they are trained with LoRA too, and start at zero
+        unless the files have them.
+        """
+        if critic:
+            return ValueHead(self.model.head, self.width)
+        return ScoreHead(self.model.head, self.width) if self.classifier else None
 
     def factors(self, tensor: TensorSpec) -> tuple[TensorSpec, ...]:
         return self.adapter.factors(tensor) if self.adapter else ()
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor, the adapter's too, under the name that it has in a checkpoint."""
-        return {x.name: x.shape for own in self.tensors.values() for x in (own, *self.factors(own))}
+        tensors = [x for own in self.tensors.values() for x in (own, *self.factors(own))]
+        head = {SCORE_WEIGHT: (1, self.width)} if self.classifier else {}
+        return {tensor.name: tensor.shape for tensor in tensors} | head
 
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor of the model's files."""

@@ -28,9 +28,13 @@ def read_side_files(folder: Path) -> dict[str, bytes]:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
+def has_tokenizer(spec: ModelSpec) -> bool:
+    return bool(spec.side_files.keys() & {"tokenizer.json", "tokenizer_config.json"})
+
+
 def load_tokenizer(spec: ModelSpec) -> Any | None:
     """`None` if the folder had none, as `step` needs none."""
-    if not spec.side_files.keys() & {"tokenizer.json", "tokenizer_config.json"}:
+    if not has_tokenizer(spec):
         return None
     from transformers import AutoTokenizer
 

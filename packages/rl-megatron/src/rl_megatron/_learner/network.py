@@ -45,7 +45,7 @@ def _arithmetic(spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> Arithme
 
 
 class Network:
-    """A frozen model. A policy's outputs are hidden states, and a critic's are values.
+    """A frozen model. A policy gives hidden states, and a critic or a scorer gives values.
 
     Args:
         beside: A network of the same model, whose frozen weights this one uses too.
@@ -69,6 +69,8 @@ class Network:
         self.config = config
         self.ranks = ranks
         self.is_critic = critic
+        self.is_scorer = spec.classifier is not None and not critic
+        self.gives_values = critic or self.is_scorer
         self.arithmetic = _arithmetic(spec, config, ranks)
         if ranks.device.type == "cuda" and config.dtype == "float32":
             warn_once('float32 products use no tensor cores; dtype = "bfloat16" is far faster')
@@ -181,7 +183,7 @@ class TrainedNetwork(Network):
         ]
         lr = config.optimizer.critic_lr if self.is_critic else config.optimizer.lr
         self.optimizer = ShardedAdam(self._scheduled, self.weights, self.arithmetic, config, lr)
-        has_head = self.stages[-1].post_process and not spec.model.head.tied and not self.is_critic
+        has_head = self.stages[-1].post_process and not (spec.model.head.tied or self.gives_values)
         head = self.stages[-1].output_layer.weight if has_head else None
         self._reducer = GradientReducer(
             self.weights, self.arithmetic, head, sharded=self.optimizer.is_sharded
@@ -189,6 +191,10 @@ class TrainedNetwork(Network):
         self.has_gradients = False
         # Called on every rank after a step that was skipped, while the gradient is still there.
         self.on_skip: Callable[[], None] = lambda: None
+        # For `replay`. The first gets some tokens' `Outputs` and losses, on the ranks that hold
+        # results. The second is called on every rank once a step's gradient is whole.
+        self.on_losses: Callable[[Any, Tensor], None] = lambda outputs, losses: None
+        self.on_gradient: Callable[[], None] = lambda: None
 
     def accumulate(self, micro_batches: Sequence[MicroBatch], finish: Finish) -> dict[str, float]:
         """Add the gradient of this rank's summed losses to those since the last `step`.
@@ -201,7 +207,7 @@ class TrainedNetwork(Network):
             stage.zero_grad_buffer()
         load = ExpertLoad(self.spec, self.ranks.device) if self.spec.experts else None
         auxiliary = None
-        if self.config.expert_balance_coef:
+        if self.config.expert_balance_coef and self.spec.experts:
             auxiliary = self._auxiliary_gradient(micro_batches)
         with self._reducer.during_pass(micro_batches, is_first=is_first), torch.enable_grad():
             self._run_schedule(micro_batches, finish, load, auxiliary)
@@ -211,6 +217,7 @@ class TrainedNetwork(Network):
         """One optimizer step on the sum of all ranks' gradients. Returns that sum's norm."""
         self.has_gradients = False
         self._reducer.finish()
+        self.on_gradient()
         if not math.isfinite(norm := self.optimizer.step(lr)):
             self.on_skip()
         return norm

@@ -15,7 +15,7 @@ from rl_megatron._batch.token_batch import TokenBatch
 from rl_megatron._batch.token_info import TokenInfo
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._errors import InputError
-from rl_megatron._learner.network import Network
+from rl_megatron._learner.network import TrainedNetwork
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,11 @@ class TokenLoss:
     """
 
     def __init__(
-        self, network: Network, batch: TokenBatch, loss: Loss, sample_terms: SampleTerms | None
+        self,
+        network: TrainedNetwork,
+        batch: TokenBatch,
+        loss: Loss,
+        sample_terms: SampleTerms | None,
     ) -> None:
         self.column = batch.new_column().to(network.ranks.device)
         self._network = network
@@ -61,7 +65,7 @@ class TokenLoss:
         self._error: Exception | None = None
 
     def __call__(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
-        if self._network.is_critic:
+        if self._network.gives_values:
             values = hidden.flatten()
             return self._in_chunks(batch, values, torch.zeros_like(values))
         arguments: dict[str, Any] = self._network.head_arguments(batch) | {"entropy": True}
@@ -142,6 +146,7 @@ class TokenLoss:
             values = [named[name].detach().float() for name in self._names]
             self._totals.add_stacked(torch.stack(values, 1))
             self.column[outputs.places] = outputs.scores.detach()
+            self._network.on_losses(outputs, named["loss"].detach())
         return named["loss"]
 
 

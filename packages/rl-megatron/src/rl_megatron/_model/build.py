@@ -11,7 +11,6 @@ from rl_megatron._dist.megatron import (
     TransformerConfig,
 )
 from rl_megatron._dist.ranks import Ranks
-from rl_megatron._families.blocks.model import ValueHead
 from rl_megatron._families.layouts import stage_layers
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._model.modules import HeadModule, InputModule, LayerModule
@@ -49,14 +48,14 @@ def build_stages(binding: Binding, config: TrainerConfig, *, critic: bool) -> li
 
 def _replace_ends(stage: GPTModel, binding: Binding, is_critic: bool) -> None:
     model = binding.spec.model
+    value_head = binding.spec.value_head(critic=is_critic)
     if stage.pre_process:
         stage.embedding = InputModule(model.input, binding)
     if stage.post_process:
-        head = ValueHead(model.head, binding.spec.width) if is_critic else model.head
-        stage.output_layer = HeadModule(head, binding)
-        if not is_critic:
+        stage.output_layer = HeadModule(value_head or model.head, binding)
+        if value_head is None:
             stage.output_layer.weight = binding.bind_weight(model.output).param
-    if model.head.tied and not is_critic and stage.pre_process != stage.post_process:
+    if model.head.tied and value_head is None and stage.pre_process != stage.post_process:
         # The first and the last stage each hold the table, and add up their gradients of it.
         table = binding.weights[model.output]
         table.is_tied_across_stages = True

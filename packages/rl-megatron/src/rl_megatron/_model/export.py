@@ -16,18 +16,24 @@ from torch import Tensor
 from rl_megatron._dist.folders import Files
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families import adapter as peft
+from rl_megatron._families.blocks.model import SCORE_WEIGHT, STORED_HEAD
+from rl_megatron._families.classifiers import classifier_config
 from rl_megatron._families.spec import SHARD_BYTES, ModelSpec
 from rl_megatron._model.gather import added_tensors, export_dtype, stored_tensors
 from rl_megatron._model.weights import Weight
 
 
-def model_files(weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks) -> Files:
-    """A folder that `transformers` loads."""
+def model_files(
+    weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks, *, critic: bool = False
+) -> Files:
+    """A folder that `transformers` loads. A critic's is that of a token classifier."""
     rank, size = dist.get_rank(), dist.get_world_size()
     shards: list[dict[str, Tensor]] = [{}]
     numbers = {}  # of each tensor's file
     used = total = 0
     for name, tensor in stored_tensors(weights, spec, ranks):
+        name = STORED_HEAD.get(name, name)
+        tensor = tensor.view(1, -1) if name == SCORE_WEIGHT else tensor
         if used and used + tensor.nbytes > SHARD_BYTES:
             shards.append({})
             used = 0
@@ -43,7 +49,11 @@ def model_files(weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks) -> Fil
     if rank:
         return files
     files |= {name: _bytes(content) for name, content in spec.side_files.items()}
-    config = {**spec.config, "dtype": str(export_dtype(weights, spec)).removeprefix("torch.")}
+    config = dict(spec.config)
+    if critic:
+        config = classifier_config(spec, "token") | {"classifier_dropout": 0.0}
+        config.pop("token_classification_bias", None)
+    config["dtype"] = str(export_dtype(weights, spec)).removeprefix("torch.")
     config.pop("torch_dtype", None)
     files["config.json"] = _json(config)
     if count > 1:
@@ -71,6 +81,8 @@ def adapter_files(
             b = b.movedim(0, 2).flatten(1)
         tensors[f"{prefix}.lora_A.weight"] = a.flatten(0, -2).cpu()
         tensors[f"{prefix}.lora_B.weight"] = b.contiguous().cpu()
+    if spec.classifier:
+        tensors[peft.ADAPTER_HEAD] = added[SCORE_WEIGHT].cpu()
     config = peft.peft_config(spec, adapter, base_model)
     return {peft.ADAPTER_CONFIG: _json(config), peft.ADAPTER_WEIGHTS: _tensors(tensors)}
 

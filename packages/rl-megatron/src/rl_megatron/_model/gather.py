@@ -9,6 +9,7 @@ from torch import Tensor
 from rl_detcollective import grouped_matmul
 from rl_megatron._dist.agree import from_all
 from rl_megatron._dist.ranks import Ranks
+from rl_megatron._families.blocks.model import STORED_HEAD
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import TensorSpec
 from rl_megatron._model.weights import Weight
@@ -43,7 +44,7 @@ def whole_tensors(
 
 
 def added_tensors(weights: Sequence[Weight], ranks: Ranks) -> dict[str, Tensor]:
-    """Those that are not in the model's files: an adapter, and a critic's head."""
+    """Those that are not in the model's files: an adapter, and a head of values."""
     added = [weight for weight in weights if not weight.pieces[0].tensor.stored]
     return dict(whole_tensors(added, ranks, _dtype(weights), lambda weight: weight.param))
 
@@ -69,8 +70,8 @@ def stored_tensors(
             whole = torch.cat(parts, tensor.weight.row_dim) if len(parts) > 1 else parts[0]
             each = map(torch.clone, whole) if tensor.is_stored_by_expert else [whole]
             yield from zip(tensor.stored, each, strict=True)
-    factors = spec.shapes()
-    yield from ((name, values) for name, values in added.items() if name not in factors)
+    dtype = export_dtype(weights, spec)
+    yield from ((name, values.to(dtype)) for name, values in added.items() if name in STORED_HEAD)
 
 
 def _dtype(weights: Sequence[Weight]) -> torch.dtype:

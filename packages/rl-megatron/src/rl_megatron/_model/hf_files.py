@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from rl_megatron._errors import InputError
-from rl_megatron._families.adapter import modules_of, peft_prefixes
+from rl_megatron._families.adapter import ADAPTER_HEAD, modules_of, peft_prefixes
+from rl_megatron._families.blocks.model import SCORE_WEIGHT, STORED_HEAD
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import AdapterSpec, TensorSpec
 from rl_megatron._model.weights import Piece, Weight
@@ -22,7 +25,7 @@ Read = Callable[[Path, str, Any], Tensor]
 
 
 def load_weights(weights: Sequence[Weight], spec: ModelSpec, seed: int) -> None:
-    """Read this rank's boxes, and no more. Padding and a critic's head stay zero."""
+    """Read this rank's boxes, and no more. Padding, and a head that no file has, stay zero."""
     with contextlib.ExitStack() as stack:
         opened = functools.cache(lambda path: stack.enter_context(safe_open(path, framework="pt")))
 
@@ -37,12 +40,17 @@ def load_weights(weights: Sequence[Weight], spec: ModelSpec, seed: int) -> None:
             return values
 
         factors = _first_factors(spec, spec.adapter, seed, read) if spec.adapter else {}
+        head = {name: (spec.files[name], name) for name in spec.files.keys() & STORED_HEAD.values()}
+        if spec.adapter and (file := spec.adapter.file) and ADAPTER_HEAD in opened(file).keys():  # noqa: SIM118
+            head[SCORE_WEIGHT] = file, ADAPTER_HEAD
         for weight in weights:
             for piece in () if weight.is_borrowed else weight.pieces:
                 if piece.name in factors:
                     piece.write(weight.param, factors[piece.name]()[piece.box])
                 elif piece.tensor.stored and all(piece.shape):
                     piece.write(weight.param, _stored_box(piece, spec, read))
+                elif place := head.get(STORED_HEAD.get(piece.name, "")):
+                    piece.write(weight.param, read(*place, slice(None)))
 
 
 def _stored_box(piece: Piece, spec: ModelSpec, read: Read) -> Tensor:
@@ -62,9 +70,10 @@ def _first_factors(
 
     def drawn(name: str, shape: tuple[int, ...]) -> Tensor:
         """PEFT's distribution, from a generator that no layout touches."""
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
-        uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
-        return (2 * uniform - 1) * shape[-1] ** -0.5
+        # NumPy keeps this stream the same in every release, and torch promises no such thing.
+        raw = np.random.PCG64(zlib.crc32(f"{seed}/{name}".encode())).random_raw(math.prod(shape))
+        uniform = torch.from_numpy((raw >> np.uint64(40)).astype(np.float32)) / (1 << 24)
+        return (2 * uniform.view(shape) - 1) * (1 / math.sqrt(shape[-1]))
 
     def stored_a(file: Path, prefix: str, shape: tuple[int, ...]) -> Tensor:
         return read(file, f"{prefix}.lora_A.weight", slice(None)).view(shape)

@@ -15,7 +15,7 @@ from rl_envs.support import load_named
 from rl_megatron._algorithm.base import BaseAlgorithm
 from rl_megatron._algorithm.learner import critic_for, frozen_for, learner_for
 from rl_megatron._algorithm.losses import CustomLoss
-from rl_megatron._algorithm.rollouts import Rollouts, check_for_algorithm
+from rl_megatron._algorithm.rollouts import Rollouts, check_for_algorithm, sum_in_order
 from rl_megatron._algorithm.update import Update, UpdateLog
 from rl_megatron._batch.token_batch import TokenBatch, accept
 from rl_megatron._config import TrainerConfig
@@ -69,7 +69,8 @@ class Trainer:
         self._advantages: list[tuple[float, int]] | None = None
         with memory_explained(config):
             self.policy = learner_for(spec, config)
-            self.critic = critic_for(self.policy) if settings.has_critic else None
+            critic_spec = frozen_specs.pop("critic", None)
+            self.critic = critic_for(self.policy, critic_spec) if settings.has_critic else None
             frozen = {role: frozen_for(self.policy, each) for role, each in frozen_specs.items()}
         self.reference = frozen.get("reference")
         self.teacher = frozen.get("teacher")
@@ -111,7 +112,8 @@ class Trainer:
             batch.has_top_p = (
                 False  # over the ids that a sampler kept, there may be nothing to learn
             )
-        rollouts = Rollouts(batch)
+        has_pairs = self._needs.data == "pairs"
+        rollouts = Rollouts(batch, pairs=has_pairs)
         log = UpdateLog()
         # Counted in optimizer steps, so that an update with nothing to train leaves no trace.
         made = (self.critic or self.policy).steps // (settings.epochs * settings.mini_batches)
@@ -128,7 +130,8 @@ class Trainer:
         metrics |= (rollouts.metrics() if self._needs.rewards else {}) | own | {"step": self.step}
         if "sampler_gap" in metrics:  # `verify` hashes the metrics in order, and has it here
             metrics["sampler_gap"] = metrics.pop("sampler_gap")
-        metrics["response_length"] = _sampled_tokens(batch) / len(rollouts.rewards)
+        answers = len(batch) if has_pairs else len(rollouts.rewards)
+        metrics["response_length"] = _sampled_tokens(batch) / answers
         metrics["trained_tokens"] = batch.trained_tokens
         if config.exact:
             metrics["samples_digest"] = batch.fingerprint()
@@ -185,7 +188,8 @@ class Trainer:
     def _check(self, batch: TokenBatch) -> None:
         check_for_algorithm(batch, self.config.algorithm)
         own = self._spec
-        for role, learner in self.algorithm.frozen.items():
+        critic = {} if self.critic is None else {"critic": self.critic}
+        for role, learner in {**self.algorithm.frozen, **critic}.items():
             spec = network_of(learner).spec
             if spec.vocab_size < own.vocab_size or spec.context_length < own.context_length:
                 try:
@@ -206,7 +210,7 @@ def numbers_of(metrics: Mapping[str, Any] | None, algorithm: str) -> dict[str, f
 
 def _totals(batch: TokenBatch, column: Tensor) -> list[tuple[float, int]]:
     """Each sample's sum over its trained tokens, and their number."""
-    sums = [float(values.sum(dtype="float64")) for values in batch.by_sample(batch.masked(column))]
+    sums = map(sum_in_order, batch.by_sample(batch.masked(column)))
     return list(zip(sums, batch.lengths.trained_counts.tolist(), strict=True))
 
 

@@ -5,7 +5,10 @@ update runs, and a mistake in a flag is still reported at once.
 """
 
 from rl_megatron.algorithms.distill import Distill
+from rl_megatron.algorithms.dpo import DPO
+from rl_megatron.algorithms.kto import KTO
 from rl_megatron.algorithms.ppo import PPO
+from rl_megatron.algorithms.reward_model import RewardModel
 from rl_megatron.algorithms.sft import SFT
 
-__all__ = ["PPO", "SFT", "Distill"]
+__all__ = ["DPO", "KTO", "PPO", "SFT", "Distill", "RewardModel"]

@@ -19,7 +19,7 @@ class SFT(BaseAlgorithm):
     class Settings:
         average: str = "token"
 
-    unused = (
+    unused: tuple[str, ...] = (
         *("advantage", "whiten", "gamma", "kl_coef", "kl_in_reward"),
         *("loss", "dual_clip", "entropy_coef", "correction"),
     )

@@ -13,6 +13,15 @@ if TYPE_CHECKING:
 
     from rl_megatron._families.blocks.ops import Ops
 
+# What a classifier's files call its head, and the tensor there for each weight of our heads.
+SCORE_WEIGHT = "score.weight"
+SCORE_BIAS = "score.bias"
+STORED_HEAD = {
+    SCORE_WEIGHT: SCORE_WEIGHT,
+    "value_head.weight": SCORE_WEIGHT,
+    "value_head.bias": SCORE_BIAS,
+}
+
 
 class Input(Block):
     """From token ids to the first layer's hidden states, and to the positions that blocks see."""
@@ -62,8 +71,21 @@ class Head(Block):
         return self.norm.forward(x, ops)
 
 
+class ScoreHead(Block):
+    """A reward model's head. A sample's score is this head's output at its last token."""
+
+    def __init__(self, head: Head, width: int) -> None:
+        self.head = head
+        self.weight = WeightSpec(SCORE_WEIGHT, (1, width))
+
+    def forward(self, x: Tensor, ops: Ops) -> Tensor:
+        x = self.head.forward(x, ops)
+        # In float32, since bfloat16 would give many answers the same score.
+        return ops.row_sum(x.float() * ops.expand(self.weight, x).float())[:, :1].contiguous()
+
+
 class ValueHead(Block):
-    """A critic's head: a value for each token, in place of the output matrix. It starts at zero."""
+    """A critic's head: a value for each token, in place of the output matrix."""
 
     def __init__(self, head: Head, width: int) -> None:
         self.head = head
