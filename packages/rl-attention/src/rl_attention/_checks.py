@@ -67,5 +67,5 @@ def positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
 
     Kernels scale after masking, so any other factor would turn -inf into NaN or +inf.
     """
-    factor = q.shape[2] ** -0.5 if scale is None else float(scale)
+    factor = 1 / math.sqrt(q.shape[2]) if scale is None else float(scale)
     return (q, factor) if factor > 0 else (q * factor, 1.0)

@@ -1,5 +1,7 @@
 """Masked whitening over any group of ranks."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -41,10 +43,18 @@ def whiten(
     centred = torch.where(keep, kept - mean, 0)
     (squares,) = _group_sums((centred * centred)[None], group, exact, None)
     variance = squares / (count - int(unbiased)).clamp(min=1) + eps
-    result = centred / variance.masked_fill(variance == 0, 1).sqrt()
+    result = centred / _root(variance.masked_fill(variance == 0, 1), exact)
     if not shift_mean:
         result = torch.where(keep, result + mean, 0)
     return result.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _root(variance: Tensor, exact: bool) -> Tensor:
+    root = variance.sqrt()
+    if not (exact and variance.is_cpu):
+        return root
+    # On a CPU torch takes MKL's root, whose last bit follows the processor. Python's does not.
+    return (root - root.detach()).nan_to_num(0) + math.sqrt(variance.item())
 
 
 def _group_sums(

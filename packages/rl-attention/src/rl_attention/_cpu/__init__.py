@@ -5,8 +5,9 @@ every sum is a chain in one order:
 
 - a score is a chain of fused multiply-adds over the head dimension;
 - a query's largest score is found before any weight;
-- its output, and its gradient, are chains over its keys in order of depth;
-- its denominator is 16 chains, one for each depth modulo 16, which are then added in pairs;
+- its output is a chain over its keys in each part of 512 depths, and the parts are added in order;
+- its denominator is 16 such sums, one for each depth modulo 16, which are then added in pairs;
+- its gradient is one chain over its keys in order of depth;
 - a key's gradients are chains over its queries in order, and within a token over the heads.
 
 A hidden key has the weight 0, which leaves a chain as it was.

@@ -8,7 +8,6 @@ import math
 from typing import Any
 
 from .._runtime import vectors
-from .._runtime.exp import exp2
 from .._runtime.memory import claim
 from .._runtime.vectors import multiply, subtract
 from . import simd, tiles
@@ -50,7 +49,6 @@ def kernel(pointer: Any) -> None:
     shares = at(peaks, most)
     deltas = at(peaks, 2 * most)
     scale = simd.vector(q, job.scale)
-    factor = simd.vector(q, job.scale / math.log(2))
     of_queries = job.dq.address != 0
     of_keys = job.dk.address != 0
 
@@ -131,7 +129,7 @@ def kernel(pointer: Any) -> None:
                         place = (row - top) * TILE + column
                         below = subtract(load(weights, place), peak)
                         below = simd.keep(below, nearest - column, seen, -math.inf)
-                        weight = multiply(exp2(multiply(below, factor)), share)
+                        weight = multiply(simd.exp(multiply(below, scale)), share)
                         slope = multiply(subtract(load(d_scores, place), delta), scale)
                         store(weights, place, weight)
                         store(d_scores, place, multiply(weight, slope))

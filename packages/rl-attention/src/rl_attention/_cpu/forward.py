@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from .._order import PART
 from .._runtime import vectors
-from .._runtime.exp import exp2
 from .._runtime.jit import helper
 from .._runtime.memory import claim
 from .._runtime.vectors import multiply, subtract
@@ -15,7 +15,7 @@ from .tiles import STRIP, TILE, fill, gather, product, scatter, transpose, whole
 
 
 def scratch_floats(rows: int, width: int, keys: int) -> int:
-    return 2 * rows * (width + LANES) + TILE * (2 * width + STRIP) + rows * (keys + 2 * TILE)
+    return 3 * rows * (width + LANES) + TILE * (2 * width + STRIP) + rows * (keys + 2 * TILE)
 
 
 @helper
@@ -27,6 +27,14 @@ def _hide(scores: Any, left: int, right: int, first: int, stop: int, peaks: Any)
         store(scores, column, seen)
         peak = vectors.maximum(seen, peak)
     store(peaks, 0, peak)
+
+
+@helper
+def _move_into(sums: Any, part: Any, count: int) -> None:
+    """Adds `part` to `sums`, and clears it."""
+    for index in range(0, count, LANES):
+        store(sums, index, vectors.add(load(sums, index), load(part, index)))
+        store(part, index, simd.vector(part, 0.0))
 
 
 def kernel(pointer: Any) -> None:
@@ -48,12 +56,13 @@ def kernel(pointer: Any) -> None:
     out = at(q, most * width)
     peaks = at(out, most * width)
     totals = at(peaks, most * LANES)
-    tile = at(totals, most * LANES)
+    earlier_out = at(totals, most * LANES)
+    earlier_totals = at(earlier_out, most * width)
+    tile = at(earlier_totals, most * LANES)
     turned = at(tile, TILE * width)
     weights = at(turned, TILE * width)
     all_scores = at(weights, STRIP * TILE)
-    # In base 2, so that one product applies both the scale and the change of base.
-    factor = simd.vector(q, job.scale / math.log(2))
+    scale = simd.vector(q, job.scale)
 
     while True:
         task = claim(pointer, NEXT_TASK)
@@ -66,8 +75,9 @@ def kernel(pointer: Any) -> None:
         tiles.list_queries(job, block, tokens, firsts, stops)
         gather(job, job.q, tokens, block.count, group, members, q)
         first, stop = firsts[0], stops[rows - 1]
-        # A key's lane is then its depth modulo 16, wherever the block or its window starts.
-        origin = first & -LANES
+        # A key's lane is then its depth modulo 16, and no tile lies in two parts.
+        origin = first & -TILE
+        has_parts = origin // PART != (stop - 1) // PART
 
         # First pass: every score, and each row's largest. An online softmax would rescale at each
         # tile, which would make the bits depend on where the tiles lie.
@@ -95,7 +105,13 @@ def kernel(pointer: Any) -> None:
         # Second pass: the weights, their sum, and their products with the values.
         fill(totals, rows * LANES, 0.0)
         fill(out, rows * width, 0.0)
+        if has_parts:
+            fill(earlier_totals, rows * LANES, 0.0)
+            fill(earlier_out, rows * width, 0.0)
         for start in range(origin, stop, TILE):
+            if start % PART == 0 and start > origin:
+                _move_into(earlier_totals, totals, rows * LANES)
+                _move_into(earlier_out, out, rows * width)
             used = tiles.list_keys(job, block, start, first, stop, keys)[1]
             gather(job, job.v, keys, used, group, 1, tile)
             scores = at(all_scores, (start - origin) * rows)
@@ -109,7 +125,7 @@ def kernel(pointer: Any) -> None:
                     total = load(totals, row * LANES)
                     for column in range(left, right, LANES):
                         below = subtract(load(scores, row * TILE + column), largest)
-                        weight = exp2(multiply(below, factor))
+                        weight = simd.exp(multiply(below, scale))
                         store(weights, (row - top) * TILE + column, weight)
                         total = vectors.add(total, weight)
                     store(totals, row * LANES, total)
@@ -118,6 +134,9 @@ def kernel(pointer: Any) -> None:
                     at(tile, left * width), width, bottom - top, width, right - left, True,
                 )  # fmt: skip
 
+        if has_parts:
+            _move_into(totals, earlier_totals, rows * LANES)
+            _move_into(out, earlier_out, rows * width)
         for row in range(rows):
             totals[row] = 1 / vectors.lane_sum(load(totals, row * LANES))
             for column in range(row * width, (row + 1) * width, LANES):

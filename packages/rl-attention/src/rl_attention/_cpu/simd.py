@@ -8,12 +8,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from .._order import LANES, WEIGHT_CUTOFF
 from .._runtime import llvm
-from .._runtime.llvm import I32, I64, operation
+from .._runtime.exp import emit_clamped_exp
+from .._runtime.llvm import F64, I32, I64, operation
 from .._runtime.vectors import Vector, same_type
 
-# The number of chains in a softmax's denominator, so changing it changes the bits.
-LANES = 16
 _to_vector = operation(lambda pointer: Vector(pointer.dtype, LANES))
 
 
@@ -38,6 +38,14 @@ int32s = operation(types.CPointer(types.int32))(lambda b, address: llvm.pointer(
 def vector(b: Any, like: Any, value: Any) -> Any:
     """`value` in every lane, in the type that `like` points to."""
     return _constant(b, like.type.pointee, value)
+
+
+@same_type
+def exp(b: Any, x: Any) -> Any:
+    """A key's weight, for `x <= 0`. Only float64 takes the C library's."""
+    if x.type.element == F64:
+        return llvm.vector_call(b, "exp", x)
+    return emit_clamped_exp(b, x, WEIGHT_CUTOFF)
 
 
 @same_type

@@ -18,7 +18,10 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 # Of the processor that numba compiles for, which `NUMBA_CPU_FEATURES` can override.
-HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+HAS_AVX512 = "+avx512f" in _FEATURES
+# Without F16C, LLVM would convert float16 through a library that numba does not link.
+_CONVERTS_FLOAT16 = "+f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
@@ -26,7 +29,7 @@ F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 FLOAT32, BFLOAT16, FLOAT16, FLOAT64 = range(4)
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 #: How each is stored. llvmlite has no bfloat16, so that one is its bits.
-ELEMENTS = (F32, I16, F16, F64)
+ELEMENTS = (F32, I16, F16 if _CONVERTS_FLOAT16 else I16, F64)
 
 
 def operation(returns: Any = types.void, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -75,18 +78,49 @@ def read_floats(b: Any, address: Any, dtype: int, lanes: int) -> Any:
     """A vector of that dtype from memory. Half precision is widened to float32."""
     x = read(b, address, ir.VectorType(ELEMENTS[dtype], lanes))
     floats = ir.VectorType(F64 if dtype == FLOAT64 else F32, lanes)
-    if dtype != BFLOAT16:
+    if ELEMENTS[dtype] != I16:
         return b.fpext(x, floats)
     bits = b.zext(x, ir.VectorType(I32, lanes))
-    return b.bitcast(b.shl(bits, like(bits, 16)), floats)
+    wide = b.shl(bits, like(bits, 16)) if dtype == BFLOAT16 else _from_float16(b, bits)
+    return b.bitcast(wide, floats)
+
+
+def _from_float16(b: Any, bits: Any) -> Any:
+    """From a float16's bits to a float32's."""
+    floats = ir.VectorType(F32, bits.type.count)
+    size = b.shl(b.and_(bits, like(bits, 0x7FFF)), like(bits, 13))
+    # The product moves the exponent's bias from 15 to 127, and normalises a subnormal.
+    finite = b.bitcast(size, floats)
+    finite = b.bitcast(b.fmul(finite, like(finite, float(1 << 112))), bits.type)
+    is_finite = b.icmp_unsigned("<", size, like(bits, 0x7C00 << 13))
+    size = b.select(is_finite, finite, b.or_(size, like(bits, 0x7F80_0000)))
+    return b.or_(size, b.shl(b.and_(bits, like(bits, 0x8000)), like(bits, 16)))
+
+
+def _to_float16(b: Any, x: Any, bits: Any) -> Any:
+    """The bits of the float16 that is nearest to `x`, whose own bits are given."""
+    size = b.and_(bits, like(bits, 0x7FFF_FFFF))
+    odd = b.and_(b.lshr(size, like(bits, 13)), like(bits, 1))
+    half = b.lshr(b.add(b.add(size, odd), like(bits, 0xFFF - (112 << 23))), like(bits, 13))
+    # The last place of 0.5 is float16's smallest step, so adding 0.5 rounds a subnormal.
+    small = b.bitcast(b.fadd(b.bitcast(size, x.type), like(x, 0.5)), bits.type)
+    for relation, bound, result in (
+        ("<", 113 << 23, b.sub(small, like(bits, 126 << 23))),
+        (">=", 143 << 23, like(bits, 0x7C00)),  # infinity
+        (">", 255 << 23, like(bits, 0x7E00)),  # NaN
+    ):
+        half = b.select(b.icmp_unsigned(relation, size, like(bits, bound)), result, half)
+    return b.or_(half, b.and_(b.lshr(bits, like(bits, 16)), like(bits, 0x8000)))
 
 
 def write_floats(b: Any, address: Any, x: Any, dtype: int) -> None:
     """Store a vector in that dtype, rounded to the nearest with ties to even."""
     stored = ir.VectorType(ELEMENTS[dtype], x.type.count)
-    if dtype != BFLOAT16:
+    if ELEMENTS[dtype] != I16:
         return write(b, address, b.fptrunc(x, stored))
     bits = b.bitcast(x, ir.VectorType(I32, x.type.count))
+    if dtype == FLOAT16:
+        return write(b, address, b.trunc(_to_float16(b, x, bits), stored))
     odd = b.and_(b.lshr(bits, like(bits, 16)), like(bits, 1))
     upper = b.lshr(b.add(b.add(bits, odd), like(bits, 0x7FFF)), like(bits, 16))
     # Rounding could carry a NaN over into infinity.
@@ -106,19 +140,17 @@ def call(b: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 
 def vector_call(b: Any, name: str, x: Any, *others: Any) -> Any:
-    """LLVM's intrinsic of that name, such as "fabs", on vectors of floats."""
-    suffix = f"v{x.type.count}{x.type.element.intrinsic_name}"
+    """LLVM's intrinsic of that name, such as "fabs", on floats or vectors of them."""
+    if isinstance(x.type, ir.VectorType):
+        suffix = f"v{x.type.count}{x.type.element.intrinsic_name}"
+    else:
+        suffix = x.type.intrinsic_name
     return call(b, f"llvm.{name}.{suffix}", x.type, x, *others)
 
 
 def fma(b: Any, x: Any, y: Any, z: Any) -> Any:
-    """`x * y + z`, rounded once on every processor."""
+    """`x * y + z`, rounded once on every processor. One without the instruction calls libm."""
     return vector_call(b, "fma", x, y, z)
-
-
-def multiply_add(b: Any, x: Any, y: Any, z: Any) -> Any:
-    """`x * y + z`, rounded twice on a processor that has no fused instruction."""
-    return vector_call(b, "fmuladd", x, y, z)
 
 
 def larger(b: Any, x: Any, y: Any) -> Any:
@@ -126,9 +158,9 @@ def larger(b: Any, x: Any, y: Any) -> Any:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
-def like(vector: Any, value: float) -> Any:
-    """A constant of the same type as `vector`, with `value` in every lane."""
-    return vector.type([value] * vector.type.count)
+def like(x: Any, value: float) -> Any:
+    """A constant of the same type as `x`. A vector has `value` in every lane."""
+    return x.type([value] * x.type.count if isinstance(x.type, ir.VectorType) else value)
 
 
 def shuffle(b: Any, x: Any, y: Any, picks: Iterable[int]) -> Any:

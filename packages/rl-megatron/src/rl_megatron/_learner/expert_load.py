@@ -1,5 +1,7 @@
 """How many tokens each expert got in a pass, and the auxiliary loss that evens that out."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -25,7 +27,7 @@ class ExpertLoad:
         counts = self._counts().tolist()
         worst = [max(layer) * len(layer) / max(1, sum(layer)) for layer in counts]
         idle = sum(layer.count(0) for layer in counts) / (len(counts) * self._spec.experts)
-        return {"expert_load": sum(worst) / len(worst), "idle_experts": idle}
+        return {"expert_load": math.fsum(worst) / len(worst), "idle_experts": idle}
 
     def auxiliary_gradient(self, coefficient: float) -> Tensor:
         """The gradient of the balancing loss for one token's probabilities, in each layer.
@@ -34,11 +36,10 @@ class ExpertLoad:
         times the mean probability. It is 1 where all is even. The layers are averaged.
         """
         spec = self._spec
-        counts = self._counts().double()
+        counts = self._counts()
         tokens = max(1, int(counts[0].sum()) // spec.top_k)
-        return (
-            counts * (coefficient * spec.experts / (len(counts) * spec.top_k * tokens**2))
-        ).float()
+        factor = coefficient * spec.experts / (len(counts) * spec.top_k * tokens**2)
+        return (counts.double() * factor).float()
 
     def _counts(self) -> Tensor:
         shape = len(self._spec.expert_layers), self._spec.experts

@@ -19,6 +19,7 @@ from rl_megatron._model import kernels
 from rl_megatron._model.arithmetic import Arithmetic, Chunks, main_grad, owned_gradients
 from rl_megatron._model.weights import Weight
 from rl_ppo_fused import FixedOrder
+from rl_ppo_fused._common.devices import keep_portable_kernels
 
 #: Checkpoints record it. Raise it with any change of an exact run's bits, and say so in the
 #: changelog. Version 1 depended on the processor.
@@ -28,6 +29,7 @@ ARITHMETIC_VERSION = 2
 class ExactArithmetic(Arithmetic):
     def __init__(self, ranks: Ranks, leaves: int, chunk: int) -> None:
         super().__init__(ranks)
+        keep_portable_kernels()
         self.exact_chunk = chunk
         self.leaves = leaves
         self._totals: dict[nn.Parameter, ExactSum] = {}

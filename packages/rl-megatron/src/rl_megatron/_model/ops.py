@@ -22,6 +22,7 @@ from rl_megatron._model.matrices import Groups
 from rl_megatron._model.projection import Projection
 from rl_megatron._model.row import Row
 from rl_megatron._model.weights import Weight, WeightMaker
+from rl_ppo_fused import portable
 
 
 class Binding:
@@ -81,7 +82,8 @@ class RankOps:
         self._angles = {}
         for rotary, frequencies in binding.frequencies.items():
             angles = self.positions[:, None].float() * frequencies
-            self._angles[rotary] = torch.cat([angles.cos(), angles.sin()], -1).mul_(rotary.scale)
+            table = torch.cat([portable.cos(angles), portable.sin(angles)], -1)
+            self._angles[rotary] = table.mul_(rotary.scale)
 
     def linear(self, linear: Linear, x: Tensor) -> Tensor:
         row = self._groups if linear.sharding == "expert" else self.row

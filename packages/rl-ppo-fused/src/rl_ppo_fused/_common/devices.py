@@ -4,7 +4,6 @@ import functools
 import importlib
 import importlib.util
 import os
-import platform
 from types import ModuleType
 from typing import Literal, cast
 
@@ -15,6 +14,13 @@ from .checks import check_choice
 KernelName = Literal["numba", "triton", "torch"]
 _OVERRIDE = "RL_PPO_FUSED_KERNEL"
 _MODULES = {"numba": "cpu", "triton": "cuda", "torch": "reference"}
+_may_force_torch = True
+
+
+def keep_portable_kernels() -> None:
+    """Ignore `RL_PPO_FUSED_KERNEL=torch` in this process, as torch's bits follow the processor."""
+    global _may_force_torch
+    _may_force_torch = False
 
 
 def kernel_name(device: torch.device | str) -> KernelName:
@@ -23,13 +29,14 @@ def kernel_name(device: torch.device | str) -> KernelName:
     The environment variable `RL_PPO_FUSED_KERNEL` overrides the choice.
     """
     kind = torch.device(device).type
-    if forced := os.environ.get(_OVERRIDE):
+    forced = os.environ.get(_OVERRIDE)
+    if forced and (forced != "torch" or _may_force_torch):
         check_choice(_OVERRIDE, forced, tuple(_MODULES))
         interpreted = forced == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
         if kind != {"numba": "cpu", "triton": "cuda"}.get(forced, kind) and not interpreted:
             raise ValueError(f"{_OVERRIDE} asks for {forced} kernels, which cannot run on {kind}")
         return cast(KernelName, forced)
-    if kind == "cpu" and _numba_suits_this_cpu():
+    if kind == "cpu" and _numba_compiles():
         return "numba"
     if kind == "cuda" and _has_triton():
         return "triton"
@@ -50,15 +57,7 @@ def _has_triton() -> bool:
 
 
 @functools.cache
-def _numba_suits_this_cpu() -> bool:
-    from numba.core import codegen, config
+def _numba_compiles() -> bool:
+    from numba.core import config
 
-    if config.DISABLE_JIT:
-        return False
-    if platform.machine().lower() in ("aarch64", "arm64"):
-        return True
-    # Without F16C, LLVM converts float16 through a library that numba does not link.
-    features = (
-        codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    )
-    return "+f16c" in features
+    return not config.DISABLE_JIT

@@ -8,6 +8,7 @@ from numba import types
 from numba.core import cgutils
 
 from .._runtime import exp, llvm, memory, vectors
+from .._runtime.exp_fit import EXP_FLOOR
 from .._runtime.llvm import BFLOAT16, F32, F64, FLOAT16, FLOAT32, I8, I32, I64, like, operation
 
 # The number of chains in a block's sum, so changing it changes the bits.
@@ -56,7 +57,7 @@ def read_element(b: Any, address: Any, dtype: Any) -> Any:
 @vectors.same_type
 def shifted(b: Any, x: Any, top: Any, scale: Any) -> Any:
     """`(x - top) * scale`, raised to the floor at which `exp` gives 0. NaN stays NaN."""
-    return llvm.larger(b, like(x, exp.EXP_FLOOR), b.fmul(b.fsub(x, top), scale))
+    return llvm.larger(b, like(x, EXP_FLOOR), b.fmul(b.fsub(x, top), scale))
 
 
 @vectors.same_type

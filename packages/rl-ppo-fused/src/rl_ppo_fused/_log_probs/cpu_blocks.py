@@ -17,12 +17,13 @@ from torch import Tensor
 from .._common import simd
 from .._common.arguments import ALL_IDS
 from .._common.simd import LANES, set_float, splat
+from .._portable import formulas
 from .._runtime import threads
 from .._runtime.exp import exp
 from .._runtime.jit import helper
 from .._runtime.llvm import BFLOAT16, DTYPE_CODES, FLOAT32, I8, I64, operation
 from .._runtime.memory import copy_bytes, get_int
-from .._runtime.vectors import add, lane_max, lane_sum, maximum, multiply, multiply_add
+from .._runtime.vectors import add, fma, lane_max, lane_sum, maximum, multiply
 from .softmax import LOWEST
 
 BLOCK = 1024
@@ -86,7 +87,7 @@ def cap_slopes(out: int, block: int, count: int, cap: float) -> None:
     for i in range(0, count, LANES):
         x = simd.load(block + 4 * i)
         tanh, negated = multiply(x, splat(inverse)), multiply(x, splat(-inverse))
-        simd.store(out + 4 * i, multiply_add(tanh, negated, splat(1)))
+        simd.store(out + 4 * i, fma(tanh, negated, splat(1)))
 
 
 @helper
@@ -205,7 +206,7 @@ def accumulate(
     # A new maximum: the sums so far are rescaled to it.
     if block_top > top:
         shift = (float64(top) - float64(block_top)) * scale
-        factor = math.exp(shift)
+        factor = formulas.exp(shift)
         moment = (moment + mass * shift) * factor
         mass = mass * factor
         top = block_top
@@ -220,7 +221,7 @@ def accumulate(
         d = simd.shifted(simd.load(block + 4 * i), tops, scales)
         e = exp(d)
         masses = add(masses, e)
-        moments = multiply_add(e, d, moments)
+        moments = fma(e, d, moments)
     return top, mass + lane_sum(simd.widen(masses)), moment + lane_sum(simd.widen(moments))
 
 
@@ -253,4 +254,4 @@ def add_weighted(
         simd.prefetch(destination + out_size * i + 64)
         d = simd.shifted(simd.load(block + 4 * i), tops, scales)
         rest = simd.load(addend + 4 * i) if addend else splat(0)
-        simd.store(out + 4 * i, multiply_add(exp(d), multiply_add(slopes, d, levels), rest))
+        simd.store(out + 4 * i, fma(exp(d), fma(slopes, d, levels), rest))

@@ -20,6 +20,7 @@ The backward kernel takes six *coefficients*, `[6, tokens]`, and writes the soft
 import torch
 from torch import Tensor
 
+from .. import portable
 from .._common.devices import kernels_for
 from .._common.rows import Rows
 
@@ -55,7 +56,7 @@ def finish(parts: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
         # Each part's sums are relative to its own maximum, so they are rescaled to the row's.
         tops = parts[:, ::3].amax(0)
         shift = (parts[:, ::3] - tops) / temperature
-        factor = shift.exp()
+        factor = portable.exp(shift)
         masses = parts[:, 1::3] * factor
         moments = parts[:, 2] * factor[:, 0] + masses[:, 0] * shift[:, 0].clamp(min=LOWEST)
         terms = torch.cat([masses, moments[:, None], parts[:, 5:]], dim=1)
@@ -66,9 +67,10 @@ def finish(parts: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
     kept_mass = rows.where_restricted(kept_mass, mass)
 
     # Rounded where Megatron's cross entropy rounds, so that most rows have its bits.
-    log_probs = ((target - kept_top) / temperature).float() - kept_mass.float().log()
+    log_kept_mass, log_mass = portable.log(torch.stack([kept_mass.float(), mass]))
+    log_probs = ((target - kept_top) / temperature).float() - log_kept_mass.float()
     mean = moment / mass
-    entropy = (mass.log() - mean).float()
+    entropy = (log_mass - mean).float()
     return log_probs, entropy, torch.stack([top, mass, mean, kept_top, kept_mass]).float()
 
 

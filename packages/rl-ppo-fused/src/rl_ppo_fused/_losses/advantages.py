@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import portable
 from .._common.checks import check_positive, check_range, check_tensor
 from .ragged import Lengths, Ragged
 
@@ -53,7 +54,7 @@ def grpo_advantages(
     centred, group, size = _centre(_checked(rewards), groups)
     if normalize:
         variance = _group_sum(centred.square(), group) / (size - 1).clamp(min=1)
-        centred = centred / (variance.sqrt() + eps)
+        centred = centred / (portable.sqrt(variance) + eps)
     return _result(centred, rewards)
 
 
@@ -83,12 +84,11 @@ def reinforce_pp_advantages(
     no_values = torch.zeros_like(samples.trained, dtype=torch.float64)
     returns = _scan(final, token_rewards, no_values, samples, gamma, lam=1.0)
     if whiten and samples.trained.any():
-        # NumPy's sums, unlike torch's, do not depend on the number of threads.
-        steps = returns[samples.trained].numpy()
+        steps = returns[samples.trained]
         steps -= steps.max()
-        steps -= steps.mean()
-        steps /= ((steps * steps).sum() / max(len(steps) - 1, 1) + 1e-8) ** 0.5
-        returns[samples.trained] = torch.from_numpy(steps)
+        steps -= portable.sum(steps) / len(steps)
+        variance = portable.sum(steps * steps) / max(len(steps) - 1, 1)
+        returns[samples.trained] = steps / portable.sqrt(variance + 1e-8)
     return _result(returns, rewards)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import portable
 from .._common.checks import check_positive, check_range, widened
 from .ratios import bounded
 
@@ -56,7 +57,7 @@ def gspo_loss(
     new, mean, advantages = widened(
         log_probs=log_probs, mean_log_ratio=mean_log_ratio, advantages=advantages
     )
-    ratio = bounded(mean.detach() + (new - new.detach())).exp()
+    ratio = portable.exp(bounded(mean.detach() + (new - new.detach())))
     return _clipped_surrogate(ratio, advantages.detach(), clip_low, clip_high)
 
 
@@ -94,8 +95,7 @@ def sapo_loss(
     check_positive("tau_negative", tau_negative)
     _, ratio, advantages = _policy_terms(log_probs, old_log_probs, advantages)
     tau = torch.full_like(ratio, tau_negative).masked_fill(advantages > 0, tau_positive)
-    # Not torch.sigmoid: on CPU its bits depend on an element's place in the tensor.
-    gate = 4 / tau / (1 + torch.exp(tau * (1 - ratio)))
+    gate = 4 / tau * portable.sigmoid(tau * (ratio - 1))
     return TokenLoss(-gate * advantages, torch.zeros_like(ratio, dtype=torch.bool))
 
 
@@ -124,7 +124,7 @@ def _policy_terms(
     new, old, advantages = widened(
         log_probs=log_probs, old_log_probs=old_log_probs, advantages=advantages
     )
-    return new, bounded(new - old.detach()).exp(), advantages.detach()
+    return new, portable.exp(bounded(new - old.detach())), advantages.detach()
 
 
 def _ratio_bounds(clip_low: float, clip_high: float) -> tuple[float, float]:

@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from .. import portable
 from .._common.checks import check_choice, check_range, check_tensor, widened
 from .ragged import Lengths, Ragged
 
@@ -32,7 +33,7 @@ def kl_estimate(
     if kind == "k2":
         return log_ratio.square() / 2
     log_ratio = bounded(log_ratio)
-    return torch.expm1(-log_ratio) + log_ratio
+    return portable.expm1(-log_ratio) + log_ratio
 
 
 def importance_weights(
@@ -51,7 +52,7 @@ def importance_weights(
     check_choice("mode", mode, ("truncate", "mask"))
     check_range("low", low, 0)
     check_range("high", high, low)
-    ratio = bounded(widened(log_ratio=log_ratio)[0].detach()).exp()
+    ratio = portable.exp(bounded(widened(log_ratio=log_ratio)[0].detach()))
     if mode == "truncate":
         return ratio.clamp(low, high)
     return ratio.masked_fill((ratio < low) | (ratio > high), 0.0)

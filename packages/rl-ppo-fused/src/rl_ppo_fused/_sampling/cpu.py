@@ -13,11 +13,12 @@ from .._common.arguments import ALL_IDS, KeptIds
 from .._common.simd import LANES, get_float, splat
 from .._log_probs.cpu_blocks import BLOCK, block_buffer, describe, item_size, read_block, run_job
 from .._log_probs.softmax import LOWEST
+from .._portable import formulas
 from .._runtime import llvm
 from .._runtime.jit import helper, native_kernel
 from .._runtime.llvm import I32, I64, like, operation
 from .._runtime.memory import claim, get_int, set_int
-from .._runtime.vectors import add, multiply_add
+from .._runtime.vectors import add, fma
 from .cpu_floor import floor_of
 from .rules import GOLDEN, MIX_32, MIX_64, SamplingRows
 
@@ -186,8 +187,8 @@ def _choose_job(job: int) -> None:
                     # A float's bits bound its logarithm, so most lanes are ruled out with no `log`.
                     bits = _random_integers(first_id + start + i, key, integers)
                     ahead = splat(_NOISE + _MARGIN - best_noise)
-                    ahead = multiply_add(bits, splat(_NOISE_PER_BIT), ahead)
-                    ahead = multiply_add(add(x, splat(-best_logit)), splat(scale), ahead)
+                    ahead = fma(bits, splat(_NOISE_PER_BIT), ahead)
+                    ahead = fma(add(x, splat(-best_logit)), splat(scale), ahead)
                     lanes &= simd.lanes_at_least(ahead, splat(0))
                 while lanes:
                     # Lowest id first, and only a better score replaces it: that settles ties.
@@ -197,7 +198,7 @@ def _choose_job(job: int) -> None:
                     noise = 0.0
                     if not greedy:
                         v = (simd.get_int32(integers, lane) + 0.5) / 2**31
-                        noise = -math.log(-math.log1p(-v))
+                        noise = -formulas.log(-formulas.log1p(-v))
                     score = float64(logit) * scale + noise
                     if score > best:
                         best, best_id = score, first_id + start + i + lane

@@ -78,15 +78,22 @@ class Router(Linear):
     def weigh(self, logits: Tensor, chosen: Tensor, ops: Ops) -> Tensor:
         """The float32 weight of each chosen expert. The choice may be one that is replayed."""
         if self.normalize:
-            return logits.gather(1, chosen).softmax(1)
-        return logits.softmax(1).gather(1, chosen)
+            return _softmax(logits.gather(1, chosen), ops)
+        return _softmax(logits, ops).gather(1, chosen)
 
     def probabilities(self, logits: Tensor, ops: Ops) -> Tensor:
         """Of all experts: what the auxiliary loss evens out."""
-        return logits.softmax(1)
+        return _softmax(logits, ops)
 
     def activations(self, tp: int) -> int:
         return self.inputs + 2 * self.experts
+
+
+def _softmax(logits: Tensor, ops: Ops) -> Tensor:
+    """torch's is one kernel, but its bits follow the processor."""
+    from rl_ppo_fused import portable  # it imports torch, which declaring a model does not need
+
+    return portable.softmax(logits) if ops.is_exact else logits.softmax(1)
 
 
 class Mixture(Block):

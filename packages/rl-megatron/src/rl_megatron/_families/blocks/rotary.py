@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from rl_megatron._config import portable
 from rl_megatron._errors import InputError
 
 _TYPES = ("default", "linear", "llama3", "longrope", "yarn")
@@ -43,11 +44,12 @@ class Rotary(NamedTuple):
             raise InputError(f"rope_type = {kind} is not supported; these are: {', '.join(_TYPES)}")
         width = int(head_dim * rope.get("partial_rotary_factor", 1)) if partial else head_dim
         theta = rope["rope_theta"]
-        if kind == "default":
-            exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
-            frequencies, scale = 1.0 / theta**exponents, 1.0
-        else:
-            frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+        with _portable_powers():
+            if kind == "default":
+                exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
+                frequencies, scale = 1.0 / theta**exponents, 1.0
+            else:
+                frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         if 2 * len(frequencies) != width or not 0 < width <= head_dim:
             raise InputError(
                 f"partial_rotary_factor = {rope.get('partial_rotary_factor', 1)} is not supported "
@@ -57,3 +59,25 @@ class Rotary(NamedTuple):
         # Past that length longrope changes every angle, so a token's would depend on later tokens.
         limit = original if kind == "longrope" else None
         return cls(tuple(frequencies.tolist()), float(scale), original, limit)
+
+
+def _portable_powers() -> Any:
+    """A context in which `number ** tensor` has the same bits on any processor.
+
+    That is the only step of `transformers`' tables which torch does not round correctly.
+    """
+    import torch
+
+    class PortablePowers(torch.overrides.TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if func.__name__ != "__rpow__":
+                return func(*args, **kwargs or {})
+            exponents, base = args
+            base = exponents.new_tensor(base).item()  # torch rounds it to the tensor's dtype too
+            if not base > 0:
+                raise InputError(f"rope_theta must be above 0, not {base}")
+            return exponents.new_tensor([portable.power(base, x) for x in exponents.tolist()])
+
+    return PortablePowers()

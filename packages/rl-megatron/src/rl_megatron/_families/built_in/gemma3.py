@@ -1,5 +1,7 @@
 """Gemma 3, for text: a norm on both sides of each block, GELU, and mostly sliding windows."""
 
+import math
+
 from rl_megatron._families.built_in import qwen3
 from rl_megatron._families.family import Family
 from rl_megatron._families.llama_like import LAYER
@@ -16,8 +18,8 @@ FAMILY = Family(
     },
     only={"attn_logit_softcapping": (), "use_bidirectional_attention": (False,)},
     options=lambda config: {
-        "embedding_scale": config.hidden_size**0.5,
-        "attention_scale": config.query_pre_attn_scalar**-0.5,
+        "embedding_scale": math.sqrt(config.hidden_size),
+        "attention_scale": 1 / math.sqrt(config.query_pre_attn_scalar),
         "logit_cap": config.final_logit_softcapping,
         "norm_offset": 1.0,
     },

@@ -1,6 +1,7 @@
 """The kernels on a CPU. Each takes a range of rows, its tensors as flat arrays, and its numbers.
 
-LLVM vectorises the loops. Without `fastmath` it rounds a loop's tail exactly as its body.
+LLVM vectorises the loops. Without `fastmath` it neither reorders nor fuses, so a loop's tail is
+rounded as its body, and one processor rounds as another.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from rl_megatron._model.kernels import HASH_FACTOR, SUM_BLOCK
 
 # rl-megatron always comes with rl-ppo-fused, so it needs no copy of the kernel runtime.
 from rl_ppo_fused._runtime import jit, threads
-from rl_ppo_fused._runtime.exp import scalar_exp
+from rl_ppo_fused._runtime.exp import clamped_exp
 from rl_ppo_fused._runtime.memory import reinterpret
 
 # Below this many elements, waking the threads takes longer than they save.
@@ -94,30 +95,46 @@ def _row(x: ndarray, row: int, width: int) -> ndarray:
     return x[row * width : (row + 1) * width]
 
 
-@numba.njit(fastmath={"reassoc"}, no_cpython_wrapper=True)
-def _dot(x: ndarray, y: ndarray) -> float32:
-    """The compiler picks the order, once for all rows of a width."""
-    total = float32(0)
-    for i in range(len(x)):
-        total += _wide(x[i]) * _wide(y[i])
-    return total
+@_helper
+def _dot_scratch(width: int) -> ndarray:
+    """Room for half of the power of two that `_dot` pads a row to."""
+    half = 1
+    while 2 * half < width:
+        half *= 2
+    return np.empty(half, float32)
+
+
+@numba.njit(error_model="numpy", no_cpython_wrapper=True, _nrt=False)
+def _dot(x: ndarray, y: ndarray, sums: ndarray) -> float32:
+    """Adds the upper half of the products to the lower, in turn: one order at any vector width."""
+    # Unsigned, or numba's check for a negative index would keep the loops from being vectorised.
+    half = np.uint64(len(sums))
+    for i in range(half):
+        sums[i] = _wide(x[i]) * _wide(y[i])
+    for i in range(np.uint64(len(x)) - half):
+        sums[i] += _wide(x[half + i]) * _wide(y[half + i])
+    while half > 1:
+        half >>= np.uint64(1)
+        for i in range(half):
+            sums[i] += sums[half + i]
+    return sums[0] + float32(0)  # -0 becomes 0, as it would if the padding were added
 
 
 @_helper
 def _sigmoid(x: float32) -> float32:
-    # Beyond 87, the exponential would leave float32's normal range.
-    power = float32(87) if x < float32(-87) else (float32(-87) if x > float32(87) else -x)
-    return float32(0 if x < float32(-87) else 1) / (float32(1) + scalar_exp(power))
+    e = clamped_exp(-abs(x))
+    return (e if x < 0 else float32(1)) / (e + float32(1))
 
 
 @_kernel
 def normalize(
     first: int, end: int, xs: ndarray, gain: ndarray, outs: ndarray, width: int, eps: float
 ) -> None:
+    sums = _dot_scratch(width)
     for row in range(first, end):
         x = _row(xs, row, width)
         out = _row(outs, row, width)
-        scale = float32(1) / np.sqrt(_dot(x, x) / float32(width) + float32(eps))
+        scale = float32(1) / np.sqrt(_dot(x, x, sums) / float32(width) + float32(eps))
         for i in range(width):
             # Rounded before the gain too, as `transformers` does in bfloat16.
             out[i] = _narrow(_wide(_narrow(_wide(x[i]) * scale, x)) * _wide(gain[i]), x)
@@ -128,15 +145,16 @@ def normalize_backward(
     first: int, end: int, xs: ndarray, gain: ndarray, grads: ndarray, outs: ndarray,
     terms: ndarray, width: int, eps: float,
 ) -> None:  # fmt: skip
+    sums = _dot_scratch(width)
     for row in range(first, end):
         x = _row(xs, row, width)
         grad = _row(grads, row, width)
         out = _row(outs, row, width)
         term = _row(terms, row, width)
-        scale = float32(1) / np.sqrt(_dot(x, x) / float32(width) + float32(eps))
+        scale = float32(1) / np.sqrt(_dot(x, x, sums) / float32(width) + float32(eps))
         for i in range(width):
             term[i] = _wide(grad[i]) * (_wide(x[i]) * scale)
-        along = _dot(term, gain) / float32(width) * scale
+        along = _dot(term, gain, sums) / float32(width) * scale
         for i in range(width):
             out[i] = _narrow((_wide(grad[i]) * _wide(gain[i]) - _wide(x[i]) * along) * scale, x)
 
@@ -203,10 +221,11 @@ def combine_backward(
     first: int, end: int, rows: ndarray, weights: ndarray, places: ndarray, grads: ndarray,
     grad_rows: ndarray, grad_weights: ndarray, width: int, count: int,
 ) -> None:  # fmt: skip
+    sums = _dot_scratch(width)
     for at in range(first * count, end * count):
         grad = _row(grads, at // count, width)
         out = _row(grad_rows, places[at], width)
-        grad_weights[at] = _dot(grad, _row(rows, places[at], width))
+        grad_weights[at] = _dot(grad, _row(rows, places[at], width), sums)
         weight = weights[at]
         for i in range(width):
             out[i] = _narrow(_wide(grad[i]) * weight, out)
