@@ -21,6 +21,7 @@ def test_a_copy_equals_the_source(package):
 def test_a_package_uses_every_module_that_it_gets(package):
     sources = "".join(path.read_text("utf-8") for path in folder_of(package).parent.rglob("*.py"))
     imports = " ".join(re.findall(r"_runtime(\.\w+| import .*)", sources))
+    imports += " exp_fit" * ("exp" in MODULES[package])  # which `exp` imports
     assert set(MODULES[package]) - set(re.findall(r"\w+", imports)) == {"__init__"}
 
 
