@@ -124,6 +124,53 @@ def test_verdicts(label, response, wanted):
     assert score(label, response) == wanted
 
 
+@pytest.mark.parametrize(
+    ("label", "wanted", "responses"),
+    [
+        # Decoration and units are no part of an answer.
+        (18, 1, ["✅ **18**", "__Answer:__ 18", "Answer:\n- 18", "Answer - 18", "答案：18"]),
+        (18, 1, ["9*2 = $<<9*2=18>>18", '{"final_answer": 18, "p": 1}', 'The answer is "18".']),
+        (18, 1, [r"\boxed{\color{red}{18}}", "\\begin{align*}x &= 9+9 \\\\\n&= 18\n\\end{align*}"]),
+        (18, 1, [f"Answer: {x}" for x in ("$18/day", "18 m/s", "18 m²", "18°C", "18th", "₹18")]),
+        (18, 1, [r"\boxed{18 \text{ T-shirts}}", r"\boxed{\text{She makes \$18 a day.}}"]),
+        (18, 1, ["9 x 2 = 18", r"\boxed{\angle ABC = 18^\circ}", "2x = 36 => x = 18"]),
+        # A sentence states its result, and not what the question gave.
+        (18, 1, ["He earns $18 in 2 weeks.", "Answer: Mr. Li pays $18 if he buys 16 cups."]),
+        (18, 1, ["The number who do not play is 18.", "So 18 is the value of $x$."]),
+        (18, 1, ["It is 18 because he lost 2.", "It is an 18-inch pipe.", "So since x is 18."]),
+        (18, 0, ["He earns $5 in 18 weeks.", "It is 2 because he lost 18."]),
+        (16, 0, ["Answer: He pays $18 if he buys 16 cups."]),
+        (16, 1, ["Of the 20 cups, the number left is 16."]),
+        # A mark that the response goes on from gives no answer.
+        (18, 1, ["Answer: She has 7 eggs.\nSo she makes $18.", "Answer:\n1. Add 9.\nIt is 18."]),
+        (18, 1, ["\\boxed{18}\nLet me check the answer:\n18 / 2 = 9"]),
+        (18, 1, ["Answer: It is 18.\nExplanation: 18 - 9 = 9.\nSo 9 are left."]),
+        (18, 0, ["The answer is 18. Wait, no. It is 17.", "If the answer is 18, x < 0. It is 17."]),
+        (18, 0, ["Answer: She has 18 eggs.\nSo she makes $7.", "That is 18. Next, we take the"]),
+        # A denial, a bound or a part of a quantity is not that number.
+        (18, 0, ["Not 18.", "18 is wrong.", r"It is not \boxed{18}.", r"\boxed{x != 18}"]),
+        (18, 0, [f"It is {x}" for x in ("over 18", "17 to 18", "1 out of 18", "2 hours 18 min")]),
+        (18, 0, [f"Answer: {x}" for x in ("18 Million", "18 hundreds", "18abcd", "18 (sin x)")]),
+        (1500000, 1, ["Answer: $1.5 million"]),
+        (r"5 \text{ m}", 0, ["Answer: 5 miles"]),
+        (r"\frac14", 1, ["1/4 or 0.25", "It is 1/4 (or 25%).", r"\boxed{{1 \over 4}}"]),
+        (r"\frac{2x}{3}", 1, ["Answer: 2/3 x", r"\boxed{f'(x) = 2x/3}"]),
+        ("2e - 1", 1, [r"\boxed{2e-1}"]),
+        ("(1, 2)", 1, [r"\boxed{x = 1, y = 2}"]),
+        ("(1, 2)", 0, [r"\boxed{y = 1, x = 2}"]),
+        ("421_5", 1, ["421₅", "(421)_5"]),
+        (4215, 0, ["421₅"]),
+        ("ellipse", 1, ["It is an ellipse."]),
+        ("C", 1, [f"Answer: {x}" for x in ("C. A rise", "C) Vitamin B", "C - Paris", "C (12)")]),
+        ("C", 0, ["So C is incorrect.", "We rule out C.", "B) 1\nC) 2", "Answer: C) 1\nD) 2"]),
+        ("I", 1, ["The answer is I."]),
+    ],
+)
+def test_how_models_end_their_responses(label, wanted, responses):
+    scores = Task("math").score(row(label, "There are 16 cups. How many?"), responses)
+    assert dict(zip(responses, scores, strict=True)) == dict.fromkeys(responses, wanted)
+
+
 # Each line is one value in several spellings, and no two lines are equal.
 SPELLINGS = [
     ["3k+1", "1 + 3k", r"3 \cdot k + 1"],
@@ -194,11 +241,24 @@ def test_every_spelling_and_mark_of_a_value_scores_and_no_other_value_does(spell
         *(r"\boxed{{{}}} or \boxed{{{}}}", r"\boxed{{{}}} \boxed{{{}}}", r"\boxed{{{}, {}}}"),
         *("The answer is {}, or maybe {}.", "It is {} apples or {} apples.", "Answer: {}. Or {}."),
         *(r"\boxed{{{} \text{{ or }} {}}}", "<answer>{} and {}</answer>", "Answer: ({}) ({})"),
+        *("\\boxed{{{}}}\n\\boxed{{{}}}", r"\boxed{{{}}} or maybe \boxed{{{}}}", "Answer: {} = {}"),
+        "<answer>{}</answer> <answer>{}</answer>",
+        *("The answer is {}, or the answer is {}.", "It could be {}, it could be {}."),
+        *("Answer: {} (maybe {})", "Answer: {}, it might be {}", "It is {} if odd and {} if not"),
     ],
 )
 @pytest.mark.parametrize("options", [("94", "91"), ("A", "B"), ("east", "west")])
 def test_several_options_at_once_do_not_pay(response, options):
     assert [score(label, response.format(*options)) for label in options] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [r"\boxed{{{}}} or {}", "Answer: {}\nAlternatively, {}.", "Answer:\n{}\n{}", "{}\n{}"],
+)
+def test_a_second_guess_after_the_answer_does_not_pay(response):
+    assert [score(label, response.format(94, 91)) for label in (94, 91)] == [0, 0]
+    assert score(94, response.format(94, 94)) == 1
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,8 @@ def test_exact(label, response, score):
         *((r"\d+", "5", part, 0) for part in ("-5", "2.5", "It is .5", "\u22125")),
         *((r"Answer: (\d+)", "5", f"Answer: {part}", 0) for part in ("5.5", "5,000")),
         *((r"Answer: (\d+)", "5", f"Answer: {whole}", 1) for whole in ("5.00", "5.", "5, I say")),
+        *((r"\d+", "5", part, 0) for part in ("1/5", "2^5", "1e5")),
+        (r"(\d+)/10", "5", "I give it 5/10.", 1),
         (r"\d+", "5", "room-5", 1),
         (r"\d+", "4", "<think>4", 0),
         (r"\d+", "4", "<think>4</think> I cannot tell.", 0),

@@ -11,7 +11,10 @@ from rl_envs._prompts.prompt import Prompt
 from rl_envs._rewards.base import BuiltInReward
 from rl_envs._user_code import no_label
 
-_NUMBER = re.compile(r"(?:(?<![\w)])[-\u2212])?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])[-\u2212])?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?:(?:[/^]|[eE]\+?)-?\d+)?"
+)
 
 
 def _equals(answer: str, label: str | float) -> bool:
@@ -95,13 +98,14 @@ class RegexReward(ExactReward):
         # A pattern such as `\d*` also matches nothing at the very end.
         last = next((match for match in reversed(matches) if match[0]), matches[-1])
         group = max(at for at in range(self._pattern.groups + 1) if last[at] is not None)
-        start, end = last.span(group)
+        end = last.end(group)
         if not response.final or end <= len(text) - len(final_part(text)):
             return False  # What is said while reasoning is no answer.
         if _NUMBER.fullmatch(last[group]):
-            # `\d+` finds a 5 in -5, in 2.5 and in 5,000. The answer is then that whole number.
+            # `\d+` finds a 5 in -5, 2.5, 1/5 and 5,000. The answer is then that whole number,
+            # unless the pattern spells out the rest, as `(\d+)/10` does.
             whole = next((one for one in _NUMBER.finditer(text) if one.end() >= end), last)
-            if whole.start() < start or whole.end() > end:
+            if whole.start() < last.start() or whole.end() > last.end():
                 plain = re.sub(r",|\.0+$", "", whole[0]).replace("\u2212", "-")
                 return _equals(plain, prompt.label)
         return _equals(last[group], prompt.label)

@@ -19,6 +19,7 @@ from rl_envs._rewards.base import BuiltInReward
 from rl_envs._rewards.matching import unusable
 from rl_envs._rewards.maths.compare import is_right, is_words
 from rl_envs._rewards.maths.extract import answer_of_label, final_answer
+from rl_envs._rewards.maths.notation import LONGEST_ANSWER
 
 # mpmath raises and restores its context's precision inside each function.
 _ONE_AT_A_TIME = threading.Lock()
@@ -36,6 +37,7 @@ class MathReward(BuiltInReward):
     def _score(self, prompt: Prompt, response: Response) -> bool:
         label = answer_of_label(str(_unwrapped(prompt.label)))
         question = "\n".join(message["content"] for message in as_messages(prompt.content))
+        question = question[-10 * LONGEST_ANSWER :]
         readings = final_answer(response.plain_final, question, in_words=is_words(label))
         with _ONE_AT_A_TIME:
             return any(is_right(answer, label, question) for answer in readings)

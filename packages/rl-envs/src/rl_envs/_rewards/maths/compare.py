@@ -18,10 +18,17 @@ from rl_envs._rewards.maths.evaluate import (
     mp,
 )
 from rl_envs._rewards.maths.notation import LONGEST_ANSWER, normalized, tokens_of
+from rl_envs._rewards.maths.prose import GUESSING
 
 _DIGITS = 6
 _NUMBERS = ("integer", "decimal", "fraction")
-_CHOICE = re.compile(r"\(? ?([A-J]) ?\)?|\(?([A-J])[).:] (?!.*\b[A-J]\b)(?!,).+")
+# A letter, perhaps with its option's text, in which an `A` or an `I` may be just a word.
+_CHOICE = re.compile(r"[(\[]? ?([A-J]) ?[)\]]?|\(?([A-J])(?:[).:]| - | (?=\()) ?(?![ ,])(.+)")
+_ANOTHER_CHOICE = re.compile(
+    r"(?<![a-z] )\b[A-H]\b(?! [a-z]{3})|\b[A-J][).:]|^is (?:not|wrong|incorrect)"
+    rf"|\b(?:Or|else|is|{GUESSING}) [A-H]\b"
+)
+_POINT = re.compile(r"x ?=([^,=]+), ?y ?=([^,=]+)(?:, ?z ?=([^,=]+))?")
 
 _normalized = functools.lru_cache(maxsize=64)(normalized)
 
@@ -35,26 +42,45 @@ def is_right(answer: str, label: str, question: str) -> bool:
     if max(len(answer), len(label)) > LONGEST_ANSWER:
         return answer.split() == label.split()
     expected, expected_unit = _normalized(label)
-    if (metric := re.search(r"(?<=\d) ([mgshL])\W*$", answer)) and metric[1] not in expected:
+    if (metric := re.search(r"(?<=\d) ([mgshL])[²³]?\W*$", answer)) and metric[1] not in expected:
         answer = rf"{answer[: metric.start()]}\text{{{metric[1]}}}"  # No variable, so a unit.
     given, unit = _normalized(answer)
     if not _same_unit(unit, expected_unit):
         return False
     if is_words(label):
-        return given.casefold().strip("()!. ") == expected.casefold()
+        said = given.casefold().strip("()!. ")
+        return expected.casefold() in (said, re.sub("^(?:an?|the) ", "", said))
     if (choice := _CHOICE.fullmatch(expected)) and choice[1]:
         chosen = _CHOICE.fullmatch(given.upper() if len(given) < 4 else given)
-        return chosen is not None and (chosen[1] or chosen[2]) == choice[1]
+        if chosen is None or _ANOTHER_CHOICE.search(chosen[3] or ""):
+            return False
+        return (chosen[1] or chosen[2]) == choice[1]
     if not _CHOICE.fullmatch(expected):  # `(B) 18` gives 18.
-        given = re.sub(r"^\([A-E]\) (?=[-\d\\])", "", given)
+        given = re.sub(r"^\(?[A-E][).] (?=[-\d\\])", "", given)
+    if expected.startswith("(") and (point := _POINT.fullmatch(given)):
+        given = f"({', '.join(filter(None, point.groups()))})"
     tokens, expected_tokens = tokens_of(given), tokens_of(expected)
-    if tokens == expected_tokens:
+    # `2e-1` and `2e - 1` differ as tokens.
+    if tokens == expected_tokens or given == re.sub(r" ?([-+]) ?", r"\1", expected):
         return True
     try:
-        is_equal = _same(evaluate(tokens), evaluate(expected_tokens))
+        is_equal = _same(_value_of(tokens), evaluate(expected_tokens))
     except (Unreadable, ZeroDivisionError):
         return False
     return is_equal and not _repeats(question, tokens, expected_tokens)
+
+
+def _value_of(tokens: list[str]) -> Value:
+    """The left of `f'(x) = 2x` or `9 x 2 = 18` need not be readable, if it offers no answer."""
+    try:
+        return evaluate(tokens)
+    except Unreadable:
+        if tokens.count("=") != 1:
+            raise
+        at = tokens.index("=")
+        if set(tokens[:at]) & {*",;<>≤≥≠!?", r"\not"}:
+            raise
+        return evaluate(tokens[at + 1 :])
 
 
 def _repeats(question: str, answer: list[str], label: list[str]) -> bool:
@@ -64,7 +90,7 @@ def _repeats(question: str, answer: list[str], label: list[str]) -> bool:
         return False
     if "=" in answer and len(operands) == 2:  # `x = 5` leaves nothing to work out.
         return False
-    asked = tokens_of(_normalized(question[-10 * LONGEST_ANSWER :])[0])
+    asked = tokens_of(_normalized(question)[0])
     return f" {' '.join(answer)} " in f" {' '.join(asked)} ".replace(". ", " ")
 
 
@@ -81,12 +107,17 @@ def _same_unit(one: str, other: str) -> bool:
         ),
         key=len,
     )
+    if short == "m":  # Not miles or minutes.
+        return long == "m" or long.startswith("met")
     return bool(re.match(".*?".join(short[:4]), long))
 
 
 def _same(given: Value, expected: Value) -> bool:
     given, expected = _as_interval(given), _as_interval(expected)
     name, wanted = _assigned(expected)
+    if isinstance(given, Compound) and given.kind == "set" and isinstance(wanted, Scalar):
+        # `1/4 or 0.25` is one answer, twice.
+        return all(_same(one, expected) for one in given.items)
     if isinstance(given, Compound) and _is_equation(given):
         given_name, stated = _assigned(given)
         if not _is_equation(expected):
@@ -94,7 +125,10 @@ def _same(given: Value, expected: Value) -> bool:
             first, last = given.items[0], given.items[-1]
             is_zero = isinstance(last, Scalar) and last.values == (0,)
             is_curve = is_zero and given_name is None and _varies(first)
-            return not is_curve and _same(last, expected)
+            numbers = [one for one in given.items if isinstance(one, Scalar) and one.literal]
+            # `17 = 18` is two guesses.
+            is_true = all(_same_scalar(one, numbers[0]) for one in numbers[1:])
+            return is_true and not is_curve and _same(last, expected)
         if name is not None and given_name is not None and name.values == given_name.values:
             return _same(stated, wanted)
         if name is not None and not _varies(wanted):

@@ -1,39 +1,55 @@
 """Find the one final answer in a response."""
 
-# ruff: noqa: RUF001
-
 import re
-from collections.abc import Iterator
 
-from rl_envs._rewards.maths.notation import FUNCTION_NAMES, LONGEST_ANSWER, MULTIPLIERS, normalized
+from rl_envs._rewards.maths.notation import FUNCTION_NAMES, LONGEST_ANSWER, normalized
+from rl_envs._rewards.maths.prose import (
+    GUESSING,
+    SENTENCE_END,
+    formulas,
+    has_words,
+    stated_in,
+    words,
+)
 
 _MARK = re.compile(
     r"(?P<box>\\(?:boxed|fbox)\b\s*)|(?P<hashes>####+ *)|(?P<sentence>\banswer\s+is\b[:\s]*)"
-    r"|\banswer\"? *:\s*|^[# ]{0,8}(?:final )?answer *\n\s*",
+    r"|(?<![a-z])answer\"? *:\s*|^[# ]{0,8}(?:final )?answer *(?:\n\s*|- )",
     re.IGNORECASE | re.MULTILINE,
 )
-_BOLD = re.compile(r"(?<![\w) ])\*\*|(?<= )\*\*(?! )|(?<! )\*\*(?![\w(-])|`")  # But not 2**3.
-_BETWEEN_BOXES = re.compile(r"(?:[ $,;]|\\[()\[\] ,]|\\q?quad|\\text\{|\}|\band\b|\bor\b|\w ?=)*")
-# A displayed formula, or else a line and any that carry it on with "or".
-_DISPLAY = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]|\\begin.*?\\end\{\w+\}|.*?(?=\n(?!or )|$)", re.S)
-_SENTENCE_END = re.compile(r"(?<=[.!?。])\s+(?=[A-Z])(?!Or\b)")
-_REASON = re.compile(r"[ ,(]+(?:because|since|which|as|so)\b| \((?=[a-z]{3,} )")
-_ASIDE = re.compile(r"(?<=[a-z]{3}) \((?!or )[^()]* [a-z]{3,}\)(?=\.?$)")
+# Bold (but not 2**3), code, GSM8K's notes for a calculator, emoji, and the aligning of equations.
+_DECORATION = re.compile(
+    r"(?<![\w) ])\*\*|(?<= )\*\*(?! )|(?<! )\*\*(?![\w(-])|__|`|<<[^<>]*>>"
+    r"|[\u2705\u2713\u2714\u2728\u2b50\ufe0f\U0001f300-\U0001faff]"
+    r"|\\(?:begin|end)\{(?:align|equation)[a-z*]*\}|&(?= ?=)"
+)
+_BETWEEN_BOXES = re.compile(
+    rf"(?:[\s$,;/]|\\[()\[\] ,]|\\q?quad|\\text\{{|\}}|\b(?:and|or|{GUESSING})\b|\w ?=)*"
+)
+# A second guess just after an answer. With a unit or a decimal point, it may be the same answer.
+_ALTERNATIVE = re.compile(
+    rf"(?:(?:[\s$,.(]|\\[)\]])*(?:(?i:or|{GUESSING}),? )+[$(]?|\n(?:- )?(?=\d+$))"
+    r"(-?\d+|[A-J])[$)]?\.?$",
+    re.MULTILINE,
+)
+# A displayed formula, lettered options, or else a line and any that carry it on with "or".
+_DISPLAY = re.compile(
+    r"\$\$.*?\$\$|\\\[.*?\\\]|\\begin.*?\\end\{\w+\}|(?:\(?[A-J][).][^\n]*(?:\n|$)){2,}"
+    r"|.*?(?=\n(?!or )|$)",
+    re.DOTALL,
+)
+_OPTION = re.compile(r"\(?[A-J](?:[).].*)?|-?[\d.]+")
+_REASON = re.compile(
+    r"(?:[ ,(]+(?:because|since|which|as|so)\b|, (?:it|there)\b|(?<=[a-z]{3}) \((?=\d+ [a-z]{3})"
+    rf"| \((?!(?:{FUNCTION_NAMES}) )(?=[a-z]{{3,}} ))(?!.*(?:{GUESSING}))"
+)
 _FILLER = re.compile(r"(?:(?:about|approximately|actually|indeed|therefore|option|choice) )*", re.I)
-# The first group is what only looks like a word. `and` and `or` join the parts of one answer.
-_WORD = re.compile(
-    rf"(\\[a-zA-Z]+|\{{[^{{}}]*\}}|\b(?:{FUNCTION_NAMES}|and|or)\b)"
-    r"|(?<![\w^+*/=$])(?:[^\W\d_]{3,}|(?i:i[fnst]|a[mnst]|[bhmw]e|[bm]y|[dgnst]o|o[fn]|u[ps]|I)"
-    r"|[Aa](?= [a-z]{2})(?! (?:or|and|is|because|since)\b))"
-    r"(?:['’][a-z]+)?(?![\w^+*/=])|[\u3000-\u9fff]+|: "
+_ONLY_MENTIONED = re.compile(
+    r"\b(?:if|whether|suppose|check|verify|confirm|find) (?:the|my|our|this) (?:final )?$", re.I
 )
-_EDGES = re.compile(r"^(?:[\s,;:.)=]|and\b|or\b)+|(?:[\s,;:.!(]|\band|\bor)+$")
-_DENIAL = re.compile(
-    r"\b(?:not|never|cannot|than)\b|n['’]t\b"
-    r"|\b(?:negative|twice|at least|at most|root of|half of)\s*$"
-)
-_OPERATION = re.compile(r"\b(?:times|plus|minus|(?:divided|multiplied) by)\s*$")
-_HEDGE = re.compile(r"\b(?:both|either|maybe|perhaps|possibly)\b", re.IGNORECASE)
+_TAKEN_BACK = re.compile(r"(?:[.!?] |\n)(?:Wait|Actually|No|Correction)[,:!]")
+_CONCLUDES = re.compile(r"(?:\. |\n)(?:(So|Thus|Therefore|Hence)\b|[# ]*(?:Expla|Reason|Check))")
+_GOES_ON = re.compile(r"(?:Next|Now|Then),? (?:we|I|let)|:$")
 
 
 def final_answer(text: str, question: str, *, in_words: bool) -> list[str]:
@@ -42,40 +58,50 @@ def final_answer(text: str, question: str, *, in_words: bool) -> list[str]:
     `in_words` says that the label is a word, so that a word may be the answer.
     """
     if "<answer>" in text:
+        text = re.sub(r"</answer>\s*(?:or\s*)?<answer>", ", ", text)
         text = text.rpartition("<answer>")[2].partition("</answer>")[0]
     bold = re.findall(
         r"(?<!\S)\*\*([^*\n]+)\*\*", text[-LONGEST_ANSWER:].strip().rpartition("\n")[2]
     )
-    text = _BOLD.sub("", text).strip()
-    if (marked := _last_marked(text, in_words)) is not None:
-        return marked
-    tail = text[-LONGEST_ANSWER:]
-    sentences = [one for line in tail.splitlines() for one in _SENTENCE_END.split(line)]
-    for sentence in reversed(sentences[tail != text :]):  # The first may have been cut.
-        if (in_words and sentence) or _formulas(sentence):
-            is_echo = _has_words(sentence) and sentence.strip(" .") in question
-            if sentence.rstrip().endswith("?") or (is_echo and " " in sentence.strip()):
-                return []
-            stated = _in_sentence(sentence, in_words)
-            # In `She has **18** eggs after 3 days`, what is bold counts, and not what is last.
-            has_bold = len(bold) == 1 and f" {bold[0]} " in sentence and not _has_words(bold[0])
-            is_apart = has_bold and bool(stated) and bold[0] not in stated[0]
-            return [text, *(bold if is_apart else stated)]
-    return [text]
+    text = _DECORATION.sub("", text).strip()
+    marked = _last_marked(text, question, in_words)
+    return _unmarked(text, question, in_words, bold) if marked is None else marked
 
 
 def answer_of_label(label: str) -> str:
     """A label may be a whole solution, which marks its answer as a response does."""
     label = label.rpartition("####")[2].strip()
-    if marked := _last_marked(label, in_words=True):
+    if marked := _last_marked(label, "", in_words=True):
         return marked[0]
-    if label.count("$") > 1 and _has_words(label.partition("$")[0]):
+    if label.count("$") > 1 and has_words(label.partition("$")[0]):
         return label.split("$$" if label.count("$$") > 1 else "$")[-2]
     return label
 
 
-def _last_marked(text: str, in_words: bool) -> list[str] | None:
-    """What the last mark gives as the answer. `None` if nothing is marked."""
+def _unmarked(text: str, question: str, in_words: bool, bold: list[str]) -> list[str]:
+    """What the last sentence with a formula states."""
+    tail = text[-LONGEST_ANSWER:]
+    lines = tail.splitlines()
+    if len(lines) > 1 and all(_OPTION.fullmatch(line.strip()) for line in lines[-2:]):
+        return [", ".join(lines[-2:])]
+    sentences = [one.strip() for line in lines for one in SENTENCE_END.split(line)]
+    for sentence in reversed(sentences[tail != text :]):  # The first may have been cut.
+        if _GOES_ON.search(sentence) and (sentence[-1] == ":" or not formulas(sentence)):
+            return []
+        if (in_words and sentence) or formulas(sentence):
+            is_echo = has_words(sentence) and sentence.strip(" .") in question
+            if sentence.endswith("?") or (is_echo and " " in sentence):
+                return []
+            stated = stated_in(sentence, question, in_words)
+            # In `She has **18** eggs and he has 2`, what is bold counts.
+            has_bold = len(bold) == 1 and f" {bold[0]} " in sentence and not has_words(bold[0])
+            is_apart = has_bold and bool(stated) and bold[0] not in stated[0]
+            return [text, *(bold if is_apart else stated)]
+    return [text]
+
+
+def _last_marked(text: str, question: str, in_words: bool) -> list[str] | None:
+    """What the last mark gives as the answer. `None` if no mark gives it."""
     last = None  # The last mark, unless a box has followed it.
     boxes: list[str] = []
     end = 0
@@ -91,25 +117,63 @@ def _last_marked(text: str, in_words: bool) -> list[str] | None:
                 # Boxes side by side are one answer: two roots, or else two guesses.
                 is_next = last is None and len(gap) < 40 and _BETWEEN_BOXES.fullmatch(gap)
                 boxes = [*boxes[-20:], content] if is_next else [content]
+                boxes = [""] if re.search(r"\bis not (?:\$|\\\()?$", gap[-12:]) else boxes
                 last = None
         elif _marks_an_answer(mark, in_words):
             last = mark
-    if last is None:
-        return [", ".join(dict.fromkeys(boxes))] if boxes else None
-    rest = text[last.end() :][: LONGEST_ANSWER + 1]
-    line = _DISPLAY.findall(rest)[0]
-    line = line.strip().removesuffix("}") if '"' in last[0] else line  # It is a key in JSON.
-    if not (choice := re.match(r"[A-J]\. ", line)):
-        line = _SENTENCE_END.split(line)[0]
+    if last is not None:
+        return _after_mark(last, question, in_words)
+    if not boxes:
+        return None
+    answer = ", ".join(dict.fromkeys(boxes)) + _second_guess(text[end:])
+    if not answer.startswith(r"\text{"):
+        return [answer]
+    sentence = " ".join(re.sub(r"\\text\{([^{}]*)\}", r" \1 ", answer).split())
+    return [answer, *_in_prose(sentence, question, in_words)]
+
+
+def _after_mark(mark: re.Match[str], question: str, in_words: bool) -> list[str] | None:
+    if re.search(r"\b[Oo]r (?:the )?$", _before(mark)):
+        return []
+    rest = mark.string[mark.end() :]
+    if "\n" in mark[0]:
+        rest = re.sub("^[->] ", "", rest)  # Markdown's bullet or quotation
+    line = _DISPLAY.findall(rest[: LONGEST_ANSWER + 1])[0]
+    if '"' in mark[0]:  # It is a key in JSON.
+        line = re.split(r', ?"\w+":|\}\s*$', line)[0]
+    is_step = re.match(r"1\. [A-Z]", line)
+    if not (is_choice := re.match(r"[A-J]\. ", line)):
+        line = SENTENCE_END.split(line)[0]
+    later = rest[len(line) :]
+    if is_step or _TAKEN_BACK.search(line[-1:] + later):
+        return _unmarked(later.strip(), question, in_words, [])
+    # `Answer:` may open a whole solution, which then ends as an unmarked one does.
+    starts_with_word = next(words(line), (1,))[0] == 0 and not in_words
+    concludes = (turn := _CONCLUDES.search(line[-1:] + later)) and turn[1]
+    if starts_with_word and (concludes or not formulas(line)):
+        return _unmarked(rest, question, in_words, [])
     line = _REASON.split(_FILLER.sub("", line, count=1))[0].strip()
-    line = line.removesuffix("!") if last["sentence"] else line
-    formulas = _formulas(line)
-    # Prose may surround one formula. After a mark, `3 rather 4` is not reduced to its last.
-    has_several = len(formulas) > 1 and not line[: formulas[0][0]].strip()
+    line = line.removesuffix("!") if mark["sentence"] else line
+    if guess := _second_guess(later):
+        return [line.removesuffix(".") + guess]
+    return [line] if is_choice else [line, *_in_prose(line, question, in_words)]
+
+
+def _in_prose(line: str, question: str, in_words: bool) -> list[str]:
+    """Prose may surround one formula. After a mark, `3 rather 4` is not reduced to its last."""
+    if len(line) > LONGEST_ANSWER:
+        return []
+    spans = formulas(line)
+    has_several = len(spans) > 1 and not line[: spans[0][0]].strip()
     plain, unit = normalized(line)
-    has_prose = _has_words(plain if unit else line)
-    is_whole = choice or has_several or not has_prose or len(line) > LONGEST_ANSWER
-    return [line] if is_whole else [line, *_in_sentence(line, in_words)]
+    if has_several or not has_words(plain if unit else line):
+        return []
+    return stated_in(line, question, in_words)
+
+
+def _second_guess(later: str) -> str:
+    guess = _ALTERNATIVE.match(later[:60])
+    return f", {guess[1]}" if guess else ""
 
 
 def _box(text: str, start: int) -> tuple[str | None, int]:
@@ -124,8 +188,14 @@ def _box(text: str, start: int) -> tuple[str | None, int]:
     return None, len(text)
 
 
+def _before(mark: re.Match[str]) -> str:
+    return mark.string[max(0, mark.start() - 30) : mark.start()]
+
+
 def _marks_an_answer(mark: re.Match[str], in_words: bool) -> bool:
     """`The answer is 4` and `#### 4` do. `The answer is right` and a Markdown heading do not."""
+    if _ONLY_MENTIONED.search(_before(mark)):
+        return False
     if not (mark["sentence"] or mark["hashes"]):
         return True
     line, newline, _ = mark.string[mark.end() : mark.end() + 100].partition("\n")
@@ -133,46 +203,4 @@ def _marks_an_answer(mark: re.Match[str], in_words: bool) -> bool:
     if in_words:
         return not (newline if mark["hashes"] else re.match("right|correct", line))
     is_heading = mark["hashes"] and re.match(r"\d+[.)] +[A-Za-z]|$", line)
-    return not is_heading and next(_words(line), (1,))[0] > 0
-
-
-def _words(text: str) -> Iterator[tuple[int, int]]:
-    return (word.span() for word in _WORD.finditer(text) if not word[1])
-
-
-def _has_words(text: str) -> bool:
-    return any(_words(text))
-
-
-def _formulas(sentence: str) -> list[tuple[int, int]]:
-    """Where each stretch of mathematics between a sentence's words starts and ends."""
-    bounds = [0, *(at for word in _words(sentence) for at in word), len(sentence)]
-    found = []
-    for start, end in zip(bounds[::2], bounds[1::2], strict=True):
-        piece = sentence[start:end]
-        formula = _EDGES.sub("", re.sub(r"\.(?=\d)", "0", piece))  # Keeps the point of `.5`.
-        if re.search(r"[^\W_]", formula):
-            start += re.sub(r"\.(?=\d)", "0", piece).index(formula)
-            found.append((start, start + len(formula)))
-    return found
-
-
-def _in_sentence(sentence: str, in_words: bool) -> list[str]:
-    """What a sentence ends by stating, unless it denies that or offers something else as well."""
-    sentence = _ASIDE.sub("", sentence)
-    formulas = _formulas(sentence)
-    if in_words:
-        stated = re.search(r".*(?:\b(?:is|are|was|be)|['’]s|:) (.+)", sentence)
-        formulas = [stated.span(1)] if stated else []
-    if not formulas:
-        return []
-    start, end = formulas[-1]
-    before = sentence[formulas[-2][1] if len(formulas) > 1 else 0 : start]
-    formula, after = sentence[start:end], sentence[end:]
-    is_part = re.match(rf"\s*(?:{MULTIPLIERS})\b", after) or (
-        _OPERATION.search(before) and "=" not in formula
-    )
-    is_hedged = re.search(r"\b[Oo]r\b", before + after) or (
-        len(formulas) > 1 and _HEDGE.search(sentence)
-    )
-    return [] if is_part or is_hedged or _DENIAL.search(before) else [formula]
+    return not is_heading and next(words(line), (1,))[0] > 0
