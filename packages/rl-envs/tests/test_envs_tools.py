@@ -3,8 +3,11 @@ import json
 import random
 import threading
 import time
+from collections import deque
 from string import ascii_letters
+from types import SimpleNamespace
 
+import numpy
 import pytest
 from envs_models import CHATML, LLAMA, QWEN2, QWEN3, Script, ids, make_tokenizer, play
 from transformers.utils import get_json_schema
@@ -343,3 +346,22 @@ def test_a_result_holds_no_hash_order_and_no_address():
     letters = sorted(ascii_letters)
     wanted = [letters, [9, 10], {"letters": letters}, "<object object>", [1]]
     assert json.loads(replies(episode)[0]) == wanted
+
+
+@pytest.mark.parametrize("remark", ["[1] is my source", '{"result": 3}'])
+def test_json_after_an_untagged_call_is_a_remark(remark):
+    call = f'{{"name": "add", "parameters": {{"a": 3}}}}\n{remark}'
+    [episode] = play(Task(tools=[add]), Script(make_tokenizer(LLAMA), call, "4"))
+    assert replies(episode) == ["4"]
+
+
+def test_containers_and_errors_show_no_hash_order():
+    def look(fails: bool):
+        if fails:
+            raise KeyError(set("cab"))
+        return [deque([set("cab")]), SimpleNamespace(a=set("cab")), numpy.arange(3)]
+
+    calls = tagged("look", fails=False) + tagged("look", fails=True)
+    [episode] = play(Task(tools=[look]), Script(make_tokenizer(QWEN2), calls, "4"))
+    abc = '["a", "b", "c"]'
+    assert replies(episode) == [f'[[{abc}], {{"a": {abc}}}, [0, 1, 2]]', f"Error: KeyError: {abc}"]

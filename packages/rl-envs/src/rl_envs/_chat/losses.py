@@ -5,6 +5,7 @@ So we do not search the real text. We render a conversation of the same outline,
 is a unique mark, and look for the marks. The answer then holds for every row with that outline.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -25,15 +26,20 @@ class Outline(NamedTuple):
 
 
 def outline(messages: Sequence[Message]) -> tuple[Outline, ...]:
-    return tuple(
-        Outline(
-            message["role"],
-            bool(message["content"]) or not message.get("tool_calls"),
-            len(message.get("tool_calls") or ()),
-            tuple(key for key in (*_ID_KEYS, *_REASONING_KEYS) if message.get(key)),
-        )
-        for message in messages
-    )
+    return tuple(map(_outline_of, messages))
+
+
+def _outline_of(message: Message) -> Outline:
+    if len(message) == 2:  # Only a role and a text. This runs several times in every turn.
+        return _plain_outline(message["role"])
+    calls = len(message.get("tool_calls") or ())
+    keys = tuple(filter(message.get, _ID_KEYS + _REASONING_KEYS))
+    return Outline(message["role"], bool(message["content"]) or not calls, calls, keys)
+
+
+@functools.cache
+def _plain_outline(role: str) -> Outline:
+    return Outline(role, True, 0, ())
 
 
 def stand_in(one: Outline, text: str) -> Message:

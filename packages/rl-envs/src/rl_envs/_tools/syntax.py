@@ -85,7 +85,12 @@ def read_calls(text: str, at: int, parameters: Mapping[str, Any]) -> tuple[Found
             if found:  # What follows the calls is then a remark.
                 break
             raise
-        found += map(from_json, value if isinstance(value, list) else [value])
+        values = value if isinstance(value, list) else [value]
+        if found and not any(
+            isinstance(v, dict) and v.keys() & {"name", "function"} for v in values
+        ):
+            break  # A remark that happens to be JSON.
+        found += map(from_json, values)
         at = end
     if not found:
         raise Malformed("it is not valid JSON")

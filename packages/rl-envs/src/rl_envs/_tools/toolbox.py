@@ -5,7 +5,9 @@ import functools
 import inspect
 import json
 import re
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Set
+from types import SimpleNamespace
 from typing import Any
 
 from rl_envs._errors import InputError, listed, shown, suggestion
@@ -149,8 +151,12 @@ def _repeatable(value: Any) -> Any:
         return sorted(
             value, key=lambda x: (0, x) if isinstance(x, int | float) else (1, _as_json(x))
         )
-    if isinstance(value, Iterator):
+    if isinstance(value, Iterator | deque):
         return list(value)
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if hasattr(value, "model_dump"):
@@ -164,4 +170,5 @@ def _complaint(error: BaseException) -> ToolResult:
     if isinstance(error, ValidationError):
         faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         return f"Error: {'; '.join(faults)}", True
-    return f"Error: {type(error).__name__}: {error}", True
+    is_set = len(error.args) == 1 and isinstance(error.args[0], Set)
+    return f"Error: {type(error).__name__}: {_as_json(error.args[0]) if is_set else error}", True
