@@ -263,7 +263,7 @@ def test_each_of_n_choices_is_trained_once_however_many_calls_extend_it():
     episode, script = run(agent, "a", "bb", "ccc", "dddd", "eeeee")
     assert len({seed for _, seed, _ in script.asked}) == 5
     lengths = [[len(a.tokens) for _, a in segment.answers] for segment in episode.segments]
-    assert lengths == [[2], [3, 5], [6], [4]]
+    assert lengths == [[3, 6], [5], [4], [2]]
     for segment in episode.segments:
         for start, answer in segment.answers:
             turn = int(answer.routing.split()[1])

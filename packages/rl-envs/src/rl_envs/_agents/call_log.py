@@ -226,32 +226,41 @@ class CallLog:
         return Choice(reply, "tool_calls" if reply.tool_calls else finish, stop, len(tokens))
 
     def fill(self, episode: Episode) -> Response | None:
-        """Put the calls into the episode, and give the last reply of its longest conversation.
-
-        The order is that of the tokens, never that of arrival. An answer continues the segment of
-        the answer that it extends. If another has done so, it starts one where that is context.
-        """
-        calls = (call for equal in self._calls.values() for call in equal if call.is_delivered)
-        every = [one for call in calls for one in call.sampled]
-        every.sort(key=lambda one: ([part.piece for part in one.context.chain()], one.seed))
-        open_segments: dict[Context | None, Segment] = {}
-        for one in every:
-            prompt = one.request.context
-            if (segment := open_segments.pop(prompt.base, None)) is None:
-                segment = Segment(prompt.tokens(), [])
-                episode.segments.append(segment)
-            else:
-                segment.tokens.extend(prompt.piece)
-            segment.answers.append((prompt.size, one.answer))
-            segment.tokens.extend(one.context.piece)
-            open_segments[one.context] = segment
-            episode.messages += one.request.added
-            episode.messages.append({"role": "assistant", "content": one.response.text})
-            episode.tool_calls += len(one.reply.tool_calls) + len(one.reply.malformed)
-            episode.tool_errors += len(one.reply.malformed)
+        """Put the calls into the episode, and give the last reply of its longest conversation."""
+        branches = self._branches()
+        for branch in branches:
+            answers = [(one.request.context.size, one.answer) for one in branch]
+            episode.segments.append(Segment(branch[-1].context.tokens(), answers))
+            for one in branch:
+                episode.messages += one.request.added
+                episode.messages.append({"role": "assistant", "content": one.response.text})
+                episode.tool_calls += len(one.reply.tool_calls) + len(one.reply.malformed)
+                episode.tool_errors += len(one.reply.malformed)
         episode.ignored = sorted(self._ignored)
         episode.ended = max(self._refusals, default="done")
-        return max(every, key=lambda one: one.context.size).response if every else None
+        return branches[0][-1].response if branches else None
+
+    def _branches(self) -> list[list[_Sampled]]:
+        """Chains of answers that extend each other, with each answer in one, the longest first.
+
+        The order is that of their tokens, and never that of arrival.
+        """
+        calls = (call for equal in self._calls.values() for call in equal if call.is_delivered)
+        unused = {one.context: one for call in calls for one in call.sampled}
+
+        def order(one: _Sampled) -> tuple[int, bytes, int]:
+            return -one.context.size, one.context.digest, one.seed
+
+        branches = []
+        for last in sorted(unused.values(), key=order):
+            branch = []
+            context: Context | None = last.context
+            while context is not None and context in unused:
+                branch.append(unused.pop(context))
+                context = branch[-1].request.context.base
+            if branch:
+                branches.append(branch[::-1])
+        return branches
 
 
 def _retried(equal: list[Call], retries: int) -> Call | None:
