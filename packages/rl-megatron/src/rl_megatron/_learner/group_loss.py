@@ -13,9 +13,11 @@ from torch import Tensor
 
 import rl_ppo_fused
 from rl_megatron._batch.micro_batch import MicroBatch
+from rl_megatron._batch.token_batch import TokenBatch
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._errors import InputError
-from rl_megatron._learner.network import Network
+from rl_megatron._learner.network import TrainedNetwork
+from rl_megatron._learner.token_loss import Outputs
 
 # From a group's scores, in float64 on the host, and its samples' indices, to one loss.
 GroupLoss = Callable[[Tensor, Sequence[int]], Tensor]
@@ -24,8 +26,15 @@ GroupLoss = Callable[[Tensor, Sequence[int]], Tensor]
 class GroupLosses:
     """Finishes each micro-batch of one pass. Like `TokenLoss`, it keeps an error until the end."""
 
-    def __init__(self, network: Network, groups: Sequence[Sequence[int]], loss: GroupLoss) -> None:
+    def __init__(
+        self,
+        network: TrainedNetwork,
+        batch: TokenBatch,
+        groups: Sequence[Sequence[int]],
+        loss: GroupLoss,
+    ) -> None:
         self._network = network
+        self._batch = batch
         self._loss = loss
         self._group_of = {index: tuple(group) for group in groups for index in group}
         self._found: dict[tuple[int, ...], tuple[float, list[float]]] = {}
@@ -45,16 +54,21 @@ class GroupLosses:
                 slopes.update(zip(group, found, strict=True))
             except Exception as error:
                 self._error = self._error or error
-        return (scores * batch.by_token([slopes.get(at, 0.0) for at in batch.indices])).sum()
+        weights = batch.by_token([slopes.get(at, 0.0) for at in batch.indices])
+        if self._network.ranks.holds_results:
+            seen = scores.detach()
+            tokens = Outputs(seen, torch.zeros_like(seen), places=batch.places, batch=self._batch)
+            self._network.on_slopes(tokens, weights)
+        return (scores * weights).sum()
 
-    def results(self, samples: int) -> tuple[float, Tensor]:
+    def results(self) -> tuple[float, Tensor]:
         """The sum of all ranks' losses, and each sample's score. They call this together."""
         own = self._found if self._network.ranks.holds_results else {}
         everyone = from_all((own, self._error is not None))
         if any(has_failed for _, has_failed in everyone):
             together(self._raise_own_error)
         found = {group: result for some, _ in everyone for group, result in some.items()}
-        scores = [0.0] * samples
+        scores = [0.0] * len(self._batch)
         for group, (_, values) in found.items():
             for index, value in zip(group, values, strict=True):
                 scores[index] = value

@@ -143,10 +143,10 @@ class ShardedModel:
         network = trained_network_of(self)
         batch = self._scored_batch(samples).in_groups(groups)
         plan = plan_batch(batch, network.spec, network.config, network.ranks)
-        finish = GroupLosses(network, groups, loss)
+        finish = GroupLosses(network, batch, groups, loss)
         load = network.accumulate(plan.micro_batches, finish)
         try:
-            total, scores = finish.results(len(batch))
+            total, scores = finish.results()
         except Exception:
             network.has_gradients = False  # they are of a part of the groups
             raise

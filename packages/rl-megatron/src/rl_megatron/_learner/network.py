@@ -191,9 +191,11 @@ class TrainedNetwork(Network):
         self.has_gradients = False
         # Called on every rank after a step that was skipped, while the gradient is still there.
         self.on_skip: Callable[[], None] = lambda: None
-        # For `replay`. The first gets some tokens' `Outputs` and losses, on the ranks that hold
-        # results. The second is called on every rank once a step's gradient is whole.
+        # For `replay`. The first two get some tokens' `Outputs`, on the ranks that hold results,
+        # with their losses, or with the derivatives of their groups' losses. The last is called on
+        # every rank once a step's gradient is whole.
         self.on_losses: Callable[[Any, Tensor], None] = lambda outputs, losses: None
+        self.on_slopes: Callable[[Any, Tensor], None] = lambda outputs, slopes: None
         self.on_gradient: Callable[[], None] = lambda: None
 
     def accumulate(self, micro_batches: Sequence[MicroBatch], finish: Finish) -> dict[str, float]:
