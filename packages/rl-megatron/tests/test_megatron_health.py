@@ -108,7 +108,9 @@ def test_a_sign_that_comes_and_goes_has_its_steps_counted(capsys):
 
 
 def test_a_source_that_fails_alone_is_named():
-    health = Health({"data.sources.b.tools": "t.py", "data.sources.a.max_new_tokens": 7})
+    health = Health(
+        {"data.tools": "t", "data.sources.a.env": "e", "data.sources.a.max_new_tokens": 7}
+    )
     row = SOUND | {"step": 1, "tool_calls": 1, "tool_errors": 0.5}
     for name, truncated in (("a", 1), ("a/part", 1), ("b", 0)):
         own = {"truncated": truncated, "tool_calls": 0, "tool_errors": 0}

@@ -263,6 +263,7 @@ def opened(browser, out):
         page.goto(out.as_uri())
         page.wait_for_selector("body.ready")
         page.wait_for_selector("#usual-charts .chart svg")
+        page.wait_for_selector("#held-out-note:not(:empty)")
         return page
 
     yield open_report

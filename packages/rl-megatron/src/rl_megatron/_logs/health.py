@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rl_megatron._config.sources import TURN_KEYS
 from rl_megatron._data.sample import is_finite
 from rl_megatron._logs.metrics import sources_of
 
@@ -127,7 +128,9 @@ class Health:
             text = self._cut_off(prefix, limit if limit in self._settings else _LIMIT)
             if text and not any(self._cut_off(whole, limit) for whole in wholes):
                 yield f"{prefix}truncated", f"in the source {name!r}, {text}"
-            if f"{keys}tools" in self._settings or "data.tools" in self._settings:
+            # A source's own environment or agent replaces the tools of `[data]`.
+            own = [key for key in TURN_KEYS if keys + key in self._settings]
+            if "tools" in own or (not own and "data.tools" in self._settings):
                 text = self._no_call_worked(prefix)
                 if text and not any(map(self._no_call_worked, wholes)):
                     yield f"{prefix}tool_calls", f"in the source {name!r}, {text}"

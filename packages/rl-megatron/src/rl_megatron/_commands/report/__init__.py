@@ -25,9 +25,9 @@ from rl_megatron._logs.curves import (
 from rl_megatron._logs.health import Health
 from rl_megatron._logs.metrics import over_sources
 
-PAGE_BYTES = 19_000_000
-# What the page unpacks, over all runs. The time that it takes to open grows with this.
-TEXT_BYTES = 30_000_000
+# The file, and the text that it unpacks over all runs. Both are set by the time it takes to open.
+PAGE_BYTES = 14_000_000
+TEXT_BYTES = 20_000_000
 
 _HELD_OUT_SHARE = 0.25  # at most; training's episodes get whatever is left
 _MOST_POINTS = 500_000  # over all curves

@@ -35,8 +35,9 @@ class Document:
 
     def add(self, name: str, pack: Pack, note: str = "") -> None:
         """The page's scripts find it by `name`. `note` says how its records were chosen."""
-        attributes = f'type="text/plain" id="data-{name}" data-note="{html.escape(note)}"'
-        self._data.append(f"<script {attributes}>{pack.as_base64()}</script>")
+        attributes = f'hidden id="data-{name}" data-note="{html.escape(note)}"'
+        # A browser reads plain text faster than the body of a script.
+        self._data.append(f"<div {attributes}>{pack.as_base64()}</div>")
 
     def room_below(self, page_bytes: int) -> int:
         """How much more compressed data fits. Base64 takes four bytes for three."""

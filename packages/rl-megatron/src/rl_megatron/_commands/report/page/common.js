@@ -15,6 +15,16 @@ function element(description, ...children) {
   return made;
 }
 
+/** Put off some work until this element comes into view, so that the page opens sooner. */
+function whenInView(target, work) {
+  const observer = new IntersectionObserver((entries) => {
+    if (!entries.some((entry) => entry.isIntersecting)) return;
+    observer.disconnect();
+    work();
+  });
+  observer.observe(target);
+}
+
 const unpacked = new Map();
 
 /** The records that packing.py stored under this name, and its note on how they were chosen. */
@@ -27,7 +37,7 @@ async function unpack(holder) {
   const binary = atob(holder.textContent);
   const bytes = new Uint8Array(binary.length);
   for (let at = 0; at < binary.length; at++) bytes[at] = binary.charCodeAt(at);
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate-raw"));
+  const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("deflate-raw"));
   const lines = (await new Response(stream).text()).split("\n").filter(Boolean);
   return { records: lines.map((line) => JSON.parse(line)), note: holder.dataset.note };
 }

@@ -24,9 +24,9 @@ function answerView(episode, pattern, largestAdvantage = 0) {
     reward === undefined ? null : fact("reward", formatted(reward)),
     advantage === undefined ? null : fact("advantage", signed(advantage), toneOf(advantage)),
     tokens === undefined ? null : fact("tokens", formatted(tokens)),
-    episode.truncated ? element("b.bad", "cut off") : null,
   ];
   const facts = Object.entries(episode.facts).map(([name, value]) => fact(name, value));
+  if (episode.truncated) facts.unshift(element("b.bad", "cut off"));
   return element(
     "div.answer",
     element("div.facts", scores),

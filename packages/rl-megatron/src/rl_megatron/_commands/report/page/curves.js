@@ -55,19 +55,13 @@ function warningLine(warning, runs, number, showStep) {
   return element("p.warning", run, link, `: ${warning.text}`);
 }
 
-/** A chart takes tens of milliseconds, so each is drawn only when it comes into view. */
 function chartPanel(panel, runs, sources, showStep) {
   const lines = linesOf(panel, runs, sources);
   const stride = Math.max(...lines.map((line) => line.curve.stride));
   const averaged = Math.max(panel.window, stride);
   const remark = element("span.faint", averaged > 1 ? `mean of ${averaged} steps` : "");
   const chart = element("div.chart");
-  const observer = new IntersectionObserver((entries) => {
-    if (!entries.some((entry) => entry.isIntersecting)) return;
-    observer.disconnect();
-    drawChart(chart, panel, lines, runs, showStep);
-  });
-  observer.observe(chart);
+  whenInView(chart, () => drawChart(chart, panel, lines, runs, showStep));
   const title = element("h3", element("span", panel.title), remark);
   return element("div.panel", title, chart, sourceLegend(panel, runs, sources));
 }
@@ -106,9 +100,9 @@ function drawChart(chart, panel, lines, runs, showStep) {
   const lastStep = Math.max(...runs.map((run) => run.lastStep));
   const firstStep = Math.min(...runs.map((run) => run.firstStep));
   const padding = 0.03 * (lastStep - firstStep) || 1;
-  const axis = { gridcolor: themed("line"), zeroline: false, automargin: true };
+  const axis = { gridcolor: themed("line"), zeroline: false };
   const layout = {
-    margin: { l: 44, r: 14, t: 10, b: 28 },
+    margin: { l: 54, r: 14, t: 10, b: 28 }, // fixed, since fitting them draws a chart twice
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     font: { family: "system-ui, sans-serif", size: 11, color: themed("faint") },
@@ -141,7 +135,7 @@ function lineTraces({ curve, run, name, color, dash }, windowSteps) {
   };
   const reach = Math.floor(windowSteps / curve.stride / 2);
   if (!reach || curve.values.length <= 2 * reach) return [trace];
-  const faint = { opacity: 0.25, line: { color, width: 1 }, hoverinfo: "skip", hovertemplate: "" };
+  const faint = { line: { color: `${color}40`, width: 1 }, hoverinfo: "skip", hovertemplate: "" };
   return [{ ...trace, ...faint }, { ...trace, y: movingMean(curve.values, reach) }];
 }
 

@@ -1,6 +1,6 @@
 // Training's episodes: a list to filter, and the chosen episode's group side by side.
 
-const ROWS_AT_A_TIME = 100;
+const ROWS_AT_A_TIME = 60;
 
 // An episode without the number comes last in each of these.
 const ORDERS = {

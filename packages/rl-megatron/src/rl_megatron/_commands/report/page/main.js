@@ -1,4 +1,4 @@
-// Starts the page. When all is shown, the body gets the class "ready".
+// Starts the page. When the episodes are listed, the body gets the class "ready".
 
 async function main() {
   const systemTheme = matchMedia("(prefers-color-scheme: dark)");
@@ -17,7 +17,8 @@ async function main() {
   byId("theme").addEventListener("click", () => setTheme(root.dataset.theme !== "dark"));
 
   draw();
-  await Promise.all([episodes.load(), heldOut.load()]);
+  await episodes.load();
+  whenInView(byId("held-out"), () => heldOut.load());
   document.body.classList.add("ready");
 }
 
