@@ -22,6 +22,7 @@ from rl_megatron._commands.report.records import group_record, reply_parts
 from rl_megatron._config.files import dump_config
 from rl_megatron._logs.console import Console
 from rl_megatron._logs.loggers import JsonLines, json_lines
+from rl_megatron.cli import main
 
 BROWSER_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 CALL = '<tool_call>{"name": "look", "arguments": {"box": 1}}</tool_call>'
@@ -213,6 +214,12 @@ def test_damaged_episodes_are_named(tmp_path, out, text, message):
     with pytest.raises(InputError, match=message):
         write_report([tmp_path], out)
     assert not out.exists()
+
+
+def test_the_command_writes_the_page(tmp_path, out, capsys):
+    assert main(["report", str(mixed_run(tmp_path / "run")), "--out", str(out)]) == 0
+    assert capsys.readouterr().out == f"wrote {out}\n"
+    assert stored(out, "training-0")[1] == "Every episode is here: 9 in all."
 
 
 def test_only_a_report_is_replaced(tmp_path, monkeypatch):

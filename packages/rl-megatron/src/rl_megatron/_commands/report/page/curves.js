@@ -59,11 +59,11 @@ function chartPanel(panel, runs, sources, showStep) {
   const lines = linesOf(panel, runs, sources);
   const stride = Math.max(...lines.map((line) => line.curve.stride));
   const averaged = Math.max(panel.window, stride);
-  const remark = element("span.faint", averaged > 1 ? `mean of ${averaged} steps` : "");
+  const remark = averaged > 1 ? element("span.faint", `mean of ${averaged} steps`) : null;
   const chart = element("div.chart");
   whenInView(chart, () => drawChart(chart, panel, lines, runs, showStep));
-  const title = element("h3", element("span", panel.title), remark);
-  return element("div.panel", title, chart, sourceLegend(panel, runs, sources));
+  const legend = element("div.legend", sourceKeys(panel, runs, sources), remark);
+  return element("div.panel", element("h3", panel.title), chart, legend);
 }
 
 /** The colour tells the run. In a panel by source it tells the source, and the dashes the run. */
@@ -79,9 +79,9 @@ function linesOf(panel, runs, sources) {
   );
 }
 
-function sourceLegend(panel, runs, sources) {
+function sourceKeys(panel, runs, sources) {
   const own = Object.values(panel.metrics).filter(Boolean);
-  if (!own.length) return null;
+  if (!own.length) return [];
   const keys = own.map((name) =>
     element("span", swatch(colourOf("source", sources.indexOf(name))), name),
   );
@@ -89,7 +89,7 @@ function sourceLegend(panel, runs, sources) {
   const dashes = runs.map((run, number) =>
     element("span.faint", `${samples[number % samples.length]} ${run.name}`),
   );
-  return element("div.legend", keys, runs.length > 1 ? dashes : []);
+  return runs.length > 1 ? [...keys, ...dashes] : keys;
 }
 
 function drawChart(chart, panel, lines, runs, showStep) {
