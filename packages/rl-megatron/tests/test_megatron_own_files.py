@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import rl_megatron
 from rl_megatron import InputError
 from rl_megatron._files import ledger
+from rl_megatron._store.log_files import cut_after
 
 STORED = pathlib.Path(__file__).with_name("stored_run_v3")
 
@@ -155,9 +156,44 @@ def test_eval_replaces_its_own_results_and_no_others(task):
     check()
 
 
+def test_a_run_that_was_copied_without_its_hidden_files_keeps_its_logs(task):
+    held_out = task / "held_out.jsonl"
+    held_out.write_text(json.dumps({"prompt": "w4 w4 w4", "label": "w4"}) + "\n")
+    flags = ("--exact", "--resume", "--set", f"data.eval_prompts={held_out}")
+    train(task, *flags, "--steps", 1, out="new")
+    (task / "new" / ledger.LEDGER).unlink()
+    train(task, *flags, "--steps", 2, out="new")
+    assert not list(task.rglob("*.kept"))
+    assert len(json.loads((task / "new/starts.json").read_text())) == 2
+
+
+def test_a_resume_that_could_not_save_is_refused_before_it_trains(task):
+    shutil.rmtree(task / "out/hf")
+    check = put(task / "out", "hf")
+    assert "hf: the run saves there, and this is not a folder" in train(task, "--resume", status=2)
+    check()
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ('{"step": 1, "a": 0}\n{"step": 2, "a": 0}', '{"step": 1, "a": 0}\n{"step": 2, "a": 0}\n'),
+        ('{"step": 2, "a": 0}\n{"step": 3, "a', '{"step": 2, "a": 0}\n'),
+        ('{"a":0,"step":2}\r\n{"a":0,"step":3}\r\n', '{"a":0,"step":2}\r\n'),
+        ('{"step": 3, "a": 0}\n{"note": 1}\n{"step": 4, "a": 0}\n', '{"note": 1}\n'),
+    ],
+    ids=["no last line end", "half a row", "through jq", "a note"],
+)
+def test_a_resume_cuts_only_the_rows_of_later_steps(tmp_path, text, kept):
+    (log := tmp_path / "metrics.jsonl").write_bytes(text.encode())
+    cut_after(log, 2)
+    assert log.read_bytes() == kept.encode()
+
+
 def test_a_ledger_reaches_nothing_outside_its_folder(tmp_path):
     check = put(tmp_path, "outside", "model/inside")
-    ledger.claim(tmp_path / "model", "model", {"../outside": None, f"{tmp_path}/outside": None})
+    names = ("../outside", f"{tmp_path}/outside", "*")
+    ledger.claim(tmp_path / "model", "model", dict.fromkeys(names))
     ledger.remove_written(tmp_path / "model", "model")
     check()
 

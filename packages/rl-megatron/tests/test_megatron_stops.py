@@ -10,7 +10,8 @@ import torch
 from megatron_faults import STEPS, Job, results, warm, write_task
 from megatron_fixtures import command, read_metrics
 
-from rl_megatron import Trainer
+from rl_megatron import Learner, Trainer
+from rl_megatron._learner.learner import network_of
 from rl_megatron.cli import main
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA does not survive a fork")
@@ -113,6 +114,40 @@ def test_any_other_failure_saves_if_every_rank_has_it(config, tmp_path, failing)
     status, output = warm(lambda: train(config, tmp_path / "out", "--dp", 2, entry=with_a_bug))
     assert (status, "LookupError: a bug" in output) == (1, True), output
     assert (tmp_path / "out/checkpoints/step-000001").exists() == (0 in failing)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ("--dp", 2),
+        pytest.param(
+            ("--dtype", "bfloat16", "--dp", 2, "--distributed-optimizer"), marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_built_in_update_that_fails_after_an_optimizer_step_is_taken_back(tmp_path, layout):
+    def with_a_bug(arguments):
+        optimizer_step = Learner.optimizer_step
+
+        def fail_in_the_critics_second(learner, **options):
+            if learner.steps == 1 and network_of(learner).is_critic:
+                raise LookupError("a bug")
+            return optimizer_step(learner, **options)
+
+        Learner.optimizer_step = fail_in_the_critics_second
+        return main(arguments)
+
+    def three_starts():
+        flags = ("--algorithm", "ppo", "--steps", 3, "--set", "save_every=50", *layout)
+        failed = train(config, tmp_path / "out", *flags, entry=with_a_bug)
+        return failed, [train(config, tmp_path / name, *flags) for name in ("out", "unbroken")]
+
+    config = write_task(tmp_path)
+    (status, output), others = warm(three_starts)
+    assert (status, "Step 1 is saved" in output) == (1, True), output
+    assert [status for status, _ in others] == [0, 0], others
+    # With the lag, step 2's episodes are from weights that the checkpoint no longer has.
+    assert results(tmp_path / "out") == results(tmp_path / "unbroken")
 
 
 FAILS_LATE = """

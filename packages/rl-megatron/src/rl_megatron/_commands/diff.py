@@ -3,20 +3,19 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_envs.support import escaped
-from rl_megatron._commands.plot import read_curves
 from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.files import dotted_settings, resolve, stored_settings
-from rl_megatron._data.sample import is_finite
 from rl_megatron._errors import InputError
+from rl_megatron._logs.curves import read_curves
 from rl_megatron._logs.metrics import depends_on_machine
-
-Row = dict[str, Any]
+from rl_megatron._logs.reading import Row, logged_rows
+from rl_megatron._run.chain import EVAL_DIGEST, STEP_DIGEST
 
 # A step's stages in their order, each with its fields in `samples.jsonl`.
 _STAGES = {
@@ -34,7 +33,7 @@ class Divergence(NamedTuple):
 
     stage: str
     what: str
-    values: tuple[Any, Any]
+    values: tuple[Any, Any] | None  # unless only digests of it are known
 
 
 class _LoggedRun:
@@ -52,7 +51,8 @@ class _LoggedRun:
         for name, curve in read_curves(folder / "metrics.jsonl").items():
             for step, value in curve.items():
                 self.metrics.setdefault(step, {})[name] = value
-        self._steps = itertools.groupby(_rows(folder / "samples.jsonl"), lambda row: row["step"])
+        rows = (row for _, row in logged_rows(folder / "samples.jsonl"))
+        self._steps = itertools.groupby(rows, lambda row: row["step"])
         self._step = -math.inf
         self._episodes: list[Row] = []
         self.unseen_step: float | None = None  # the first that was made, and has no episodes
@@ -106,7 +106,7 @@ def diff_runs(first: Path, second: Path) -> bool:
 
 def _in_training(a: _LoggedRun, b: _LoggedRun, step: float) -> Divergence | None:
     episodes = a.episodes(step), b.episodes(step)
-    if all(episodes) and (found := _in_episodes(*episodes)):
+    if all(episodes) and (found := in_episodes(*episodes)):
         if found.stage == "the prompts" and "drawn_prompts" in a.metrics[step] | b.metrics[step]:
             why = "dynamic sampling chose them by their answers' rewards, which may be the cause"
             return found._replace(what=f"{found.what} ({why})")
@@ -123,7 +123,7 @@ def _in_training(a: _LoggedRun, b: _LoggedRun, step: float) -> Divergence | None
     )
 
 
-def _in_episodes(ours: Sequence[Row], theirs: Sequence[Row]) -> Divergence | None:
+def in_episodes(ours: Sequence[Row], theirs: Sequence[Row]) -> Divergence | None:
     for stage, fields in _STAGES.items():
         unit = "episode"
         sides = [ours, theirs]
@@ -145,7 +145,9 @@ def _in_metrics(
 ) -> Divergence | None:
     for name in names:
         one, other = a.metrics[step].get(name), b.metrics[step].get(name)
-        if one is None or other is None or depends_on_machine(name):
+        # The chain also covers the earlier steps, and metrics that only one of the runs logs.
+        is_chained = name in (STEP_DIGEST, EVAL_DIGEST)
+        if one is None or other is None or is_chained or depends_on_machine(name):
             continue
         if one != other and not (math.isnan(one) and math.isnan(other)):
             return Divergence(stage, name, (one, other))
@@ -153,32 +155,19 @@ def _in_metrics(
 
 
 def _tell(heading: str, divergence: Divergence, a: _LoggedRun, b: _LoggedRun) -> None:
-    print(escaped(f"{heading}: {divergence.what}"))
+    print(describe(heading, divergence, (str(a.folder), str(b.folder))))
+
+
+def describe(heading: str, divergence: Divergence, sides: tuple[str, str]) -> str:
+    """With each side's value, cut to the place where they part."""
+    lines = [f"{heading}: {divergence.what}"]
+    if divergence.values is None:
+        return escaped(lines[0])
     texts = [repr(value) for value in divergence.values]
     alike = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, *texts)))
     start = max(0, alike - _SHOWN_CHARACTERS // 2)
-    for run, text in zip((a, b), texts, strict=True):
+    for side, text in zip(sides, texts, strict=True):
         end = start + _SHOWN_CHARACTERS
         excerpt = "..." * bool(start) + text[start:end] + "..." * (len(text) > end)
-        print(escaped(f"  {run.folder}: {excerpt}"))
-
-
-def _rows(path: Path) -> Iterator[Row]:
-    """Its own lines, less any half of one that a live or killed run has left at the end."""
-    try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    row = json.loads(line) if line.strip() else None
-                except (RecursionError, ValueError) as error:
-                    if not line.endswith("\n"):
-                        return
-                    raise InputError(f"{path}:{number}: not valid JSON: {error}") from None
-                if isinstance(row, dict) and "step" in row:  # any other line is the user's
-                    if not is_finite(row["step"]):
-                        raise InputError(f"{path}:{number}: step must be a number")
-                    yield row
-    except FileNotFoundError:
-        return  # `step` writes none
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        lines.append(f"  {side}: {excerpt}")
+    return "\n".join(map(escaped, lines))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rl_megatron._logs.metrics import depends_on_machine
+from rl_megatron._run.chain import EVAL_DIGEST, STEP_DIGEST
 from rl_megatron._store.folder import find_checkpoint
 
 if TYPE_CHECKING:
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 # From what a result is called to its digest or its value, earliest first.
 Digests = dict[str, str]
 
-# Logged for `diff`. Here the tensors and the episodes are hashed themselves.
-_FOR_DIFF = ("groups_digest", "sampler_digest", "weights_order_digest")
+# Logged for `diff` and `replay`. Here the tensors and the episodes are hashed themselves.
+_FOR_DIFF = ("groups_digest", "sampler_digest", "weights_order_digest", STEP_DIGEST, EVAL_DIGEST)
 
 
 def compare(results: Mapping[str, Callable[[], Digests]], kind: str) -> bool:

@@ -21,6 +21,7 @@ from rl_megatron._dist.signals import stopped_by
 from rl_megatron._families.find import find_frozen, find_policy
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._run.crashes import guarding_user_code
+from rl_megatron._store.starts import GivenRollouts
 
 if TYPE_CHECKING:
     from rl_megatron._algorithm.losses import CustomLoss
@@ -63,19 +64,20 @@ def step(
 
     from rl_megatron._dist.launch import launch
 
-    work = functools.partial(_step_on_rank, config, out, resume, overwrite, loss)
+    given = GivenRollouts(path=source and str(source), reward_key=reward_key)
+    work = functools.partial(_step_on_rank, config, out, resume, overwrite, loss, given)
     if place is None:
         # Each rank is sent only a share, and keeps the large fields of that.
         count = len(named)
         ranks = config.layout.world_size
         shares = [named[count * at // ranks : count * (at + 1) // ranks] for at in range(ranks)]
         return launch(config.layout, functools.partial(work, is_part=True), shares=shares)
-    whole = named if source is None else _with_other_parts(named)
+    whole = named if source is None else with_other_parts(named)
     checked(lambda: check_whole(source, whole, spec, config))
     return launch(config.layout, functools.partial(work, whole, is_part=False))
 
 
-def _with_other_parts(part: _Named) -> _Named:
+def with_other_parts(part: _Named) -> _Named:
     """All ranks' samples. Each keeps the large fields of its own."""
     import torch.distributed as dist
 
@@ -91,20 +93,22 @@ def _step_on_rank(
     resume: bool | str | Path,
     overwrite: bool,
     loss: "CustomLoss | None",
+    given: GivenRollouts,
     named: _Named,
     *,
     is_part: bool,
 ) -> dict[str, float]:
     from rl_megatron._logs.console import say
     from rl_megatron._run.run import start_run
+    from rl_megatron._store.ahead import StepData
 
-    with guarding_user_code(), start_run(config, out, resume, overwrite, loss) as run:
+    with guarding_user_code(), start_run(config, out, resume, overwrite, loss, given) as run:
         if run.pending_log:  # `train` was stopped in an evaluation
             run.report({})
         if number := run.begin_step():
             raise stopped_by(number)
-        named = _with_other_parts(named) if is_part else named
-        run.update([sample for _, sample in named], {}, [])
+        named = with_other_parts(named) if is_part else named
+        run.update(StepData(run.trainer.step, 0, [sample for _, sample in named], [], {}), {})
         metrics = run.report({})
         run.save(is_last=True)
         say(f"saved the model to {run.folder.model}")

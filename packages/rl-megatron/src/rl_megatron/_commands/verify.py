@@ -46,6 +46,11 @@ def verify_run(configs: Mapping[str, RunConfig], steps: int | None) -> bool:
     """Likewise for a run's first steps. A last run stops halfway, and goes on at another layout."""
     _checked(configs.values())
     (first, start), *_, (last, end) = configs.items()
+    if start.exact and start.sampling.uses_servers:
+        raise InputError(
+            "verify compares whole runs, and the servers' answers may not repeat. Make the run, "
+            "and then `replay` it at other layouts"
+        )
     # By default, enough for a step on episodes from weights that have moved.
     steps = steps or min(start.steps, 2 + start.sampling.lag)
     runs = {name: [(config, steps)] for name, config in configs.items()}

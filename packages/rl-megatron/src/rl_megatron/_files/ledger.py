@@ -91,7 +91,7 @@ def written(folder: Path, kind: Kind) -> set[Path]:
         if name.startswith("/") or ".." in Path(name).parts or not Path(name).parts:
             continue  # a ledger may come with a downloaded model
         if expected is None:
-            found.update(folder.glob(name))
+            found.update(folder.glob(name) if kind in ("run", "checkpoint") else ())
         elif (folder / name).is_file() and fingerprint(folder / name) == expected:
             found.add(folder / name)
     return found

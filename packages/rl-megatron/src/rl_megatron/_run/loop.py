@@ -60,8 +60,7 @@ def _steps(config: RunConfig, run: Run, episodes: Feed) -> Iterator[Metrics]:
                 schedule.catch_up()
                 raise stopped_by(number)
             now_doing(f"sampling and scoring for step {trainer.step + 1}")
-            drawn = schedule.next_step()
-            run.update(drawn.samples, drawn.metrics | before, drawn.rows)
+            run.update(schedule.next_step(), before)
             before = {}
         yield run.report(evaluation() | schedule.waits())
         if is_due(config.save_every) or run.retention.wants(trainer.step):

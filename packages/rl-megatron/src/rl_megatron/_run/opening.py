@@ -24,6 +24,14 @@ def describe_run(config: TrainerConfig, device: torch.device) -> str:
     )
 
 
+def describe_promise(sampler: str) -> str:
+    return (
+        f"exact covers the updates, and not the answers, which {sampler} draws: a second run may "
+        "differ from this one. Each step's samples are kept in rollouts/, and from those `replay` "
+        "recomputes any step to the bit, at any layout"
+    )
+
+
 def describe_ahead(config: TrainerConfig, steps: int, changed_settings: Sequence[str]) -> str:
     told = f"the checkpoint holds {steps} step(s) of episodes, drawn ahead"
     if any(change.startswith(("sampling.", "temperature")) for change in changed_settings):

@@ -1,7 +1,9 @@
 """What `step` and `train` share on every rank: starting, reporting, saving and stopping."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,8 @@ import torch.distributed as dist
 
 from rl_megatron._algorithm.losses import CustomLoss
 from rl_megatron._config import RunConfig, TrainerConfig
-from rl_megatron._config.files import changed_settings, with_python_reward
-from rl_megatron._data.sample import Sample
+from rl_megatron._config.algorithm import needs_of
+from rl_megatron._config.files import changed_settings, dump_config, with_python_reward
 from rl_megatron._dist import signals
 from rl_megatron._dist.agree import from_all, on_first_rank, together
 from rl_megatron._dist.ranks import join
@@ -19,20 +21,23 @@ from rl_megatron._dist.watch import now_doing, watched
 from rl_megatron._errors import Halt, Stopped, add_line
 from rl_megatron._logs.console import Console, say
 from rl_megatron._logs.loggers import JsonLines, Logger
+from rl_megatron._model.exact import ARITHMETIC_VERSION
+from rl_megatron._run.chain import STEP_DIGEST, StepLog
 from rl_megatron._run.finite_check import FiniteCheck
-from rl_megatron._run.opening import describe_ahead, describe_run
+from rl_megatron._run.opening import describe_ahead, describe_promise, describe_run
 from rl_megatron._run.saving import Saver
 from rl_megatron._run.step_digests import step_digests
 from rl_megatron._run.trainer import Trainer, rows_after_update, trained_networks
 from rl_megatron._run.undo import Undo
 from rl_megatron._store import checkpoint
 from rl_megatron._store.ahead import PendingLog, StepData, episode_files, read_episodes
-from rl_megatron._store.dependencies import Functions, record
+from rl_megatron._store.dependencies import Functions, other_arithmetic, record
 from rl_megatron._store.folder import RunFolder
 from rl_megatron._store.manifest import settings_file
 from rl_megatron._store.progress import PROGRESS, Progress, read_progress
 from rl_megatron._store.retention import Retention
 from rl_megatron._store.rollout_files import save_rollouts
+from rl_megatron._store.starts import GivenRollouts, Start, add_start
 
 
 @contextmanager
@@ -42,12 +47,16 @@ def start_run(
     resume: bool | str | Path,
     overwrite: bool,
     loss: CustomLoss | None,
+    rollouts: GivenRollouts | None = None,
     **functions: Callable[..., Any] | None,
 ) -> Iterator["Run"]:
     """Open a run. However the block ends, it ends only once the last finished step is saved.
 
     `functions` are the caller's other arguments that the run depends on, such as `reward`.
     """
+    if config.exact and _outside_sampler(config, functions):
+        # Its answers cannot be drawn again, so only the kept ones can repeat the run.
+        config = config.model_copy(update={"save_rollouts": True})
     join(config.layout)
     with signals.listening(), watched() as all_failed_alike, closing(RunFolder(out)) as folder:
         check_shared(folder.path)
@@ -55,7 +64,7 @@ def start_run(
         # Asked again under the lock, as another run may have written here since the first check.
         origin = on_first_rank(lambda: folder.starting_point(resume, overwrite))
         on_first_rank(lambda: folder.check_room(config, origin))
-        with closing(Run(config, folder, origin, {"loss": loss, **functions})) as run:
+        with closing(Run(config, folder, origin, {"loss": loss, **functions}, rollouts)) as run:
             try:
                 yield run
             except Halt as halt:
@@ -65,6 +74,25 @@ def start_run(
                 run.save_after_failure(error, all_failed_alike)
                 raise
             run.finish_saving()
+
+
+def _outside_sampler(config: TrainerConfig, functions: Functions) -> str | None:
+    """What draws the run's answers, unless that is the built-in engine."""
+    if not isinstance(config, RunConfig) or not needs_of(config.algorithm).samples:
+        return None
+    if config.sampling.uses_servers:
+        return config.sampling.engine
+    return next((name for name in ("make_sampler", "make_generator") if functions.get(name)), None)
+
+
+def make_step(trainer: Trainer, data: StepData) -> PendingLog:
+    """An update, and all that is logged of it but the chained digest. `replay` calls it too."""
+    metrics = trainer.update(data.samples)
+    tags: dict[str, str] = {}
+    if trainer.config.exact:
+        digests, tags = step_digests(data.samples, trained_networks(trainer))
+        metrics |= digests
+    return PendingLog(metrics | data.metrics, rows_after_update(trainer, data.rows), tags)
 
 
 class Run:
@@ -78,7 +106,12 @@ class Run:
     """
 
     def __init__(
-        self, config: TrainerConfig, folder: RunFolder, origin: Path | None, functions: Functions
+        self,
+        config: TrainerConfig,
+        folder: RunFolder,
+        origin: Path | None,
+        functions: Functions,
+        rollouts: GivenRollouts | None,
     ) -> None:
         self.trainer = Trainer(config, loss=functions["loss"])
         self.folder = folder
@@ -87,6 +120,8 @@ class Run:
         self.ahead: list[StepData] = []
         self.pending_log: PendingLog | None = None
         self.retention = Retention()
+        self._step_digest = 0
+        self._held_out_rows: list[dict[str, Any]] = []
         self._config = with_python_reward(config, functions.get("reward"))
         self._networks = trained_networks(self.trainer)
         self._loggers: list[Logger] = [JsonLines(folder.path), Console(config, folder.path)]
@@ -101,18 +136,34 @@ class Run:
             self.retention = self.retention.changed_to(saved, *rules)
         logged = self.trainer.step - (self.pending_log is not None)
         on_first_rank(lambda: folder.begin(self._config, origin, logged))
+        sampler = None if rollouts else _outside_sampler(config, functions)
+        start = Start(
+            first_step=self.trainer.step + 1,
+            settings=tomllib.loads(dump_config(self._config)),
+            arithmetic=ARITHMETIC_VERSION,
+            depends_on=self._depends_on,
+            origin=origin and str(origin),
+            ahead=len(self.ahead),
+            previous_digest=self._step_digest,
+            rollouts=rollouts,
+            sampler=sampler,
+        )
+        on_first_rank(lambda: add_start(folder.path, start, goes_on=is_own))
+        if sampler and config.exact:
+            say(describe_promise(sampler))
         if is_own:
             on_first_rank(lambda: folder.tidy(self.retention))
         self._saver = Saver(self.trainer, folder)
-        self._undo = Undo(self.trainer, has_custom_loss=functions["loss"] is not None)
+        self._undo = Undo(self.trainer)
         self._saved: tuple[int, bool] | None = self._position
-        self._data_before_step = self.prompts_drawn, self.progress, list(self.ahead)
+        self._data_before_step = self.prompts_drawn, self.progress
 
     def _resume(self, origin: Path) -> FiniteCheck:
         manifest, inputs = checkpoint.restore(origin, self._networks, self._depends_on)
         self.trainer.step = manifest.step
         self.trainer.algorithm_state = manifest.algorithm_state
         self.prompts_drawn = manifest.prompts_drawn
+        self._step_digest = manifest.step_digest
         self.progress = together(lambda: read_progress(origin, manifest.files, self.prompts_drawn))
         self.ahead, self.pending_log = read_episodes(origin, manifest.files)
         if self.folder.is_own(origin):
@@ -124,6 +175,8 @@ class Run:
         numbers = FiniteCheck(self._networks, manifest.skipped_in_a_row)
         numbers.check_weights(f"in {origin}")
         say(f"resumed from {origin}")
+        if note := other_arithmetic(manifest.arithmetic):
+            say(note)
         if inputs:
             say("inputs that have changed since then: " + "; ".join(inputs))
         settings = on_first_rank(lambda: changed_settings(settings_file(origin), self._config))
@@ -143,32 +196,32 @@ class Run:
 
         It raises if the save under way has failed.
         """
-        self._data_before_step = self.prompts_drawn, self.progress, list(self.ahead)
+        self._data_before_step = self.prompts_drawn, self.progress
         news = from_all((signals.received(), self._saver.has_failed))
         if any(has_failed for _, has_failed in news):
             self.finish_saving()
         return next((number for number, _ in news if number), None)
 
-    def update(
-        self, samples: Sequence[Sample], more: Mapping[str, float], rows: list[dict[str, Any]]
-    ) -> None:
-        """Make a step, and leave it in `pending_log` with further metrics and its episodes."""
+    def update(self, data: StepData, more: Mapping[str, float]) -> None:
+        """Make a step, and leave it in `pending_log` with these further metrics."""
         now_doing(f"training step {self.trainer.step + 1}")
         try:
             with self._undo.on_failure(has_unsaved_work=self._saved != self._position):
                 if isinstance(self._config, RunConfig) and self._config.save_rollouts:
-                    save_rollouts(self.folder.path, self.trainer.step + 1, samples)
-                metrics = self.trainer.update(samples)
-                if self._config.exact:
-                    metrics |= step_digests(samples, self._networks)
-                cause = self._finite.after_update(metrics)
+                    save_rollouts(self.folder.path, self.trainer.step + 1, data.samples)
+                made = make_step(self.trainer, data)
+                cause = self._finite.after_update(made.metrics)
         except BaseException:
-            # A resume makes this step again, so its data must not count as used.
-            self.prompts_drawn, self.progress, self.ahead = self._data_before_step
+            # A resume makes this step again, so its data must not count as used. With a lag, the
+            # weights that drew it are gone, and it has to be kept.
+            self.prompts_drawn, self.progress = self._data_before_step
+            rows = [{k: v for k, v in row.items() if k != "step"} for row in data.rows]
+            waiting = [replace(data, rows=rows), *self.ahead]
+            self.ahead = [one for one in waiting if one.version < self.trainer.step]
             raise
         if cause:
             say(f"step {self.trainer.step}: {cause}")
-        self.pending_log = PendingLog(metrics | dict(more), rows_after_update(self.trainer, rows))
+        self.pending_log = replace(made, metrics=made.metrics | dict(more))
         if (count := self._finite.skipped_in_a_row) >= self._config.optimizer.max_skipped:
             raise Halt(f"{count} steps in a row were skipped (optimizer.max_skipped): {cause}")
 
@@ -179,14 +232,25 @@ class Run:
         if isinstance(self._config, RunConfig):
             metrics["save_seconds"] = self._saver.take_seconds()
         now_doing(f"logging step {self.trainer.step}")
+        # The tags tell whether the step was exact: a resume with other settings may be logging it.
+        if pending.tags:
+            metrics |= on_first_rank(lambda: self._log_digests(metrics, pending))
         self._to_loggers(lambda logger: logger.log(metrics, pending.rows))
         # Only now, so that a step whose logging fails is saved with its rows.
         self.pending_log = None
+        self._step_digest = int(metrics.get(STEP_DIGEST, 0))
+        self._held_out_rows = []
         self.retention = self.retention.after(self.trainer.step, metrics)
         return metrics
 
+    def _log_digests(self, metrics: Mapping[str, float], pending: PendingLog) -> dict[str, int]:
+        log = StepLog.of(metrics, pending.rows, self._held_out_rows)
+        self.folder.log_tags(log.step, log.own_tags() | pending.tags)
+        return log.digests(self._step_digest)
+
     def report_held_out(self, metrics: Mapping[str, float], rows: list[dict[str, Any]]) -> None:
         """Log an evaluation of the present weights."""
+        self._held_out_rows = rows if self.pending_log else []  # step 0 has no row for a digest
         self._to_loggers(lambda logger: logger.log_held_out(self.trainer.step, metrics, rows))
 
     def _to_loggers(self, send: Callable[[Logger], None]) -> None:
@@ -212,6 +276,7 @@ class Run:
                 prompts_drawn=self.prompts_drawn,
                 depends_on=self._depends_on,
                 algorithm_state=self.trainer.algorithm_state,
+                step_digest=self._step_digest,
                 skipped_in_a_row=self._finite.skipped_in_a_row,
             )
             self._saved = self._position
@@ -228,7 +293,8 @@ class Run:
     def save_after_halt(self, halt: Halt) -> None:
         if self.pending_log and not isinstance(halt, Stopped):
             self.report({})
-        self._save_for(halt)
+        if self._undo.is_possible:
+            self._save_for(halt)
 
     def save_after_failure(
         self, error: BaseException, all_failed_alike: Callable[[BaseException], bool]
@@ -237,11 +303,12 @@ class Run:
         with suppress(Exception):  # the first failure is the one to name
             self.finish_saving()
         has_work = self.trainer.step > 0 and self._saved != self._position
-        if has_work and self._undo.is_between_steps and all_failed_alike(error):
+        if has_work and self._undo.is_possible and all_failed_alike(error):
             with suppress(Exception):
                 self._save_for(error)
 
     def _save_for(self, error: BaseException) -> None:
+        self._undo.restore()
         self.save(is_last=True)
         if self.trainer.step:
             say(f"saved step {self.trainer.step}")

@@ -55,7 +55,7 @@ class Saver:
         started = time.perf_counter()
         trainer, folder, group = self._trainer, self._folder, self._group
         self.finish()
-        models = model_files(trainer.policy)
+        models = model_files(trainer.policy, trainer.critic)
         write_checkpoint = checkpoint.prepare(
             folder.checkpoint(trainer.step),
             trained_networks(trainer),

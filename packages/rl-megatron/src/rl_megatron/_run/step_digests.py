@@ -1,10 +1,12 @@
-"""What an exact run logs for `diff`, beside the `Trainer`'s `samples_digest` and `weights_digest`.
+"""What an exact run logs for `diff` and `replay`, beside the `Trainer`'s two digests.
 
-Those two see neither groups, nor what the sampler recorded, nor where in a tensor a value lies.
+`samples_digest` and `weights_digest` see neither groups, nor what the sampler recorded, nor where
+in a tensor a value lies.
 """
 
 import functools
 import zlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -16,6 +18,7 @@ from rl_megatron._data.rank_local import LARGE_FIELDS, local_values, owner_rank
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all
 from rl_megatron._learner.network import TrainedNetwork
+from rl_megatron._run.chain import tags_of
 
 _BITS = 48  # so that the number survives as a float, in any reader of JSON
 _CPU_CHUNK = 1 << 16  # elements whose int64 products stay in the cache
@@ -23,17 +26,44 @@ _CPU_CHUNK = 1 << 16  # elements whose int64 products stay in the cache
 
 def step_digests(
     samples: Sequence[Sample], networks: Mapping[str, TrainedNetwork]
-) -> dict[str, int]:
-    """All ranks call it. Each digest is a sum of integers, so no layout changes it."""
+) -> tuple[dict[str, int], dict[str, str]]:
+    """The metrics, and the tags of the samples and of the tensors. All ranks call it.
+
+    Each digest is a sum of integers, so no layout changes it.
+    """
     numbers: dict[str, int] = {}  # a group's name does not matter, only who shares it
     groups = [numbers.setdefault(str(sample.group_index), len(numbers)) for sample in samples]
     parts = from_all((_sampler_part(samples), _weights_part(networks)))
-    sampler, weights = map(sum, zip(*parts, strict=True))
-    return {
+    sampler = sum(part for part, _ in parts)
+    tensors: Counter[str] = Counter()
+    for _, sums in parts:
+        tensors.update(sums)
+    weights = sum(total * (zlib.crc32(name.encode()) | 1) for name, total in tensors.items())
+    metrics = {
         "groups_digest": zlib.crc32(repr(groups).encode()),
         "sampler_digest": sampler % (1 << _BITS),
         "weights_order_digest": weights % (1 << 64) >> (64 - _BITS),
     }
+    in_order = ((tensors[name] % (1 << 64)).to_bytes(8) for name in sorted(tensors))
+    return metrics, {"samples": tags_of(map(_content, samples)), "tensors": tags_of(in_order)}
+
+
+def tensor_names(networks: Mapping[str, TrainedNetwork]) -> list[str]:
+    """In the order of their tags. All ranks call it."""
+    own = {
+        f"{role}.{piece.name}"
+        for role, network in networks.items()
+        for shard in network.optimizer.shards
+        for piece in shard.weight.pieces
+    }
+    return sorted(set().union(*from_all(own)))
+
+
+def _content(sample: Sample) -> bytes:
+    mask = np.ones(sample.response_length) if sample.loss_mask is None else sample.loss_mask
+    log_probs = () if sample.rollout_log_probs is None else sample.rollout_log_probs
+    fields = [(sample.tokens, "<i4"), (mask, "u1"), (log_probs, "<f4"), (sample.reward, "<f8")]
+    return b"".join(np.asarray(values, dtype).tobytes() for values, dtype in fields)
 
 
 def _sampler_part(samples: Sequence[Sample]) -> int:
@@ -53,8 +83,8 @@ def _sampler_part(samples: Sequence[Sample]) -> int:
     return total
 
 
-def _weights_part(networks: Mapping[str, TrainedNetwork]) -> int:
-    """The bits of each master weight, times a random number for each of its indices, mod 2**64."""
+def _weights_part(networks: Mapping[str, TrainedNetwork]) -> dict[str, int]:
+    """By tensor, each master weight's bits times a random number for each index, mod 2**64."""
     sums, names = [], []
     for role, network in networks.items():
         for shard in network.optimizer.shards:
@@ -71,7 +101,7 @@ def _weights_part(networks: Mapping[str, TrainedNetwork]) -> int:
                     sums.append(_weighted_sum(values.view(torch.int32), piece.box))
                     names.append(f"{role}.{piece.name}")
     totals = torch.stack(sums).tolist() if sums else []
-    return sum(x * (zlib.crc32(name.encode()) | 1) for x, name in zip(totals, names, strict=True))
+    return dict(zip(names, totals, strict=True))
 
 
 def _weighted_sum(bits: Tensor, box: Sequence[slice]) -> Tensor:

@@ -3,62 +3,83 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor
 
 from rl_megatron._config.section import names_code
-from rl_megatron._learner.optimizer import STATE
+from rl_megatron._dist.agree import merge_disjoint
+from rl_megatron._learner.optimizer import STATE, Shard
 from rl_megatron._run.trainer import Trainer, trained_networks
 
 
 class Undo:
-    """Knows whether a trainer's weights are those of a finished step.
+    """Brings a trainer back to its last finished step.
 
-    An update that fails before its first optimizer step has changed nothing. Where the user's code
-    runs after one, the state is copied to the host beforehand, since Adam cannot be run backwards.
+    An update that fails before its first optimizer step has changed nothing. If more follows that
+    step, the state is copied to the host beforehand, since Adam cannot be run backwards. Replicas
+    share that copy, so it takes no more room than a save does.
     """
 
-    def __init__(self, trainer: Trainer, *, has_custom_loss: bool) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._optimizers = [network.optimizer for network in trained_networks(trainer).values()]
         algorithm = trainer.config.algorithm
-        has_several_steps = algorithm.epochs * algorithm.mini_batches > 1
-        has_custom_loss = has_custom_loss or names_code(algorithm.loss)
-        self._needs_copy = names_code(algorithm.name) or (has_custom_loss and has_several_steps)
+        optimizer_steps = algorithm.epochs * algorithm.mini_batches * len(self._optimizers)
+        self._needs_copy = names_code(algorithm.name) or optimizer_steps > 1
         self._copies: list[Tensor] = []
-        self.is_between_steps = True
+        self._counts: list[int] | None = None  # of optimizer steps, before an unfinished update
 
     @contextmanager
     def on_failure(self, *, has_unsaved_work: bool) -> Iterator[None]:
         """Surrounds an update."""
         step = self._trainer.step
         algorithm_state = self._trainer.algorithm_state
-        counts = [optimizer.steps for optimizer in self._optimizers]
-        if has_copy := self._needs_copy and has_unsaved_work:
-            self._copies = self._copies or [
-                torch.empty_like(x, device="cpu") for x in self._state()
+        if self._needs_copy and has_unsaved_work:
+            self._copies = [
+                getattr(shard, name)[part].to("cpu", copy=True)
+                for shard, part in self._own_parts()
+                for name in STATE
             ]
-            for copy, tensor in zip(self._copies, self._state(), strict=True):
-                copy.copy_(tensor)
+        self._counts = self._present_counts()
         try:
             yield
         except BaseException:
-            self.is_between_steps = False
             self._trainer.step = step
             self._trainer.algorithm_state = algorithm_state
-            if has_copy:
-                for copy, tensor in zip(self._copies, self._state(), strict=True):
-                    tensor.copy_(copy)
-                for optimizer, count in zip(self._optimizers, counts, strict=True):
-                    optimizer.steps = count
-            self.is_between_steps = counts == [optimizer.steps for optimizer in self._optimizers]
             raise
+        self._counts = None
+        self._copies = []  # a save may need the room
 
-    def _state(self) -> Iterator[Tensor]:
+    @property
+    def is_possible(self) -> bool:
+        return bool(self._copies) or self._counts in (None, self._present_counts())
+
+    def restore(self) -> None:
+        """All ranks call it, once they know that all have failed alike."""
+        if self._counts is None or not self._copies:
+            return
+        copies = iter(self._copies)
+        for shard, part in self._own_parts():
+            param = shard.weight.param
+            for name in STATE:
+                whole = shard.master.new_zeros(param.numel())
+                whole[shard.span][part] = next(copies).to(whole.device)
+                merge_disjoint(whole, shard.weight.replicas)
+                getattr(shard, name).copy_(whole[shard.span])
+                if name == "master":
+                    param.detach().copy_(whole.view(param.shape))
+        for optimizer, count in zip(self._optimizers, self._counts, strict=True):
+            optimizer.steps = count
+        self._counts = None
+        self._copies = []
+
+    def _present_counts(self) -> list[int]:
+        return [optimizer.steps for optimizer in self._optimizers]
+
+    def _own_parts(self) -> Iterator[tuple[Shard, slice]]:
+        """Each shard, and the part of it that no other replica copies."""
         for optimizer in self._optimizers:
             for shard in optimizer.shards:
-                yield from (getattr(shard, name) for name in STATE)
-                param = shard.weight.param
-                # A whole float32 parameter is its own master.
-                if shard.master.dtype != param.dtype or len(shard.master) != param.numel():
-                    yield param.detach()
+                size = len(shard.master)
+                replicas = shard.weight.replicas
+                at, parts = (0, 1) if optimizer.is_sharded else (replicas.rank(), replicas.size())
+                yield shard, slice(size * at // parts, size * (at + 1) // parts)

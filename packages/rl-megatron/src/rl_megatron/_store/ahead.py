@@ -42,6 +42,7 @@ class PendingLog:
 
     metrics: dict[str, float]
     rows: list[dict[str, Any]]
+    tags: dict[str, str] = field(default_factory=dict)  # of an exact step's samples and tensors
 
 
 def episode_files(steps: Sequence[StepData], pending: PendingLog | None) -> Files:

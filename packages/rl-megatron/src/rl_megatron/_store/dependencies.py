@@ -24,7 +24,8 @@ from rl_megatron._families.find import find_frozen
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._files import checksum
 from rl_megatron._learner.network import Network
-from rl_megatron._store.manifest import Dependencies, Fingerprint, Manifest
+from rl_megatron._model.exact import ARITHMETIC_VERSION
+from rl_megatron._store.manifest import NOT_GIVEN, Dependencies, Fingerprint
 
 _NO_EFFECT = ("_name_or_path", "dtype", "torch_dtype", "transformers_version")
 _LIBRARIES = ("rl-megatron", "rl-envs", "megatron-core", "torch", "transformers", "tokenizers")
@@ -59,10 +60,10 @@ def record(policy: Network, functions: Functions) -> Dependencies:
 
 
 def compare(
-    folder: Path, manifest: Manifest, present: Dependencies, config: TrainerConfig
+    folder: Path, past: Dependencies | None, present: Dependencies, config: TrainerConfig
 ) -> list[str]:
-    """What differs from the checkpoint's record. Refuses a change that nobody can have meant."""
-    if (past := manifest.depends_on) is None:  # an older release kept no record
+    """What differs from the record in `folder`. Refuses a change that nobody can have meant."""
+    if past is None:  # an older release kept no record
         own, reference = folder.resolve().parent.parent / "hf", present.inputs.get(_REFERENCE)
         if reference and config.reference_model is None and Path(reference.path).resolve() == own:
             raise _reference_moved(folder, "the model that the run began with")
@@ -81,15 +82,26 @@ def compare(
     for role, now in present.inputs.items():
         if (then := past.inputs.get(role, now)).checksum == now.checksum:
             continue
-        if role == _BASE:
+        if role == _BASE or (role == "the critic" and config.lora.is_on):
             raise InputError(
                 f"{folder}: it holds only an adapter for the weights that {then.path} had, and "
-                f"those in {now.path} differ. Resume with the run's first --model"
+                f"those in {now.path} differ. Resume with the run's first "
+                + ("--model" if role == _BASE else "critic_model")
             )
         if role == _REFERENCE and config.reference_model is None:
             raise _reference_moved(folder, then.path)
         changes.append(f"the content of {role} ({now.path})")
     return changes
+
+
+def other_arithmetic(version: int) -> str | None:
+    """What to tell of work that was done with this version of the arithmetic, if it is not ours."""
+    if version == ARITHMETIC_VERSION:
+        return None
+    return (
+        f"the arithmetic's version was {version} and is {ARITHMETIC_VERSION}, so the last bits "
+        "differ from those that the other release computes"
+    )
 
 
 def checksums(paths: Iterable[Path]) -> dict[Path, int]:
@@ -187,7 +199,7 @@ def _imported_beside(programs: list[Path]) -> list[Path]:
 def _described(function: Any) -> str:
     """Its name, and a checksum of its source if Python has that."""
     if function is None:
-        return "not given"
+        return NOT_GIVEN
     while isinstance(function, functools.partial):
         function = function.func
     named = function if hasattr(function, "__qualname__") else type(function)

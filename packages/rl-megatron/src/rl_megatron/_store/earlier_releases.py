@@ -1,10 +1,17 @@
-"""Runs that were stored before folders had a ledger, or checkpoints their own settings."""
+"""Runs that were stored before folders had a ledger, or checkpoints their own settings.
 
+A run that was copied without its hidden files, as by `cp -r run/* other`, has no ledger either.
+"""
+
+from contextlib import suppress
 from pathlib import Path
 
 from rl_megatron._config.files import dump_stored, stored_settings
+from rl_megatron._errors import InputError
 from rl_megatron._files import ledger, replace_text
+from rl_megatron._store.log_files import LOGS
 from rl_megatron._store.manifest import MANIFEST, SETTINGS, saved_steps
+from rl_megatron._store.starts import STARTS, read_starts
 
 # Only a run spells out every default, so these tell its file from one that was written by hand.
 _SPELT_OUT = {"version", "exact_chunk", "layout.max_tokens", "optimizer.eps"}
@@ -20,7 +27,9 @@ def adopt(folder: Path) -> None:
     settings = stored_settings(folder / SETTINGS)
     if "run" in ledger.read_ledger(folder) or not settings.keys() >= _SPELT_OUT:
         return
-    names = [SETTINGS, *filter(lambda x: _is_log(folder / x), ("metrics.jsonl", "samples.jsonl"))]
+    names = [SETTINGS, *(name for name in LOGS if _is_log(folder / name))]
+    with suppress(InputError):
+        names += [STARTS] if read_starts(folder) else []
     checkpoints = saved_steps(folder / "checkpoints").values()
     if checkpoints or "metrics.jsonl" in names:
         patterns = ["dashboards.json", "server-weights", "tensorboard/events.out.tfevents.*"]

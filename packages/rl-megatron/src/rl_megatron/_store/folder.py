@@ -3,9 +3,10 @@
 import errno
 import fcntl
 import glob
+import json
 import os
-import re
 import socket
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -15,6 +16,7 @@ from rl_megatron._config.files import anchored_path, dump_config
 from rl_megatron._errors import InputError
 from rl_megatron._files import (
     being_replaced,
+    check_swappable,
     flush,
     ledger,
     put_back,
@@ -23,12 +25,13 @@ from rl_megatron._files import (
     writing,
 )
 from rl_megatron._store.earlier_releases import adopt
+from rl_megatron._store.log_files import LOGS, TAGS, cut_after
 from rl_megatron._store.manifest import MANIFEST, SETTINGS, saved_steps
 from rl_megatron._store.retention import Retention
+from rl_megatron._store.starts import STARTS
 
-_LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
-_MODELS: dict[str, ledger.Kind] = {"hf": "model", "adapter": "adapter"}
-_RESULTS = (*_LOGS, "checkpoints", *_MODELS, "tensorboard")
+_MODELS: dict[str, ledger.Kind] = {"hf": "model", "adapter": "adapter", "critic": "model"}
+_RESULTS = (*LOGS, "checkpoints", *_MODELS, "tensorboard")
 _ROLLOUTS = "rollouts/step-??????.jsonl"
 # Exists until a run's first save is whole, and names the checkpoint that it began from, if any.
 _UNSAVED = ".unsaved"
@@ -83,14 +86,20 @@ class RunFolder:
             adopt(self.path)
 
     def check_room(self, config: TrainerConfig, origin: Path | None) -> None:
-        """Refuse a new run that needs the name of someone else's file."""
+        """Refuse a run that could not save, or a new one that needs someone else's file's name."""
+        is_saved = {"adapter": config.lora.is_on, "critic": config.algorithm.save_critic}
+        models = {self.path / x: kind for x, kind in _MODELS.items() if is_saved.get(x, True)}
+        for path in models:
+            check_swappable(path)
+        for path in (*models, self.path / "checkpoints"):
+            if os.path.lexists(path) and not path.is_dir():
+                raise InputError(f"{path}: the run saves there, and this is not a folder; move it")
         if origin is not None and self.is_own(origin):
             return  # a job that is queued again must go on, so it moves such files aside
         for path in self._in_the_way(config):
             raise ledger.in_the_way(path)
-        ledger.check_room(self.model, "model")
-        if config.lora.is_on:
-            ledger.check_room(self.path / "adapter", "adapter")
+        for path, kind in models.items():
+            ledger.check_room(path, kind)
 
     def begin(self, config: TrainerConfig, origin: Path | None, step: int) -> None:
         """Drop whatever was logged after `step`, or the whole old run unless it goes on here."""
@@ -105,13 +114,17 @@ class RunFolder:
             names = [*_fixed_names(config), f"tensorboard/{events}"]
             ledger.claim(self.path, "run", dict.fromkeys(names))
             for log in ledger.written(self.path, "run"):
-                if log.name in _LOGS:
-                    _cut_after(log, step)
+                if log.name in LOGS:
+                    cut_after(log, step)
         replace_text(self.path / SETTINGS, dump_config(config))
+
+    def log_tags(self, step: int, tags: Mapping[str, str]) -> None:
+        with writing(self.path / TAGS), (self.path / TAGS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **tags}) + "\n")
 
     def flush_logs(self) -> None:
         """So that a host's crash cannot leave a checkpoint without the rows of its steps."""
-        for log in (self.path / name for name in _LOGS):
+        for log in (self.path / name for name in LOGS):
             if log.exists():
                 with writing(log):
                     flush(log)
@@ -169,7 +182,7 @@ class RunFolder:
             ledger.remove_written(self.path / name, kind)
         kept = []
         for path in ledger.written(self.path, "run"):
-            if path.name in _LOGS or path.parent != self.path:
+            if path.name in LOGS or path.parent != self.path:
                 path.unlink()
             else:  # the settings, and what the dashboards and the servers clear themselves
                 kept.append(path.name)
@@ -211,24 +224,16 @@ def find_checkpoint(name: str | Path, flag: str = "--resume") -> Path:
     return list(found)[-1]
 
 
+def rollouts_name(step: int) -> str:
+    return f"rollouts/step-{step:06d}.jsonl"
+
+
 def _fixed_names(config: TrainerConfig) -> list[str]:
     """What a run with these settings writes directly into its folder."""
-    names = [SETTINGS, "metrics.jsonl"]
+    names = [SETTINGS, STARTS, "metrics.jsonl"]
+    names += [TAGS] if config.exact else []
     if isinstance(config, RunConfig):
         names += ["samples.jsonl", "dashboards.json"]
         names += ["eval_samples.jsonl"] if config.data.has_held_out else []
         names += ["server-weights"] if config.sampling.uses_servers else []
     return names
-
-
-def _cut_after(log: Path, step: int) -> None:
-    with log.open("r+b") as file:
-        kept = 0
-        for line in file:
-            if not line.endswith(b"\n"):  # a killed run may leave half a line
-                break
-            logged = re.match(rb'\{"step": (\d+)', line)  # any other line is the user's, and stays
-            if logged and int(logged[1]) > step:
-                break
-            kept += len(line)
-        file.truncate(kept)

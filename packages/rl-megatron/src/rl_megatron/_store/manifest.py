@@ -15,6 +15,7 @@ CHECKPOINT_VERSION = 4
 _READABLE = (1, 2, 3, CHECKPOINT_VERSION)
 MANIFEST = "manifest.json"
 SETTINGS = "resolved.toml"
+NOT_GIVEN = "not given"  # in `Dependencies.code`, of a function that a call did not pass
 
 
 class Fingerprint(BaseModel):
@@ -49,6 +50,8 @@ class Manifest(BaseModel):
     checksum: int | None = None  # of this file's other entries
     # From version 4 on:
     algorithm_state: dict[str, Any] = {}
+    arithmetic: int = 1  # the `ARITHMETIC_VERSION` of the release that saved it
+    step_digest: int = 0  # the last that an exact run had logged
 
 
 def saved_steps(parent: Path) -> dict[int, Path]:

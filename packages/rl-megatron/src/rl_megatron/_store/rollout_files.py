@@ -12,6 +12,7 @@ from rl_megatron._data.routing import routing_text
 from rl_megatron._data.sample import Sample, plain
 from rl_megatron._dist.agree import together
 from rl_megatron._files import ledger, replace_text, writing
+from rl_megatron._store.folder import rollouts_name
 
 _AT_ONCE = 64  # samples whose large fields rank 0 holds
 
@@ -21,7 +22,7 @@ def save_rollouts(out: Path, step: int, samples: Sequence[Sample]) -> None:
 
     Files of later steps go: they are from before a resume cut the run back to here.
     """
-    name = f"rollouts/step-{step:06d}.jsonl"
+    name = rollouts_name(step)
     lines = _lines(samples)
 
     def write() -> None:

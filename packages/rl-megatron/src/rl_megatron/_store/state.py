@@ -4,7 +4,8 @@ A chunk is stored under `<network>.<state>.<Hugging Face name>`, so nothing in a
 on the layout but the cuts.
 """
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -40,7 +41,22 @@ def state_chunks(networks: Mapping[str, TrainedNetwork], copy: bool) -> Iterator
                         yield f"{name}.{state}.{piece.name}", Chunk(offsets, values)
 
 
-def load_state(stored: ShardReader, networks: Mapping[str, TrainedNetwork]) -> None:
+class HostState:
+    """A copy of this rank's state, to load into other networks of the same layout."""
+
+    def __init__(self, networks: Mapping[str, TrainedNetwork]) -> None:
+        self._values: dict[str, Tensor] = {}
+        for name, network in networks.items():
+            for shard, state in itertools.product(network.optimizer.shards, STATE):
+                local = _local_state(network, shard, state).to("cpu", copy=True)
+                for piece in shard.weight.pieces:
+                    self._values[f"{name}.{state}.{piece.name}"] = piece.read(local)
+
+    def read(self, key: str, box: Sequence[slice]) -> Tensor:
+        return self._values[key]
+
+
+def load_state(stored: ShardReader | HostState, networks: Mapping[str, TrainedNetwork]) -> None:
     """Fill this rank's weights and optimizers. It needs no other rank."""
     for name, network in networks.items():
         for shard in network.optimizer.shards:
