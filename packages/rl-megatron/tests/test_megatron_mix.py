@@ -262,6 +262,23 @@ def test_sft_mixes_a_data_set_with_files(config, tmp_path):
     assert last["eval_loss/games"] != last["eval_loss/words"]
 
 
+def test_dpo_mixes_a_data_set_with_a_folder(config, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = [{"prompt": f"w{n}", "chosen": " w5", "rejected": f" w{n}"} for n in range(5, 9)]
+    datasets.Dataset.from_list(rows[1:]).save_to_disk(tmp_path / "set")
+    write_rows(tmp_path / "files/1.jsonl", rows[:2])
+    write_rows(tmp_path / "files/2.jsonl", rows[2:])
+    (tmp_path / "run.toml").write_text(
+        f'model = "{config.parent / "model"}"\nsteps = 1\nalgorithm.name = "dpo"\n'
+        'data.sources.a = { prompts = "files", weight = 3 }\n'
+        'data.sources.b = { prompts = { dataset = "set" } }\n'
+    )
+    assert "1 with equal sides" in train(tmp_path / "run.toml", tmp_path / "out")
+    groups = first_rows(tmp_path / "out")
+    assert [row["source"] for row in groups] == ["a"] * 6 + ["b"] * 2
+    assert {row["rejected"] for row in groups} == {" w6", " w7", " w8"}
+
+
 def test_eval_writes_the_prompts_in_a_range_of_pass_rates(trained, tmp_path):
     flags = ["--source", "words", "--answers", 16, "--pass-rate", 0.01, 0.99, "--out", tmp_path]
     status, printed, error = command("eval", trained, *flags, "--write-prompts", tmp_path / "p.csv")

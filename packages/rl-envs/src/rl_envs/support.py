@@ -19,7 +19,7 @@ from rl_envs._files.reading import UserFile, read_file
 from rl_envs._files.rows import Row
 from rl_envs._prompts.file import joined, to_check
 from rl_envs._prompts.messages import as_messages, checked_messages
-from rl_envs._prompts.pairs import Pair, read_pairs
+from rl_envs._prompts.pairs import Pair, read_dataset_pairs, read_pairs
 from rl_envs._prompts.writing import with_column
 from rl_envs._tools.formats import _TAGS as CALL_TAGS
 from rl_envs._tools.toolbox import Toolbox
@@ -53,6 +53,7 @@ __all__ = [
     "lookup",
     "outside_any_loop",
     "passages",
+    "read_dataset_pairs",
     "read_file",
     "read_pairs",
     "shown",

@@ -164,6 +164,16 @@ def _check_model(arguments: argparse.Namespace) -> int:
     return 0 if check_model(config, max_length=arguments.max_length) else 1
 
 
+def _replay(arguments: argparse.Namespace) -> int:
+    from rl_megatron._commands.replay import replay
+
+    def configure(kind: type[TrainerConfig], stored: dict[str, Any]) -> TrainerConfig:
+        return settings(kind, arguments, defaults=stored)
+
+    options = {"redraw": arguments.redraw, "top": arguments.top}
+    return 0 if replay(arguments.run, arguments.step, configure, **options) else 1
+
+
 def _diff(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.diff import diff_runs
 
@@ -293,6 +303,14 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--max-length", type=int, help="default: past its windows and rotary scaling"
     )
+
+    summary = "make a step of a run again, check it against the log, and show what weighs most"
+    replay = command("replay", _replay, summary, {"--model": MODEL_FLAGS["--model"]} | LAYOUT_FLAGS)
+    replay.set_defaults(config=None)
+    replay.add_argument("run", type=Path, metavar="RUN")
+    replay.add_argument("--step", type=int, required=True, metavar="N")
+    replay.add_argument("--redraw", action="store_true", help="draw even episodes that were kept")
+    replay.add_argument("--top", type=int, default=5, help="samples and tokens to list; default: 5")
 
     diff = command("diff", _diff, "where two runs first differ, and in which settings", {})
     diff.add_argument("runs", type=Path, nargs=2, metavar="RUN")

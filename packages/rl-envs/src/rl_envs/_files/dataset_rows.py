@@ -1,5 +1,6 @@
 """Rows of a Hugging Face data set, through `datasets`."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,7 +52,7 @@ def _has_json(field: Any) -> bool:
 @contextmanager
 def _datasets(name: str) -> Iterator[Any]:
     try:
-        import datasets
+        datasets = importlib.import_module("datasets")
     except ImportError:
         raise InputError(
             f"{escaped(name)}: a Hugging Face data set needs the extra `datasets` of rl-envs or "

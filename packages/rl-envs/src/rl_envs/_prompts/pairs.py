@@ -4,12 +4,23 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from rl_envs._errors import InputError, listed, shown
 from rl_envs._files.columns import canonical, check_distinct, lookup
+from rl_envs._files.dataset_rows import DatasetRows
+from rl_envs._files.finding import find_files
 from rl_envs._files.reading import read_file
-from rl_envs._prompts.file import CHECKED_WHOLE, LazyPrompts, _no_column, _present, _rows, _spots
+from rl_envs._files.rows import Rows
+from rl_envs._prompts.file import (
+    CHECKED_WHOLE,
+    LazyPrompts,
+    _no_column,
+    _present,
+    _rows,
+    _spots,
+    joined,
+)
 from rl_envs._prompts.layouts import Columns, _check_text, _earlier, _is_blank, value_at
 from rl_envs._prompts.messages import Message, as_messages, checked_messages
 from rl_envs._prompts.prompt import Prompt
@@ -52,21 +63,45 @@ class Pair(Prompt):
 def read_pairs(
     path: str | os.PathLike[str], *, prompt_key: str | None = None, encoding: str | None = None
 ) -> Sequence[Prompt]:
-    """The `Pair`s of a file that `read_prompts` could open. It needs no column for the prompt."""
-    tiers = _PROMPT_TIERS if prompt_key is None else ((prompt_key,),)
-    file = read_file(path)
-    rows, kind = _rows(file, encoding, (*tiers, _SIDES), ())
+    """The `Pair`s of files that `read_prompts` could open. They need no column for the prompt."""
+    parts = []
+    for file in map(read_file, find_files(path)):
+        rows, kind = _rows(file, encoding, (*_tiers(prompt_key), _SIDES), ())
+        parts.append(_pairs(file.name, rows, kind, prompt_key))
+    return joined(parts)
+
+
+def read_dataset_pairs(
+    name: str,
+    config: str | None,
+    *,
+    split: str | None,
+    revision: str | None,
+    prompt_key: str | None,
+) -> Sequence[Prompt]:
+    """The `Pair`s of a data set that `read_dataset` could open."""
+    rows = DatasetRows(name, config, split, revision)
+    return _pairs(rows.name, rows, "parquet", prompt_key)
+
+
+def _tiers(prompt_key: str | None) -> Sequence[Sequence[str]]:
+    return _PROMPT_TIERS if prompt_key is None else ((prompt_key,),)
+
+
+def _pairs(
+    name: str, rows: Rows, kind: Literal["json", "csv", "parquet"], prompt_key: str | None
+) -> Sequence[Prompt]:
     is_large = len(rows) > CHECKED_WHOLE
     seen = [rows[index] for index in _spots(rows)] if is_large else list(rows)
     if not seen:
-        raise InputError(f"{file.name}: there are no pairs in the file")
+        raise InputError(f"{name}: there are no pairs in the file")
     if len(_present(seen, [_SIDES])) < 2:
         source, row = seen[0]
         raise InputError(
             f"{source}: a pair needs the columns 'chosen' and 'rejected'. The columns are "
             f"{listed(row)}"
         )
-    keys = _present(seen, tiers)
+    keys = _present(seen, _tiers(prompt_key))
     if prompt_key is not None and not keys:
         raise _no_column(seen[0], "prompt", prompt_key)
     is_alpaca = prompt_key is None and "instruction" in keys

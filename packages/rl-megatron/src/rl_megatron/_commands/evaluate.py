@@ -10,11 +10,12 @@ from rl_megatron._commands.pass_rates import RatedPrompts
 from rl_megatron._commands.preflight import checked
 from rl_megatron._commands.tables import table
 from rl_megatron._config import Algorithm, RunConfig
+from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.files import anchored, anchored_path
 from rl_megatron._config.sources import source_configs
 from rl_megatron._episodes.task import Inputs, gather_inputs, load_tasks, read_sources
 from rl_megatron._errors import InputError, listed
-from rl_megatron._families.find import find_policy
+from rl_megatron._families.find import find_policy, find_reward_model
 from rl_megatron._files import ledger, replace_text, writing
 from rl_megatron._logs.loggers import json_lines, without_nan
 from rl_megatron._run.crashes import guarding_user_code
@@ -34,6 +35,11 @@ def evaluate(
     rated = None if write_prompts is None else RatedPrompts(anchored_path(write_prompts), pass_rate)
     if not config.data.has_held_out:
         raise InputError("there are no held-out prompts; give --prompts, or data.eval_prompts")
+    if needs_of(config.algorithm).scorer:
+        raise InputError(
+            f"eval draws answers, and {config.algorithm.name} trains a model that gives scores; its "
+            "held-out figures are in the run's metrics.jsonl"
+        )
     config = anchored(config)
     checkpoint, out = anchored_path(checkpoint), anchored_path(out)
     # Only the policy answers, but a checkpoint is loaded with its critic. The servers of a run's
@@ -47,6 +53,8 @@ def evaluate(
         tasks = load_tasks(config, None)
         _, prompts = read_sources(config, tasks, trains=False)
         spec = find_policy(config)
+        for source in source_configs(config).values():
+            find_reward_model(source)
         if checkpoint is not None:
             read_manifest(checkpoint, spec.shapes(), algorithm.has_critic)
         inputs = gather_inputs(config, [spec], tasks, {}, prompts)

@@ -17,7 +17,7 @@ from rl_megatron._data.sample import Sample
 from rl_megatron._episodes.prompt_files import check_held_out_apart, with_revisions
 from rl_megatron._episodes.task import Inputs, gather_inputs, load_tasks, read_sources
 from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_frozen, find_policy
+from rl_megatron._families.find import find_frozen, find_policy, find_reward_model
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._generate.interface import Generator, Sampler
 from rl_megatron._logs.dashboards import Dashboard, check_dashboard, forget_dashboards
@@ -100,7 +100,7 @@ def prepare_inputs(
     check_held_out_apart(source_configs(config))
     policy = find_policy(config)
     models = [policy, *find_frozen(config, policy).values()]
-    check(models)
+    check([*models, *filter(None, map(find_reward_model, source_configs(config).values()))])
     return gather_inputs(config, models, tasks, prompts, held_out)
 
 

@@ -58,6 +58,8 @@ class _SourceKeys(Section):
     chat_template: bool = True
     shuffle: bool = True
     reward_weights: tuple[float, ...] | None = None
+    reward_model: ModelName | None = None
+    reward_model_weight: float = 1.0
     env: str | None = None
     tools: str | Command | None = None
     agent: str | None = None

@@ -22,7 +22,7 @@ CONFIG_VERSION = 1
 _MAX_BYTES = 1 << 20
 # These are folders, or else names on the hub.
 _HUB_KEYS = (
-    *("model", "reference_model", "teacher_model"),
+    *("model", "reference_model", "teacher_model", "critic_model", "data.reward_model"),
     *("data.prompts.dataset", "data.eval_prompts.dataset"),
 )
 _FILE_KEYS = ("data.prompts", "data.eval_prompts", "lora.adapter", "sampling.weights_folder")

@@ -7,6 +7,7 @@ from rl_megatron._config.data import Data, HubDataset, Place, Source
 from rl_megatron._config.run import RunConfig
 
 _LIMITS = ("max_new_tokens", "max_turns")
+_REWARD_KEYS = ("reward", "reward_weights", "reward_model")
 # A source has at most one of these, so its own replaces whichever `[data]` has.
 TURN_KEYS = ("env", "tools", "agent", "agent_command")
 
@@ -21,8 +22,8 @@ def source_configs(config: RunConfig) -> dict[str, RunConfig]:
 def _alone(config: RunConfig, source: Source) -> RunConfig:
     shared = {key: getattr(config.data, key) for key in config.data.model_fields_set - {"sources"}}
     own = {key: getattr(source, key) for key in source.model_fields_set & Data.model_fields.keys()}
-    if "reward" in own:
-        shared.pop("reward_weights", None)
+    if has_own_reward(source):
+        shared = {key: value for key, value in shared.items() if key not in _REWARD_KEYS}
         if "regex" not in (source.reward if isinstance(source.reward, tuple) else [source.reward]):
             shared.pop("pattern", None)
     if own.keys() & TURN_KEYS:
@@ -34,6 +35,11 @@ def _alone(config: RunConfig, source: Source) -> RunConfig:
             "sampling": config.sampling.model_copy(update=limits),
         }
     )
+
+
+def has_own_reward(source: Source) -> bool:
+    """If so, none of `[data]`'s rewards applies to it."""
+    return "reward" in source.model_fields_set or source.reward_model is not None
 
 
 def key_of(source: str, key: str) -> str:

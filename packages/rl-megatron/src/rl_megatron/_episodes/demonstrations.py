@@ -51,7 +51,7 @@ class Demonstrations(Feed):
                 "group_index": at,
                 **origin(pick.source, pick.prompt),
                 **self._readers[pick.source].texts(pick.prompt),
-                "tokens": sum(sum(sample.loss_mask or ()) for sample in groups[at]),
+                "tokens": sum(sample.trained_tokens for sample in groups[at]),
             }
             for at, pick in enumerate(picks)
         ]

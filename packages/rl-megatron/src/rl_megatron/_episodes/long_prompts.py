@@ -9,7 +9,7 @@ from rl_envs.support import to_check
 from rl_megatron._errors import InputError
 
 
-class _Subset(Sequence[Prompt]):
+class Subset(Sequence[Prompt]):
     """Some prompts of a file. Those of a large one are still decoded only when they are used."""
 
     def __init__(self, prompts: Sequence[Prompt], indices: Sequence[int]) -> None:
@@ -42,4 +42,4 @@ def short_enough(
         raise InputError(f"all {len(prompts):,} prompts of a file are too long. {first}")
     count = len(prompts) - len(kept)
     told = f"left out {count:,} of {len(prompts):,} prompts as too long. The first: {first}"
-    return _Subset(prompts, kept), told
+    return Subset(prompts, kept), told

@@ -35,7 +35,7 @@ def deal(weights: Mapping[str, float], total: int) -> dict[str, int]:
     """Share out `total` by Sainte-Laguë's method, under which no share falls as `total` rises."""
     exact = {name: Fraction(str(weight)) for name, weight in weights.items() if weight}
     # Skip the deals that are certain. At most one for each source is left.
-    level = max(0, total - len(exact) * _HALF) / sum(exact.values())
+    level = max(Fraction(0), total - len(exact) * _HALF) / sum(exact.values())
     counts = {name: math.ceil(level * weight - _HALF) for name, weight in exact.items()}
     for _ in range(total - sum(counts.values())):
         counts[min(exact, key=lambda name: (counts[name] + _HALF) / exact[name])] += 1

@@ -1,10 +1,10 @@
 """Reading the prompts that a source names, and holding a data set to one revision."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from rl_envs import Prompt, read_dataset, read_prompts
-from rl_envs.support import dataset_revision, joined
+from rl_envs.support import dataset_revision, joined, read_dataset_pairs, read_pairs
 from rl_megatron._config import RunConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.data import Data, HubDataset, Place, Source
@@ -17,16 +17,19 @@ KeysT = TypeVar("KeysT", Data, Source)
 def read_places(config: RunConfig, places: Place | tuple[Place, ...] | None) -> Sequence[Prompt]:
     """`config` is a source's own."""
     data = config.data
-    options: dict[str, Any] = {
-        "prompt_key": data.prompt_key,
-        "label_key": data.label_key,
-        "whole": not needs_of(config.algorithm).samples,
-    }
+    needs = needs_of(config.algorithm)
+    options: dict[str, Any] = {"prompt_key": data.prompt_key}
+    from_files: Callable[..., Sequence[Prompt]] = read_pairs
+    from_dataset: Callable[..., Sequence[Prompt]] = read_dataset_pairs
+    if needs.data != "pairs":
+        options |= {"label_key": data.label_key, "whole": not needs.samples}
+        from_files = read_prompts
+        from_dataset = read_dataset
     return joined(
         [
-            read_dataset(x.dataset, x.config, split=x.split, revision=x.revision, **options)
+            from_dataset(x.dataset, x.config, split=x.split, revision=x.revision, **options)
             if isinstance(x, HubDataset)
-            else read_prompts(x, encoding=data.encoding, **options)
+            else from_files(x, encoding=data.encoding, **options)
             for x in places_of(places)
         ]
     )

@@ -16,9 +16,10 @@ from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.run import uses_reward
 from rl_megatron._config.sampling import MAX_ANSWERS
-from rl_megatron._config.sources import TURN_KEYS, key_of, source_configs
+from rl_megatron._config.sources import TURN_KEYS, has_own_reward, key_of, source_configs
 from rl_megatron._episodes.conversations import Conversations
-from rl_megatron._episodes.long_prompts import short_enough
+from rl_megatron._episodes.long_prompts import Subset, short_enough
+from rl_megatron._episodes.preferences import Labelled, Pairs, preference_reader, usable
 from rl_megatron._episodes.prompt_files import read_places
 from rl_megatron._episodes.rows import extra_of
 from rl_megatron._errors import InputError
@@ -60,7 +61,7 @@ UNSCORED = unscored.__name__
 
 def load_tasks(config: RunConfig, function: Callable[..., Any] | None) -> dict[str, Task]:
     """Each source's task. A `function` replaces `data.reward`, and not a source's own reward."""
-    own = [k for k, v in (config.data.sources or {}).items() if "reward" in v.model_fields_set]
+    own = [k for k, v in (config.data.sources or {}).items() if has_own_reward(v)]
     sources = source_configs(config)
     if function is not None and len(own) == len(sources):
         raise InputError("every source names its own reward, so the argument `reward` is unused")
@@ -179,22 +180,34 @@ def _with_source(
             longest = max(longest, tokens)
         return tokens
 
-    (prompts, first), (held_out, second) = (
-        short_enough(file, measure, room, why, skip=data.long_prompts == "skip")
-        for file in (prompts, held_out)
-    )
+    notes = []
+
+    def fit(file: Sequence[Prompt]) -> Sequence[Prompt]:
+        indices, unusable = usable(file, source)
+        if indices is not None:
+            file = Subset(file, indices)
+        file, too_long = short_enough(file, measure, room, why, skip=data.long_prompts == "skip")
+        notes.extend([unusable, too_long])
+        return file
+
+    prompts = fit(prompts)
+    held_out = fit(held_out)
     most = inputs.context_length if has_turns(source) else longest + sampling.max_new_tokens
     return replace(
         inputs,
         prompts={**inputs.prompts, name: prompts} if prompts else inputs.prompts,
         held_out={**inputs.held_out, name: held_out} if held_out else inputs.held_out,
-        notes=[*inputs.notes, *filter(None, [first, second])],
+        notes=[*inputs.notes, *filter(None, notes)],
         longest_episode=max(inputs.longest_episode, most),
     )
 
 
-def make_reader(source: RunConfig, inputs: Inputs, spec: ModelSpec) -> Conversations:
+def make_reader(
+    source: RunConfig, inputs: Inputs, spec: ModelSpec
+) -> Conversations | Pairs | Labelled:
     """What turns a source's rows into samples, for an algorithm that draws no answers."""
+    if needs_of(source.algorithm).data != "demonstrations":
+        return preference_reader(source, inputs.chat(source), spec)
     ends = end_tokens(spec, inputs.tokenizer.eos_token_id)
     return Conversations(inputs.chat(source), ends, tools=source.data.tools)
 
@@ -218,7 +231,15 @@ def _opening_length(runner: Runner, prompt: Prompt) -> int:
 def _keys_for_sampling(config: RunConfig) -> list[str]:
     changed = config.model_dump(exclude_defaults=True)
     keys = [f"sampling.{key}" for key in changed.get("sampling", ()) if key != "prompts_per_step"]
-    unused = ("env", "agent", "agent_command", "reward", "max_new_tokens", "max_turns")
+    unused = (
+        "env",
+        "agent",
+        "agent_command",
+        "reward",
+        "reward_model",
+        "max_new_tokens",
+        "max_turns",
+    )
     tables = {"": changed["data"], **changed["data"].get("sources", {})}
     return keys + [key_of(name, key) for name in tables for key in unused if key in tables[name]]
 
