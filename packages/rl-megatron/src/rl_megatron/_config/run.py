@@ -70,5 +70,5 @@ def uses_reward(config: RunConfig) -> bool:
     data = config.data
     needs = needs_of(config.algorithm)
     is_needed = needs.rewards or (needs.samples and data.has_held_out)
-    has_own_scores = any((data.env, data.agent, data.agent_command))
+    has_own_scores = any((data.env, data.agent, data.agent_command, data.reward_model))
     return (is_needed and not has_own_scores) or "reward" in data.model_fields_set

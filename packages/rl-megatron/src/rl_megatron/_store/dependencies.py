@@ -20,7 +20,7 @@ from rl_megatron._config.data import Data
 from rl_megatron._config.sources import key_of, prompt_files, source_configs
 from rl_megatron._dist.agree import from_all, on_first_rank, together
 from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_frozen
+from rl_megatron._families.find import find_frozen, find_reward_model
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._files import checksum
 from rl_megatron._learner.network import Network
@@ -139,6 +139,8 @@ def _inputs(config: TrainerConfig, spec: ModelSpec) -> dict[str, tuple[Path, lis
     files = code | {"family": [_code(config.family)]}
     for name, source in source_configs(config).items() if isinstance(config, RunConfig) else ():
         files |= _source_files(name, source.data)
+        if scorer := find_reward_model(source):
+            inputs[key_of(name, "reward_model")] = scorer.folder, _weights(scorer)
     # A pipe cannot be read again. Not Path.is_file, which raises for a long argument of a command.
     found = {role: [x for x in paths if x and os.path.isfile(x)] for role, paths in files.items()}
     programs = [path for paths in found.values() for path in paths if path.suffix == ".py"]
