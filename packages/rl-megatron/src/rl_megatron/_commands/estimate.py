@@ -9,8 +9,9 @@ from rl_megatron._commands.footprint import CACHE, COPY, Footprint, Workload
 from rl_megatron._commands.tables import table
 from rl_megatron._config import Layout, RunConfig
 from rl_megatron._config.algorithm import needs_of
+from rl_megatron._config.sources import source_configs
 from rl_megatron._errors import InputError
-from rl_megatron._families.adapter import with_adapter
+from rl_megatron._families.adapter import with_adapter, with_new_adapter
 from rl_megatron._families.find import find_config
 from rl_megatron._families.layouts import check_layout, check_sharding
 from rl_megatron._families.spec import ModelSpec
@@ -83,12 +84,20 @@ def find_workload(config: RunConfig, prompt_tokens: int | None, on_cpu: bool) ->
         name = getattr(config, f"{role}_model")
         if name or not config.lora.is_on:  # else it uses the policy's frozen weights
             frozen[role] = find_config(name or config.model, f"{role}_model", config)
+    sources = source_configs(config).values() if needs_of(config.algorithm).samples else ()
+    names = sorted({source.data.reward_model for source in sources} - {None}, key=str)
+    for number, name in enumerate(names, 1):
+        role = f"reward model {number}" if len(names) > 1 else "reward model"
+        frozen[role] = find_config(str(name), "data.reward_model", config)
+    critic = config.critic_model and find_config(config.critic_model, "critic_model", config)
+    if critic and policy.adapter:
+        critic = with_new_adapter(critic, policy.adapter, config.lora)
     context = policy.context_length
     if prompt_tokens is None:
         prompt_tokens = min(config.data.max_prompt_tokens or _PROMPT_TOKENS, context // 2)
     if not 0 < prompt_tokens < context:
         raise InputError(f"--prompt-tokens {prompt_tokens}: the model takes 1 to {context - 1:,}")
-    return Workload(config, policy, frozen, prompt_tokens, on_cpu)
+    return Workload(config, policy, frozen, prompt_tokens, on_cpu, critic or None)
 
 
 def flags(layout: Layout, configured: Layout) -> str:

@@ -1,5 +1,6 @@
 """How much memory a rank needs, worked out from the models' configs and the settings alone."""
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -8,6 +9,7 @@ from typing import get_args
 
 from rl_megatron._config import Layout, RunConfig
 from rl_megatron._config.algorithm import needs_of
+from rl_megatron._config.sources import source_configs
 from rl_megatron._families.blocks.block import declared
 from rl_megatron._families.blocks.declarations import KVPages, Sharding, WeightSpec
 from rl_megatron._families.layouts import stage_layers
@@ -27,24 +29,30 @@ ACTIVATIONS, CACHE, COPY = "activations", "KV cache", "copy for saving"
 class Workload:
     config: RunConfig
     policy: ModelSpec
-    frozen: dict[str, ModelSpec]  # by role: a reference or a teacher with weights of its own
+    frozen: dict[str, ModelSpec]  # by role: those with weights of their own
     prompt_tokens: int
     on_cpu: bool
+    critic: ModelSpec | None = None  # if it is not of the policy's model
 
     @property
     def group_size(self) -> int:
-        return self.config.sampling.group_size if needs_of(self.config.algorithm).samples else 1
+        needs = needs_of(self.config.algorithm)
+        return self.config.sampling.group_size if needs.samples else self.kept_together
+
+    @functools.cached_property
+    def kept_together(self) -> int:
+        """How many samples no micro-batch may part."""
+        return 2 if needs_of(self.config.algorithm).data == "pairs" else 1
 
     @property
     def answers(self) -> int:
         return self.config.sampling.prompts_per_step * self.group_size
 
-    @property
+    @functools.cached_property
     def response_tokens(self) -> int:
         """Of the longest sample."""
-        data, sampling = self.config.data, self.config.sampling
-        turns = sampling.max_turns if data.env or data.tools else 1
-        return min(turns * sampling.max_new_tokens, self.policy.context_length - self.prompt_tokens)
+        most = max(map(_most_new_tokens, source_configs(self.config).values()))
+        return min(most, self.policy.context_length - self.prompt_tokens)
 
     @property
     def sample_tokens(self) -> int:
@@ -58,7 +66,15 @@ class Workload:
         tokens = math.ceil(samples / count) * self.sample_tokens
         if self.group_size > 1 and layout.share_prompts and samples > room > 1:
             tokens = layout.max_tokens * layout.cp  # shared prompts leave room for more answers
+        tokens = max(tokens, self.prompt_tokens + self.kept_together * self.response_tokens)
         return count, math.ceil(tokens / layout.cp)
+
+
+def _most_new_tokens(source: RunConfig) -> int:
+    data, sampling = source.data, source.sampling
+    if data.agent or data.agent_command:
+        return sampling.max_calls * sampling.max_new_tokens
+    return (sampling.max_turns if data.env or data.tools else 1) * sampling.max_new_tokens
 
 
 class Footprint:
@@ -66,6 +82,7 @@ class Footprint:
         self._work = work
         self._size = 2 if work.config.dtype == "bfloat16" else 4  # bytes of a weight
         self._policy = _Elements(work.policy)
+        self._critic = _Elements(work.critic) if work.critic else self._policy
         self._frozen = {role: _Elements(spec) for role, spec in work.frozen.items()}
 
     def fullest(self, layout: Layout) -> dict[str, float]:
@@ -86,10 +103,12 @@ class Footprint:
         parts: dict[str, float] = {}
         copy = self._model_files(layout)
         for role in ("policy", "critic")[: 1 + config.algorithm.has_critic]:
-            held = self._policy.held(layout, stage, has_head=role == "policy")
+            elements = self._policy if role == "policy" else self._critic
+            has_head = role == "policy" and not needs_of(config.algorithm).scorer
+            held = elements.held(layout, stage, has_head=has_head)
             trained = held.adapter if config.lora.is_on else held.model
             state = trained.sharded if layout.distributed_optimizer else trained.whole
-            borrows = role == "critic" and config.lora.is_on
+            borrows = role == "critic" and config.lora.is_on and work.critic is None
             own = {
                 "weights": size
                 * (trained.whole if borrows else held.model.whole + held.adapter.whole),
@@ -128,7 +147,7 @@ class Footprint:
         return self._size * tokens * ((saved + passing) / layout.tp + 2 * spec.width)
 
     def _head(self, layout: Layout, stage: int) -> float:
-        if stage < layout.pp - 1:
+        if stage < layout.pp - 1 or needs_of(self._work.config.algorithm).scorer:
             return 0
         work = self._work
         spec = work.policy

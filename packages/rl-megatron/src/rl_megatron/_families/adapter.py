@@ -43,6 +43,11 @@ def with_adapter(spec: ModelSpec, lora: Lora) -> ModelSpec:
     return dataclasses.replace(spec, adapter=AdapterSpec(lora.rank, alpha, modules))
 
 
+def with_new_adapter(spec: ModelSpec, like: AdapterSpec, lora: Lora) -> ModelSpec:
+    """For a second trained model. It takes the policy's rank, which may have come from a file."""
+    return with_adapter(spec, Lora(rank=like.rank, alpha=like.alpha, targets=lora.targets))
+
+
 def modules_of(spec: ModelSpec) -> dict[str, list[TensorSpec]]:
     """Each projection as `transformers` holds it, with our tensors that make up its rows."""
     modules: dict[str, list[TensorSpec]] = {}

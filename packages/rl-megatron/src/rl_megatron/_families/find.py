@@ -8,10 +8,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from rl_envs.support import load_named
-from rl_megatron._config import Lora, RunConfig, TrainerConfig
+from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._errors import InputError
-from rl_megatron._families.adapter import ADAPTER_CONFIG, with_adapter
+from rl_megatron._families.adapter import ADAPTER_CONFIG, with_adapter, with_new_adapter
 from rl_megatron._families.blocks.model import SCORE_BIAS, SCORE_WEIGHT
 from rl_megatron._families.classifiers import as_scorer, check_kind
 from rl_megatron._families.family import Family
@@ -75,13 +75,9 @@ def find_reward_model(config: RunConfig) -> ModelSpec | None:
 
 
 def _find_critic(name: str, config: TrainerConfig, policy: ModelSpec) -> ModelSpec:
-    """With LoRA it gets a new adapter, of the policy's rank."""
     spec = find_model(name, "critic_model", config, kinds=_ANY_HEAD)
     check_vocabulary(policy, spec, "critic")
-    if (adapter := policy.adapter) is None:
-        return spec
-    lora = Lora(rank=adapter.rank, alpha=adapter.alpha, targets=config.lora.targets)
-    return with_adapter(spec, lora)
+    return with_new_adapter(spec, policy.adapter, config.lora) if policy.adapter else spec
 
 
 def find_config(name: str, flag: str, config: TrainerConfig) -> ModelSpec:
