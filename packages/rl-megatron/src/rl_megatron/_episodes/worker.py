@@ -17,6 +17,7 @@ from rl_megatron._data.sample import Sample
 from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._dist.memory import memory_explained
 from rl_megatron._episodes.mix import Pick
+from rl_megatron._episodes.reward_model import RewardModels
 from rl_megatron._episodes.segments import sample_of, without_tokens
 from rl_megatron._episodes.task import Inputs, has_turns, make_runner
 from rl_megatron._generate.driver import GeneratorDriver
@@ -60,6 +61,7 @@ class RolloutWorker:
             name: make_runner(source, tasks[name], inputs, generator.main_thread)
             for name, source in self._sources.items()
         }
+        self._reward_models = RewardModels(self._sources)
         self.busy_seconds = 0.0
         self.idle_seconds = 0.0
         self._idle_since = time.perf_counter()
@@ -93,7 +95,10 @@ class RolloutWorker:
 
         def gather() -> list[Group]:
             shares = from_all_large(wait())
-            return [shares[at % ranks][at // ranks] for at in range(len(picks))]
+            groups = [shares[at % ranks][at // ranks] for at in range(len(picks))]
+            # Here, on the main thread, since a reward model's pass takes all the ranks.
+            self._reward_models.score([one for group in groups for one in group])
+            return groups
 
         self.idle_seconds += started - self._idle_since
         with memory_explained(self._config, sampling=True):
