@@ -116,10 +116,17 @@ def main():
     parser.add_argument("--trl-batch-sizes", type=int, nargs="*", default=[1, 2])
     parser.add_argument("--trl-precomputed-batch-sizes", type=int, nargs="*", default=[1, 2])
     options = parser.parse_args()
-    pairs = make_pairs(options.pairs, *((4, 2) if options.quick else (options.prompt, options.answer)))
+    pairs = make_pairs(
+        options.pairs, *((4, 2) if options.quick else (options.prompt, options.answer))
+    )
     prompts, *answers = (sum(len(pair[key]) for pair in pairs) for key in pairs[0])
     print(f"{len(pairs)} pairs, with {prompts:,} tokens of prompts and {sum(answers):,} of answers")
-    print("\n| | New pairs | A later epoch | Memory | Gradient norm |" + "\n| --- " + "| --- " * 4 + "|")
+    print(
+        "\n| | New pairs | A later epoch | Memory | Gradient norm |"
+        + "\n| --- "
+        + "| --- " * 4
+        + "|"
+    )
 
     def row(name, work, *settings):
         found = in_new_process(work, options, pairs, *settings)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from megatron_fixtures import add_tokenizer, command, make_model, model_bytes, read_metrics, train
-from megatron_server import WORDS, read_lines, settings, write_run
+from megatron_server import read_lines, settings, write_run
 
 from rl_envs import Chat, read_prompts
 from rl_megatron import InputError, load_config
@@ -153,7 +153,9 @@ def test_a_label_is_a_yes_or_a_no(config, tmp_path):
 def test_a_run_learns_its_pairs_and_resumes_to_the_bit(config, tmp_path, name):
     flags = ["--algorithm", name]
     if name == "kto":
-        rows = [{"prompt": f"w{n}", "completion": f"w{6 + n % 2}", "label": n % 2} for n in range(6, 11)]
+        rows = [
+            {"prompt": f"w{n}", "completion": f"w{6 + n % 2}", "label": n % 2} for n in range(6, 11)
+        ]
         path = str(write_rows(tmp_path / "rows.jsonl", *rows))
         flags += settings(data__prompts=path, data__eval_prompts=path, lora__rank=2)
     printed = train(config, tmp_path / "whole", *flags)
@@ -208,7 +210,9 @@ def test_an_answer_that_is_too_long_for_the_reward_model_is_never_cut(config, ju
     own |= {"max_position_embeddings": 11, "rope_parameters": None}  # three words of an answer
     (short / "config.json").write_text(json.dumps(own))
     path = config.with_name("alone.toml")
-    path.write_text(config.with_name("run.toml").read_text().replace(', reward = "rewards.py:echoes"', ""))
+    path.write_text(
+        config.with_name("run.toml").read_text().replace(', reward = "rewards.py:echoes"', "")
+    )
     flags = [*settings(data__reward_model=str(short)), "--steps", 1]
     status, _, error = command("train", path, "--out", tmp_path / "stops", *flags)
     assert status

@@ -5,8 +5,16 @@ import random
 import pytest
 import torch
 import transformers
-from megatron_fixtures import add_tokenizer, layout_id, make_config, make_model, on_ranks, slow
-from megatron_fixtures import VOCAB, results
+from megatron_fixtures import (
+    VOCAB,
+    add_tokenizer,
+    layout_id,
+    make_config,
+    make_model,
+    on_ranks,
+    results,
+    slow,
+)
 
 from rl_megatron import InputError, Learner, Sample, Trainer
 from rl_megatron._learner.learner import network_of
@@ -86,7 +94,9 @@ def trl_trainer(models, name, folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(models / "policy")
     if name == "reward_model":
         kind, config, more = trl.RewardTrainer, trl.RewardConfig, {}
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(models / "classifier")
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            models / "classifier"
+        )
         rows = [{"chosen_ids": p + c, "rejected_ids": p + r} for p, c, r in pairs]
     elif name == "kto":
         kind, config = trl.KTOTrainer, trl.KTOConfig
@@ -145,9 +155,13 @@ def test_losses_and_gradients_are_trls(models, tmp_path):
     (found,) = on_ranks(run, config_of(models, "sigmoid"))
     for name, (metrics, gradients) in found.items():
         trainer = trl_trainer(models, name, tmp_path)
-        rows = [{k: v for k, v in row.items() if type(v) is not str} for row in trainer.train_dataset]
+        rows = [
+            {k: v for k, v in row.items() if type(v) is not str} for row in trainer.train_dataset
+        ]
         if name == "simpo":
-            rows = [{k: v for k, v in row.items() if k.count("_") > 1 or "labels" in k} for row in rows]
+            rows = [
+                {k: v for k, v in row.items() if k.count("_") > 1 or "labels" in k} for row in rows
+            ]
         loss = trainer.compute_loss(trainer.model.train(), trainer.data_collator(rows))
         loss.backward()
         assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5), name
@@ -211,7 +225,7 @@ def test_the_reference_scores_a_row_once_and_bad_batches_are_refused(models):
         for batch in (samples[:4], samples[2:], samples):
             trainer.update(batch)
         assert scored == [4, 4]
-        with pytest.raises(InputError, match="must be pairs.*there are 3"):
+        with pytest.raises(InputError, match=r"must be pairs.*there are 3"):
             trainer.update(samples[:3])
         with pytest.raises(InputError, match=r"samples\[1\].*or a higher reward"):
             trainer.update(samples[1::-1])

@@ -21,7 +21,7 @@ from rl_megatron._errors import InputError, RunError
 from rl_megatron._families.find import find_reward_model
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tokenizer import load_tokenizer
-from rl_megatron._learner.learner import ShardedModel, learner_for
+from rl_megatron._learner.learner import ShardedModel, build_network
 
 NAME = "reward_model"  # among an episode's rewards
 
@@ -47,7 +47,7 @@ class RewardModels:
             spec: Any = together(functools.partial(find_reward_model, source))
             if spec.folder not in learners:
                 with memory_explained(source):
-                    learners[spec.folder] = learner_for(spec, source, frozen=True)
+                    learners[spec.folder] = ShardedModel(build_network(spec, source, frozen=True))
             self._by_source[name] = _RewardModel(source, spec, learners[spec.folder])
 
     def score(self, finished: Sequence[Finished]) -> None:
