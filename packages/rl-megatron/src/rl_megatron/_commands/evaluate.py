@@ -37,8 +37,8 @@ def evaluate(
         raise InputError("there are no held-out prompts; give --prompts, or data.eval_prompts")
     if needs_of(config.algorithm).scorer:
         raise InputError(
-            f"eval draws answers, and {config.algorithm.name} trains a model that gives scores; its "
-            "held-out figures are in the run's metrics.jsonl"
+            f"eval draws answers, and {config.algorithm.name} trains a model that gives scores; "
+            "its held-out figures are in the run's metrics.jsonl"
         )
     config = anchored(config)
     checkpoint, out = anchored_path(checkpoint), anchored_path(out)

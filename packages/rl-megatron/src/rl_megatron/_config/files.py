@@ -66,7 +66,7 @@ def resolve(
         _forget_preset(table.get("algorithm"))
     # A mix has its prompts in its sources.
     keys = [*dict(_flattened(table)), *overrides]
-    present = [key.replace("data.sources", "data.prompts") for key in keys]
+    present = keys + [key.replace("data.sources", "data.prompts") for key in keys]
     given = {
         key: value
         for key, value in (defaults or {}).items()

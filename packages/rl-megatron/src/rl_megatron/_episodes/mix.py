@@ -83,9 +83,7 @@ class PromptOrder:
         self._config = config
         self._name = name
         self._prompts = prompts
-        # In a mix, the name keeps a source's order and seeds apart from the others', so that
-        # they do not depend on which others there are.
-        self._seed = str(config.seed) if is_alone else f"{config.seed}/{name}"
+        # In a mix, the name keeps a source's seeds apart from the others'.
         self._first_count = 0 if is_alone else (1 + zlib.crc32(name.encode())) << 30
         self._shuffled = functools.lru_cache(maxsize=2)(self._shuffled_epoch)
         self._keys: dict[int, str] = {}
@@ -112,7 +110,7 @@ class PromptOrder:
 
     def _shuffled_epoch(self, epoch: int) -> list[int]:
         size = len(self._prompts)
-        return random.Random(f"{self._seed}/epoch {epoch}").sample(range(size), size)
+        return random.Random(f"{self._config.seed}/epoch {epoch}").sample(range(size), size)
 
 
 def record_of(pick: Pick, rewards: Sequence[float], pass_reward: float) -> PromptRecord:

@@ -62,11 +62,13 @@ def with_revisions(config: RunConfig, earlier: Mapping[str, Any]) -> RunConfig:
     def pinned(key: str, place: Place) -> Place:
         if not isinstance(place, HubDataset):
             return place
+        # A list of tables is stored whole, and a lone table under dotted keys.
         stored = earlier.get(key) or [{k: earlier.get(f"{key}.{k}") for k in vars(place)}]
         same = [
             table.get("revision")
             for table in (stored if isinstance(stored, list) else [])
-            if isinstance(table, dict) and table.get("dataset") == place.dataset
+            if isinstance(table, dict)
+            and all(table.get(k) == getattr(place, k) for k in ("dataset", "config", "split"))
         ]
         revision = place.revision or next(iter(same), None)
         commit = dataset_revision(place.dataset, place.config, revision)
