@@ -132,7 +132,7 @@ def _serve(arguments: argparse.Namespace) -> int:
     from rl_megatron._store.manifest import settings_file
 
     def prepare() -> tuple[RunConfig, Path | None]:
-        path = Path(arguments.source).expanduser()
+        path = Path(arguments.served).expanduser()
         checkpoint = None
         if path.suffix == ".toml":
             arguments.config = path
@@ -140,7 +140,7 @@ def _serve(arguments: argparse.Namespace) -> int:
             checkpoint = find_checkpoint(path, "serve")
             arguments.config = settings_file(checkpoint)
         else:
-            arguments.model = arguments.source
+            arguments.model = arguments.served
         return settings(RunConfig, arguments, defaults=_NO_RUN), checkpoint
 
     serve(*checked(prepare), arguments.host, arguments.port)
@@ -281,7 +281,7 @@ def _parser() -> argparse.ArgumentParser:
     own = {name: flags[name] for name in ("--dtype", "--seed", "--exact", "--tp", "--pp")}
     serve = command("serve", _serve, summary, own)
     serve.set_defaults(config=None)
-    serve.add_argument("source", metavar="RUN|MODEL", help="or a checkpoint, or CONFIG.toml")
+    serve.add_argument("served", metavar="RUN|MODEL", help="or a checkpoint, or CONFIG.toml")
     serve.add_argument("--host", default="127.0.0.1", help="others need RL_SERVE_API_KEY")
     serve.add_argument("--port", type=int, default=8000, help="0 takes a free one; default: 8000")
 
