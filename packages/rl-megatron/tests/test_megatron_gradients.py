@@ -41,13 +41,39 @@ def test_each_pass_reduces_while_it_runs_and_counts_once(tiny):
     configs = [make_config(model, layout, exact=exact, exact_chunk=16) for exact, layout in cases]
     norm, weights, _ = on_ranks(three_passes, make_config(model, exact=True, exact_chunk=16))[0]
     for results in on_ranks(each, configs[0], configs):
-        for (exact, _), (found_norm, found, order) in zip(cases, results, strict=True):
+        for (exact, layout), (found_norm, found, order) in zip(cases, results, strict=True):
             tolerance = 0 if exact else 1e-5
             assert found_norm == pytest.approx(norm, rel=tolerance, abs=0)
             torch.testing.assert_close(found, weights, rtol=0, atol=tolerance)
-            # The last micro-batch's eight products, each followed at once by its reduction.
-            assert order[order.index("reduce") - 1 :].count("add_outer") == 8
+            # The last micro-batch's eight products, each followed at once by its reduction. A
+            # sharded exact sum has that in every micro-batch.
+            reduced = order.count("add_outer") if exact and layout["distributed_optimizer"] else 8
+            assert order[order.index("reduce") - 1 :].count("add_outer") == reduced
             assert order[-4:] == ["reduce", "add_outer", "reduce", "reduce"]
+
+
+def held_elements(config):
+    """Of exact sums: the most at any product, and after the step. Then all parameters."""
+    learner = Learner(config)
+    network, held = network_of(learner), []
+    add_outer, totals = network.arithmetic.add_outer, network.arithmetic._totals
+
+    def count():
+        return sum(param.numel() for param in totals if param.dim() > 1)
+
+    network.arithmetic.add_outer = lambda *given: (add_outer(*given), held.append(count()))
+    learner.forward_backward(make_samples(), negated)
+    learner.optimizer_step()
+    return max(held), count(), sum(weight.param.numel() for weight in network.weights)
+
+
+def test_the_distributed_optimizer_shards_exact_sums(tiny):
+    layout = {"dp": 2, "max_tokens": 48, "distributed_optimizer": True}
+    config = make_config(tiny("qwen3", num_hidden_layers=8), layout, exact=True, exact_chunk=16)
+    for most, after, whole in on_ranks(held_elements, config):
+        # Half, the table, a weight that two ranks share, and the one in progress.
+        assert most <= whole // 2 + 1001 * 48 + 2 * (2 * 84 * 48) < whole * 0.85
+        assert after == 0
 
 
 def norms_at(config, scales):

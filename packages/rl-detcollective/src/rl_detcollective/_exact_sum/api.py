@@ -159,15 +159,21 @@ class ExactSum:
         return self
 
     def reduce_scatter_(
-        self, sizes: Sequence[int], group: Group = None, *, most_terms: int | None = None
+        self,
+        sizes: Sequence[int],
+        group: Group = None,
+        *,
+        most_terms: int | None = None,
+        repeated: bool = False,
     ) -> Self:
         """As `all_reduce`, but rank r keeps only the next `sizes[r]` elements, in flat order.
 
         Its other elements become empty. So every term is still on exactly one rank, and more may
-        be added and reduced.
+        be added and reduced. With `repeated`, `most_terms` need not count the terms that earlier
+        calls of this over the same group have brought in, only all that a rank has itself added.
         """
         sizes = [operator.index(size) for size in sizes]
-        collective, load = self._meet(group, f" in shares of {sizes}", most_terms)
+        collective, load = self._meet(group, f" in shares of {sizes}", most_terms, repeated)
         if len(sizes) != collective.world_size or min(sizes) < 0 or sum(sizes) != self._counts.size:
             raise ValueError(
                 f"sizes {sizes} do not share {self._counts.size} elements among "
@@ -193,12 +199,12 @@ class ExactSum:
         return share
 
     def _meet(
-        self, group: Group, how: str, most_terms: int | None
+        self, group: Group, how: str, most_terms: int | None, repeated: bool = False
     ) -> tuple[DeterministicCollective, int]:
         collective = collective_of(group, self.device)
         # It goes into the call's note, so that ranks with unlike sums raise.
         label = f"{'compact ' * self._is_compact}ExactSum{list(self.shape)}{how}"
-        return collective, self._counts.prepare_to_merge(collective, label, most_terms)
+        return collective, self._counts.prepare_to_merge(collective, label, most_terms, repeated)
 
     def _checked(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):

@@ -131,13 +131,19 @@ class Counts:
         return self.carries
 
     def prepare_to_merge(
-        self, collective: DeterministicCollective, label: str, most_terms: int | None
+        self,
+        collective: DeterministicCollective,
+        label: str,
+        most_terms: int | None,
+        repeated: bool,
     ) -> int:
         """Make the ranks' counts safe to add up, and return the load of their total."""
         ranks = collective.world_size
         # With the caller's promise the ranks need not ask each other, so the host does not wait.
-        if most_terms is not None and most_terms * ranks <= self.format.capacity:
-            if self._load > most_terms or self.carries is not None:
+        # Each merge leaves every rank the bound of the total, on top of which it adds its own.
+        extra = ranks if repeated else 0
+        if most_terms is not None and most_terms * (ranks + repeated) <= self.format.capacity:
+            if self._load > most_terms * (1 + extra) or self.carries is not None:
                 raise ValueError(f"this rank's sum holds more terms than most_terms={most_terms}")
             return most_terms * ranks
         self._limit_load(self.format.capacity // ranks)

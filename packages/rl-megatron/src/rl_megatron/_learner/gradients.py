@@ -23,6 +23,9 @@ class GradientReducer:
     Before a further pass, each replica forgets the elements that it does not own. So the ranks'
     gradients always add up to the whole, however many passes there are. `head` is an output layer
     that is not tied, whose gradient is finished before any other.
+
+    Exact mode's sums take more memory than a gradient. So if the optimizer is `sharded`, every
+    micro-batch's product goes to its owner at once, and the other replicas keep nothing of it.
     """
 
     def __init__(
@@ -43,7 +46,9 @@ class GradientReducer:
         self._waiting: dict[nn.Parameter, Weight] = {}
         self._to_come: Counter[nn.Parameter] = Counter()
         self._most_terms = 0, 0  # of a dense matrix, and of an expert
-        on_gpu = ranks.device.type == "cuda" and self._early
+        self._shards_sums = sharded and arithmetic.exact_chunk is not None
+        # A sum that is freed or added to right after its reduction cannot be on another stream.
+        on_gpu = ranks.device.type == "cuda" and self._early and not self._shards_sums
         self._stream = torch.cuda.Stream(ranks.device) if on_gpu else None
         self._misuses: list[str] = []  # by blocks, whose gradients would be wrong
         for weight in weights:
@@ -105,6 +110,8 @@ class GradientReducer:
         self._to_come[param] -= 1
         if self._to_come[param] == 0:
             self._reduce([each for each in (self._head, param) if each in self._waiting])
+        elif self._to_come[param] > 0 and self._shards_sums:
+            self._reduce_one(self._early[param])
         elif self._to_come[param] == -1 and param in self._early:
             self._misuses.append(
                 f"a block applies {self._early[param].pieces[0].name} more than once in a pass, so "
@@ -117,10 +124,11 @@ class GradientReducer:
             self._stream.wait_stream(torch.cuda.current_stream(self._ranks.device))
         with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             for weight in map(self._waiting.pop, params):
-                most_terms = self._most_terms[weight.sharding == "expert"]
-                self._arithmetic.reduce(
-                    weight, weight.replicas, self._sizes.get(weight.param), most_terms
-                )
+                self._reduce_one(weight)
+
+    def _reduce_one(self, weight: Weight) -> None:
+        most_terms = self._most_terms[weight.sharding == "expert"]
+        self._arithmetic.reduce(weight, weight.replicas, self._sizes.get(weight.param), most_terms)
 
 
 def _note_stray(misuses: list[str], name: str, grad: Tensor | None) -> None:

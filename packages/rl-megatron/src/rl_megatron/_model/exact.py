@@ -33,6 +33,7 @@ class ExactArithmetic(Arithmetic):
         self.exact_chunk = chunk
         self.leaves = leaves
         self._totals: dict[nn.Parameter, ExactSum] = {}
+        self._sharded: set[nn.Parameter] = set()  # whose totals are kept only while they have terms
 
     def product(self, a: Tensor, b: Tensor, parts: int = 0) -> Tensor:
         if not parts:
@@ -84,16 +85,26 @@ class ExactArithmetic(Arithmetic):
         total = self._total(weight.param, weight.is_matrix)
         if sizes is None:
             total.all_reduce(group, most_terms=most_terms)
-        else:
-            total.reduce_scatter_(sizes, group, most_terms=most_terms)
+            return
+        total.reduce_scatter_(sizes, group, most_terms=most_terms, repeated=True)
+        if weight.is_matrix:
+            self._sharded.add(weight.param)
+            # Megatron cuts its whole buffer, so a rank owns all or nothing of nearly every weight.
+            if not sizes[group.rank()]:
+                del self._totals[weight.param]
 
     def keep_owned(self, weight: Weight) -> None:
-        if weight.owned.start == weight.owned.stop:  # a reduce-scatter has seen to the other case
-            self._total(weight.param, weight.is_matrix).zero_()
+        # A reduce-scatter has seen to the other cases.
+        if weight.owned.start == weight.owned.stop and weight.param in self._totals:
+            self._totals[weight.param].zero_()
 
     def settle(self, weight: Weight) -> None:
-        total = self._total(weight.param, weight.is_matrix)
+        if (total := self._totals.get(weight.param)) is None:
+            main_grad(weight.param).zero_()  # it may hold the stale counts of a dropped total
+            return
         total.value(out=main_grad(weight.param))
+        if weight.param in self._sharded:
+            del self._totals[weight.param]
         if not weight.is_matrix:  # a matrix's sum is cleared with Megatron's buffer
             total.zero_()
 
