@@ -35,3 +35,4 @@ def test_every_part_runs(tmp_path):
     assert gpu_report.main(["--toy", "--out", str(out)]) == 0, out.read_text()
     assert verdicts(out).keys() >= {"cuda tests", "verify", "bench_exact", "bench_attention"}
     assert "every layout gave the same bits" in out.read_text()
+    assert "this CPU has the CPUs' digests" in out.read_text()

@@ -6,9 +6,9 @@ from workspace import ROOT, module_of
 
 _BASE = ("__init__", "jit", "llvm", "memory", "threads")
 MODULES = {
-    "rl-attention": (*_BASE, "exp", "exp_fit", "vectors"),
+    "rl-attention": (*_BASE, "exp", "exp_fit", "triton_math", "vectors"),
     "rl-detcollective": _BASE,
-    "rl-ppo-fused": (*_BASE, "exp", "exp_fit", "vectors"),
+    "rl-ppo-fused": (*_BASE, "exp", "exp_fit", "triton_math", "vectors"),
 }
 
 

@@ -73,6 +73,9 @@ def parts(folder: Path, toy: bool) -> Iterator[Part]:
     rollouts = ["--rollouts", str(folder / "rollouts.jsonl")]
     layouts = ["--layouts", "dp=1", "max_tokens=1,recompute=true"]
     yield Part("verify", ["-m", "rl_megatron", "verify", *model, *rollouts, *layouts], 3)
+    # A verdict of its own, as a GPU can be right at every layout and still differ from a CPU.
+    pinned = ["packages/rl-megatron/tests/megatron_pinned_runs.py", "ppo", "gspo", "dpo"]
+    yield Part("float32 has the CPU's digest", pinned, 3)
     quick = ["--quick"] if toy else []
     for script in TRAINER_BENCHMARKS:
         yield Part(Path(script).stem, [f"packages/{script}", *model, *quick], 2)

@@ -22,6 +22,15 @@ def test_any_pieces_have_the_bits_of_the_whole_sample(seed):
     assert_close([got], [dense(*(x.double() for x in qkv), lengths, **options)])
 
 
+@pytest.mark.parametrize("window", [None, 3, 600])
+def test_keys_in_several_parts_have_the_same_bits_in_any_pieces(window):
+    lengths = [513, 1100]  # a part has 512 keys
+    qkv = inputs(lengths, 2, 1, 8)[:3]
+    got = generate(*qkv, lengths, Random(0), window=window)
+    assert_same_bits([got], [attention(*qkv, bounds(lengths), window=window)])
+    assert_close([got], [dense(*(x.double() for x in qkv), lengths, window=window)])
+
+
 def test_sequences_share_pages_written_in_the_same_call_and_fork_by_copying():
     layers = [inputs([41], seed=layer)[:3] for layer in range(2)]
     cache = KVCache(2, 8, 16, 2, 16)

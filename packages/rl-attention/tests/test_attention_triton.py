@@ -25,6 +25,7 @@ from attention_reference import (
 )
 
 from rl_attention import Packing, attention
+from rl_testing._triton import round_as_a_gpu
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -118,19 +119,23 @@ def check_trees_across_ranks(device):
     assert_same_bits(on_triton(own, packing, window=40, exact_chunk=1), expected)
 
 
-def multiply_in_order(_builder, a, b, total, *_options):
-    """As on a GPU. The interpreter's own product is BLAS's, where a row's place can change it."""
-    sums = total.data.copy()
-    for column, row in zip(a.data.T.astype(sums.dtype), b.data.astype(sums.dtype), strict=True):
-        sums += column[:, None] * row
-    return type(total)(sums, total.dtype)
+def check_float32_has_the_cpu_s_bits(device):
+    """With a window across two parts of keys, a padded head, several heads a group, and a tree."""
+    trees = Trees(TREES)
+    for lengths, heads, ends, window in (
+        ([530], (1, 1, 8), None, 20),
+        (trees.lengths, (3, 1, 24), trees.ends, None),
+    ):
+        tensors = inputs(lengths, *heads)
+        packing = Packing(bounds(lengths), subtree_ends=ends)
+        found = on_triton([x.to(device) for x in tensors], packing, window=window)
+        expected = differentiate(attention, tensors, packing, backend="numba", window=window)
+        assert_same_bits([x.cpu() for x in found], expected, heads)
 
 
 def run_check(check, device):
     if choose_device(device) == "cpu":
-        from triton.runtime.interpreter import InterpreterBuilder
-
-        InterpreterBuilder.create_dot = multiply_in_order
+        round_as_a_gpu()
     check(device)
 
 
@@ -140,6 +145,7 @@ def run_check(check, device):
     [
         check_views_and_isolation,
         check_trees_and_the_cache,
+        check_float32_has_the_cpu_s_bits,
         pytest.param(check_many_values, marks=pytest.mark.slow),
     ],
 )
@@ -168,13 +174,14 @@ def compile_kernels(capability, dtype, head_dim):
     element = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16"}[dtype]
     types = dict.fromkeys(["q", "k", "v", "out", "d_out", "dq", "dk", "dv"], element)
     types |= dict.fromkeys(["blocks", "table", "key_rows", "steps", "facts"], "*i32")
-    types |= {"lse": "*fp32", "delta": "*fp32", "scale": "fp32"}
+    types |= {"stats": "*fp32", "delta": "*fp32", "scale": "fp32"}
     sizes = {}
     for variant in ("forward", "forward cached", "row_dots", "query_grads", "key_grads"):
         name, *cached = variant.split()
+        name += "_float32" * (name == "forward" and dtype == torch.float32)
         kernel = getattr(kernels, name)
         options = launch.launch_options(name, dtype, head_dim)
-        given = {"PAGE": 16, "key_rows": None, "lse": None} if cached else {"PAGE": 64}
+        given = {"PAGE": 16, "key_rows": None, "stats": None} if cached else {"PAGE": 64}
         constants = {arg: x for arg, x in (options | given).items() if arg in kernel.arg_names}
         signature = {
             arg: "constexpr" if arg in constants else types.get(arg, "i32")

@@ -17,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from rl_testing._triton import round_as_a_gpu
+
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 # Their results' values or sizes go to the host.
 WAITING = {"_local_scalar_dense", "nonzero", "_unique2", "masked_select", "equal", "bincount"}
@@ -195,6 +197,7 @@ class Calls(TorchFunctionMode):
 def interpret_triton():
     """For the rest of this process. Megatron has imported Triton's own helpers as compiled ones."""
     os.environ["TRITON_INTERPRET"] = "1"
+    round_as_a_gpu()
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import random
+import re
 from unittest import mock
 
 import pytest
@@ -139,11 +140,14 @@ def check_triton(device):
         for dtype in DTYPES:
             check_values(2, 350, dtype, device)
         check_adam_and_squares(device)
+        found = [every_result(*inputs(2, 350, dtype, device)) for dtype in DTYPES]
+    expected = [every_result(*inputs(2, 350, dtype)) for dtype in DTYPES]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
 
 
 @needs_triton
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_triton_kernels_are_right(device):
+def test_triton_kernels_are_right_and_have_the_cpu_s_bits(device):
     run_ranks(check_triton, 1, args=(device,), backend=None, preload=PRELOAD)
 
 
@@ -169,7 +173,10 @@ def compile_kernels(architecture, stored):
         signature = dict(zip(kernel.arg_names, [*types[name], "constexpr"], strict=True))
         constants = {key: 128 for key, kind in signature.items() if kind == "constexpr"}
         source = triton.compiler.ASTSource(kernel, signature, constants)
-        assert triton.compile(source, target=GPUTarget("cuda", architecture, 32)).asm["cubin"]
+        target = GPUTarget("cuda", architecture, 32)
+        code = triton.compile(source, target, {"enable_fp_fusion": False}).asm
+        assert code["cubin"]
+        assert not re.search(r"\.(approx|full|ftz)\.", code["ptx"]), name  # they round otherwise
 
 
 @needs_triton

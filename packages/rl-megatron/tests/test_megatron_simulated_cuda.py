@@ -83,9 +83,9 @@ def test_updates_have_no_fault_no_wait_in_a_layer_and_few_launches(tiny, name, l
     configs = [
         make_config(model, layout, exact=x, exact_chunk=4, **settings) for x in (False, True)
     ]
-    expected = on_ranks(two_steps, configs[0])[0]
+    expected = on_ranks(two_steps, configs[1])[0]
     for (default, few), (exact, more) in on_ranks(both_modes_on_cuda, configs[0], configs):
         assert 50 < more <= 2 * few
         if "dtype" not in settings:  # the interpreter multiplies bfloat16 wrongly
             assert default == pytest.approx(expected, rel=1e-4)
-            assert exact == pytest.approx(expected, rel=1e-4)
+            assert exact == expected  # to the bit, as float32 takes no tensor core

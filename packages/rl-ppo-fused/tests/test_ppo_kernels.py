@@ -25,6 +25,7 @@ from rl_ppo_fused import (
     log_probs,
 )
 from rl_ppo_fused._head import reference
+from rl_testing._triton import round_as_a_gpu
 
 CHECKS = ppo_fused_value_checks.CHECKS + ppo_fused_draw_checks.CHECKS
 each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
@@ -48,6 +49,7 @@ def test_on_a_gpu(check):
 
 def _interpret_triton(checks):
     os.environ.update(TRITON_INTERPRET="1", RL_PPO_FUSED_KERNEL="triton")
+    round_as_a_gpu()
     assert kernel_name("cpu") == "triton"
     for check in checks:
         check("cpu")
@@ -125,7 +127,8 @@ EVERY_VARIANT = [
 def test_triton_kernels_compile(capability, variants):
     (compiled,) = run_ranks(_compile_triton, 1, args=(capability, variants), timeout=300)
     names = {name.removesuffix("_kernel") for name, size in compiled.items() if size}
-    assert names == {"partials", "gradient", "kept_gradient", "floors", "kept_ids", "choose"}
+    sampling = {"floors", "kept_ids", "choose"}
+    assert names == {"partials", "gradient", "kept_gradient", "portable", *sampling}
 
 
 def _on_a_device_without_values():
@@ -164,7 +167,8 @@ def _on_a_device_without_values():
 
 @needs_triton
 def test_nothing_waits_for_the_device_or_loops_over_chunks_and_leaves():
-    assert run_ranks(_on_a_device_without_values, 1) == [[(17, 4, 1)] * 2]
+    # Each of three softmaxes takes a `log`, and over several leaves an `exp` too.
+    assert run_ranks(_on_a_device_without_values, 1) == [[(20, 4, 1), (23, 4, 1)]]
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)

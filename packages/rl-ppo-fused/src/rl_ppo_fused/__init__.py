@@ -1,5 +1,6 @@
 """Fused log-probabilities, entropy, sampling, advantages and PPO losses."""
 
+from . import portable
 from ._common.arguments import KeptIds
 from ._common.devices import kernel_name
 from ._common.order import FixedOrder
@@ -45,6 +46,7 @@ __all__ = [
     "log_probs",
     "model_log_probs",
     "model_loss",
+    "portable",
     "ppo_loss",
     "reinforce_pp_advantages",
     "rloo_advantages",

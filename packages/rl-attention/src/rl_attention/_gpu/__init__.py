@@ -4,5 +4,8 @@ A program owns a block of rows and steps through the other side. A query's steps
 of its path, and a key's at fixed distances from its tree's root. There are no atomics, and a step
 that a row cannot see adds exact zeros, so no sum depends on the layout.
 
-Suffixes give shapes: m queries, n keys, d the head dimension. Scores are in base 2 throughout.
+float32 takes no tensor core, and follows the CPU kernels step for step, so as to have their bits.
+Half precision takes an online softmax in base 2.
+
+Suffixes give shapes: m queries, n keys, d the head dimension.
 """

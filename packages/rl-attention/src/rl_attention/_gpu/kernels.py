@@ -1,19 +1,83 @@
-"""The forward kernel, for training, prefill and decoding alike, and the two backward ones."""
+"""The forward kernels, for training, prefill and decoding alike, and the backward ones."""
 # Triton reads annotations as types of its own, so only constants have them.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
 import triton.language as tl
 
-from .tiles import LOG2_E, key_range, key_rows_at, load, own_queries, store, visible_scores
+from .._runtime.triton_math import fold
+from .tiles import (
+    LANES,
+    LOG2_E,
+    PART,
+    key_range,
+    key_rows_at,
+    load,
+    load_stats,
+    own_queries,
+    softmax_and_grads,
+    store,
+    visible_scores,
+    weights_below,
+)
 
 # A new binary for each of these would bring no speed, and could order a sum differently.
 _UNSPECIALIZED = ["heads", "members", "together", "before", "after"]
 
 
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
+def forward_float32(
+    blocks, table, key_rows, q, k, v, out, stats,
+    q_token, q_head, k_token, k_head, v_token, v_head,
+    heads, members, together, before, after, scale,
+    PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """In the CPU's order. Without tensor cores, a product is a chain of fused multiply-adds."""
+    tl.static_assert(STEP == LANES)
+    block, group, rows_m, heads_m, depths_m, held_m = own_queries(
+        blocks, heads, members, together, OWN
+    )
+    path, first, stop = key_range(block, table, before, after)
+    q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
+    origin = first // STEP * STEP
+
+    peak_m = tl.full([OWN], -float("inf"), tl.float32)
+    for step in range(origin, stop, STEP):
+        rows_n, held_n = key_rows_at(step + tl.arange(0, STEP), path, first, stop, key_rows, PAGE)
+        k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
+        s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after)
+        peak_m = tl.maximum(peak_m, tl.max(s_mn, 1))
+    peak_m = tl.where(held_m, peak_m, 0.0)
+
+    totals_mn = tl.zeros([OWN, STEP], tl.float32)
+    out_md = tl.zeros([OWN, WIDTH], tl.float32)
+    for part in range(first // PART * PART, stop, PART):
+        part_totals_mn = tl.zeros([OWN, STEP], tl.float32)
+        part_md = tl.zeros([OWN, WIDTH], tl.float32)
+        for step in range(tl.maximum(part, origin), tl.minimum(part + PART, stop), STEP):
+            depths_n = step + tl.arange(0, STEP)
+            rows_n, held_n = key_rows_at(depths_n, path, first, stop, key_rows, PAGE)
+            k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
+            v_nd = load(v + group * v_head, rows_n * v_token, held_n, DIM, WIDTH)
+            s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after)
+            p_mn = weights_below(s_mn, peak_m[:, None], scale)
+            part_totals_mn += p_mn
+            part_md = tl.dot(p_mn, v_nd, part_md, "ieee")
+        totals_mn += part_totals_mn
+        out_md += part_md
+
+    share_m = tl.div_rn(1.0, tl.where(held_m, fold(totals_mn, OWN, STEP), 1.0))
+    places_m = rows_m * heads + heads_m
+    store(out, places_m * DIM, held_m, out_md * share_m[:, None], DIM)
+    if stats is not None:
+        tl.store(stats + 2 * places_m, peak_m, held_m)
+        tl.store(stats + 2 * places_m + 1, share_m, held_m)
+
+
+@triton.jit(do_not_specialize=_UNSPECIALIZED)
 def forward(
-    blocks, table, key_rows, q, k, v, out, lse,
+    blocks, table, key_rows, q, k, v, out, stats,
     q_token, q_head, k_token, k_head, v_token, v_head,
     heads, members, together, before, after, scale,
     PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
@@ -33,7 +97,8 @@ def forward(
         rows_n, held_n = key_rows_at(step + tl.arange(0, STEP), path, first, stop, key_rows, PAGE)
         k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
         v_nd = load(v + group * v_head, rows_n * v_token, held_n, DIM, WIDTH)
-        s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after, scale)
+        s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after)
+        s_mn *= scale * LOG2_E
         new_peak_m = tl.maximum(peak_m, tl.max(s_mn, 1))
         # A row may have seen nothing yet, and -inf minus -inf is NaN.
         shift_m = tl.where(new_peak_m == -float("inf"), 0.0, new_peak_m)
@@ -46,8 +111,10 @@ def forward(
     total_m = tl.where(held_m, total_m, 1.0)
     places_m = rows_m * heads + heads_m
     store(out, places_m * DIM, held_m, out_md / total_m[:, None], DIM)
-    if lse is not None:
-        tl.store(lse + places_m, peak_m + tl.log2(total_m), held_m)
+    if stats is not None:
+        # The denominator is folded into the peak, which spares the backward pass a product.
+        tl.store(stats + 2 * places_m, peak_m + tl.log2(total_m), held_m)
+        tl.store(stats + 2 * places_m + 1, 1.0, held_m)
 
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
@@ -62,15 +129,17 @@ def row_dots(
     head = program % heads
     rows_m = program // heads * OWN + tl.arange(0, OWN)
     held_m = rows_m < tokens
-    out_md = load(out + head * out_head, rows_m * out_token, held_m, DIM, WIDTH)
-    do_md = load(d_out + head * d_out_head, rows_m * d_out_token, held_m, DIM, WIDTH)
-    delta_m = tl.sum(out_md.to(tl.float32) * do_md.to(tl.float32), 1)
-    tl.store(delta + rows_m * heads + head, delta_m, held_m)
+    sums_md = tl.zeros([OWN, LANES], tl.float32)
+    for at in tl.static_range(0, DIM, LANES):
+        out_md = load(out + head * out_head + at, rows_m * out_token, held_m, DIM - at, LANES)
+        do_md = load(d_out + head * d_out_head + at, rows_m * d_out_token, held_m, DIM - at, LANES)
+        sums_md = tl.fma(out_md.to(tl.float32), do_md.to(tl.float32), sums_md)
+    tl.store(delta + rows_m * heads + head, fold(sums_md, OWN, LANES), held_m)
 
 
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
 def query_grads(
-    blocks, table, key_rows, q, k, v, d_out, lse, delta, dq,
+    blocks, table, key_rows, q, k, v, d_out, stats, delta, dq,
     q_token, q_head, k_token, k_head, v_token, v_head, d_out_token, d_out_head,
     heads, members, together, before, after, scale,
     PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
@@ -83,8 +152,8 @@ def query_grads(
     q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
     do_md = load(d_out, rows_m * d_out_token + heads_m * d_out_head, held_m, DIM, WIDTH)
     places_m = rows_m * heads + heads_m
-    # An absent row gets +inf, which makes all its weights 0.
-    lse_m = tl.load(lse + places_m, held_m, float("inf"))
+    AS_CPU: tl.constexpr = q.dtype.element_ty == tl.float32
+    peak_m, share_m = load_stats(stats, places_m, held_m)
     delta_m = tl.load(delta + places_m, held_m, 0.0)
 
     dq_md = tl.zeros([OWN, WIDTH], tl.float32)
@@ -92,17 +161,19 @@ def query_grads(
         rows_n, held_n = key_rows_at(step + tl.arange(0, STEP), path, first, stop, key_rows, PAGE)
         k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
         v_nd = load(v + group * v_head, rows_n * v_token, held_n, DIM, WIDTH)
-        s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after, scale)
+        s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after)
         dp_mn = tl.dot(do_md, tl.trans(v_nd), input_precision="ieee")
-        ds_mn = tl.exp2(s_mn - lse_m[:, None]) * (dp_mn - delta_m[:, None])
+        _, ds_mn = softmax_and_grads(
+            s_mn, dp_mn, peak_m[:, None], share_m[:, None], delta_m[:, None], scale, AS_CPU
+        )
         dq_md = tl.dot(ds_mn.to(k_nd.dtype), k_nd, dq_md, "ieee")
 
-    store(dq, places_m * DIM, held_m, dq_md * scale, DIM)
+    store(dq, places_m * DIM, held_m, dq_md if AS_CPU else dq_md * scale, DIM)
 
 
 @triton.jit(do_not_specialize=["heads", "members", "before", "after", "tokens"])
 def key_grads(
-    blocks, steps, facts, q, k, v, d_out, lse, delta, dk, dv,
+    blocks, steps, facts, q, k, v, d_out, stats, delta, dk, dv,
     q_token, q_head, k_token, k_head, v_token, v_head, d_out_token, d_out_head,
     heads, members, before, after, scale, tokens,
     DIM: tl.constexpr, WIDTH: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
@@ -125,28 +196,33 @@ def key_grads(
 
     dk_nd = tl.zeros([OWN, WIDTH], tl.float32)
     dv_nd = tl.zeros([OWN, WIDTH], tl.float32)
+    AS_CPU: tl.constexpr = q.dtype.element_ty == tl.float32
     # One loop over steps and heads, since only an innermost loop's loads are pipelined.
     steps += tl.load(block + 3)
     for turn in range((tl.load(block + 4) - tl.load(block + 3)) * members):
-        head = group * members + turn % members
-        indices_m = tl.load(steps + turn // members) + tl.arange(0, STEP)
+        # As on a CPU, the rows are the step's tokens in order, and within a token its heads.
+        pairs_m = turn % members * STEP + tl.arange(0, STEP)
+        heads_m = group * members + pairs_m % members
+        indices_m = tl.load(steps + turn // members) + pairs_m // members
         rows_m = tl.load(query_rows + indices_m, indices_m < tree_end, -1).to(tl.int64)
         held_m = rows_m >= 0
         depths_m = tl.load(depths + indices_m, held_m, 0)
-        q_md = load(q + head * q_head, rows_m * q_token, held_m, DIM, WIDTH)
-        do_md = load(d_out + head * d_out_head, rows_m * d_out_token, held_m, DIM, WIDTH)
-        lse_m = tl.load(lse + rows_m * heads + head, held_m, float("inf"))
-        delta_m = tl.load(delta + rows_m * heads + head, held_m, 0.0)
+        q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
+        do_md = load(d_out, rows_m * d_out_token + heads_m * d_out_head, held_m, DIM, WIDTH)
+        peak_m, share_m = load_stats(stats, rows_m * heads + heads_m, held_m)
+        delta_m = tl.load(delta + rows_m * heads + heads_m, held_m, 0.0)
         # In depth-first order, a key's descendants are the tokens from it to its subtree's end.
         seen_nm = indices_m[None, :] >= indices_n[:, None] - after
         seen_nm &= indices_m[None, :] < ends_n[:, None]
         seen_nm &= depths_m[None, :] <= deepest_n[:, None]
-        s_nm = tl.dot(k_nd, tl.trans(q_md), input_precision="ieee") * (scale * LOG2_E)
-        p_nm = tl.exp2(tl.where(seen_nm, s_nm, -float("inf")) - lse_m[None, :])
-        dv_nd = tl.dot(p_nm.to(do_md.dtype), do_md, dv_nd, "ieee")
+        s_nm = tl.dot(k_nd, tl.trans(q_md), input_precision="ieee")
+        s_nm = tl.where(seen_nm, s_nm, -float("inf"))
         dp_nm = tl.dot(v_nd, tl.trans(do_md), input_precision="ieee")
-        ds_nm = p_nm * (dp_nm - delta_m[None, :])
+        p_nm, ds_nm = softmax_and_grads(
+            s_nm, dp_nm, peak_m[None, :], share_m[None, :], delta_m[None, :], scale, AS_CPU
+        )
+        dv_nd = tl.dot(p_nm.to(do_md.dtype), do_md, dv_nd, "ieee")
         dk_nd = tl.dot(ds_nm.to(q_md.dtype), q_md, dk_nd, "ieee")
 
-    store(dk, (rows_n * groups + group) * DIM, held_n, dk_nd * scale, DIM)
+    store(dk, (rows_n * groups + group) * DIM, held_n, dk_nd if AS_CPU else dk_nd * scale, DIM)
     store(dv, (rows_n * groups + group) * DIM, held_n, dv_nd, DIM)

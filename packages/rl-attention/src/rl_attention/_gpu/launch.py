@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._backend import SavedQueries
 from .._blocks import BlockSource
+from .._order import LANES
 from .._pairing import Pairing
 from . import kernels
 from .tiles import INTERPRETED
@@ -28,7 +29,7 @@ def launch_options(kernel: str, dtype: torch.dtype, head_dim: int) -> dict[str, 
     if kernel == "row_dots":
         return {**common, "OWN": 32, "num_warps": 4}
     if dtype == torch.float32:
-        own, step, warps = (32, 32, 8) if width <= 64 else (16, 16, 4)
+        own, step, warps = (32 if width <= 64 else 16), LANES, 4
     elif width > 128:
         own, step, warps = (64, 32, 8) if kernel == "forward" else (32, 16, 8)
     elif kernel == "forward":
@@ -70,9 +71,10 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, work: BlockSource, scale: float, for_backward: bool
 ) -> tuple[Tensor, Tensor | None]:
     out = q.new_empty(q.shape)
-    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if for_backward else None
-    _by_queries("forward", work, scale, [q, k, v], out, lse)
-    return out, lse
+    stats = q.new_empty((*q.shape[:2], 2), dtype=torch.float32) if for_backward else None
+    kernel = "forward_float32" if q.dtype == torch.float32 else "forward"
+    _by_queries(kernel, work, scale, [q, k, v], out, stats)
+    return out, stats
 
 
 def backward(
@@ -84,11 +86,11 @@ def backward(
     of_q: bool,
     of_kv: bool,
 ) -> tuple[Tensor | None, ...]:
-    q, out, d_out, lse = queries
+    q, out, d_out, stats = queries
     tokens, heads, head_dim = q.shape
     groups = k.shape[1]
-    lse = lse.contiguous()
-    delta = lse.new_empty(lse.shape)
+    stats = stats.contiguous()
+    delta = stats.new_empty(tokens, heads)
     options = launch_options("row_dots", q.dtype, head_dim)
     args = out, d_out, delta, *_strides(out, d_out), heads, tokens
     _launch("row_dots", -(-tokens // options["OWN"]) * heads, *args, **options)
@@ -96,13 +98,13 @@ def backward(
     dq = dk = dv = None
     if of_q:
         dq = q.new_empty(q.shape)
-        _by_queries("query_grads", work, scale, [q, k, v, d_out], lse, delta, dq)
+        _by_queries("query_grads", work, scale, [q, k, v, d_out], stats, delta, dq)
     if of_kv:
         dk, dv = k.new_empty(k.shape), k.new_empty(k.shape)
         options = launch_options("key_grads", q.dtype, head_dim)
         tables = work.key_blocks(options["OWN"], options["STEP"])
         _launch(
-            "key_grads", len(tables.keys) * groups, *tables, q, k, v, d_out, lse, delta, dk, dv,
+            "key_grads", len(tables.keys) * groups, *tables, q, k, v, d_out, stats, delta, dk, dv,
             *_strides(q, k, v, d_out), heads, heads // groups, work.before, work.after, scale,
             work.forest.tokens, **options,
         )  # fmt: skip

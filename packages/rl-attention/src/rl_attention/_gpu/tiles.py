@@ -4,10 +4,15 @@
 import triton
 import triton.language as tl
 
+from .. import _order
 from .._blocks import BLOCK_FIELDS
+from .._runtime.triton_math import clamp, exp
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(1.4426950408889634)
+LANES = tl.constexpr(_order.LANES)
+PART = tl.constexpr(_order.PART)
+_CUTOFF = tl.constexpr(_order.WEIGHT_CUTOFF)
 # The interpreter multiplies bfloat16 wrongly.
 _WIDEN = tl.constexpr(INTERPRETED)
 _FIELDS = tl.constexpr(len(BLOCK_FIELDS))
@@ -54,9 +59,9 @@ def key_rows_at(depths, path, first, stop, key_rows, PAGE: tl.constexpr):
 
 
 @triton.jit
-def visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after, scale):
-    """Scaled scores, with -inf for hidden keys. Most steps have none, and skip the mask."""
-    s_mn = tl.dot(q_md, tl.trans(k_nd), input_precision="ieee") * (scale * LOG2_E)
+def visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after):
+    """Unscaled scores, with -inf for hidden keys. Most steps have none, and skip the mask."""
+    s_mn = tl.dot(q_md, tl.trans(k_nd), input_precision="ieee")
     depth = tl.load(block + _DEPTH)
     earliest, latest = depth + tl.load(block + _COUNT) - 1 - before, depth + after
     if (step < earliest) | (step + k_nd.shape[0] > tl.minimum(latest + 1, stop)):
@@ -65,6 +70,31 @@ def visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after, scale
         seen_mn = (ahead_mn >= -before) & (ahead_mn <= after) & (depths_n < stop)
         s_mn = tl.where(seen_mn, s_mn, -float("inf"))
     return s_mn
+
+
+@triton.jit
+def weights_below(s, peak, scale):
+    """`exp((s - peak) * scale)`, with the CPU's bits."""
+    return exp(clamp((s - peak) * scale, _CUTOFF), _CUTOFF)
+
+
+@triton.jit
+def load_stats(stats, places, held):
+    """An absent row gets a peak of +inf, which makes all its weights 0."""
+    peak = tl.load(stats + 2 * places, held, float("inf"))
+    return peak, tl.load(stats + 2 * places + 1, held, 0.0)
+
+
+@triton.jit
+def softmax_and_grads(s, dp, peak, share, delta, scale, AS_CPU: tl.constexpr):
+    """The weights and the scores' gradients. Unless `AS_CPU`, those still lack the scale."""
+    if AS_CPU:
+        p = weights_below(s, peak, scale) * share
+        ds = p * ((dp - delta) * scale)
+    else:
+        p = tl.exp2(s * (scale * LOG2_E) - peak)
+        ds = p * (dp - delta)
+    return p, ds
 
 
 @triton.jit

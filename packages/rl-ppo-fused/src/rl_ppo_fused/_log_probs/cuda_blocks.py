@@ -1,4 +1,4 @@
-"""What several CUDA kernels share."""
+"""What several CUDA kernels share. Each step has the bits of its namesake on a CPU."""
 
 import contextlib
 from typing import Any
@@ -7,7 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-_FLOOR = tl.constexpr(-200.0)  # exp gives 0 here, and 0 * _FLOOR is not NaN as 0 * -inf is
+from .._runtime import triton_math
+from .._runtime.triton_math import CUTOFF
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -19,21 +20,22 @@ def read_logits(pointers: tl.tensor, inside: tl.tensor, cap: tl.tensor) -> tl.te
     """Logits in float32 after any soft cap, and -inf where not `inside`."""
     x = tl.load(pointers, inside, float("-inf")).to(tl.float32)
     if cap is not None:
-        z = x / cap
-        s = z * z
-        # Near 0 the quotient below would lose digits, so there tanh is its series.
-        series = 2 / 15 + s * (-17 / 315 + s * (62 / 2835 + s * (-1382 / 155925)))
-        e = tl.exp(-2 * tl.abs(z))
-        far = tl.where(z < 0, -cap, cap) * ((1 - e) / (1 + e))
-        x = tl.where(s < 0.125, x + x * s * (-1 / 3 + s * series), far)
-        x = tl.where(inside, x, float("-inf"))
+        exponent = tl.abs(x) * tl.div_rn(-2.0, cap)
+        m = triton_math.expm1(tl.where(exponent < -40.0, -40.0, exponent))
+        size = tl.abs(tl.div_rn(m, m + 2) * cap)
+        x = tl.where(inside, tl.where(x < 0, size * -1.0, size), float("-inf"))
     return x
 
 
 @triton.jit
 def shifted(x: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    d = (x - top) * scale
-    return tl.where(d < _FLOOR, _FLOOR, d)  # unlike maximum, this keeps NaN
+    """`exp` gives 0 at the floor that this keeps to, and 0 times it is not NaN as 0 * -inf is."""
+    return triton_math.clamp((x - top) * scale, CUTOFF)
+
+
+@triton.jit
+def exp(d: tl.tensor) -> tl.tensor:
+    return triton_math.exp(d, CUTOFF)
 
 
 # Values that change from call to call must not each get a compiled kernel of their own.

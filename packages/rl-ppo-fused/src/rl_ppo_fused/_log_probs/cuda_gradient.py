@@ -3,13 +3,14 @@
 import triton
 import triton.language as tl
 
-from .cuda_blocks import kept_range, read_logits, reads_whole_row, row_kernel, shifted
+from .cuda_blocks import exp, kept_range, read_logits, reads_whole_row, row_kernel, shifted
 
 
 @triton.jit
 def _through_cap(grad: tl.tensor, x: tl.tensor, cap: tl.tensor) -> tl.tensor:
     if cap is not None:
-        grad *= 1 - (x / cap) * (x / cap)
+        tanh = x * tl.div_rn(1.0, cap)
+        grad *= tl.fma(tanh, tanh * -1.0, 1.0)
     return grad
 
 
@@ -18,12 +19,15 @@ def _whole_row_term(
     x: tl.tensor, per_row: tl.tensor, tokens: tl.tensor, scale: tl.tensor
 ) -> tl.tensor:
     d = shifted(x, tl.load(per_row), scale)
-    return tl.exp(d) * (tl.load(per_row + tokens) + tl.load(per_row + 2 * tokens) * d)
+    return exp(d) * tl.fma(d, tl.load(per_row + 2 * tokens), tl.load(per_row + tokens))
 
 
 @triton.jit
-def _kept_term(x: tl.tensor, per_row: tl.tensor, tokens: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    return tl.exp(shifted(x, tl.load(per_row + 3 * tokens), scale)) * tl.load(per_row + 4 * tokens)
+def _add_kept_term(
+    grad: tl.tensor, x: tl.tensor, per_row: tl.tensor, tokens: tl.tensor, scale: tl.tensor
+) -> tl.tensor:
+    e = exp(shifted(x, tl.load(per_row + 3 * tokens), scale))
+    return tl.fma(e, tl.load(per_row + 4 * tokens), grad)
 
 
 @row_kernel
@@ -50,7 +54,8 @@ def gradient_kernel(
             grad = _whole_row_term(x, per_row + row, tokens, scale)
         if mask is not None:
             kept = (tl.load(mask + row * mask_stride + column, inside, 0) != 0) | is_target
-            grad += _kept_term(tl.where(kept, x, float("-inf")), per_row + row, tokens, scale)
+            kept_x = tl.where(kept, x, float("-inf"))
+            grad = _add_kept_term(grad, kept_x, per_row + row, tokens, scale)
         grad += tl.where(is_target, tl.load(per_row + row + 5 * tokens), 0.0)
         real = column < (tl.load(limits + row) - first_id).to(tl.int32)
         grad = tl.where(real, _through_cap(grad, x, cap), 0.0)
@@ -79,7 +84,7 @@ def kept_gradient_kernel(
             tl.store(out + row * out_stride + (ids - first_id), grad, inside)
         else:
             x = read_logits(logits + row * logits_stride + (ids - first_id), inside, cap)
-            grad = _kept_term(x, per_row + row, tokens, scale)
+            grad = _add_kept_term(0.0, x, per_row + row, tokens, scale)
             if ENTROPY:
                 grad += _whole_row_term(x, per_row + row, tokens, scale)
             at_target = tl.load(per_row + row + 5 * tokens)

@@ -7,18 +7,19 @@ Each takes a number for each answer, and returns a loss for each pair or answer.
 import torch
 from torch import Tensor
 
+from .. import portable
 from .._common.checks import check_positive, check_range, check_tensor, widened
 
 
 def bradley_terry_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
     """A reward model's loss, from its scores: `-log sigmoid(chosen - rejected)`."""
-    return -torch.nn.functional.logsigmoid(_difference(chosen, rejected))
+    return -portable.log_sigmoid(_difference(chosen, rejected))
 
 
 def dpo_loss(chosen: Tensor, rejected: Tensor, *, beta: float = 0.1) -> Tensor:
     """DPO, from each side's log-ratio: `-log sigmoid(beta * (chosen - rejected))`."""
     check_positive("beta", beta)
-    return -torch.nn.functional.logsigmoid(beta * _difference(chosen, rejected))
+    return -portable.log_sigmoid(beta * _difference(chosen, rejected))
 
 
 def ipo_loss(chosen: Tensor, rejected: Tensor, *, beta: float = 0.1) -> Tensor:
@@ -36,7 +37,7 @@ def simpo_loss(
     """
     check_positive("beta", beta)
     check_range("gamma", gamma, 0)
-    return -torch.nn.functional.logsigmoid(beta * _difference(chosen, rejected) - gamma)
+    return -portable.log_sigmoid(beta * _difference(chosen, rejected) - gamma)
 
 
 def kto_loss(
@@ -63,7 +64,7 @@ def kto_loss(
     baseline = torch.as_tensor(kl, dtype=ratios.dtype, device=ratios.device).detach()
     check_tensor("kl", baseline, ())
     gain = beta * (ratios - baseline.clamp(min=0))
-    shortfall = torch.sigmoid(torch.where(desirable, -gain, gain))
+    shortfall = portable.sigmoid(torch.where(desirable, -gain, gain))
     return torch.where(desirable, desirable_weight * shortfall, undesirable_weight * shortfall)
 
 

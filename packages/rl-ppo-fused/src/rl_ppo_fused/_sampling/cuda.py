@@ -10,7 +10,8 @@ from torch import Tensor
 from .._common import arguments
 from .._common.arguments import KeptIds
 from .._log_probs import softmax
-from .._log_probs.cuda_blocks import on_device, read_logits, shifted
+from .._log_probs.cuda_blocks import exp, on_device, read_logits, shifted
+from .._portable import cuda as formulas
 from . import rules
 from .rules import SamplingRows
 
@@ -20,6 +21,7 @@ _LOWEST = tl.constexpr(softmax.LOWEST)
 _ALL_IDS = tl.constexpr(arguments.ALL_IDS)
 _GOLDEN = tl.constexpr(rules.GOLDEN)
 _MIX_32, _MIX_64 = tl.constexpr(rules.MIX_32), tl.constexpr(rules.MIX_64)
+_MARGIN = tl.constexpr(2.0**-10)  # well above the error of `_rough_noise`
 _INFINITY = tl.constexpr(float("inf"))
 
 
@@ -61,6 +63,7 @@ def _shared_arguments(logits: Tensor, rows: SamplingRows) -> dict[str, Any]:
         "cap": float(rows.cap) or None,
         "BLOCK": BLOCK,
         "num_warps": WARPS,
+        "enable_fp_fusion": False,
     }
 
 
@@ -85,7 +88,7 @@ def _split(
     for start in range(0, limit, BLOCK):
         x = _read(logits, start + tl.arange(0, BLOCK), columns, limit, cap)
         below = x < at
-        weight = (tl.exp(shifted(x, top, scale)) * 2.0**40).to(tl.int64) if WEIGHTED else 1
+        weight = (exp(shifted(x, top, scale)) * 2.0**40).to(tl.int64) if WEIGHTED else 1
         weights += tl.where(below, 0, weight)
         least = tl.where(x >= at, tl.minimum(least, x), least)
         most = tl.where(below, tl.maximum(most, x), most)
@@ -168,11 +171,21 @@ def _mix(x: tl.tensor, STEPS: tl.constexpr, LAST_SHIFT: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _noise(ids: tl.tensor, seed: tl.tensor, position: tl.tensor) -> tl.tensor:
+def _random_integers(ids: tl.tensor, seed: tl.tensor, position: tl.tensor) -> tl.tensor:
     key = _mix(seed.to(tl.uint64) + _GOLDEN, _MIX_64, 31)
     key = _mix(key + position.to(tl.uint64) * _GOLDEN, _MIX_64, 31)
     mixed = _mix(ids.to(tl.uint32) + key.to(tl.uint32), _MIX_32, 16)
-    n = (_mix(mixed ^ (key >> 32).to(tl.uint32), _MIX_32, 16) >> 1).to(tl.int32)
+    return (_mix(mixed ^ (key >> 32).to(tl.uint32), _MIX_32, 16) >> 1).to(tl.int32)
+
+
+@triton.jit
+def _noise(n: tl.tensor) -> tl.tensor:
+    """With the CPU's bits, in float64, which is too slow on most GPUs for every id."""
+    return -formulas.log(-formulas.log1p((n.to(tl.float64) + 0.5) * -(2.0**-31)))
+
+
+@triton.jit
+def _rough_noise(n: tl.tensor) -> tl.tensor:
     v = (n.to(tl.float32) + 0.5) / 2.0**31
     rest = ((0x7FFFFFFF - n).to(tl.float32) + 0.5) / 2.0**31
     # -log(1 - v), as a series where float32 cannot hold 1 - v well enough.
@@ -192,13 +205,25 @@ def choose_kernel(
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     limit = (tl.load(limits + row) - first_id).to(tl.int32)
     x = _read(logits + row * logits_stride, column, columns, limit, cap)
-    noise = _noise(first_id + column, tl.load(seeds + row), tl.load(positions + row))
-    noise = tl.where(tl.load(greedy + row) != 0, 0.0, noise)
-    scores = x.to(tl.float64) * tl.load(scales + row).to(tl.float64) + noise.to(tl.float64)
-    kept = scores == scores  # not NaN
+    n = _random_integers(first_id + column, tl.load(seeds + row), tl.load(positions + row))
+    is_greedy = tl.load(greedy + row) != 0
+    scaled = x.to(tl.float64) * tl.load(scales + row).to(tl.float64)
+    kept = x > -_INFINITY  # and not NaN
     if floors is not None:
         kept &= x >= tl.load(floors + row)
-    score, index = tl.max(tl.where(kept, scores, -_INFINITY), 0, return_indices=True)
+    rough = scaled + tl.where(is_greedy, 0.0, _rough_noise(n)).to(tl.float64)
+    rough = tl.where(kept, rough, -_INFINITY)
+    # Nearly always one id alone is near the best, and only such ids get their true score.
+    near = kept & (rough >= tl.max(rough, 0) - tl.where(is_greedy, 0.0, _MARGIN))
+    score = tl.full([], -_INFINITY, tl.float64)
+    chosen = tl.program_id(1) * BLOCK
+    at = tl.min(tl.where(near, column, columns), 0)
+    while at < columns:
+        noise = tl.where(is_greedy, 0.0, _noise(tl.max(tl.where(column == at, n, 0), 0)))
+        own = tl.max(tl.where(column == at, scaled, -_INFINITY), 0) + noise
+        chosen = tl.where(own > score, at, chosen)  # a tie stays with the lower id
+        score = tl.where(own > score, own, score)
+        at = tl.min(tl.where(near & (column > at) & ~is_greedy, column, columns), 0)
     best += 2 * tl.program_id(1).to(tl.int64) * tokens + row
     tl.store(best, score)
-    tl.store(best + tokens, (first_id + tl.program_id(1) * BLOCK + index).to(tl.float64))
+    tl.store(best + tokens, (first_id + chosen).to(tl.float64))

@@ -1,4 +1,7 @@
-"""The kernels on CUDA, with the arguments of those in `cpu`. A program takes a row or a block."""
+"""The kernels on CUDA, with the arguments and bits of those in `cpu`.
+
+A program takes a row or a block.
+"""
 
 from typing import Any
 
@@ -8,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rl_megatron._model import kernels
+from rl_ppo_fused._runtime.triton_math import CUTOFF, clamp, exp, fold
 
 _BLOCK = 1024
 _HASH_FACTOR = tl.constexpr(kernels.HASH_FACTOR)
@@ -65,6 +69,22 @@ def _store(address: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def _sum(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    return tl.sum(fold(x, 1, BLOCK)) + 0.0
+
+
+@triton.jit
+def _inverse_rms(x: tl.tensor, width: tl.tensor, eps: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    return tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(_sum(x * x, BLOCK), width * 1.0) + eps))
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    e = exp(clamp(-tl.abs(x), CUTOFF), CUTOFF)
+    return tl.div_rn(tl.where(x < 0, e, 1.0), e + 1)
+
+
+@triton.jit
 def normalize(
     xs: tl.tensor, gains: tl.tensor, outs: tl.tensor, width: tl.tensor, eps: tl.tensor,
     BLOCK: tl.constexpr,
@@ -73,7 +93,7 @@ def normalize(
     at = tl.program_id(0).to(tl.int64) * width + columns
     mask = columns < width
     x = _load(xs + at, mask)
-    scale = tl.rsqrt(tl.sum(x * x) / width + eps)
+    scale = _inverse_rms(x, width, eps, BLOCK)
     _store(outs + at, _rounded(x * scale, xs) * _load(gains + columns, mask), mask)
 
 
@@ -88,9 +108,9 @@ def normalize_backward(
     x = _load(xs + at, mask)
     gain = _load(gains + columns, mask)
     grad = _load(grads + at, mask)
-    scale = tl.rsqrt(tl.sum(x * x) / width + eps)
+    scale = _inverse_rms(x, width, eps, BLOCK)
     term = grad * (x * scale)
-    along = tl.sum(term * gain) / width * scale
+    along = tl.div_rn(_sum(term * gain, BLOCK), width * 1.0) * scale
     tl.store(terms + at, term, mask)
     _store(outs + at, (grad * gain - x * along) * scale, mask)
 
@@ -105,7 +125,7 @@ def gate(
     mask = columns < width
     x = _load(xs + 2 * row + columns, mask)
     up = _load(xs + 2 * row + width + columns, mask)
-    _store(outs + row + columns, x * tl.sigmoid(x * (slope + bend * x * x)) * up, mask)
+    _store(outs + row + columns, x * _sigmoid(x * (slope + bend * x * x)) * up, mask)
 
 
 @triton.jit
@@ -121,7 +141,7 @@ def gate_backward(
     up = _load(xs + gates + width, mask)
     grad = _load(grads + row + columns, mask)
     curve = bend * x * x
-    sigmoid = tl.sigmoid(x * (slope + curve))
+    sigmoid = _sigmoid(x * (slope + curve))
     active = x * sigmoid
     rise = (1 - sigmoid) * active * (slope + 3 * curve) + sigmoid
     _store(grad_xs + gates, rise * up * grad, mask)
@@ -156,7 +176,7 @@ def combine_backward(
     for slot in range(count):
         choice = token * count + slot
         at = tl.load(places + choice) * width + columns
-        tl.store(grad_weights + choice, tl.sum(grad * _load(rows + at, mask)))
+        tl.store(grad_weights + choice, _sum(grad * _load(rows + at, mask), BLOCK))
         _store(grad_rows + at, grad * tl.load(weights + choice), mask)
 
 
