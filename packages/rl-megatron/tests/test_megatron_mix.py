@@ -281,6 +281,7 @@ def test_dpo_mixes_a_data_set_with_a_folder(config, tmp_path):
 
 def test_eval_writes_the_prompts_in_a_range_of_pass_rates(trained, tmp_path):
     flags = ["--source", "words", "--answers", 16, "--pass-rate", 0.01, 0.99, "--out", tmp_path]
+    flags += settings(eval_temperature=10)  # so that any word is likely in some answer
     status, printed, error = command("eval", trained, *flags, "--write-prompts", tmp_path / "p.csv")
     assert status == 0, error
     assert "wrote 2 of 4 prompts" in printed
