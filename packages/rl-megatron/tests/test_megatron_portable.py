@@ -1,6 +1,8 @@
 """An exact run has the digest that is written down, on any processor, and that run is right."""
 
+import contextlib
 import functools
+import itertools
 import math
 import os
 import platform
@@ -10,12 +12,15 @@ import sys
 import megatron_pinned_runs
 import pytest
 import torch
-from megatron_fixtures import on_ranks
+from megatron_families import DENSE, MIXTURES
+from megatron_fixtures import make_config, on_ranks
 from megatron_pinned_runs import DIGESTS, RUNS, VERSION, config_of, make_run, write_model
 from megatron_reference import Reference
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rl_megatron import Sample, Trainer
 from rl_megatron._config import portable
+from rl_megatron._logs.metrics import depends_on_machine
 from rl_megatron._model.exact import ARITHMETIC_VERSION
 
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="`make gpu-report` tries a GPU")
@@ -90,6 +95,40 @@ def test_a_run_is_right_and_no_bit_of_it_comes_from_torch_s_own_functions(model,
 
     ((digest, changed),) = on_ranks(run, config_of(name, model(name)))
     assert (digest, ARITHMETIC_VERSION) == (DIGESTS[name], VERSION), f"suspects: {changed}"
+
+
+ALGORITHMS = [
+    *({"name": name} for name in ("grpo", "ppo", "dapo", "sft", "kto", "reward_model")),
+    {"name": "grpo", "loss": "cispo", "epochs": 2, "kl_coef": 0.1, "kl_in_reward": True},
+    {"name": "grpo", "advantage": "leave_one_out", "kl_coef": 0.1, "kl_estimator": "k2"},
+    {"name": "dpo", "variant": "ipo"},
+    {"name": "dpo", "variant": "simpo"},
+]
+
+
+@on_cpu
+@pytest.mark.slow
+def test_nor_does_any_bit_of_the_other_families_and_algorithms(tiny):
+    samples = [
+        Sample([at // 2 + 3, 9, *range(10 * at, 11 * at + 3)], at + 3, 1.0 - at % 2, at // 2)
+        for at in range(4)
+    ]
+
+    def updates(config, processor):
+        with processor:
+            trainer = Trainer(config)
+            rows = [trainer.update(samples) for _ in range(2)]
+        return [{key: row[key] for key in row if not depends_on_machine(key)} for row in rows]
+
+    def compare(_, configs):
+        for config in configs:
+            plain = updates(config, contextlib.nullcontext())
+            assert updates(config, other := AnotherProcessor()) == plain, (config, other.changed)
+            assert plain[0]["weights_digest"] != plain[1]["weights_digest"]
+
+    pairs = zip([*DENSE, *MIXTURES], itertools.cycle(ALGORITHMS))
+    configs = [make_config(tiny(name), {}, algorithm, exact=True) for name, algorithm in pairs]
+    on_ranks(compare, configs[0], configs)
 
 
 def test_another_processor_would_show():
