@@ -13,6 +13,15 @@ from megatron_fixtures import command, read_metrics, slow, train
 from megatron_server import Server, read_lines, settings, write_run
 from transformers import AutoModelForCausalLM
 
+DPO = """
+model = "model"
+steps = 2
+exact = true
+save_rollouts = true
+algorithm.name = "dpo"
+data = { prompts = "pairs.jsonl", chat_template = false }
+sampling.prompts_per_step = 2
+"""
 ALGORITHM = """
 from rl_megatron import BaseAlgorithm
 
@@ -115,6 +124,13 @@ def test_an_edit_is_found_also_in_steps_that_are_not_made_again(out, name, chang
     assert message in printed
 
 
+def test_an_edit_is_found_without_the_list_of_starts(out):
+    (out / "starts.json").unlink()
+    assert "every digest agrees" in replay(out, 3)
+    rewrite(out / "samples.jsonl", lambda rows: rows[0].update(reward=9.0))
+    assert "episode 0 of step 1 is not what the run wrote" in replay(out, 3, status=1)
+
+
 def test_a_chain_that_is_forged_anew_disagrees_with_the_checkpoint(out):
     from rl_megatron._run.chain import logged_steps
 
@@ -128,7 +144,7 @@ def test_a_chain_that_is_forged_anew_disagrees_with_the_checkpoint(out):
         for new, old in zip(forged, read_metrics(out), strict=True)
     )
     (out / "metrics.jsonl").write_text("".join(json.dumps(row) + "\r\n" for row in forged))
-    assert "whose checkpoint holds another digest" in replay(out, 3, status=1)
+    assert "the checkpoint of step 2 holds another digest" in replay(out, 3, status=1)
 
 
 def test_the_first_episode_sample_metric_or_tensor_that_differs_is_named(out, finished, tmp_path):
@@ -186,6 +202,19 @@ def test_other_recipes(tmp_path, flags, layout):
         "--pp" in layout
     )
     replay(tmp_path / "out", 2)
+
+
+def test_pairs_are_replayed_and_ranked_by_the_slope_of_their_loss(tmp_path):
+    write_task(tmp_path)
+    pairs = [{"prompt": f"w3 w{at}", "chosen": " w4 w5", "rejected": " w6"} for at in range(5, 9)]
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    (config := tmp_path / "dpo.toml").write_text(DPO)
+    train(config, tmp_path / "out")
+    replay(tmp_path / "out", 2, "--redraw")
+    printed = replay(tmp_path / "out", 1, "--top", 100)
+    header, *rows = (line.split() for line in printed.split("\n\n")[3].splitlines()[1:])
+    # The policy is still the reference, so the slope is half of beta, over the two pairs.
+    assert {abs(float(row[header.index("slope")])) for row in rows} == {0.025}
 
 
 def test_a_run_that_began_from_another_goes_on_with_its_chain(out, finished, tmp_path):

@@ -10,8 +10,9 @@ import torch
 from megatron_faults import STEPS, Job, results, warm, write_task
 from megatron_fixtures import command, read_metrics
 
-from rl_megatron import Learner, Trainer
+from rl_megatron import Learner, RunError, Trainer
 from rl_megatron._learner.learner import network_of
+from rl_megatron._logs.loggers import JsonLines
 from rl_megatron.cli import main
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA does not survive a fork")
@@ -150,6 +151,24 @@ def test_a_built_in_update_that_fails_after_an_optimizer_step_is_taken_back(tmp_
     assert results(tmp_path / "out") == results(tmp_path / "unbroken")
 
 
+def test_a_failure_between_two_steps_keeps_what_a_lag_has_drawn(config, unbroken, tmp_path):
+    def with_a_disk_that_is_full_for_a_moment(arguments):
+        def fail(logger, metrics, episodes):
+            raise RunError("cannot write the log")
+
+        JsonLines.log = fail
+        return main(arguments)
+
+    def fail_and_go_on():
+        failed = train(config, tmp_path / "out", entry=with_a_disk_that_is_full_for_a_moment)
+        return failed, train(config, tmp_path / "out")
+
+    (_, output), resumed = warm(fail_and_go_on)
+    assert "Step 1 is saved" in output
+    assert resumed[0] == 0, resumed[1]
+    assert results(tmp_path / "out") == unbroken
+
+
 FAILS_LATE = """
 import os
 from rl_megatron import BaseAlgorithm
@@ -159,7 +178,8 @@ class Late(BaseAlgorithm):
         self.state["updates"] = self.state.get("updates", 0) + 1
         self.policy.forward_backward(update.samples, lambda tokens: -tokens.scores)
         self.policy.optimizer_step()
-        return {"share": 1 / (self.state["updates"] - float(os.environ.get("FAIL_AT", 0.5)))}
+        1 / (self.state["updates"] - int(os.environ.get("FAIL_AT", 0)))
+        return self.state
 """
 
 
@@ -175,8 +195,7 @@ def test_an_algorithm_that_fails_after_its_optimizer_step_is_taken_back(config, 
     assert (status, "late.py:10, in update" in output) == (1, True), output
     assert "Step 2 is saved" in output
     assert [status for status, _ in others] == [0, 0], others
-    resumed, unbroken = (results(tmp_path / name) for name in ("out", "unbroken"))
-    assert (resumed[0][2:], resumed[1:]) == (unbroken[0][2:], unbroken[1:])
+    assert results(tmp_path / "out") == results(tmp_path / "unbroken")
 
 
 def on_a_terminal_that_hangs_up(arguments):

@@ -102,33 +102,35 @@ def logged_steps(folder: Path) -> Iterator[StepLog]:
 
 
 def first_edit(folder: Path, starts: Sequence[Start], saved: Mapping[int, int]) -> str | None:
-    """Where the log is no longer what the run wrote, if anywhere.
+    """A sentence on where the log is no longer what the run wrote, if anywhere.
 
     `saved` has the digests that checkpoints hold, by their step.
     """
     starts_at = {start.first_step: start for start in starts}
-    start = None
-    previous = 0
-    expected = starts[0].first_step
+    start = starts[0]
+    expected = start.first_step
+    # A start without a record does not tell what its first step was chained to.
+    previous = start.previous_digest if start.depends_on or expected == 1 else None
     for log in logged_steps(folder):
         if log.step != expected:
             return f"metrics.jsonl has step {log.step} where step {expected} belongs"
         expected += 1
         start = starts_at.get(log.step, start)
-        if start is starts[0] and log.step == start.first_step:
-            previous = start.previous_digest
-        if start is None or start.depends_on is None or not start.settings.get("exact"):
-            # Only exact runs have digests, and those of earlier releases had none.
+        # Only exact runs have digests, and those of earlier releases had none.
+        is_chained = STEP_DIGEST in log.metrics or (
+            start.depends_on and start.settings.get("exact")
+        )
+        if previous is None or not is_chained:
             previous = log.metrics.get(STEP_DIGEST, 0)
             continue
         digests = log.digests(previous)
         previous = digests[STEP_DIGEST]
         if log.metrics.get(STEP_DIGEST) != previous:
-            return f"{_edited_part(log)} of step {log.step}"
+            return f"{_edited_part(log)} of step {log.step} is not what the run wrote"
         if log.metrics.get(EVAL_DIGEST) != digests.get(EVAL_DIGEST):
-            return f"the evaluation of step {log.step}"
+            return f"the evaluation of step {log.step} is not what the run wrote"
         if saved.get(log.step, previous) != previous:
-            return f"step {log.step} or an earlier one, whose checkpoint holds another digest"
+            return f"the checkpoint of step {log.step} holds another digest of the steps so far"
     if missing := [step for step in saved if step >= expected]:
         return f"metrics.jsonl ends at step {expected - 1}, and a checkpoint has step {missing[0]}"
     return None

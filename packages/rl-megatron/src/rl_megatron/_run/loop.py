@@ -1,11 +1,13 @@
 """The loop of `train`, on every rank."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch.distributed as dist
 from tqdm import tqdm
 
 from rl_megatron._config import RunConfig
+from rl_megatron._dist.agree import is_shared
 from rl_megatron._dist.signals import stopped_by
 from rl_megatron._dist.watch import now_doing
 from rl_megatron._episodes.feed import Feed
@@ -54,15 +56,25 @@ def _steps(config: RunConfig, run: Run, episodes: Feed) -> Iterator[Metrics]:
 
     if trainer.step == 0:
         before = evaluation()
-    while trainer.step < config.steps or run.pending_log:
-        if not run.pending_log:
-            if number := run.begin_step():
+    drawn_for = trainer.step
+    try:
+        while trainer.step < config.steps or run.pending_log:
+            if not run.pending_log:
+                if number := run.begin_step():
+                    schedule.catch_up()
+                    raise stopped_by(number)
+                now_doing(f"sampling and scoring for step {trainer.step + 1}")
+                drawn_for = trainer.step + 1
+                run.update(schedule.next_step(), before)
+                before = {}
+            yield run.report(evaluation() | schedule.waits())
+            if is_due(config.save_every) or run.retention.wants(trainer.step):
                 schedule.catch_up()
-                raise stopped_by(number)
-            now_doing(f"sampling and scoring for step {trainer.step + 1}")
-            run.update(schedule.next_step(), before)
-            before = {}
-        yield run.report(evaluation() | schedule.waits())
-        if is_due(config.save_every) or run.retention.wants(trainer.step):
-            schedule.catch_up()
-            run.save(is_last=trainer.step >= config.steps)
+                run.save(is_last=trainer.step >= config.steps)
+    except Exception as error:
+        # The weights that began the draw under way are gone, so the failure's save needs its
+        # episodes. After a failed update they are not gone, and a resume draws it again.
+        if is_shared(error) and trainer.step == drawn_for:
+            with suppress(Exception):
+                schedule.catch_up()
+        raise

@@ -15,11 +15,10 @@ from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import together
 from rl_megatron._dist.folders import Files
 from rl_megatron._dist.large_values import from_all_large
-from rl_megatron._store.manifest import damaged
+from rl_megatron._store.manifest import PENDING_LOG, damaged
 from rl_megatron._store.progress import Taken
 
 AHEAD = "episodes.json"
-_PENDING_LOG = "unlogged.json"
 _ARRAYS = "tokens-{:05d}.npz"  # one from each rank, with the per-token fields of some samples
 _FAULTS = (OSError, LookupError, RecursionError, TypeError, ValueError, zipfile.BadZipFile)
 
@@ -69,15 +68,15 @@ def episode_files(steps: Sequence[StepData], pending: PendingLog | None) -> File
     if steps and rank == 0:
         files[AHEAD] = lambda path: _write_json(path, described)
     if pending is not None and rank == 0:
-        files[_PENDING_LOG] = lambda path: _write_json(path, vars(pending))
+        files[PENDING_LOG] = lambda path: _write_json(path, vars(pending))
     return files
 
 
 def read_episodes(folder: Path, files: Collection[str]) -> tuple[list[StepData], PendingLog | None]:
     """All ranks call it. Each reads some samples, and keeps their large fields."""
     pending = None
-    if _PENDING_LOG in files:
-        pending = together(lambda: PendingLog(**json.loads((folder / _PENDING_LOG).read_bytes())))
+    if PENDING_LOG in files:
+        pending = together(lambda: PendingLog(**json.loads((folder / PENDING_LOG).read_bytes())))
     return _read_ahead(folder) if AHEAD in files else [], pending
 
 

@@ -15,6 +15,7 @@ CHECKPOINT_VERSION = 4
 _READABLE = (1, 2, 3, CHECKPOINT_VERSION)
 MANIFEST = "manifest.json"
 SETTINGS = "resolved.toml"
+PENDING_LOG = "unlogged.json"
 NOT_GIVEN = "not given"  # in `Dependencies.code`, of a function that a call did not pass
 
 

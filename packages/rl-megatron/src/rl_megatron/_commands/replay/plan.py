@@ -1,9 +1,8 @@
 """Where a replay starts, and with which settings and data it makes each step."""
 
 import copy
-import json
 import tomllib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +19,7 @@ from rl_megatron._families.find import find_frozen, find_policy
 from rl_megatron._logs.reading import logged_rows
 from rl_megatron._run.chain import first_edit
 from rl_megatron._store.folder import RunFolder, rollouts_name
-from rl_megatron._store.manifest import MANIFEST, NOT_GIVEN, SETTINGS
+from rl_megatron._store.manifest import MANIFEST, NOT_GIVEN, PENDING_LOG, SETTINGS, Manifest
 from rl_megatron._store.starts import GivenRollouts, Start, read_starts
 
 # From the class of the settings and their stored values, under dotted keys.
@@ -60,12 +59,12 @@ def plan_replay(run: Path, step: int, configure: Configure, redraw: bool, top: i
         raise InputError(f"{run}: there is no metrics.jsonl, so it is not a run's folder")
     # Before the log is read, as the run may be going on: a step is logged before it is saved.
     checkpoints = RunFolder(run).checkpoints()
-    digests = dict(_saved_digests(checkpoints))
+    manifests = list(_manifests(checkpoints.values()))
     logged = sorted(int(row["step"]) for _, row in logged_rows(run / "metrics.jsonl"))
     if not logged or not logged[0] <= step <= logged[-1]:
         has = f"steps {logged[0]} to {logged[-1]}" if logged else "no step"
         raise InputError(f"--step {step}: the log of {run} has {has}")
-    starts = _starts(run, logged[0])
+    starts = _starts(run, logged[0], manifests)
     begun, origin = _origin(checkpoints, starts, step)
     ends = [*(start.first_step for start in starts[1:]), step + 1]
     parts = [
@@ -74,19 +73,18 @@ def plan_replay(run: Path, step: int, configure: Configure, redraw: bool, top: i
         if (steps := range(max(start.first_step, begun + 1), min(end, step + 1)))
     ]
     stretches = _stretches(run, parts, configure, redraw)
+    digests = {x.step - (PENDING_LOG in x.files): x.step_digest for x in manifests if x.step_digest}
     edit = first_edit(run, starts, digests)
     return ReplayPlan(run, origin, stretches, checkpoints.get(step), edit, top)
 
 
-def _saved_digests(checkpoints: dict[int, Path]) -> Iterator[tuple[int, int]]:
-    for step, folder in checkpoints.items():
-        with suppress(OSError, ValueError, LookupError, TypeError):  # a resume names the damage
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-            if manifest["step_digest"]:
-                yield step - ("unlogged.json" in manifest["files"]), manifest["step_digest"]
+def _manifests(checkpoints: Iterable[Path]) -> Iterator[Manifest]:
+    for folder in checkpoints:
+        with suppress(OSError, ValueError):  # its damage is named if it has to be loaded
+            yield Manifest.model_validate_json((folder / MANIFEST).read_bytes())
 
 
-def _starts(run: Path, first_logged: int) -> list[Start]:
+def _starts(run: Path, first_logged: int, manifests: Sequence[Manifest]) -> list[Start]:
     """For steps from before starts were recorded, the oldest settings that are left must do."""
     starts = read_starts(run)
     if starts and starts[0].first_step <= first_logged:
@@ -98,7 +96,14 @@ def _starts(run: Path, first_logged: int) -> list[Start]:
     given = None if "steps" in settings else GivenRollouts(path=None)
     engine = settings.get("sampling", {}).get("engine")
     sampler = engine if settings.get("sampling", {}).get("urls") else None
-    first = Start(first_step=first_logged, settings=settings, rollouts=given, sampler=sampler)
+    arithmetic = manifests[0].arithmetic if manifests and not starts else 1
+    first = Start(
+        first_step=first_logged,
+        settings=settings,
+        arithmetic=arithmetic,
+        rollouts=given,
+        sampler=sampler,
+    )
     return [first, *starts]
 
 

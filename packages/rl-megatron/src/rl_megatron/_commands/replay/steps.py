@@ -46,7 +46,7 @@ def replay_steps(plan: ReplayPlan) -> bool:
     last = plan.stretches[-1].steps[-1]
     say(f"replaying step {last} of {plan.run}, from {plan.origin or 'the model'}")
     if plan.edit:
-        say(f"the log was edited: {plan.edit} is not what the run wrote")
+        say(f"the log was edited: {plan.edit}")
     why_not = next(filter(None, map(_why_not_promised, plan.stretches)), None)
     if why_not:
         say(f"{why_not}. So the replay goes on past a difference, and may only come near the run")
@@ -62,7 +62,8 @@ def replay_steps(plan: ReplayPlan) -> bool:
             if differs_at is not None and step < last and not why_not:
                 say(f"step {last} follows from it, so the replay stops here")
                 return False
-    if differs_at is None and plan.saved is not None:
+    # A run that is going on may have deleted the checkpoint by now.
+    if differs_at is None and plan.saved is not None and on_first_rank(plan.saved.exists):
         tensor = checkpoint.first_other_tensor(plan.saved, trained_networks(state.trainer))
         say(
             f"step {last} {'differs from' if tensor else 'agrees with'} its checkpoint"
