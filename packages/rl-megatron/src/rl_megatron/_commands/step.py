@@ -64,7 +64,7 @@ def step(
 
     from rl_megatron._dist.launch import launch
 
-    given = GivenRollouts(path=source and str(source), reward_key=reward_key)
+    given = GivenRollouts(path=str(source) if source else None, reward_key=reward_key)
     work = functools.partial(_step_on_rank, config, out, resume, overwrite, loss, given)
     if place is None:
         # Each rank is sent only a share, and keeps the large fields of that.

@@ -142,7 +142,7 @@ class Run:
             settings=tomllib.loads(dump_config(self._config)),
             arithmetic=ARITHMETIC_VERSION,
             depends_on=self._depends_on,
-            origin=origin and str(origin),
+            origin=str(origin) if origin else None,
             ahead=len(self.ahead),
             previous_digest=self._step_digest,
             rollouts=rollouts,

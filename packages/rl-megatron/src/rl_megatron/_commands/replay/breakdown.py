@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -32,7 +32,7 @@ class Breakdown:
         self._samples = samples
         # Rows of sample, position, id, loss and log-probability. float64 holds each of them.
         self._tokens = [np.zeros((0, 5))]
-        self._squares: dict[str, list[Counter[str]]] = {role: [] for role in networks}
+        self._squares: dict[str, list[dict[str, float]]] = {role: [] for role in networks}
         self._term = "loss"
         networks["policy"].on_losses = functools.partial(self._note_losses, "loss")
         # A loss of whole samples has no term for a token, only its derivative by their scores.
@@ -57,15 +57,15 @@ class Breakdown:
 
     def _note_gradient(self, role: str) -> None:
         network = self._networks[role]
-        own: Counter[str] = Counter()
+        own: dict[str, float] = defaultdict(float)
         for shard in network.optimizer.shards:
             weight = shard.weight
             if weight.is_counted_here(network.ranks) and weight.owned.stop > weight.owned.start:
                 # A parameter never spans layers, so its first tensor names the layer.
                 own[_layer(weight.pieces[0].name)] += shard.grad.double().square().sum().item()
-        squares: Counter[str] = Counter()
-        for some in from_all(own):
-            squares.update(some)
+        squares: dict[str, float] = defaultdict(float)
+        for layer, total in (item for some in from_all(own) for item in some.items()):
+            squares[layer] += total
         self._squares[role].append(squares)
 
     def _of_loss(self, rows: np.ndarray, top: int, term: str) -> Iterator[str]:
@@ -108,7 +108,7 @@ class Breakdown:
             texts.append(text([ids[at]]))
         yield "the tokens that weigh most in it:\n" + _with_texts(lines, texts)
 
-    def _of_gradient(self, role: str, steps: Sequence[Counter[str]]) -> str:
+    def _of_gradient(self, role: str, steps: Sequence[dict[str, float]]) -> str:
         totals = [math.fsum(squares.values()) for squares in steps]
         worst = int(np.argmax(totals))  # which takes a NaN for the largest
         squares, total = steps[worst], totals[worst]

@@ -160,7 +160,7 @@ def _stretches(
 
 def _dotted(settings: dict[str, Any]) -> dict[str, Any]:
     """Only down to each table's own keys, as those of a deeper one may have dots in them."""
-    dotted = {}
+    dotted: dict[str, Any] = {}
     for name, value in copy.deepcopy(settings).items():
         is_table = isinstance(value, dict)
         dotted |= {f"{name}.{key}": x for key, x in value.items()} if is_table else {name: value}

@@ -1,7 +1,7 @@
 """A replay's work on every rank: the run's steps again, each held against the log."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import cast
 
@@ -146,7 +146,7 @@ class _Replay:
         self.progress = Progress()
         self.ahead: list[StepData] = []
 
-    def steps(self) -> Iterator[tuple[int, PendingLog, bool]]:
+    def steps(self) -> Generator[tuple[int, PendingLog, bool], None, None]:
         """Each step's number, what it would log, and whether its episodes were drawn again."""
         last = self._plan.stretches[-1].steps[-1]
         for stretch in self._plan.stretches:
@@ -201,7 +201,7 @@ class _Replay:
         for network, count in zip(networks.values(), counts, strict=True):
             network.optimizer.steps = count
 
-    def _data(self, stretch: Stretch) -> Iterator[StepData]:
+    def _data(self, stretch: Stretch) -> Generator[StepData, None, None]:
         config = stretch.config
         if stretch.inputs is None or not isinstance(config, RunConfig):
             yield from (self._read(stretch, step) for step in stretch.steps)
@@ -215,7 +215,7 @@ class _Replay:
 
     def _read(self, stretch: Stretch, step: int) -> StepData:
         spec = trained_networks(self.trainer)["policy"].spec
-        key = stretch.start.rollouts and stretch.start.rollouts.reward_key
+        key = stretch.start.rollouts.reward_key if stretch.start.rollouts else None
         place = dist.get_rank(), dist.get_world_size()
         part = together(lambda: read_part(stretch.files[step], spec, stretch.config, key, *place))
         return StepData(step - 1, 0, [sample for _, sample in with_other_parts(part)], [], {})
