@@ -65,6 +65,13 @@ class RunConfig(TrainerConfig):
         return self
 
 
+def needs_undo_copy(config: TrainerConfig) -> bool:
+    """Whether an update can fail after one of its optimizer steps has changed the weights."""
+    algorithm = config.algorithm
+    optimizer_steps = algorithm.epochs * algorithm.mini_batches * (1 + algorithm.has_critic)
+    return names_code(algorithm.name) or optimizer_steps > 1
+
+
 def uses_reward(config: RunConfig) -> bool:
     """Whether `data.reward` counts. Where none is needed, it does only if it is written."""
     data = config.data

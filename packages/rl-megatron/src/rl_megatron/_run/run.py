@@ -205,8 +205,11 @@ class Run:
     def update(self, data: StepData, more: Mapping[str, float]) -> None:
         """Make a step, and leave it in `pending_log` with these further metrics."""
         now_doing(f"training step {self.trainer.step + 1}")
+        has_unsaved_work = self._saved != self._position
         try:
-            with self._undo.on_failure(has_unsaved_work=self._saved != self._position):
+            if has_unsaved_work and self._undo.needs_copy:
+                self.finish_saving()  # or the host would need room for both copies
+            with self._undo.on_failure(has_unsaved_work=has_unsaved_work):
                 if isinstance(self._config, RunConfig) and self._config.save_rollouts:
                     save_rollouts(self.folder.path, self.trainer.step + 1, data.samples)
                 made = make_step(self.trainer, data)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from rl_megatron._config.section import names_code
+from rl_megatron._config.run import needs_undo_copy
 from rl_megatron._dist.agree import merge_disjoint
 from rl_megatron._learner.optimizer import STATE, Shard
 from rl_megatron._run.trainer import Trainer, trained_networks
@@ -22,9 +22,7 @@ class Undo:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._optimizers = [network.optimizer for network in trained_networks(trainer).values()]
-        algorithm = trainer.config.algorithm
-        optimizer_steps = algorithm.epochs * algorithm.mini_batches * len(self._optimizers)
-        self._needs_copy = names_code(algorithm.name) or optimizer_steps > 1
+        self.needs_copy = needs_undo_copy(trainer.config)
         self._copies: list[Tensor] = []
         self._counts: list[int] | None = None  # of optimizer steps, before an unfinished update
 
@@ -33,7 +31,7 @@ class Undo:
         """Surrounds an update."""
         step = self._trainer.step
         algorithm_state = self._trainer.algorithm_state
-        if self._needs_copy and has_unsaved_work:
+        if self.needs_copy and has_unsaved_work:
             self._copies = [
                 getattr(shard, name)[part].to("cpu", copy=True)
                 for shard, part in self._own_parts()
