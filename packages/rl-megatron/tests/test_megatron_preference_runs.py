@@ -222,3 +222,17 @@ def test_an_answer_that_is_too_long_for_the_reward_model_is_never_cut(config, ju
     is_long = [len(row["response"].split()) > 3 for row in rows]
     assert [row["reward"] is None for row in rows] == is_long
     assert any(is_long)
+
+
+@pytest.mark.slow
+def test_a_run_saves_its_critic_and_another_starts_from_it(config, tmp_path):
+    path = config.with_name("run.toml")
+    flags = ["--algorithm", "ppo", "--steps", 1, *settings(algorithm__save_critic=True)]
+    train(path, tmp_path / "first", *flags)
+    saved = tmp_path / "first/critic"
+    frozen = settings(critic_model=str(saved), optimizer__critic_lr=0.0)
+    train(path, tmp_path / "second", *flags, *frozen)
+    load = transformers.AutoModelForTokenClassification.from_pretrained
+    first, second = load(saved), load(tmp_path / "second/critic")
+    assert first.score.weight.any()
+    torch.testing.assert_close(second.state_dict(), first.state_dict(), atol=0, rtol=0)

@@ -20,7 +20,7 @@ _CPU_RUNTIME = 600 * _MIB  # Python, torch, Megatron and the kernels, as measure
 _GPU_RUNTIME = 2048 * _MIB  # a guess at CUDA's context, NCCL's buffers and the allocator's slack
 _CPU_TILE, _GPU_TILE, _LEAST_TILE_TOKENS = 80 * _MIB, 1024 * _MIB, 256  # rl-ppo-fused's head
 _COLUMNS = 8  # float32 values that a rank holds for each response token of the step
-_EXACT_GRADIENT = 9
+_EXACT_SUM = 5  # further bytes for each element of a gradient that is summed exactly
 
 ACTIVATIONS, CACHE, COPY = "activations", "KV cache", "copy for saving"
 
@@ -112,7 +112,7 @@ class Footprint:
             own = {
                 "weights": size
                 * (trained.whole if borrows else held.model.whole + held.adapter.whole),
-                "gradients": (_EXACT_GRADIENT if config.exact else 4) * trained.whole,
+                "gradients": 4 * trained.whole + (_EXACT_SUM * state if config.exact else 0),
                 "optimizer": (8 if size == 4 else 12) * state,
             }
             parts |= own if role == "policy" else {role: sum(own.values())}
