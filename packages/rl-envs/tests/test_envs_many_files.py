@@ -75,6 +75,14 @@ def test_rows_are_written_back_whole(tmp_path, suffix):
         with_column("x.csv", prompts, "pass_rate", [0, 0])
 
 
+@pytest.mark.parametrize("name", ["x.csv", "x.jsonl"])
+def test_text_is_written_back_in_its_encoding(tmp_path, name):
+    (first := tmp_path / "first.csv").write_text("prompt,label\ncafé,1\n", encoding="cp1252")
+    prompts = read_prompts(first, encoding="cp1252")
+    (tmp_path / name).write_bytes(with_column(name, prompts, "pass_rate", [1], "cp1252"))
+    assert texts(read_prompts(tmp_path / name, encoding="cp1252")) == ["café"]
+
+
 @pytest.fixture
 def datasets(tmp_path, monkeypatch):
     module = pytest.importorskip("datasets")

@@ -118,9 +118,9 @@ def _on_rank(
     if out is not None:
         on_first_rank(lambda: save(out))
     if rated is not None:
-        (prompts,) = inputs.held_out.values()
+        ((name, prompts),) = inputs.held_out.items()
         rewards = list(map(rewards_of, groups))
-        say(on_first_rank(lambda: rated.write(prompts, rewards, config.eval_pass_reward)))
+        say(on_first_rank(lambda: rated.write(source_configs(config)[name], prompts, rewards)))
 
 
 def _table(figures: dict[str, dict[str, float]]) -> str:

@@ -38,12 +38,15 @@ class RatedPrompts:
             )
         # A format may lack a way to say what a row says, so write them all and read them back.
         data = source.data
-        content = with_column(str(self.path), prompts, _COLUMN, [0.0] * len(prompts))
+        content = with_column(str(self.path), prompts, _COLUMN, [0.0] * len(prompts), data.encoding)
         with tempfile.NamedTemporaryFile(suffix=self.path.suffix, buffering=0) as trial:
             trial.write(content)
             try:
                 read = read_prompts(
-                    trial.name, prompt_key=data.prompt_key, label_key=data.label_key
+                    trial.name,
+                    prompt_key=data.prompt_key,
+                    label_key=data.label_key,
+                    encoding=data.encoding,
                 )
                 is_same = list(map(_meaning, read)) == list(map(_meaning, prompts))
             except InputError:
@@ -55,9 +58,10 @@ class RatedPrompts:
             )
 
     def write(
-        self, prompts: Sequence[Prompt], rewards: Sequence[Sequence[float]], pass_reward: float
+        self, source: RunConfig, prompts: Sequence[Prompt], rewards: Sequence[Sequence[float]]
     ) -> str:
         """Returns what to tell the user."""
+        pass_reward = source.eval_pass_reward
         rates = [sum(x >= pass_reward for x in own) / len(own) if own else None for own in rewards]
         kept = [at for at, rate in enumerate(rates) if self._keeps(rate)]
         if not kept:
@@ -65,7 +69,8 @@ class RatedPrompts:
                 f"no prompt's pass rate is in the range, so {self.path} is not written"
             )
         chosen = [prompts[at] for at in kept]
-        content = with_column(str(self.path), chosen, _COLUMN, [rates[at] for at in kept])
+        rates = [rates[at] for at in kept]
+        content = with_column(str(self.path), chosen, _COLUMN, rates, source.data.encoding)
         staging = scratch(self.path, "partial")
         with writing(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
