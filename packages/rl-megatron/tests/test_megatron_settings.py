@@ -131,7 +131,7 @@ def test_a_mistake_is_found_without_importing_torch():
     ("changes", "message"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "a sequence classifier"),
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu"'),
         ({"attention_bias": True}, "q_proj.bias is missing"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
