@@ -109,6 +109,12 @@ def reduce_in_shares():
         whole = compact(terms).value()
         return torch.zeros_like(whole).slice_scatter(whole[own], 0, own.start, own.stop)
 
+    # One promise serves any number of repeated calls.
+    total = ExactSum(600, device(), compact=True)
+    for term in terms:
+        total.add(term).reduce_scatter_(sizes, most_terms=8, repeated=True)
+    assert_same(total.value(), own_part(terms.repeat(3, 1)))
+
     total = compact(terms[:5][rank::3]).reduce_scatter_(sizes, most_terms=2)
     assert_same(total.value(), own_part(terms[:5]))
     total.add(terms[5 + rank]).reduce_scatter_(sizes)
