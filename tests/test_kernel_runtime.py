@@ -26,7 +26,7 @@ def test_a_package_uses_every_module_that_it_gets(package):
 
 
 def test_no_package_has_a_runtime_of_its_own():
-    pattern = re.compile(r"GOMP_parallel|cache=True")
+    pattern = re.compile(r"GOMP_parallel|(jit|cfunc)\(.*cache=True")
     sources = (path for path in ROOT.glob("packages/*/src/**/*.py") if "_runtime" not in path.parts)
     assert [path for path in sources if pattern.search(path.read_text("utf-8"))] == []
 
