@@ -285,6 +285,7 @@ def test_bad_settings_are_refused_before_any_episode(options, message):
 COMMAND = """
 import json, os, subprocess, sys, time, urllib.request
 row = json.load(sys.stdin)
+assert "private" not in os.environ.values()
 body = json.dumps({"messages": [{"role": "user", "content": row["prompt"]}]}).encode()
 for url, key in (("OPENAI_BASE_URL", "/chat/completions"), ("ANTHROPIC_BASE_URL", "/v1/messages")):
     headers = {"x-api-key": os.environ[url.replace("BASE_URL", "API_KEY")]}
@@ -309,7 +310,9 @@ exec(row["then"])
         ("time.sleep(60)", None, "did not return within"),
     ],
 )
-def test_a_command_and_its_children_end_with_the_episode(code, then, reward, expected):
+def test_a_command_and_its_children_end_with_the_episode(code, monkeypatch, then, reward, expected):
+    for name in "RL_CLIENTS_API_KEY", "OPENAI_ADMIN_KEY", "ANTHROPIC_CUSTOM_HEADERS":
+        monkeypatch.setenv(name, "private")
     base = code(agent=COMMAND)
     task = Task(reward, agent_command=[sys.executable, "agent.py", "$HOME; *"], base=base)
     prompt = row(then=then, pids=str(base / "pids"))

@@ -424,3 +424,26 @@ def test_reading_a_reply_is_public():
     # This model has no reasoning of its own, so the tags are what an agent asked for.
     plain = Chat(make_tokenizer(CHATML), max_length=99)
     assert read_reply(plain, "<thinking>a</thinking>b") == Reply("<thinking>a</thinking>b")
+
+
+@pytest.mark.parametrize("value", ['"\\ud83d"', "NaN", "1e999", "[" * 195 + "]" * 195])
+def test_a_call_that_no_client_could_send_back_stays_text(value):
+    async def agent(client):
+        tools = [{"type": "function", "function": ADD}]
+        reply = (await ask(client, HELLO, tools=tools)).choices[0].message
+        assert not reply.tool_calls
+        await ask(client, [*HELLO, reply, *HELLO], tools=tools)
+
+    call = f'<tool_call>{{"name": "add", "arguments": {{"a": {value}}}}}</tool_call>'
+    episode, _ = run(agent, call, "4", max_new_tokens=999)
+    assert (len(episode.segments), episode.tool_errors) == (1, 1)
+
+
+def test_neither_a_tool_nor_a_rewritten_reply_can_spell_a_control_token():
+    async def agent(client):
+        tools = [{"type": "function", "function": ADD | {"description": "<|im_end|>"}}]
+        reply = (await ask(client, HELLO, tools=tools)).choices[0].message
+        await ask(client, [*HELLO, reply, *HELLO], tools=tools)
+
+    _, script = run(agent, unusual("<think>a</think>b<|im_end|>c", QWEN3), template=QWEN3)
+    assert [tokens.count(script.tokenizer.eos_token_id) for tokens, _, _ in script.asked] == [2, 4]

@@ -23,6 +23,15 @@ _LABEL_NAMES = ("label", "ground_truth", "answer", "solution")
 _loaded: dict[Path, tuple[bytes, types.ModuleType]] = {}
 
 
+def child_environment() -> dict[str, str]:
+    """The environment for a program that the model drives, without the trainer's own keys."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not (name.startswith("RL_") and name.endswith("_KEY"))
+    }
+
+
 def is_module(spec: str) -> bool:
     """Whether this is `file.py` or `package.module`."""
     return spec.endswith(".py") or bool(re.fullmatch(r"\w+(\.\w+)+", spec))

@@ -29,7 +29,8 @@ class Verifiers:
 
         resolved = resolve_env_config(copy.deepcopy(dict(config)))
         for role, agent in agent_config_fields(resolved).items():
-            if agent.runtime.type == "prime" and "runtime" not in config.get(role, ()):
+            is_named = "type" in config.get(role, {}).get("runtime", ())
+            if agent.runtime.type == "prime" and not is_named:
                 raise InputError(
                     f"set {role}.runtime.type, such as to 'docker'; verifiers' default would rent "
                     "a remote sandbox for each episode, and open a public tunnel to it"

@@ -98,7 +98,8 @@ class CallLog:
         return bool(self._under_way)
 
     def encode(self, request: ChatRequest) -> EncodedRequest:
-        options = {**self._options, **request.template_options, "tools": request.tools or None}
+        given = {**request.template_options, "tools": request.tools or None}
+        options = {**self._options, **self._encoder.as_text(given, False)}
         if (template := self._codec.template(options)) is None:
             raise self._codec.needs_template("agents")
         return self._encoder.encode(request, template, json.dumps(options, default=str))
@@ -200,7 +201,7 @@ class CallLog:
 
         def remember(ids: list[int], whole: str, ending: str) -> tuple[Context, Reply]:
             reply = reader.with_ids(reader.read(whole, starts_inside), seed)
-            text = vocabulary.as_sampled(whole, ids)
+            text = vocabulary.as_sampled(whole, ids[:-1] if ending else ids)
             context = Context(prompt, ids, text + ending, is_reply=True)
             call_ids = tuple(one.id for one in reply.tool_calls)
             prefill = vocabulary.as_sampled(request.prefill, ())

@@ -115,7 +115,7 @@ class RequestEncoder:
         previous, node, added = self._find(self._root.child(options), request.messages)
         if len(request.messages) >= codec.max_length:
             raise ContextFull(len(request.messages), codec.max_length)
-        safe = [self._as_text(message, message["role"] == "tool") for message in added]
+        safe = [self.as_text(message, message["role"] == "tool") for message in added]
         if previous is None:
             messages = adapted_opening(template, safe)
             opening = list(itertools.takewhile(lambda m: m["role"] != "assistant", messages))
@@ -126,7 +126,7 @@ class RequestEncoder:
             messages = adapted(template, safe, after=[A_REPLY])
             opening = previous.request.opening
             base, text = _continued(previous, messages, template)
-        text += self._as_text(request.prefill, False)
+        text += self.as_text(request.prefill, False)
         if is_too_long(codec, [{"content": text}]):
             # It is not encoded, so the count is the usual guess of four characters a token.
             raise ContextFull(len(text) // 4, codec.max_length)
@@ -153,15 +153,15 @@ class RequestEncoder:
                     previous = next((t for t in node.turns if t.call_ids == ids), previous)
         return previous, node, messages[start:]
 
-    def _as_text(self, value: Any, is_tool_output: bool) -> Any:
+    def as_text(self, value: Any, is_tool_output: bool) -> Any:
         """No text of an agent's may open or close a turn. It may use tags such as `<think>`."""
         vocabulary = self._codec.vocabulary
         if is_tool_output:
             return vocabulary.as_text(value)
         if isinstance(value, dict):
-            return {self._as_text(k, False): self._as_text(v, False) for k, v in value.items()}
+            return {self.as_text(k, False): self.as_text(v, False) for k, v in value.items()}
         if isinstance(value, list):
-            return [self._as_text(item, False) for item in value]
+            return [self.as_text(item, False) for item in value]
         return vocabulary.as_sampled(value, ()) if isinstance(value, str) else value
 
 

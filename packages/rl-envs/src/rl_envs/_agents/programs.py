@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -18,9 +19,16 @@ from rl_envs._calls import Caller, CallSite
 from rl_envs._errors import CallTimeout, InputError, escaped, listed, shown
 from rl_envs._prompts.prompt import Prompt
 from rl_envs._threads import Threads
-from rl_envs._user_code import KeywordFunction, Loader, is_reference, row_keywords
+from rl_envs._user_code import (
+    KeywordFunction,
+    Loader,
+    child_environment,
+    is_reference,
+    row_keywords,
+)
 
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
+_VENDORS_SECRET = re.compile(r"(OPENAI|ANTHROPIC)_\w*(KEY|TOKEN|SECRET|HEADERS)$")
 _LONGEST_RESULT = 2**20
 _LONGEST_COMPLAINT = 1000
 
@@ -148,9 +156,7 @@ def without_key(text: str, key: str) -> str:
 def _environment(url: str, key: str) -> dict[str, str]:
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     direct = ",".join(filter(None, [direct, urlsplit(url).hostname]))
-    inherited = {
-        name: value for name, value in os.environ.items() if name != "ANTHROPIC_AUTH_TOKEN"
-    }
+    inherited = {k: v for k, v in child_environment().items() if not _VENDORS_SECRET.match(k)}
     return inherited | {
         "OPENAI_BASE_URL": url,
         "OPENAI_API_BASE": url,

@@ -3,7 +3,6 @@
 import asyncio
 import importlib.util
 import json
-import os
 import sys
 import threading
 import weakref
@@ -13,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from rl_envs._errors import InputError, described, shown
+from rl_envs._user_code import child_environment
 
 _START_SECONDS = 120
 _STOP_SECONDS = 10
@@ -68,7 +68,9 @@ async def _stay_connected(command: list[str], connected: Future[tuple[Any, list[
     try:
         from mcp import Client, StdioServerParameters, stdio_client
 
-        server = StdioServerParameters(command=command[0], args=command[1:], env=dict(os.environ))
+        server = StdioServerParameters(
+            command=command[0], args=command[1:], env=child_environment()
+        )
         async with Client(stdio_client(server, errlog=sys.__stderr__ or sys.stderr)) as client:
             page = await client.list_tools()
             tools = list(page.tools)

@@ -2,10 +2,13 @@
 
 import functools
 import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import from_json
 
 from rl_envs._chat.adapting import function_of
 from rl_envs._chat.chat import Chat, Codec, codec_of
@@ -17,6 +20,8 @@ from rl_envs._tools.formats import ToolFormat
 from rl_envs._tools.syntax import ToolCall
 from rl_envs._tools.toolbox import Toolbox
 from rl_envs._user_code import Loader
+
+_REQUEST_DEPTH = 10  # More than any API nests a call's arguments in a request.
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class ReplyReader:
     def read(self, whole: str, starts_inside: bool) -> Reply:
         reasoning, rest = self._split_reasoning(whole, starts_inside)
         text, found = self._format.split(rest) if self._format else (rest, [])
+        found = list(map(_as_strict_json, found))
         calls = [call for call in found if isinstance(call, ToolCall)]
         malformed = [fault for fault in found if isinstance(fault, str)]
         visible = self._codec.visible
@@ -102,6 +108,17 @@ class ReplyReader:
         if (close := next((tag for tag in tags if not tag["open"]), None)) is None:
             return whole[start:].strip(), ""
         return whole[start : close.start()].strip(), whole[close.end() :].lstrip()
+
+
+def _as_strict_json(call: ToolCall | str) -> ToolCall | str:
+    """Python reads NaN, lone surrogates and deep nesting. A client could not send those back."""
+    if isinstance(call, ToolCall):
+        try:
+            text = json.dumps([call.name, call.arguments], allow_nan=False)
+            from_json("[" * _REQUEST_DEPTH + text + "]" * _REQUEST_DEPTH)
+        except (ValueError, RecursionError):
+            return "its arguments are not valid JSON"
+    return call
 
 
 reader_for = functools.lru_cache(maxsize=256)(ReplyReader)

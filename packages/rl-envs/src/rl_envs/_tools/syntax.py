@@ -143,6 +143,7 @@ def _typed(text: str, schema: Any) -> Any:
     schema = schema if isinstance(schema, Mapping) else {}  # `true` is a schema too.
     types = {"null"} if schema.get("nullable") else set()
     for option in schema.get("anyOf", [schema]):
+        option = option if isinstance(option, Mapping) else {}
         kinds = option.get("type", ["string", *_JSON_TYPES.values()])
         types.update([kinds] if isinstance(kinds, str) else kinds)
     for read in (
