@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
-from rl_megatron._commands.footprint import CACHE, COPY, Footprint, Workload
+from rl_megatron._commands.footprint import CACHE, COPY, UNDO, Footprint, Workload
 from rl_megatron._commands.tables import table
 from rl_megatron._config import Layout, RunConfig
 from rl_megatron._config.algorithm import needs_of
@@ -87,8 +87,8 @@ def find_workload(config: RunConfig, prompt_tokens: int | None, on_cpu: bool) ->
     sources = source_configs(config).values() if needs_of(config.algorithm).samples else ()
     names = sorted({source.data.reward_model for source in sources} - {None}, key=str)
     for number, name in enumerate(names, 1):
-        role = f"reward model {number}" if len(names) > 1 else "reward model"
-        frozen[role] = find_config(str(name), "data.reward_model", config)
+        label = f"reward model {number}" if len(names) > 1 else "reward model"
+        frozen[label] = find_config(str(name), "data.reward_model", config)
     critic = config.critic_model and find_config(config.critic_model, "critic_model", config)
     if critic and policy.adapter:
         critic = with_new_adapter(critic, policy.adapter, config.lora)
@@ -120,7 +120,8 @@ def _print_parts(
     parts = footprint.fullest(layout)
     peak = footprint.peak(parts) / _GIB
     in_turn = " (in the activations' place)"
-    notes = {COPY: in_turn} if work.on_cpu else {COPY: " (on the host)", CACHE: in_turn}
+    on_host = " (on the host)"
+    notes = {COPY: in_turn} if work.on_cpu else {COPY: on_host, UNDO: on_host, CACHE: in_turn}
     rows = [
         [part + notes.get(part, ""), f"{size / _GIB:.2f}"] for part, size in parts.items() if size
     ]

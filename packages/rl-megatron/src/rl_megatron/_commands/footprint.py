@@ -9,6 +9,7 @@ from typing import get_args
 
 from rl_megatron._config import Layout, RunConfig
 from rl_megatron._config.algorithm import needs_of
+from rl_megatron._config.run import needs_undo_copy
 from rl_megatron._config.sources import source_configs
 from rl_megatron._families.blocks.block import declared
 from rl_megatron._families.blocks.declarations import KVPages, Sharding, WeightSpec
@@ -23,6 +24,7 @@ _COLUMNS = 8  # float32 values that a rank holds for each response token of the 
 _EXACT_SUM = 5  # further bytes for each element of a gradient that is summed exactly
 
 ACTIVATIONS, CACHE, COPY = "activations", "KV cache", "copy for saving"
+UNDO = "copy for undoing"
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,10 @@ class Footprint:
 
     def peak(self, parts: dict[str, float]) -> float:
         """The activations' memory then serves a CPU's copy, or a GPU's cache."""
+        undo = parts.get(UNDO, 0.0)
         if self._work.on_cpu:
-            return sum(parts.values()) - min(parts[ACTIVATIONS], parts[COPY])
-        return sum(parts.values()) - parts[COPY] - min(parts[ACTIVATIONS], parts[CACHE])
+            return sum(parts.values()) - min(parts[ACTIVATIONS] + undo, parts[COPY])
+        return sum(parts.values()) - parts[COPY] - undo - min(parts[ACTIVATIONS], parts[CACHE])
 
     def parts(self, layout: Layout, stage: int) -> dict[str, float]:
         work = self._work
@@ -117,6 +120,8 @@ class Footprint:
             }
             parts |= own if role == "policy" else {role: sum(own.values())}
             copy += 12 * trained.sharded
+        if needs_undo_copy(config):
+            parts[UNDO] = copy - self._model_files(layout)
         for role, elements in self._frozen.items():
             parts[role] = size * elements.held(layout, stage, has_head=True).model.whole
         return parts | {
