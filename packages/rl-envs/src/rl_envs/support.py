@@ -21,7 +21,7 @@ from rl_envs._prompts.file import joined, to_check
 from rl_envs._prompts.messages import as_messages, checked_messages
 from rl_envs._prompts.pairs import Pair, read_dataset_pairs, read_pairs
 from rl_envs._prompts.writing import with_column
-from rl_envs._tools.formats import _TAGS as CALL_TAGS
+from rl_envs._tools.formats import CALL_TAGS
 from rl_envs._tools.toolbox import Toolbox
 from rl_envs._user_code import Loader, load_named
 from rl_envs._watchdog import in_user_code

@@ -15,7 +15,7 @@ from rl_envs._errors import InputError
 from rl_envs._tools.syntax import Found, Malformed, ToolCall, from_json, read_calls
 
 # What opens a family's calls, and what closes them if anything does.
-_TAGS = {
+CALL_TAGS = {
     "<tool_call>": "</tool_call>",  # Qwen, Hermes, SmolLM3, GLM, and our own instructions
     "<|python_tag|>": "",  # Llama 3
     "[TOOL_CALLS]": "",  # Mistral
@@ -45,17 +45,19 @@ class ToolFormat:
 
         source = template.source if template.lists_tools else "<tool_call>"
         is_llama = "ipython" in source and "header_" in source
-        tags = {tag for tag in _TAGS if tag in source} | ({"<|python_tag|>"} if is_llama else set())
+        tags = {tag for tag in CALL_TAGS if tag in source} | (
+            {"<|python_tag|>"} if is_llama else set()
+        )
         self._is_known = bool(tags)
         if not tags and not getattr(self._tokenizer, "response_template", None):
             raise InputError(
                 "this model's format for tool calls is unknown: its chat template has none of "
-                f"{', '.join(_TAGS)}, and its tokenizer has no response_template. "
+                f"{', '.join(CALL_TAGS)}, and its tokenizer has no response_template. "
                 "Parse the calls in an env instead"
             )
         self.needs_ids = "[TOOL_RESULTS]" in source
         # Llama opens a call with no tag, and the other models without a closing one often do.
-        self._may_lack_tag = any(not _TAGS[tag] for tag in tags)
+        self._may_lack_tag = any(not CALL_TAGS[tag] for tag in tags)
         openers = "|".join(map(re.escape, sorted({*tags, "<tool_call>"})))
         self._next_tag = re.compile(f"(?P<call>{openers}|(?=<function=))|{REASONING_TAG.pattern}")
 
@@ -93,7 +95,7 @@ class ToolFormat:
 
     def _tagged(self, text: str, tag: re.Match[str]) -> tuple[Found, int]:
         """The calls that a tag opens, and where to go on reading."""
-        closer = _TAGS.get(tag["call"], "</function>")
+        closer = CALL_TAGS.get(tag["call"], "</function>")
         try:
             calls, end = read_calls(text, tag.end(), self._parameters)
             if text[end:].strip() == closer:  # As nearly every response with a call ends.
