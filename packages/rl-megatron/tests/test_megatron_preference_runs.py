@@ -83,10 +83,15 @@ WHOLE = {"chosen": OPENING + reply("w9 w10"), "rejected": OPENING + reply("w9")}
         {"conversations": OPENING, "chosen": {"from": "gpt", "value": "w9 w10"}, "rejected": "w9"},
         WHOLE,
         {"prompt": "w6", "messages": WHOLE["chosen"], "score_chosen": 8.0, **WHOLE},
+        {"prompt": OPENING[:2], **{side: turns[2:] for side, turns in WHOLE.items()}},
+        {"messages": WHOLE["chosen"], "chosen": "w9 w10", "rejected": "w9"},
         {"chosen": HH + " w9 w10", "rejected": HH + " w9"},
         {"prompt": HH, "chosen": " w9 w10", "rejected": " w9"},
     ],
-    ids=["text", "replies", "sharegpt", "whole", "ultrafeedback", "hh", "hh with a prompt"],
+    ids=[
+        *("text", "replies", "sharegpt", "whole", "ultrafeedback", "earlier turns"),
+        *("messages with the answer", "hh", "hh with a prompt"),
+    ],
 )
 def test_every_way_to_store_a_pair_gives_the_same_samples(config, tmp_path, row):
     (pair,) = read(config, write_rows(tmp_path / "pairs.jsonl", row))
@@ -94,6 +99,20 @@ def test_every_way_to_store_a_pair_gives_the_same_samples(config, tmp_path, row)
     assert marked(config, Pairs, pair) == [f"{start} [w9] [w10] [</s>]", f"{start} [w9] [</s>]"]
     # A reward model reads all that the template writes, as it does in `transformers`.
     assert marked(config, ScoredPairs, pair) == [f"{start} w9 w10 </s> w5", f"{start} w9 </s> w5"]
+
+
+@pytest.mark.parametrize("question", [[], chat("w6"), chat("w6 "), OPENING])
+def test_a_system_message_that_only_the_prompt_has_is_kept(config, tmp_path, question):
+    system = [{"role": "system", "content": "w11"}]
+    (pair,) = read(config, write_rows(tmp_path / "p.jsonl", {"prompt": system + question, **WHOLE}))
+    assert pair.content == system + OPENING
+
+
+def test_two_turns_of_the_assistant_in_a_transcript_keep_their_words_apart(config, tmp_path):
+    start = "\n\nHuman: w6\n\nAssistant: w7\n\nAssistant:"
+    row = {"chosen": start + " w8", "rejected": start + " w9"}
+    (pair,) = read(config, write_rows(tmp_path / "pairs.jsonl", row))
+    assert marked(config, Pairs, pair) == [f"w3 w6 </s> w5 w4 w7 [w{n}] [</s>]" for n in (8, 9)]
 
 
 def test_texts_that_start_alike_are_cut_between_words_and_get_no_template(config, tmp_path):
@@ -110,6 +129,8 @@ def test_texts_that_start_alike_are_cut_between_words_and_get_no_template(config
         ({"chosen": reply("w6"), "rejected": reply("w7")}, "two answers and no prompt"),
         ({"chosen": chat("w6", "w7"), "rejected": chat("w8", "w7")}, "part at message 1"),
         ({"prompt": "w6", "chosen": [3], "rejected": "w7"}, "chosen must be text or a list"),
+        ({"images": ["a.png"], **WHOLE}, "'images' holds media"),
+        ({"instruction": "w6", "question": "w7", "chosen": "w8", "rejected": "w9"}, "prompt_key"),
     ],
 )
 def test_a_row_that_is_no_pair_is_named(config, tmp_path, row, message):
@@ -127,10 +148,15 @@ def test_equal_and_empty_sides_are_counted_in_every_form(config, tmp_path):
         {"chosen": HH, "rejected": HH + " w9"},
         {"chosen": None, "rejected": "w6 w7"},
         WHOLE,
+        {
+            "prompt": "w6",
+            "chosen": [reply("w7")[0] | {"reasoning_content": "w8"}],
+            "rejected": [reply("w7")[0] | {"reasoning_content": "w9"}],
+        },
     ]
     kept, note = usable(read(config, write_rows(tmp_path / "p.jsonl", *rows)), load_config(config))
-    assert list(kept) == [7]
-    assert "7 of 8 pairs: 3 with equal sides" in note
+    assert list(kept) == [7, 8]
+    assert "7 of 9 pairs: 3 with equal sides" in note
     assert f"4 with an empty side ({tmp_path}/p.jsonl:4, " in note
 
 

@@ -59,11 +59,8 @@ class Columns:
         key, content = self._content(row)
         _, label = _choose(row, self.label_keys, "label")
         extra = {name: value for name, value in row.items() if canonical(name) != canonical(key)}
+        _check_no_media(extra)
         for name, value in extra.items():
-            if canonical(name) in _MEDIA and value and isinstance(value, list | dict | bytes):
-                raise InputError(
-                    f"the column {name!r} holds media, and only text can be trained on"
-                )
             if self.whole and canonical(name) == "completion":
                 extra[name] = self._decoded(value, name)
         if self.whole:
@@ -230,6 +227,12 @@ def _earlier(row: Mapping[str, Any]) -> list[Message]:
             {"role": "assistant", "content": pair[1]},
         ]
     return checked_messages(messages)
+
+
+def _check_no_media(columns: Mapping[str, Any]) -> None:
+    for name, value in columns.items():
+        if canonical(name) in _MEDIA and value and isinstance(value, list | dict | bytes):
+            raise InputError(f"the column {name!r} holds media, and only text can be trained on")
 
 
 def _check_text(texts: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Literal
 
 from rl_envs._errors import InputError, listed, shown
@@ -13,6 +14,7 @@ from rl_envs._files.finding import find_files
 from rl_envs._files.reading import read_file
 from rl_envs._files.rows import Rows
 from rl_envs._prompts.file import (
+    _QUESTIONS,
     CHECKED_WHOLE,
     LazyPrompts,
     _no_column,
@@ -21,7 +23,14 @@ from rl_envs._prompts.file import (
     _spots,
     joined,
 )
-from rl_envs._prompts.layouts import Columns, _check_text, _earlier, _is_blank, value_at
+from rl_envs._prompts.layouts import (
+    Columns,
+    _check_no_media,
+    _check_text,
+    _earlier,
+    _is_blank,
+    value_at,
+)
 from rl_envs._prompts.messages import Message, as_messages, checked_messages
 from rl_envs._prompts.prompt import Prompt
 
@@ -29,7 +38,7 @@ _SIDES = ("chosen", "rejected")
 # UltraFeedback's `messages` repeats the chosen side, so it counts only where there is no other.
 _PROMPT_TIERS = (
     ("prompt", "instruction", "input"),
-    ("question", "problem", "query"),
+    _QUESTIONS,
     ("messages", "conversations"),
 )
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
@@ -105,7 +114,8 @@ def _pairs(
     if prompt_key is not None and not keys:
         raise _no_column(seen[0], "prompt", prompt_key)
     is_alpaca = prompt_key is None and "instruction" in keys
-    columns = _PairColumns(keys, (), (), is_alpaca, kind, whole=True)
+    questions = [] if prompt_key else _present(seen, [_QUESTIONS])
+    columns = _PairColumns(keys, (), questions, is_alpaca, kind, whole=True)
     pairs = [columns.prompt(row) for row in seen]
     return LazyPrompts(rows, columns, pairs) if is_large else pairs
 
@@ -113,6 +123,7 @@ def _pairs(
 class _PairColumns(Columns):
     def _prompt(self, source: str, row: dict[str, Any]) -> Pair:
         check_distinct(row)
+        _check_no_media(row)
         chosen, rejected = (self._side(row, key) for key in _SIDES)
         key, given = "", None
         if not all(_is_blank(value_at(row, name)) for name in self.prompt_keys):
@@ -124,7 +135,7 @@ class _PairColumns(Columns):
         elif isinstance(chosen, str) and isinstance(rejected, str) and _SPEAKER.match(chosen):
             content, chosen, rejected = _cut_transcripts(chosen, rejected, given)
         elif given is not None:
-            content = given
+            content = _without_answer(given, chosen)
         elif isinstance(chosen, str) and isinstance(rejected, str):
             content, chosen, rejected = _cut_texts(chosen, rejected)
             is_cut = True
@@ -182,9 +193,28 @@ def _cut_messages(chosen: Side, rejected: Side, given: Side | None) -> tuple[Sid
             f"chosen and rejected part at message {shared + 1}, which is not the assistant's, so "
             "they do not answer the same prompt"
         )
-    # The prompt's column may have more, such as a system message that the sides leave out.
-    is_fuller = isinstance(given, list) and given[-len(opening) :] == opening
-    return given if is_fuller and given else opening, chosen, rejected
+    return _left_out(given, opening) + opening, chosen, rejected
+
+
+def _left_out(given: Side | None, opening: list[Message]) -> list[Message]:
+    """What the prompt's column has before the sides begin: a system message, or earlier turns."""
+    if not isinstance(given, list):
+        return []
+    if given[-len(opening) :] == opening:
+        return given[: -len(opening)]
+    if opening[0]["role"] == "system":
+        return []
+    before = list(takewhile(lambda message: message != opening[0], given))
+    if len(before) == len(given) and given[-1]["role"] == "user":
+        before.pop()  # the sides' own question, in other words
+    return before
+
+
+def _without_answer(given: Side, chosen: Side) -> Side:
+    """A column of messages may end with a copy of the chosen answer."""
+    reply = [{"role": "assistant", "content": chosen}] if isinstance(chosen, str) else chosen
+    is_copied = len(given) > len(reply) and given[-len(reply) :] == reply
+    return given[: -len(reply)] if is_copied else given
 
 
 def _cut_transcripts(chosen: str, rejected: str, given: Side | None) -> tuple[Side, Side, Side]:

@@ -18,6 +18,7 @@ from rl_megatron._families.spec import ModelSpec
 
 _LABELS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _NAMED_ROWS = 5
+_BESIDE_TEXT = ("tool_calls", "reasoning_content", "reasoning", "thinking")
 
 
 class Pairs:
@@ -47,7 +48,9 @@ class Pairs:
         content = pair.content
         if self._codec.template(pair.chat_template_kwargs) and (messages := pair.as_chat()):
             content = messages
-            side = side.strip() if isinstance(side, str) else side
+            # HH-RLHF has rows in which the assistant speaks twice, and the side goes on that turn.
+            gap = "\n\n" if messages[-1]["role"] == "assistant" else ""
+            side = gap + side.strip() if isinstance(side, str) else side
         return Prompt(content, None, {"completion": side}, pair.source, pair.chat_template_kwargs)
 
     def _sample(self, pair: Pair, side: Prompt) -> Sample:
@@ -130,13 +133,13 @@ def _fault(prompt: Prompt) -> str | None:
     return None if _said([answer] if isinstance(answer, dict) else answer) else "an empty answer"
 
 
-def _said(side: Any) -> list[tuple[str, Any]]:
-    """The text and the calls of each turn that has any, to compare answers by."""
+def _said(side: Any) -> list[tuple[Any, ...]]:
+    """The text, calls and reasoning of each turn that has any, to compare answers by."""
     turns = side if isinstance(side, list) else [side]
     fields = [turn if isinstance(turn, dict) else {"content": turn} for turn in turns]
     texts = [lookup(turn, "content", lookup(turn, "value")) for turn in fields]
     said = [
-        ("" if text is None else str(text).strip(), lookup(turn, "tool_calls"))
+        ("" if text is None else str(text).strip(), *(lookup(turn, x) for x in _BESIDE_TEXT))
         for text, turn in zip(texts, fields, strict=True)
     ]
     return list(filter(any, said))
