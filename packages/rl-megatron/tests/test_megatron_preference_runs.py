@@ -13,6 +13,7 @@ from rl_envs import Chat, read_prompts
 from rl_megatron import InputError, load_config
 from rl_megatron._episodes.preferences import Labelled, Pairs, ScoredPairs, usable
 from rl_megatron._episodes.prompt_files import read_places
+from rl_megatron.cli import main
 
 # The user's turns open with w3 and the assistant's with w4. After each end comes a w5.
 TEMPLATE = (
@@ -171,6 +172,14 @@ def test_a_label_is_a_yes_or_a_no(config, tmp_path):
     assert marked(config, Labelled, rows[1]) == ["w3 w6 </s> w5 w4 [w8] [</s>]"]
     with pytest.raises(InputError, match=r"rows\.csv:5: the label must be .* 'maybe'"):
         reader.samples(unclear)
+
+
+def test_kto_takes_no_rollout_without_a_reward_for_a_no(config, tmp_path, capsys):
+    row = {"tokens": [3, 6, 7], "response_length": 1}
+    path = write_rows(tmp_path / "rows.jsonl", row | {"reward": 1}, row | {"label": True})
+    flags = ["--model", config.parent / "model", "--algorithm", "kto", "--out", tmp_path / "out"]
+    assert main(["step", "--rollouts", *map(str, [path, *flags])]) == 2
+    assert "rows.jsonl:2: the row lacks 'reward'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

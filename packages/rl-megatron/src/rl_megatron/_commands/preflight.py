@@ -79,9 +79,12 @@ def read_part(
 
     named: Iterable[tuple[str, Sample]]
     if isinstance(rollouts, str | Path):
-        scored = needs_of(config.algorithm).rewards
+        needs = needs_of(config.algorithm)
+        optional: tuple[str, ...] = () if needs.rewards else ("group_index",)
+        if not (needs.rewards or needs.data == "labelled"):  # whose reward is its yes or no
+            optional += ("reward",)
         named = read_named_rollouts(
-            rollouts, reward_key=reward_key, scored=scored, part=part, parts=parts
+            rollouts, reward_key=reward_key, optional=optional, part=part, parts=parts
         )
     else:
         named = numbered(rollouts)

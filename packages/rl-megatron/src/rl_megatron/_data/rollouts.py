@@ -53,17 +53,17 @@ def read_named_rollouts(
     path: str | os.PathLike[str],
     *,
     reward_key: str | None,
-    scored: bool = True,
+    optional: tuple[str, ...] = (),
     part: int = 0,
     parts: int = 1,
 ) -> Iterator[tuple[str, Sample]]:
     """Each sample of one of the file's equal parts, unchecked, after its file and line.
 
-    Unless `scored`, a row needs no reward or group.
+    A row may lack the `optional` fields, of `reward` and `group_index`.
     """
     rows = _rows(path)
     mine = range(len(rows) * part // parts, len(rows) * (part + 1) // parts)
-    return _samples(rows if parts == 1 else (rows[at] for at in mine), reward_key, scored)
+    return _samples(rows if parts == 1 else (rows[at] for at in mine), reward_key, optional)
 
 
 def _rows(path: str | os.PathLike[str]) -> JsonRows | ParquetRows | list[Row]:
@@ -74,19 +74,18 @@ def _rows(path: str | os.PathLike[str]) -> JsonRows | ParquetRows | list[Row]:
 
 
 def _samples(
-    rows: Iterable[Row], reward_key: str | None, scored: bool
+    rows: Iterable[Row], reward_key: str | None, optional: tuple[str, ...]
 ) -> Iterator[tuple[str, Sample]]:
     unscored = []
     for source, row in rows:
         try:
-            fields = _fields(row, scored)
+            fields = _fields(row, optional)
             removed = _removed(fields.pop("remove_sample", None))
             unfinished = str(fields.pop("status", None)).lower() in _UNFINISHED
             if fields.get("reward") is None and (removed or unfinished):
                 unscored.append(source)
                 continue
-            if not scored:
-                fields |= {key: _UNSCORED[key] for key in _UNSCORED if fields.get(key) is None}
+            fields |= {key: _UNSCORED[key] for key in optional if fields.get(key) is None}
             sample = _sample(fields, removed, reward_key, _extra(row, fields["response_length"]))
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
@@ -100,7 +99,7 @@ def _samples(
 
 
 @lru_cache(maxsize=64)
-def _spellings(names: tuple[str, ...], scored: bool) -> dict[str, str]:
+def _spellings(names: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, str]:
     """The name under which a row holds each of our fields. Most rows of a file share theirs."""
     check_distinct(name for name in names if canonical(name) in _FIELDS)
     found = {canonical(name): name for name in names if canonical(name) in _FIELDS}
@@ -111,7 +110,6 @@ def _spellings(names: tuple[str, ...], scored: bool) -> dict[str, str]:
             "again need not give the tokens that were sampled, so it cannot be trained on; "
             f"write rows with {listed(_REQUIRED)}"
         )
-    optional = () if scored else _UNSCORED
     if missing := [field for field in _REQUIRED if field not in (*found, *optional)]:
         raise InputError(f"the row lacks {listed(missing)}; its fields are {listed(names)}")
     for field, synonyms in _CHANGES_THE_LOSS.items():
@@ -124,8 +122,8 @@ def _spellings(names: tuple[str, ...], scored: bool) -> dict[str, str]:
     return found
 
 
-def _fields(row: dict[str, Any], scored: bool) -> dict[str, Any]:
-    spellings = _spellings(tuple(name for name in row if isinstance(name, str)), scored)
+def _fields(row: dict[str, Any], optional: tuple[str, ...]) -> dict[str, Any]:
+    spellings = _spellings(tuple(name for name in row if isinstance(name, str)), optional)
     if isinstance(media := row.get("multimodal_train_inputs"), dict) and media:
         raise InputError("the sample has images or other media, and only text can be trained on")
     return {
