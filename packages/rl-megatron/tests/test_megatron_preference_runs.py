@@ -239,6 +239,22 @@ def test_a_reward_model_gives_the_scores_of_transformers_beside_other_rewards(
     assert len({row["rewards"]["reward_model"] for row in rows}) > 4
 
 
+def test_a_reward_model_scores_the_rows_that_a_function_in_trls_form_passes_over(
+    config, judge, tmp_path
+):
+    code = "def none(completions, **columns):\n    return [None] * len(completions)\n"
+    (tmp_path / "passes.py").write_text(code)
+    flags = settings(
+        data__reward_model=str(judge),
+        data__reward=f"{tmp_path}/passes.py:none",
+        data__reward_weights=[2],
+    )
+    train(config.with_name("run.toml"), tmp_path / "run", *flags, "--steps", 1)
+    for row in read_lines(tmp_path / "run/samples.jsonl"):
+        assert isinstance(row["reward"], float)
+        assert row["rewards"] == {"none": None, "reward_model": row["reward"]}
+
+
 def test_an_answer_that_is_too_long_for_the_reward_model_is_never_cut(config, judge, tmp_path):
     short = shutil.copytree(judge, tmp_path / "short")
     own = json.loads((short / "config.json").read_text())

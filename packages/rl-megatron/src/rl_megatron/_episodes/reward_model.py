@@ -52,9 +52,11 @@ class RewardModels:
 
     def score(self, finished: Sequence[Finished]) -> None:
         """Add the weighted score to the reward of each episode that has one."""
-        scored = [one for one in finished if one.episode.reward is not None]
         for name, model in self._by_source.items():
-            model.score([one for one in scored if one.source == name])
+            own = [one for one in finished if one.source == name]
+            for one in own:
+                one.episode.rewards.pop(UNSCORED, None)  # it only held this model's place
+            model.score([one for one in own if one.episode.reward is not None])
 
 
 class _RewardModel:
@@ -91,7 +93,6 @@ class _RewardModel:
                 score = scores[tokens]
                 if not math.isfinite(score):
                     raise RunError(f"{one.episode.prompt.source}: the reward model gave {score}")
-                one.episode.rewards.pop(UNSCORED, None)
                 one.episode.rewards[NAME] = score
                 one.episode.reward += self._config.data.reward_model_weight * score
 
@@ -124,7 +125,6 @@ class _RewardModel:
                 "leave such answers out"
             )
         episode.reward = None
-        episode.rewards.pop(UNSCORED, None)
         episode.rewards[NAME] = None
         episode.error = cause
         one.samples.clear()

@@ -92,10 +92,17 @@ def _load_task(config: RunConfig, function: Callable[..., Any] | None) -> Task:
     is_scored = "reward" in data.model_fields_set if has_agent else uses_reward(config)
     if function is None and not (is_scored or has_agent) and data.env is None:
         function = unscored
+    reward: Any = data.reward if is_scored else None
+    weights, pattern = data.reward_weights, data.pattern
     if function is not None:
-        return Task(function, **turns)
-    reward = data.reward if is_scored else None
-    return Task(reward, reward_weights=data.reward_weights, pattern=data.pattern, **turns)
+        reward, weights, pattern = function, None, None
+    rewards = reward if isinstance(reward, tuple) else (reward,)
+    # It holds the reward model's place, or a row for which every function in TRL's form gives
+    # None would be left out before the model could score it. `Task` refuses unmatched weights.
+    is_matched = weights is None or len(weights) == len(rewards)
+    if data.reward_model is not None and reward not in (None, unscored) and is_matched:
+        reward, weights = (*rewards, unscored), weights and (*weights, 1.0)
+    return Task(reward, reward_weights=weights, pattern=pattern, **turns)
 
 
 def read_sources(
