@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import subprocess
 import sys
 import time
 
@@ -321,6 +322,32 @@ def test_a_command_and_its_children_end_with_the_episode(code, monkeypatch, then
     assert expected in episode.error if isinstance(expected, str) else episode.reward == expected
     assert episode.turns == 2
     assert not any(os.path.exists(f"/proc/{pid}") for pid in (base / "pids").read_text().split())
+
+
+def test_a_command_ends_even_if_its_episode_is_given_up_while_it_starts(tmp_path, monkeypatch):
+    from rl_envs._agents.programs import CommandAgent
+    from rl_envs._user_code import Loader
+
+    file = tmp_path / "pid"
+    command = ["sh", "-c", 'echo $$ > "$0"; exec sleep 20', str(file)]
+    agent = CommandAgent(command, Loader(tmp_path), prints_text=False)
+    popen = subprocess.Popen
+
+    async def main():
+        def start_and_give_up(*args, **options):
+            process = popen(*args, **options)
+            while process.poll() is None and not (file.exists() and file.read_text()):
+                time.sleep(0.01)
+            task.cancel()
+            return process
+
+        monkeypatch.setattr(subprocess, "Popen", start_and_give_up)
+        files = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        task = asyncio.create_task(agent._exit_code(dict(os.environ), files))
+        await asyncio.wait([task])
+
+    asyncio.run(main())
+    assert not os.path.exists(f"/proc/{int(file.read_text())}")
 
 
 MCP_SERVER = '''

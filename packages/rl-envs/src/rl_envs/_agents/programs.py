@@ -118,15 +118,18 @@ class CommandAgent:
         return self._result(printed.rpartition("\n")[2], site)
 
     async def _exit_code(self, environment: dict[str, str], files: dict[str, Any]) -> int:
-        process = await asyncio.create_subprocess_exec(
+        start = asyncio.create_subprocess_exec(
             *(sys.executable, "-I", "-S", _SUPERVISOR, str(os.getpid()), *self._command),
             env=environment,
             start_new_session=True,
             **files,
         )
+        # Cancelled while it starts, asyncio would kill the supervisor and leave its children.
+        starting = asyncio.ensure_future(start)
         try:
-            return await process.wait()
+            return await (await asyncio.shield(starting)).wait()
         finally:
+            process = await starting
             with suppress(ProcessLookupError):
                 process.terminate()
             await process.wait()
