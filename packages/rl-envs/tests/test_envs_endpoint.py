@@ -1,7 +1,9 @@
 """The three APIs, through their vendors' own clients."""
 
 import asyncio
+import gc
 import json
+import tracemalloc
 
 import aiohttp
 import anthropic
@@ -403,6 +405,49 @@ def test_serve_answers_on_the_same_routes_and_checks_its_key():
             await serve(chat, script, host="not loopback")
 
     asyncio.run(main())
+
+
+def test_a_request_that_is_refused_is_not_kept():
+    size = 2**20
+
+    async def agent(client):
+        async def held_after(letters):
+            for letter in letters:
+                with pytest.raises(openai.BadRequestError, match="too long"):
+                    await ask(client, [{"role": "user", "content": letter * size}])
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0]
+
+        await held_after("a")
+        tracemalloc.start()
+        try:
+            before = await held_after("b")
+            assert await held_after("cdefghij") - before < 4 * size
+        finally:
+            tracemalloc.stop()
+
+    run(agent, "4")
+
+
+def test_serve_keeps_a_response_that_was_under_way_when_it_forgot_the_old_ones(monkeypatch):
+    monkeypatch.setattr("rl_envs.endpoint._REMEMBERED", 1)
+    script = Script(make_tokenizer(), "4")
+
+    async def main():
+        async def generate(tokens, seed, limit):
+            await client.models.list()  # Any request makes it forget.
+            return await script(tokens, seed, limit)
+
+        ready = asyncio.get_running_loop().create_future()
+        chat = Chat(script.tokenizer, max_length=99)
+        server = asyncio.create_task(serve(chat, generate, port=0, on_ready=ready.set_result))
+        async with openai.AsyncOpenAI(base_url=await ready, api_key="any") as client:
+            first = await client.responses.create(model="m", input="hello")
+            await client.responses.create(model="m", input="again", previous_response_id=first.id)
+        server.cancel()
+
+    asyncio.run(main())
+    assert "hello" in script.contexts[1]
 
 
 def test_reading_a_reply_is_public():

@@ -69,9 +69,11 @@ async def serve(
         if api_key and not hmac.compare_digest(key.encode(errors="replace"), api_key.encode()):
             return None
         if log.answers_asked >= _REMEMBERED:
-            recent = list(log.stored.items())[-_REMEMBERED:]
+            stored = log.stored  # The same one, since requests under way will add to it.
+            for old in list(stored)[:-_REMEMBERED]:
+                del stored[old]
             log = new_log()
-            log.stored.update(recent)
+            log.stored = stored
         return log
 
     try:

@@ -66,6 +66,8 @@ class EncodedRequest:
     """A request's context, and what a later request needs to build on a reply to it.
 
     Attributes:
+        node, path: The conversation is that of `node`, and then these keys. They join the tree
+            only with a reply, so a request that is refused or only counted leaves nothing.
         previous: The last reply of ours that the request repeats.
         added: The messages after that reply, as the agent sent them.
         adapted: Those, as the template is given them.
@@ -75,6 +77,7 @@ class EncodedRequest:
     context: Context
     template: Template
     node: _Node
+    path: list[Hashable]
     previous: "Turn | None"
     added: list[Message]
     adapted: list[Message]
@@ -112,7 +115,9 @@ class RequestEncoder:
     def encode(self, request: ChatRequest, template: Template, options: str) -> EncodedRequest:
         """`options` tells this template from the same one with other tools or keywords."""
         codec = self._codec
-        previous, node, added = self._find(self._root.child(options), request.messages)
+        previous, node, start = self._find(options, request.messages)
+        added = request.messages[start:]
+        path = [*([] if previous else [options]), *map(_key, added)]
         if len(request.messages) >= codec.max_length:
             raise ContextFull(len(request.messages), codec.max_length)
         safe = [self.as_text(message, message["role"] == "tool") for message in added]
@@ -132,26 +137,30 @@ class RequestEncoder:
             raise ContextFull(len(text) // 4, codec.max_length)
         tokens = codec.checked(codec.vocabulary.encode(text, continues=base is not None))
         context = Context(base, tokens, text)
-        return EncodedRequest(context, template, node, previous, added, messages, opening)
+        return EncodedRequest(context, template, node, path, previous, added, messages, opening)
 
     @staticmethod
     def remember(turn: Turn, message: Message) -> None:
         """From now on, `message` after the turn's request stands for the turn's ids."""
-        turn.request.node.child(_key(message)).turns.append(turn)
+        node = turn.request.node
+        for key in (*turn.request.path, _key(message)):
+            node = node.child(key)
+        node.turns.append(turn)
 
-    @staticmethod
-    def _find(node: _Node, messages: list[Message]) -> tuple[Turn | None, _Node, list[Message]]:
-        previous = None
-        start = 0
+    def _find(self, options: str, messages: list[Message]) -> tuple[Turn | None, _Node, int]:
+        """The last reply of ours, its node, and the number of messages up to and with it."""
+        found: tuple[Turn | None, _Node, int] = None, self._root, 0
+        node = self._root.children.get(options)
         for count, message in enumerate(messages, 1):
-            node = node.child(_key(message))
+            if node is None or (node := node.children.get(_key(message))) is None:
+                break
             if node.turns:
-                previous = node.turns[0]
-                start = count
+                turn = node.turns[0]
                 if len(node.turns) > 1:  # Replies that read alike may differ in their ids.
                     ids = tuple(call["id"] for call in message.get("tool_calls", ()))
-                    previous = next((t for t in node.turns if t.call_ids == ids), previous)
-        return previous, node, messages[start:]
+                    turn = next((t for t in node.turns if t.call_ids == ids), turn)
+                found = turn, node, count
+        return found
 
     def as_text(self, value: Any, is_tool_output: bool) -> Any:
         """No text of an agent's may open or close a turn. It may use tags such as `<think>`."""
