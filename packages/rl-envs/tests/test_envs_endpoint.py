@@ -303,6 +303,24 @@ def test_a_prefill_is_continued():
     assert len(episode.segments) == 1
 
 
+@pytest.mark.parametrize(("edit", "segments"), [("", 1), (" ", 3)])
+def test_a_reply_that_was_cut_off_is_continued_from_its_sampled_ids(edit, segments):
+    async def agent(claude):
+        start = {"role": "assistant", "content": ""}
+        for _ in range(3):
+            start["content"] += edit
+            result = await claude.messages.create(model="m", max_tokens=5, messages=[*HELLO, start])
+            start["content"] += result.content[0].text
+        await claude.messages.create(model="m", max_tokens=5, messages=[*HELLO, start, *HELLO])
+
+    episode, script = run(agent, unusual("hello there"), unusual("guess again"), "!", "4")
+    assert f"{edit}hello{edit}guess{edit}!<|im_end|>\n<|im_start|>user" in script.contexts[3]
+    assert len(episode.segments) == segments
+    assert sum(sum(segment.loss_mask) for segment in episode.segments) == 5 + 5 + 2 + 2
+    if not edit:
+        assert script.asked[2][0] == script.asked[0][0] + spelt(script.tokenizer, "helloguess")
+
+
 def test_sampling_follows_the_run_which_says_so_once(caplog):
     async def agent(client):
         for limit in 2, 999:

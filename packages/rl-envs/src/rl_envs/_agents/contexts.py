@@ -131,7 +131,10 @@ class RequestEncoder:
             messages = adapted(template, safe, after=[A_REPLY])
             opening = previous.request.opening
             base, text = _continued(previous, messages, template)
-        text += self.as_text(request.prefill, False)
+        if cut := self._cut_reply(options, request):
+            base, text, added = cut.context, "", []
+        else:
+            text += self.as_text(request.prefill, False)
         if is_too_long(codec, [{"content": text}]):
             # It is not encoded, so the count is the usual guess of four characters a token.
             raise ContextFull(len(text) // 4, codec.max_length)
@@ -161,6 +164,16 @@ class RequestEncoder:
                     turn = next((t for t in node.turns if t.call_ids == ids), turn)
                 found = turn, node, count
         return found
+
+    def _cut_reply(self, options: str, request: ChatRequest) -> Turn | None:
+        """The unfinished reply of ours that the request's prefill is, if there is one."""
+        if not request.prefill:
+            return None
+        messages = [*request.messages, {"role": "assistant", "content": request.prefill}]
+        turn, _, count = self._find(options, messages)
+        if turn is None or count < len(messages) or turn.ending:
+            return None
+        return turn if turn.text == self.as_text(request.prefill, False) else None
 
     def as_text(self, value: Any, is_tool_output: bool) -> Any:
         """No text of an agent's may open or close a turn. It may use tags such as `<think>`."""
