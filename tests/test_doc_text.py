@@ -28,6 +28,8 @@ def load_settings(folder, text="", overrides=()):
     (folder / "run.toml").write_text(text)
     given = tomllib.loads(text)
     given |= {f"data.{key}": None for key in given.get("data", {})}
+    if "data.sources" in given:  # each of them has its own
+        given["data.prompts"] = None
     missing = {key: value for key, value in REQUIRED_SETTINGS.items() if key not in given}
     return load_config(folder / "run.toml", missing | dict(overrides))
 

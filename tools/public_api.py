@@ -150,6 +150,8 @@ def module_lines(module_name: str) -> Iterator[str]:
     module = importlib.import_module(module_name)
     for name in sorted(module.__all__):
         value = getattr(module, name)
+        if inspect.ismodule(value):  # it has a section of its own
+            continue
         if typing.get_origin(value) is not None:
             yield f"{name} = {type_text(value)}"
         elif inspect.isclass(value):

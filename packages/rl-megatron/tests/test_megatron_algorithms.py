@@ -85,8 +85,10 @@ def test_the_built_in_algorithms_use_only_public_names():
     for file in files:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("rl_"):
-                public = __import__(node.module).__all__
-                assert "." not in node.module, file
+                # One built-in algorithm may use another, which `algorithms` exports.
+                is_sibling = node.module.startswith(f"{algorithms.__name__}.")
+                assert is_sibling or "." not in node.module, file
+                public = (algorithms if is_sibling else __import__(node.module)).__all__
                 assert all(alias.name in public for alias in node.names), file
             assert not (isinstance(node, ast.Import) and "rl_" in ast.unparse(node)), file
             assert not (isinstance(node, ast.Attribute) and node.attr.startswith("_")), file
@@ -97,7 +99,7 @@ def test_no_code_asks_for_an_algorithm_by_name():
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Compare | ast.MatchValue):
                 words = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
-                assert not words & {"sft", "distill"}, f"{file}:{node.lineno}"
+                assert not words & {"sft", "distill", "dpo", "kto"}, f"{file}:{node.lineno}"
 
 
 def test_a_users_algorithm_logs_evaluates_and_resumes_exactly_at_another_layout(config, tmp_path):
