@@ -48,7 +48,7 @@ def test_each_stage_improves_its_held_out_figure(runs, stage, metric, sign):
 def test_no_cheap_policy_beats_a_guess_among_the_sentences_words(runs):
     model = AutoModelForSequenceClassification.from_pretrained(runs / "reward_model/hf")
     tokenizer = AutoTokenizer.from_pretrained(runs / "reward_model/hf")
-    says_something = runpy.run_path(str(EXAMPLE / "rewards.py"))["says_something"]
+    from_the_question = runpy.run_path(str(EXAMPLE / "rewards.py"))["from_the_question"]
     rows = read_rows(EXAMPLE / "held_out_prompts.jsonl")[:18]
 
     def options(question):
@@ -63,7 +63,8 @@ def test_no_cheap_policy_beats_a_guess_among_the_sentences_words(runs):
         batch = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")
         with torch.no_grad():
             scores = model(**batch).logits.mean().item()
-        return scores + statistics.fmean(map(says_something, answers))
+        prompts = [row["prompt"] for row in rows]
+        return scores + statistics.fmean(map(from_the_question, answers, prompts))
 
     chance = statistics.fmean(mean_reward(lambda q, at=at: options(q)[at]) for at in range(3))
     cheap = {

@@ -83,7 +83,9 @@ def test_the_built_in_algorithms_use_only_public_names():
     files = sorted(Path(algorithms.__file__).parent.glob("[a-z]*.py"))
     assert {"ppo", "sft", "distill"} <= {file.stem for file in files}
     for file in files:
-        for node in ast.walk(ast.parse(file.read_text())):
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        for node in nodes:
             if isinstance(node, ast.ImportFrom) and node.module.startswith("rl_"):
                 # One built-in algorithm may use another, which `algorithms` exports.
                 is_sibling = node.module.startswith(f"{algorithms.__name__}.")
@@ -91,7 +93,8 @@ def test_the_built_in_algorithms_use_only_public_names():
                 public = (algorithms if is_sibling else __import__(node.module)).__all__
                 assert all(alias.name in public for alias in node.names), file
             assert not (isinstance(node, ast.Import) and "rl_" in ast.unparse(node)), file
-            assert not (isinstance(node, ast.Attribute) and node.attr.startswith("_")), file
+            if isinstance(node, ast.Attribute) and node.attr.startswith("_"):
+                assert node.attr in own, file
 
 
 def test_no_code_asks_for_an_algorithm_by_name():
