@@ -165,6 +165,13 @@ def folder(tmp_path_factory):
     (folder / "rewards.py").write_text(
         "def spread(response):\n    return sum(response.encode()) % 7\n"
     )
+    pairs, labelled = [], []
+    for row in read_lines(proof.CONFIG.with_name("prompts.jsonl")):
+        prompt, right = row["prompt"], row["label"]
+        pairs.append({"prompt": prompt, "chosen": right, "rejected": f"after {right} higher"})
+        labelled.append({"prompt": prompt, "completion": right, "label": int(right) % 2 == 0})
+    for name, rows in {"dpo": pairs, "reward_model": pairs, "kto": labelled}.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "run.toml").write_text(
         "steps = 2\nexact = true\nexact_chunk = 4\noptimizer.lr = 1e-3\n"
         f"data.prompts = '{proof.CONFIG.with_name('prompts.jsonl')}'\n"
@@ -181,6 +188,8 @@ def command_for(case, folder, out, layout):
         settings["lora.rank"] = 2
     if case["turns"]:
         settings["data.env"] = f"{proof.CONFIG.with_name('guess.py')}:Guess"
+    if (rows := folder / f"{case['algorithm']}.jsonl").exists():
+        settings["data.prompts"] = str(rows)
     if case["algorithm"] == "distill":
         settings["teacher_model"] = str(
             folder / ("qwen2" if case["family"] == "llama" else "llama")
