@@ -168,7 +168,7 @@ def folder(tmp_path_factory):
     pairs, labelled = [], []
     for row in read_lines(proof.CONFIG.with_name("prompts.jsonl")):
         prompt, right = row["prompt"], row["label"]
-        pairs.append({"prompt": prompt, "chosen": right, "rejected": f"after {right} higher"})
+        pairs.append({"prompt": prompt, "chosen": right, "rejected": f"after {9 - int(right)}"})
         labelled.append({"prompt": prompt, "completion": right, "label": int(right) % 2 == 0})
     for name, rows in {"dpo": pairs, "reward_model": pairs, "kto": labelled}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

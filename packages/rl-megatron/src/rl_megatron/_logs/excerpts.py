@@ -1,6 +1,7 @@
 """Episodes on one line each, since reading answers is how people find a cheat."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -101,7 +102,8 @@ def _answer(episode: Episode) -> str:
 
 def _short(text: object) -> str:
     """Both ends are kept, as the question or the final answer often comes last."""
-    line = " ".join(str(text or "").split())
+    # A space at either end stays, since it may be why an answer was not paid.
+    line = re.sub(r"\s+", " ", str(text or ""))
     if len(line) > _WIDTH:
         line = f"{line[: _WIDTH // 2 - 3]} ... {line[-(_WIDTH // 2 - 2) :]}"
     return repr(line)  # which also escapes a terminal's control codes
