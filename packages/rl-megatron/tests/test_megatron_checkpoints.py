@@ -13,6 +13,8 @@ from megatron_fixtures import command, model_bytes, read_metrics
 from safetensors.torch import load_file, save_file
 
 from rl_megatron import _files
+from rl_megatron._files import replace_text
+from rl_megatron._store.folder import RunFolder
 from rl_megatron._store.retention import Retention
 
 KL = ("--set", "algorithm.kl_coef=0.1", "--lr", "0.01")
@@ -243,3 +245,13 @@ def test_a_checkpoint_stored_in_format_2_goes_on_with_its_episodes(config):
     expected = json.loads((stored / "next_step.json").read_text())
     (logged,) = read_metrics(config.parent / "out")
     assert {name: logged[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+def test_tidying_after_a_save_leaves_a_file_that_the_next_step_is_writing(tmp_path):
+    def lines():
+        yield "first\n"
+        RunFolder(tmp_path).tidy(Retention())  # as the save's thread may, at any moment
+        yield "second\n"
+
+    replace_text(tmp_path / "file", lines())
+    assert (tmp_path / "file").read_text() == "first\nsecond\n"

@@ -104,6 +104,8 @@ class RunFolder:
     def begin(self, config: TrainerConfig, origin: Path | None, step: int) -> None:
         """Drop whatever was logged after `step`, or the whole old run unless it goes on here."""
         with writing(self.path):
+            # Not in `tidy`, whose thread runs while the next step writes its own files here.
+            remove_scratch(self.path)
             if origin is None or not self.is_own(origin):
                 self._discard()
                 replace_text(self.path / _UNSAVED, str(origin or ""))
@@ -136,8 +138,7 @@ class RunFolder:
             (self.path / _UNSAVED).unlink(missing_ok=True)
             for step in retention.dropped(list(saved)):
                 ledger.remove_written(saved[step], "checkpoint")
-            for parent in (self.path, self.path / "checkpoints"):
-                remove_scratch(parent)
+            remove_scratch(self.path / "checkpoints")
 
     def close(self) -> None:
         if self._lock is not None:
