@@ -1,6 +1,7 @@
 """Play a prompt's episodes side by side, and score them."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ from rl_envs._tools.formats import ToolFormat
 
 _UNSEEN_CHARACTERS = 20_000
 _UNSEEN_MESSAGES = 100
+
+# Plays one episode from its start, with this source of answers.
+PlayEpisode = Callable[[Generate], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -110,13 +114,31 @@ class Runner:
         `count` is how many prompts the run drew before this one. Nothing else sets one call
         apart from another, so calls may be made in any order, on any rank, or again.
         """
+        return await self.play_each(prompt, [lambda play: play(generate)] * group_size, count=count)
+
+    async def play_each(
+        self,
+        prompt: Prompt,
+        drivers: Sequence[Callable[[PlayEpisode], Awaitable[None]]],
+        *,
+        count: int,
+    ) -> list[Episode]:
+        """Like `play`, for a trainer that steers each episode by itself, as in partial rollouts.
+
+        There is an episode for each driver. A driver is given `play`, and awaits `play(generate)`.
+        If that raises, it may do so again, which starts the episode afresh with the same seeds.
+        """
         self._task.check_one(prompt)
         opening = self._opening(prompt)
-        episodes = [Episode(prompt) for _ in range(group_size)]
-        responses = await all_of(
-            self._play(episode, opening, generate, (self._seed, count, index))
-            for index, episode in enumerate(episodes)
-        )
+        episodes = [Episode(prompt) for _ in drivers]
+        responses: list[Response | None] = [None] * len(drivers)
+
+        async def play(index: int, generate: Generate) -> None:
+            episodes[index] = Episode(prompt)
+            place = self._seed, count, index
+            responses[index] = await self._play(episodes[index], opening, generate, place)
+
+        await all_of(drive(functools.partial(play, index)) for index, drive in enumerate(drivers))
         group = [
             (episode, Attempt(response, episode.messages, episode.turns))
             for episode, response in zip(episodes, responses, strict=True)

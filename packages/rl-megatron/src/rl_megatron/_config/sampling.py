@@ -26,6 +26,7 @@ class Sampling(Section):
     top_k: Count | None = None
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     cache_gib: Positive | None = None
+    speculate: bool = True
     lag: Annotated[Whole, Field(le=64)] = 0
     engine: Literal["built-in", "vllm", "sglang"] = "built-in"
     urls: tuple[str, ...] = ()

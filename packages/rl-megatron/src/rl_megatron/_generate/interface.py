@@ -44,10 +44,12 @@ class Answer:
         kept_ids: With top-p or top-k, the ids that each token was drawn from.
         stop_reason: `"end"` for an end-of-text token, `"length"` for `max_new_tokens`, and
             `"stop"` for anything else, such as a stop string.
-        version: The number of updates behind the weights that drew each of its tokens.
+        version: The number of updates behind the weights that drew its first token.
         vocab_size: Only ids below this could be drawn: a `Sample`'s `rollout_vocab_size`.
         routed_experts: The experts of every token of prompt and answer but the last, as an array
             in the shape of a `Sample`'s `rollout_routed_experts`.
+        versions: Each token's version, where partial rollouts have drawn the answer in pieces. A
+            generator leaves it out, since the weights never change during one of its calls.
     """
 
     tokens: Sequence[int]
@@ -57,6 +59,7 @@ class Answer:
     version: int | None = None
     vocab_size: int | None = None
     routed_experts: Any = None
+    versions: Sequence[int] | None = None
 
 
 class Generator(ABC):
@@ -81,7 +84,7 @@ class Generator(ABC):
     async def load_weights(self, weights: "Iterable[tuple[str, Tensor]]", version: int) -> None:
         """Take the policy after `version` updates, under Hugging Face's names.
 
-        No answer is under way meanwhile, so all the tokens of an answer have one version.
+        No answer is under way meanwhile, so all the tokens of one call have one version.
         """
         raise NotImplementedError("define load_weights, or set needs_weights to False")
 

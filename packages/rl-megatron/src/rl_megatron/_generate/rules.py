@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,7 +17,7 @@ class RequestRules:
     def __init__(self, spec: ModelSpec, tokenizer: Any | None) -> None:
         self._spec = spec
         self._tokenizer = tokenizer
-        self._ends = end_tokens(spec, getattr(tokenizer, "eos_token_id", None))
+        self.ends = end_tokens(spec, getattr(tokenizer, "eos_token_id", None))
         self.vocab_size = spec.vocab_size
         if tokenizer is not None:  # many embeddings have spare rows
             self.vocab_size = min(spec.vocab_size, 1 + max(tokenizer.get_vocab().values()))
@@ -57,16 +58,24 @@ class RequestRules:
 
     def stop_reason(self, request: Request, tokens: list[int]) -> StopReason | None:
         """Why an answer ends with the last of `tokens`, which start with the prompt, if it does."""
-        if tokens[-1] in self._ends:
+        if tokens[-1] in self.ends:
             return "end"
-        if request.stop and self._tokenizer is not None:
-            # A token has a byte or more. One more, as some tokenizers drop a leading space.
-            reach = 1 + max(len(text.encode()) for text in request.stop)
-            tail = tokens[max(len(request.prompt), len(tokens) - reach) :]
-            text = self._tokenizer.decode(tail, clean_up_tokenization_spaces=False)
-            if any(stop in text for stop in request.stop):
-                return "stop"
+        if request.stop and ends_with_stop(
+            self._tokenizer, request.stop, tokens, len(request.prompt), len(tokens)
+        ):
+            return "stop"
         return "length" if len(tokens) - len(request.prompt) >= request.max_new_tokens else None
+
+
+def ends_with_stop(
+    tokenizer: Any, stops: Sequence[str], tokens: Sequence[int], start: int, end: int
+) -> bool:
+    """Whether the last few ids of the answer `tokens[start:end]` spell one of the stop strings."""
+    # A token has a byte or more. One more, as some tokenizers drop a leading space.
+    reach = 1 + max(len(stop.encode()) for stop in stops)
+    tail = tokens[max(start, end - reach) : end]
+    text = tokenizer.decode(tail, clean_up_tokenization_spaces=False)
+    return any(stop in text for stop in stops)
 
 
 def _integers(field: str, value: object) -> list[int]:

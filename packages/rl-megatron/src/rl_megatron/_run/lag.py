@@ -11,7 +11,7 @@ from dataclasses import replace
 from rl_megatron._dist.agree import from_all
 from rl_megatron._episodes.feed import Feed
 from rl_megatron._run.run import Run
-from rl_megatron._store.ahead import StepData
+from rl_megatron._store.ahead import StepData, with_unfinished
 from rl_megatron._store.progress import Taken
 
 
@@ -40,14 +40,14 @@ class Schedule:
             self._finish()
             while len(run.ahead) + bool(self._under_way) <= self._lag:
                 self._finish()
-                progress = run.progress.moved(map(_taken, run.ahead))
+                progress = with_unfinished(run.progress.moved(map(_taken, run.ahead)), run.ahead)
                 step = version + 1 + len(run.ahead)
                 self._under_way = self._episodes.draw(version, step, progress)
             if not run.ahead:
                 self._finish()
         drawn = run.ahead.pop(0)
         run.prompts_drawn += drawn.prompts
-        run.progress = run.progress.after(_taken(drawn))
+        run.progress = with_unfinished(run.progress.after(_taken(drawn)), [drawn])
         lag = {"lag": version - drawn.version} if self._lag or version > drawn.version else {}
         rows = [{"step": version + 1} | row for row in drawn.rows]
         return replace(drawn, rows=rows, metrics=drawn.metrics | lag)

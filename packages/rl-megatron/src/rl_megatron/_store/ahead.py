@@ -16,7 +16,8 @@ from rl_megatron._dist.agree import together
 from rl_megatron._dist.folders import Files
 from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._store.manifest import PENDING_LOG, damaged
-from rl_megatron._store.progress import Taken
+from rl_megatron._store.progress import Progress, Taken
+from rl_megatron._store.unfinished import UnfinishedGroup, unfinished_files
 
 AHEAD = "episodes.json"
 _ARRAYS = "tokens-{:05d}.npz"  # one from each rank, with the per-token fields of some samples
@@ -33,6 +34,8 @@ class StepData:
     rows: list[dict[str, Any]]  # for samples.jsonl, once they have their step
     metrics: dict[str, float]
     taken: dict[str, Taken] = field(default_factory=dict)  # by source; empty before version 4
+    # What partial rollouts left in progress after this draw. None leaves the run's as they are.
+    unfinished: tuple[UnfinishedGroup, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,15 @@ class PendingLog:
     tags: dict[str, str] = field(default_factory=dict)  # of an exact step's samples and tensors
 
 
-def episode_files(steps: Sequence[StepData], pending: PendingLog | None) -> Files:
+def with_unfinished(progress: Progress, steps: Sequence[StepData]) -> Progress:
+    """The progress, with the groups that are unfinished once these steps have been drawn."""
+    left = [drawn.unfinished for drawn in steps if drawn.unfinished is not None]
+    return replace(progress, unfinished=left[-1]) if left else progress
+
+
+def episode_files(
+    steps: Sequence[StepData], pending: PendingLog | None, progress: Progress | None = None
+) -> Files:
     """This rank's files. What they refer to is never changed, so it needs no copy."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     arrays: dict[str, Any] = {}
@@ -61,8 +72,9 @@ def episode_files(steps: Sequence[StepData], pending: PendingLog | None) -> File
             stored = {"file": _ARRAYS.format(writer + 1), "names": names} if names else None
             samples.append({k: v for k, v in fields.items() if k not in names} | {"arrays": stored})
             number += 1
-        described.append(vars(drawn) | {"samples": samples})
-    files: dict[str, Any] = {}
+        described.append(vars(drawn) | {"samples": samples, "unfinished": None})
+    # Only those after the last draw: a resume never draws one of `steps` again.
+    files = dict(unfinished_files(with_unfinished(progress or Progress(), steps).unfinished))
     if arrays:
         files[_ARRAYS.format(rank + 1)] = lambda path: np.savez(path, **arrays)
     if steps and rank == 0:

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypedDict
 from pydantic import TypeAdapter
 
 from rl_megatron._store.manifest import damaged
+from rl_megatron._store.unfinished import UnfinishedGroup, read_unfinished
 
 PROGRESS = "progress.json"
 
@@ -45,10 +46,13 @@ class Progress:
     Attributes:
         positions: Where each source stands, counting over all of its epochs.
         records: For each source, the results of finished steps by the prompt's key.
+        unfinished: The groups that partial rollouts have begun, and no step has taken. `positions`
+            are past their prompts. They have files of their own.
     """
 
     positions: Mapping[str, int] = field(default_factory=dict)
     records: Mapping[str, Mapping[str, PromptRecord]] = field(default_factory=dict)
+    unfinished: tuple[UnfinishedGroup, ...] = ()
 
     def moved(self, steps: Iterable[Mapping[str, Taken]]) -> "Progress":
         """Past these steps' prompts, without their results: the steps are not finished."""
@@ -69,7 +73,7 @@ class Progress:
         return replace(self.moved([step]), records=records)
 
     def write(self, path: Path) -> None:
-        path.write_bytes(_FORMAT.dump_json(self))
+        path.write_bytes(_FORMAT.dump_json(self, exclude={"unfinished"}))
 
 
 _FORMAT = TypeAdapter(Progress)
@@ -80,6 +84,7 @@ def read_progress(folder: Path, files: Collection[str], prompts_drawn: int) -> P
     if PROGRESS not in files:
         return Progress({"": prompts_drawn})
     try:
-        return _FORMAT.validate_json((folder / PROGRESS).read_bytes())
+        progress = _FORMAT.validate_json((folder / PROGRESS).read_bytes())
     except (OSError, ValueError) as error:
         raise damaged(folder, PROGRESS, str(error)) from None
+    return replace(progress, unfinished=read_unfinished(folder, files))
