@@ -77,6 +77,8 @@ def peft_config(spec: ModelSpec, adapter: AdapterSpec, base_model: str) -> dict[
     adapted = {module: parts[0] for module, parts in modules.items() if module in adapter.modules}
     bare = sorted(part.loaded_name for part in adapted.values() if part.weight.is_bare)
     linear = frozenset(module for module, part in adapted.items() if not part.weight.is_bare)
+    # A vision tower has projections with the same last names, so all outside these layers go.
+    layers = "|".join(sorted({re.escape(re.split(r"\d+\.", module)[0]) for module in adapted}))
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if spec.classifier else "CAUSAL_LM",
@@ -87,6 +89,7 @@ def peft_config(spec: ModelSpec, adapter: AdapterSpec, base_model: str) -> dict[
         "use_rslora": adapter.is_rank_stabilized,
         "target_modules": _shortest(linear, modules),
         **({"target_parameters": bare} if bare else {}),
+        **({"exclude_modules": f"(?!{layers}).*"} if spec.outer_hf else {}),
         **adapter.patterns,
     }
 

@@ -28,9 +28,9 @@ def check_kind(spec: ModelSpec, name: str, *allowed: Classifier | None) -> None:
     if spec.classifier not in allowed:
         wanted = " or ".join(_CALLED[kind] for kind in allowed)
         raise InputError(f"{name}: this is {_CALLED[spec.classifier]}, and must be {wanted}")
-    if spec.classifier and spec.hf.num_labels != 1:
+    if spec.classifier and spec.whole_hf.num_labels != 1:
         raise InputError(
-            f"{name}: this classifier has {spec.hf.num_labels} labels, and a score needs one"
+            f"{name}: this classifier has {spec.whole_hf.num_labels} labels, and a score needs one"
         )
 
 
@@ -58,7 +58,7 @@ def classifier_config(spec: ModelSpec, kind: Classifier) -> dict[str, Any]:
     from transformers.models.auto import modeling_auto
 
     classes = getattr(modeling_auto, f"MODEL_FOR_{kind.upper()}_CLASSIFICATION_MAPPING_NAMES")
-    usual = spec.family.architecture.removesuffix("ForCausalLM") + _CLASSES[kind]
+    usual = spec.family.architecture.rsplit("For", 1)[0] + _CLASSES[kind]
     config = {key: value for key, value in spec.config.items() if key != "num_labels"}
     return config | {
         "architectures": [classes.get(spec.family.model_type, usual)],

@@ -10,16 +10,33 @@ from typing import Any
 
 from rl_megatron._errors import InputError
 from rl_megatron._families.blocks.model import Model
-from rl_megatron._families.llama_like import check_names
+from rl_megatron._families.llama_like import BlockMaker, check_names
+
+
+@dataclass(frozen=True)
+class Nesting:
+    """How a model holds a language model of another family, which its `text_config` names.
+
+    Attributes:
+        stored: From a prefix of that family's tensor names to the one in this model's files, such
+            as `{"model.": "model.language_model."}`.
+        loaded: The same for `transformers`' model in memory, if it differs.
+        extend: From the whole config and the language model to the `Model` to run. The weights
+            that it adds keep their names.
+    """
+
+    stored: Mapping[str, str]
+    loaded: Mapping[str, str] | None = None
+    extend: Callable[[Any, Model], Model] | None = None
 
 
 @dataclass(frozen=True)
 class Family:
     """Tells Lockstep how to load, shard, run and save one kind of Hugging Face model.
 
-    Give either `build`, or the model's differences from Llama in `names`, `options` and
-    `loaded_names`. A key of the config that `transformers`' model reads is refused unless the
-    family reads it too, or lists it in `only` or `ignored_keys`.
+    Give `build`, or `nesting`, or the model's differences from Llama in `names`, `options`,
+    `loaded_names`, `mixer` and `feed_forward`. A key of the config that `transformers`' model
+    reads is refused unless the family reads it too, or lists it in `only` or `ignored_keys`.
 
     Attributes:
         model_type: As in `config.json`, such as `"qwen2"`.
@@ -37,6 +54,12 @@ class Family:
         build: From the config, as `transformers` reads it, to a `Model` of any blocks.
         ignored_keys: Keys of the config that change no score.
         ignored_tensors: Patterns such as `"*.masked_bias"`, for stored tensors that nothing reads.
+        carried_tensors: Patterns for those that we do not train and that exports must keep, such
+            as `"mtp.*"`; or a function from the config to the patterns.
+        loaded_prefixes: From a prefix of the stored names to the one that `transformers` gives it.
+        mixer, feed_forward: From the config and a layer's number to a block that takes the place
+            of Llama's attention or MLP there, or to `None`.
+        nesting: For a model that holds a language model beside other parts.
     """
 
     model_type: str
@@ -48,16 +71,26 @@ class Family:
     build: Callable[[Any], Model] | None = None
     ignored_keys: Sequence[str] = ()
     ignored_tensors: Sequence[str] = ()
+    carried_tensors: Sequence[str] | Callable[[Any], Sequence[str]] = ()
+    loaded_prefixes: Mapping[str, str] = field(default_factory=dict)
+    mixer: BlockMaker | None = None
+    feed_forward: BlockMaker | None = None
+    nesting: Nesting | None = None
 
     def __post_init__(self) -> None:
-        if self.build and (self.names or self.options or self.loaded_names):
-            raise InputError("a family with `build` has no use for names, options or loaded_names")
+        tables = self.names, self.options, self.loaded_names, self.mixer, self.feed_forward
+        if any(tables) + bool(self.build) + bool(self.nesting) > 1:
+            raise InputError(
+                "a family with `build` has no use for names, options or loaded_names, nor for "
+                "mixer, feed_forward or nesting; one with `nesting` has none for the others"
+            )
         check_names(self.names, self.loaded_names)
 
 
 @functools.cache
 def built_in_families() -> dict[str, Family]:
-    """The `FAMILY` of each file in `built_in/`, by its `model_type`."""
+    """The families of the files in `built_in/`, by their `model_type`."""
     files = pkgutil.iter_modules([str(Path(__file__).with_name("built_in"))])
     modules = (importlib.import_module(f"{__package__}.built_in.{file.name}") for file in files)
-    return {module.FAMILY.model_type: module.FAMILY for module in modules}
+    values = (value for module in modules for value in vars(module).values())
+    return {value.model_type: value for value in values if isinstance(value, Family)}

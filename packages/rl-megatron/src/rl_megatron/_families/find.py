@@ -1,6 +1,7 @@
 """Find a Hugging Face model, and check that its files are what its config says."""
 
 import dataclasses
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -119,6 +120,9 @@ def find_model(
     as_loaded = dataclasses.replace(spec, is_stored_as_loaded=True)
     if as_loaded.stored_shapes().keys() <= shapes.keys():
         spec = as_loaded
+    undeclared = sorted(shapes.keys() - spec.stored_shapes().keys())
+    carried = {x: shapes[x] for x in undeclared if _matches(x, spec.carried_patterns)}
+    spec = dataclasses.replace(spec, carried=carried)
     _check_tensors(spec, shapes)
     check_sharding(spec, config)
     return spec
@@ -136,14 +140,18 @@ def _check_tensors(spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> None:
         if shapes.get(tensor) != shape:
             found = f"has shape {list(shapes[tensor])}" if tensor in shapes else "is missing"
             raise InputError(f"{folder}: {tensor} {found}; config.json implies {list(shape)}")
-    for tensor in sorted(shapes.keys() - expected.keys() - {output}):
-        if not any(fnmatchcase(tensor, x) for x in (_CONSTANTS, *spec.family.ignored_tensors)):
+    for tensor in sorted(shapes.keys() - expected.keys() - spec.carried.keys() - {output}):
+        if not _matches(tensor, (_CONSTANTS, *spec.family.ignored_tensors)):
             raise InputError(f"{files[tensor]}: config.json has no place for the tensor {tensor}")
     if head.tied and output in files and not _are_equal(spec, output, embedding):
         raise InputError(
             f"{folder}: config.json sets tie_word_embeddings, but {output} differs from "
             f"{embedding}; set it to false"
         )
+
+
+def _matches(tensor: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(tensor, pattern) for pattern in patterns)
 
 
 def _are_equal(spec: ModelSpec, *names: str) -> bool:

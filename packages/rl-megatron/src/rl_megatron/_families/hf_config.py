@@ -1,15 +1,20 @@
 """Reading a model's config, and refusing whatever it asks for that we do not compute."""
 
+import functools
 import json
 import traceback
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rl_megatron._errors import InputError
+from rl_megatron._families.blocks.block import declared
+from rl_megatron._families.blocks.declarations import WeightSpec
 from rl_megatron._families.blocks.model import Model
 from rl_megatron._families.classifiers import classifier_in
 from rl_megatron._families.config_keys import WatchedConfig, unaccounted_keys
-from rl_megatron._families.family import Family, built_in_families
+from rl_megatron._families.family import Family, Nesting, built_in_families
 from rl_megatron._families.llama_like import LlamaLike
 from rl_megatron._families.spec import ModelSpec
 
@@ -27,7 +32,8 @@ def read_config(folder: Path, flag: str, own_family: Family | None) -> ModelSpec
     if not path.is_file():
         raise InputError(f"{flag} {folder}: no config.json there, so it is not a model's folder")
     raw = read_json(path)
-    family = _choose_family(path, raw, own_family)
+    known = built_in_families() | ({own_family.model_type: own_family} if own_family else {})
+    family = _choose_family(path, raw, known)
     from transformers import AutoConfig
 
     try:
@@ -36,15 +42,62 @@ def read_config(folder: Path, flag: str, own_family: Family | None) -> ModelSpec
     except Exception as error:  # its validators raise several unrelated types
         raise InputError(f"{path}: {' '.join(str(error).split())}") from None
     try:
-        classifier = classifier_in((raw.get("architectures") or [""])[0])
-        return ModelSpec(folder, raw, hf, family, _build(family, raw, hf), classifier=classifier)
+        spec = _nested(folder, raw, hf, family, known) if family.nesting else None
+        spec = spec or _alone(folder, raw, hf, family)
+        return replace(spec, classifier=classifier_in((raw.get("architectures") or [""])[0]))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
+def _alone(folder: Path, raw: dict[str, Any], hf: Any, family: Family) -> ModelSpec:
+    model = _build(family, raw, hf)
+    _rename(model, {}, family.loaded_prefixes)
+    return ModelSpec(folder, raw, hf, family, model, carried_patterns=_carried(family, hf))
+
+
+def _nested(
+    folder: Path, raw: dict[str, Any], hf: Any, family: Family, known: Mapping[str, Family]
+) -> ModelSpec:
+    nesting = cast(Nesting, family.nesting)
+    stored, loaded, extend = nesting.stored, nesting.loaded, nesting.extend
+    _check_options(family, raw, hf)
+    text = hf.get_text_config()
+    if (inner := known.get(text.model_type)) is None or inner.nesting:
+        raise InputError(f"its language model, of model_type {text.model_type}, is not supported")
+    # The outer model has the output layer, and `transformers` ties that by the outer config.
+    text.tie_word_embeddings = bool(getattr(hf, "tie_word_embeddings", False))
+    alone = _alone(folder, raw.get("text_config") or {}, text, inner)
+    _rename(alone.model, stored, stored if loaded is None else loaded)
+    model = _called(extend, hf, alone.model) if extend else alone.model
+    ignored = [_renamed(x, stored) for x in inner.ignored_tensors]
+    family = replace(family, ignored_tensors=(*family.ignored_tensors, *ignored))
+    carried = *_carried(family, hf), *(_renamed(x, stored) for x in alone.carried_patterns)
+    return ModelSpec(folder, raw, text, family, model, outer_hf=hf, carried_patterns=carried)
+
+
+def _carried(family: Family, hf: Any) -> tuple[str, ...]:
+    patterns = family.carried_tensors
+    return tuple(_called(patterns, hf) if callable(patterns) else patterns)
+
+
+def _rename(model: Model, stored: Mapping[str, str], loaded: Mapping[str, str]) -> None:
+    """Change the prefixes of the weights' names, in the files and in `transformers`' model."""
+    for part in (*declared(model, WeightSpec), model.head) if stored or loaded else ():
+        # In place, though a declaration is frozen: the blocks hold it, and know it by identity.
+        vars(part).update(
+            name=_renamed(part.name, stored),
+            loaded_name=_renamed(part.loaded_name or part.name, loaded),
+        )
+
+
+def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
+    old = next((prefix for prefix in prefixes if name.startswith(prefix)), None)
+    return name if old is None else prefixes[old] + name.removeprefix(old)
+
+
 def end_tokens(spec: ModelSpec, tokenizer_end: int | None = None) -> frozenset[int]:
     """Chat models often end a turn on a token that only one of their files names."""
-    named = [spec.hf.eos_token_id, tokenizer_end]
+    named = [spec.hf.eos_token_id, getattr(spec.whole_hf, "eos_token_id", None), tokenizer_end]
     if (content := spec.side_files.get(name := "generation_config.json")) is not None:
         named.append(read_json(spec.folder / name, content).get("eos_token_id"))
     lists = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]
@@ -67,8 +120,7 @@ def _special_float(table: dict[str, Any]) -> Any:
     return float(table["__float__"]) if table.keys() == {"__float__"} else table
 
 
-def _choose_family(path: Path, raw: dict[str, Any], own: Family | None) -> Family:
-    known = built_in_families() | ({own.model_type: own} if own else {})
+def _choose_family(path: Path, raw: dict[str, Any], known: Mapping[str, Family]) -> Family:
     model_type = str(raw.get("model_type"))
     family = known.get(model_type)
     named = raw.get("architectures") or [family.architecture if family else model_type]
@@ -80,18 +132,26 @@ def _choose_family(path: Path, raw: dict[str, Any], own: Family | None) -> Famil
     return family
 
 
-def _build(family: Family, raw: dict[str, Any], hf: Any) -> Model:
+def _check_options(family: Family, raw: dict[str, Any], hf: Any) -> None:
     rope = getattr(hf, "rope_parameters", None) or {}
     for key, allowed in {**_LIBRARY_OPTIONS, **family.only}.items():
         # An option that the file leaves out still applies, with `transformers`' default.
         value = rope.get(key, raw.get(key, getattr(hf, key, None)))
         if value is not None and value not in allowed:
             raise InputError(f"{key} = {json.dumps(value)} is not supported")
+
+
+def _build(family: Family, raw: dict[str, Any], hf: Any) -> Model:
+    _check_options(family, raw, hf)
     accounted = {*family.only, *family.ignored_keys}
     config = WatchedConfig(hf, accounted)
     if family.build is None:
         options = _called(family.options, config) if family.options else {}
-        model = LlamaLike(config, family.names, family.loaded_names, options).build()
+        makers = (
+            functools.partial(_called, maker or (lambda *_: None))
+            for maker in (family.mixer, family.feed_forward)
+        )
+        model = LlamaLike(config, family.names, family.loaded_names, options).build(*makers)
     elif not isinstance(model := _called(family.build, config), Model):
         raise InputError(f"the family's build must return a Model, not {type(model).__name__}")
     if left := unaccounted_keys(hf, family.architecture, accounted):
@@ -103,10 +163,10 @@ def _build(family: Family, raw: dict[str, Any], hf: Any) -> Model:
     return model
 
 
-def _called(function: Any, config: Any) -> Any:
+def _called(function: Any, *arguments: Any) -> Any:
     """A family's own function. Its mistakes are shown with their line, and without our frames."""
     try:
-        return function(config)
+        return function(*arguments)
     except InputError:
         raise
     except Exception as error:

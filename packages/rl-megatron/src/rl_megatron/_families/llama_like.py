@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,15 @@ from rl_megatron._errors import InputError, suggestion
 from rl_megatron._families.blocks.attention import Attention
 from rl_megatron._families.blocks.block import Block
 from rl_megatron._families.blocks.declarations import KVPages, Sharding
-from rl_megatron._families.blocks.feed_forward import ACTIVATIONS, GatedMLP, Mixture, Router
+from rl_megatron._families.blocks.feed_forward import ACTIVATIONS, GatedMLP, Mixture
 from rl_megatron._families.blocks.layers import Residual, RMSNorm, Sequential
 from rl_megatron._families.blocks.linear import Linear
 from rl_megatron._families.blocks.model import Head, Input, Model
 from rl_megatron._families.blocks.rotary import Rotary
+from rl_megatron._families.blocks.routers import Router
+
+# From the config and a layer's number to a block of the family's own, or `None` for Llama's.
+BlockMaker = Callable[[Any, int], Block | None]
 
 LAYER = "model.layers.{layer}."
 # What most decoders on Hugging Face call each thing. `None` is a tensor that most of them lack.
@@ -64,7 +68,7 @@ _GO_TOGETHER = (
     ("query_norm", "key_norm"),
     ("experts", "top_k", "expert_width", "router", "expert_gate", "expert_up", "expert_down"),
 )
-_COUNTS = ("width", "mlp_width", "layers", "heads", "kv_heads", "vocab_size", "context_length")
+_COUNTS = ("width", "layers", "heads", "kv_heads", "vocab_size", "context_length")
 _EXPERT_COUNTS = ("experts", "top_k", "expert_width")
 # These count only where the family's own config has them. `transformers` ignores them elsewhere.
 _BIASES = {
@@ -84,6 +88,7 @@ class Options:
     logit_cap: float | None = None
     norm_offset: float = 0.0  # added to every norm's gain
     norm_all_heads: bool = False  # one query norm and one key norm over all heads together
+    gated_attention: bool = False  # the queries' tensor has a gate after each head's query
     unrotated_layers: tuple[int, ...] = ()
     partial_rotary: bool = False  # the model honours `partial_rotary_factor`
     dense_layers: tuple[int, ...] = ()  # of a mixture
@@ -121,15 +126,17 @@ class LlamaLike:
         self._sizes = self._read_sizes()
         self._width = self._sizes["width"]
 
-    def build(self) -> Model:
-        sizes, options = self._sizes, self._options
-        layers = [
-            Sequential(
-                self._residual("attention", self._attention(layer, window), layer),
-                self._residual("mlp", self._feed_forward(layer), layer),
+    def build(self, mixer: BlockMaker, feed_forward: BlockMaker) -> Model:
+        config, sizes, options = self._config, self._sizes, self._options
+        layers = []
+        for layer in range(sizes["layers"]):
+            first = mixer(config, layer) or self._attention(layer)
+            second = feed_forward(config, layer) or self._feed_forward(layer)
+            layers.append(
+                Sequential(
+                    self._residual("attention", first, layer), self._residual("mlp", second, layer)
+                )
             )
-            for layer, window in enumerate(self._windows())
-        ]
         head = Head(
             self._norm("final_norm", self._width),
             self._names["output"],
@@ -153,11 +160,13 @@ class LlamaLike:
         )
         return Residual(*before, block, *after, scale=self._options.residual_scale)
 
-    def _attention(self, layer: int, window: int | None) -> Attention:
+    def _attention(self, layer: int) -> Attention:
         sizes, options = self._sizes, self._options
+        window = self._window(layer)
         head_dim = sizes["head_dim"]
         queries = sizes["heads"] * head_dim
         keys = sizes["kv_heads"] * head_dim
+        gates = queries if options.gated_attention else 0
         norms = None
         if "query_norm" in self._names:
             norms = (
@@ -172,7 +181,7 @@ class LlamaLike:
             partial=options.partial_rotary,
         )
         return Attention(
-            self._linear("query", layer, self._width, queries, "column"),
+            self._linear("query", layer, self._width, queries + gates, "column"),
             self._linear("key", layer, self._width, keys, "column"),
             self._linear("value", layer, self._width, keys, "column"),
             self._linear("attention_output", layer, queries, self._width, "row"),
@@ -181,15 +190,17 @@ class LlamaLike:
             scale=options.attention_scale,
             norms=norms,
             norm_all_heads=options.norm_all_heads,
+            gated=options.gated_attention,
         )
 
     def _feed_forward(self, layer: int) -> Block:
         sizes, width = self._sizes, self._width
         if "experts" not in sizes or layer in self._options.dense_layers:
+            hidden = self._read("mlp_width", is_count=True)
             return GatedMLP(
-                self._linear("gate", layer, width, sizes["mlp_width"], "column"),
-                self._linear("up", layer, width, sizes["mlp_width"], "column"),
-                self._linear("down", layer, sizes["mlp_width"], width, "row"),
+                self._linear("gate", layer, width, hidden, "column"),
+                self._linear("up", layer, width, hidden, "column"),
+                self._linear("down", layer, hidden, width, "row"),
                 sizes["activation"],
             )
         router = Router(
@@ -230,13 +241,9 @@ class LlamaLike:
         if getattr(config, "is_heterogeneous", False):
             raise InputError("per_layer_config needs a family with `build`")
         counts = (*_COUNTS, *_EXPERT_COUNTS * ("experts" in names))
-        sizes = {}
-        for ours in (*counts, "norm_eps", "tied"):
-            if not hasattr(config, names[ours]):
-                raise InputError(f"there is no {names[ours]}; the family must name its {ours}")
-            sizes[ours] = value = getattr(config, names[ours])
-            if ours in counts and not (isinstance(value, int) and value > 0):
-                raise InputError(f"{names[ours]} must be a positive integer, not {value}")
+        sizes = {x: self._read(x, is_count=x in counts) for x in (*counts, "norm_eps", "tied")}
+        # A mixture's config may name a width for dense layers that it does not have.
+        getattr(config, names["mlp_width"], None)
         if sizes.get("top_k", 0) > sizes.get("experts", 0):
             raise InputError(f"{names['top_k']} is above {names['experts']}")
         head_dim = getattr(config, names["head_dim"], None) or sizes["width"] // sizes["heads"]
@@ -245,21 +252,28 @@ class LlamaLike:
             raise InputError(f"{names['activation']} = {json.dumps(activation)} is not supported")
         return sizes | {"head_dim": head_dim, "activation": activation}
 
-    def _windows(self) -> list[int | None]:
+    def _read(self, ours: str, *, is_count: bool) -> Any:
+        key = self._names[ours]
+        if not hasattr(self._config, key):
+            raise InputError(f"there is no {key}; the family must name its {ours}")
+        value = getattr(self._config, key)
+        if is_count and not (isinstance(value, int) and value > 0):
+            raise InputError(f"{key} must be a positive integer, not {value}")
+        return value
+
+    def _window(self, layer: int) -> int | None:
         config = self._config
         window = config.sliding_window if self._is_declared("sliding_window") else None
-        kinds = ["full_attention" if window is None else "sliding_attention"] * self._sizes[
-            "layers"
-        ]
+        kind = "full_attention" if window is None else "sliding_attention"
         if self._is_declared("layer_types") and window is not None:
-            kinds = config.layer_types
+            kind = config.layer_types[layer]
         # It is never a stray key: with it, `transformers` opens a Mistral as a Ministral.
-        asked = getattr(config, "layer_types", None) or kinds
-        if asked != kinds or set(kinds) - {"full_attention", "sliding_attention"}:
+        asked = getattr(config, "layer_types", None) or [kind] * (layer + 1)
+        if asked[layer] != kind or kind not in ("full_attention", "sliding_attention"):
             raise InputError(f"layer_types with {', '.join(sorted(set(asked)))} is not supported")
         if window is not None and window < 1:
             raise InputError(f"sliding_window must be positive, not {window}")
-        return [window if kind == "sliding_attention" else None for kind in kinds]
+        return window if kind == "sliding_attention" else None
 
     def _is_declared(self, option: str) -> bool:
         """Whether the config's class has it, and not just this file."""

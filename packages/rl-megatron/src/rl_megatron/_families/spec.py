@@ -43,7 +43,7 @@ class ForwardCost:
 class ModelSpec:
     folder: Path
     config: Mapping[str, Any]  # config.json as it is stored
-    hf: Any  # the same as `transformers` reads it, with its defaults
+    hf: Any  # the language model's, as `transformers` reads it, with its defaults
     family: Family
     model: Model
     files: Mapping[str, Path] = field(default_factory=dict)  # each stored tensor's file
@@ -52,6 +52,10 @@ class ModelSpec:
     adapter: AdapterSpec | None = None  # with LoRA, on the policy and its critic
     is_policy: bool = False  # the model that drew the samples, so their routing is its own
     classifier: Classifier | None = None  # then it has a head of one label, and no output matrix
+    outer_hf: Any = None  # if the language model is nested in another, that one's config
+    carried_patterns: tuple[str, ...] = ()
+    # The stored tensors that no block declares and that exports keep, with their shapes.
+    carried: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # Replayed routing and the load's counts are arrays of [layers, experts or top k].
@@ -65,6 +69,10 @@ class ModelSpec:
             for shared, uses in Counter(x for part in parts for x in declared(part, kind)).items():
                 if uses > 1:
                     raise InputError(f"two layers share {getattr(shared, 'name', 'one KVPages')}")
+
+    @property
+    def whole_hf(self) -> Any:
+        return self.outer_hf or self.hf
 
     @property
     def vocab_size(self) -> int:

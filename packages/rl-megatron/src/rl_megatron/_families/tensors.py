@@ -6,13 +6,18 @@ and values in one tensor, and may have one tensor for each expert.
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rl_megatron._errors import InputError
 from rl_megatron._families.blocks.declarations import Sharding, WeightSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Box = tuple[slice, ...]
 
 # How ranks share out an adapter's A and B, so that they fit around a matrix with this sharding.
 _FACTOR_SHARDINGS: dict[Sharding, tuple[Sharding, Sharding]] = {
@@ -50,6 +55,21 @@ class TensorSpec:
     def module(self) -> str | None:
         """What `transformers` and `peft` call the projection, if LoRA may target it."""
         return None if self.weight.lora == "never" else self.loaded_name.removesuffix(".weight")
+
+    def read(self, source: Callable[[str, Box], "Tensor"], box: Box | None = None) -> "Tensor":
+        """A box of it, or all. `source` gives a box of the stored tensor of some name."""
+        import torch
+
+        sides = list(box or (slice(0, size) for size in self.shape))
+        dim = self.weight.row_dim
+        sides[dim] = slice(self.first_row + sides[dim].start, self.first_row + sides[dim].stop)
+        if self.weight.is_transposed:
+            sides[-2:] = sides[-1], sides[-2]
+        if self.is_stored_by_expert:
+            values = torch.stack([source(x, tuple(sides[1:])) for x in self.stored[sides[0]]])
+        else:
+            values = source(self.stored[0], tuple(sides))
+        return values.mT if self.weight.is_transposed else values
 
 
 class ModuleAdapter(NamedTuple):
@@ -98,6 +118,8 @@ def place_weights(weights: Sequence[WeightSpec], as_loaded: bool) -> dict[Weight
         name = template.replace("{expert}", "*")
         shape, dim = list(parts[0].shape), parts[0].row_dim
         shape[dim] = sum(weight.shape[dim] for weight in parts)
+        if parts[0].is_transposed:
+            shape[-2:] = shape[-1], shape[-2]
         stored: tuple[str, ...] = (name,)
         if by_expert := "{expert}" in template:
             stored = tuple(template.replace("{expert}", str(at)) for at in range(shape.pop(0)))

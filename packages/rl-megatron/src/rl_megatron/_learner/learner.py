@@ -208,7 +208,7 @@ def model_files(policy: ShardedModel, critic: ShardedModel | None = None) -> dic
 
 def _model_files(network: Network) -> Files:
     return export.model_files(
-        network.all_weights, network.spec, network.ranks, critic=network.is_critic
+        network.all_weights, network.carried, network.spec, network.ranks, critic=network.is_critic
     )
 
 

@@ -25,6 +25,7 @@ from rl_megatron._learner.gradients import GradientReducer
 from rl_megatron._learner.optimizer import ShardedAdam
 from rl_megatron._model.arithmetic import Arithmetic
 from rl_megatron._model.build import build_stages
+from rl_megatron._model.carried import CarriedTensors
 from rl_megatron._model.exact import ExactArithmetic
 from rl_megatron._model.hf_files import load_weights
 from rl_megatron._model.ops import Binding, RankOps
@@ -82,6 +83,9 @@ class Network:
         self.all_weights: list[Weight] = make.weights
         self.weights = [weight for weight in make.weights if weight.param.requires_grad]
         together(lambda: load_weights(self.all_weights, spec, config.seed))
+        self.carried: CarriedTensors = beside.carried if beside else CarriedTensors(spec)
+        if self.trains:  # it will be saved, perhaps once its folder is gone
+            together(lambda: self.carried.own)
 
     def score(self, micro_batches: Sequence[MicroBatch], finish: Finish) -> None:
         with torch.no_grad():

@@ -1,5 +1,6 @@
 """Bringing tokens to their experts, on whichever EP rank those are, and their outputs back."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,11 +9,54 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
+from rl_megatron._families.blocks.ops import Ops
+from rl_megatron._families.blocks.routers import Router
 from rl_megatron._model import kernels
 from rl_megatron._model.exchange import exchange
-from rl_megatron._model.functions import apply
+from rl_megatron._model.functions import AttachGradient, apply
 from rl_megatron._model.matrices import Groups
 from rl_megatron._model.row import Row
+
+
+def mix(
+    router: Router,
+    number: int,
+    run_experts: Callable[[Tensor, Groups], Tensor],
+    x: Tensor,
+    inputs: Tensor | None,
+    ops: Ops,
+    row: Row,
+) -> Tensor:
+    """`Ops.mix` for the model's mixture of that `number`."""
+    x = row.share.take(x)
+    if x.requires_grad:
+        # `take` is a node of the graph at some layouts only. With one at all of them, the
+        # router's and the experts' gradients are always added first, before a shared expert's.
+        x = x.view_as(x)
+    inputs = x if inputs is None else row.share.take(inputs)
+    logits = router.forward(x, ops)
+    chosen = router.choose(logits.detach(), ops)
+    if row.routed is not None:
+        replayed = row.routed[row.share.rows, number].long()
+        chosen = torch.where(replayed < 0, chosen, replayed)
+    chosen = chosen.sort(1).values  # the order in which a token adds its experts' outputs
+    weights = router.weigh(logits, chosen, ops)
+    if row.uses is not None:
+        uses = row.uses[row.share.rows, None]
+        row.loads[number] = chosen.new_zeros(router.experts).index_add_(
+            0, chosen.flatten(), uses.expand_as(chosen).flatten()
+        )
+        if row.auxiliary_gradient is not None:
+            gradient = uses * row.auxiliary_gradient[number]
+            weights = apply(AttachGradient, weights, router.probabilities(logits, ops), gradient)
+    dispatch = Dispatch(chosen, router.experts, row)
+    outputs = run_experts(dispatch.send(inputs), dispatch.groups)
+    return row.share.give_back(dispatch.combine(outputs, weights))
+
+
+def scale_rows(x: Tensor, factors: Tensor) -> Tensor:
+    """A mixture in which each token has one expert, and its row stays where it is."""
+    return apply(_Combine, x, factors, torch.arange(len(x), device=x.device)[:, None])
 
 
 class Dispatch:

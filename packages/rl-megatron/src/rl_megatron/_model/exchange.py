@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
@@ -58,6 +59,23 @@ class Narrow(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _of_sharers(grad, *ctx.call).movedim(0, 1).flatten(1), None, None
+
+
+class ShareOut(Function):
+    """From this TP rank's tokens to all tokens, with `copies` copies of their columns."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, arithmetic: Arithmetic, copies: int) -> Tensor:
+        ctx.call = arithmetic, copies
+        return arithmetic.gather_tokens(x).repeat(1, copies)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        arithmetic, copies = ctx.call
+        # As a product, the sum over all ranks' copies gets the order of a "column" layer's.
+        ones = torch.eye(grad.shape[1] // copies, dtype=grad.dtype, device=grad.device)
+        partial = arithmetic.product(grad, ones.repeat(copies, 1), 1)
+        return arithmetic.scatter_tokens(partial).to(grad.dtype), None, None
 
 
 def _of_sharers(x: Tensor, arithmetic: Arithmetic, sharers: int) -> Tensor:

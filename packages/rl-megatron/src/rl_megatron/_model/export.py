@@ -13,24 +13,39 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rl_megatron._dist.agree import from_all, together
 from rl_megatron._dist.folders import Files
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families import adapter as peft
 from rl_megatron._families.blocks.model import SCORE_WEIGHT, STORED_HEAD
 from rl_megatron._families.classifiers import classifier_config
 from rl_megatron._families.spec import SHARD_BYTES, ModelSpec
+from rl_megatron._model.carried import CarriedTensors
 from rl_megatron._model.gather import added_tensors, export_dtype, stored_tensors
 from rl_megatron._model.weights import Weight
 
 
 def model_files(
-    weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks, *, critic: bool = False
+    weights: Sequence[Weight],
+    carried: CarriedTensors,
+    spec: ModelSpec,
+    ranks: Ranks,
+    *,
+    critic: bool = False,
 ) -> Files:
     """A folder that `transformers` loads. A critic's is that of a token classifier."""
     rank, size = dist.get_rank(), dist.get_world_size()
-    shards: list[dict[str, Tensor]] = [{}]
-    numbers = {}  # of each tensor's file
-    used = total = 0
+    numbers = dict(carried.file_numbers)  # of each tensor's file
+    shards: list[dict[str, Tensor]] = [{} for _ in range(max(numbers.values(), default=0) + 1)]
+    sizes: dict[str, int] = {}
+    if numbers:
+        own = together(lambda: carried.own)
+        for name, tensor in own.items():
+            shards[numbers[name]][name] = tensor
+        for each in from_all({name: tensor.nbytes for name, tensor in own.items()}):
+            sizes.update(each)
+    used = sum(nbytes for name, nbytes in sizes.items() if numbers[name] == len(shards) - 1)
+    total = sum(sizes.values())
     for name, tensor in stored_tensors(weights, spec, ranks):
         name = STORED_HEAD.get(name, name)
         tensor = tensor.view(1, -1) if name == SCORE_WEIGHT else tensor
@@ -53,9 +68,7 @@ def model_files(
     if critic:
         config = classifier_config(spec, "token") | {"classifier_dropout": 0.0}
         config.pop("token_classification_bias", None)
-    config["dtype"] = str(export_dtype(weights, spec)).removeprefix("torch.")
-    config.pop("torch_dtype", None)
-    files["config.json"] = _json(config)
+    files["config.json"] = _json(_with_dtype(config, export_dtype(weights, spec)))
     if count > 1:
         places = {name: names[number] for name, number in numbers.items()}
         index = {"metadata": {"total_size": total}, "weight_map": places}
@@ -85,6 +98,14 @@ def adapter_files(
         tensors[peft.ADAPTER_HEAD] = added[SCORE_WEIGHT].cpu()
     config = peft.peft_config(spec, adapter, base_model)
     return {peft.ADAPTER_CONFIG: _json(config), peft.ADAPTER_WEIGHTS: _tensors(tensors)}
+
+
+def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    config = config | {"dtype": str(dtype).removeprefix("torch.")}
+    config.pop("torch_dtype", None)
+    if config.get("text_config"):
+        config["text_config"] = _with_dtype(config["text_config"], dtype)
+    return config
 
 
 def _bytes(content: bytes) -> Callable[[Path], object]:

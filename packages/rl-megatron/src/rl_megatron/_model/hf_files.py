@@ -18,7 +18,7 @@ from rl_megatron._families.adapter import ADAPTER_HEAD, modules_of, peft_prefixe
 from rl_megatron._families.blocks.model import SCORE_WEIGHT, STORED_HEAD
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import AdapterSpec, TensorSpec
-from rl_megatron._model.weights import Piece, Weight
+from rl_megatron._model.weights import Weight
 
 # From a file, a tensor's name there and a box of it, to its values.
 Read = Callable[[Path, str, Any], Tensor]
@@ -48,19 +48,12 @@ def load_weights(weights: Sequence[Weight], spec: ModelSpec, seed: int) -> None:
                 if piece.name in factors:
                     piece.write(weight.param, factors[piece.name]()[piece.box])
                 elif piece.tensor.stored and all(piece.shape):
-                    piece.write(weight.param, _stored_box(piece, spec, read))
+                    values = piece.tensor.read(
+                        lambda x, box: read(spec.files[x], x, box), piece.box
+                    )
+                    piece.write(weight.param, values)
                 elif place := head.get(STORED_HEAD.get(piece.name, "")):
                     piece.write(weight.param, read(*place, slice(None)))
-
-
-def _stored_box(piece: Piece, spec: ModelSpec, read: Read) -> Tensor:
-    tensor = piece.tensor
-    box = list(piece.box)
-    rows = box[tensor.weight.row_dim]
-    box[tensor.weight.row_dim] = slice(tensor.first_row + rows.start, tensor.first_row + rows.stop)
-    if tensor.is_stored_by_expert:
-        return torch.stack([read(spec.files[x], x, tuple(box[1:])) for x in tensor.stored[box[0]]])
-    return read(spec.files[tensor.stored[0]], tensor.stored[0], tuple(box))
 
 
 def _first_factors(

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from rl_megatron._families.blocks.feed_forward import Router
 from rl_megatron._families.blocks.linear import Linear
+from rl_megatron._families.blocks.routers import Router
 from rl_megatron._model.arithmetic import Arithmetic
 from rl_megatron._model.matrices import (
     Accumulate,
@@ -55,7 +55,10 @@ class Projection:
         weight = make.of_blocks(linear.weights, self.slabs)
         self.widths = [piece.rows.stop - piece.rows.start for piece in weight.pieces]
         self._matrix = matrix(weight, parts)
-        self._bias = make.of_blocks(linear.biases, self.slabs).param if linear.biases else None
+        bias = make.of_blocks(linear.biases, self.slabs) if linear.biases else None
+        # Each expert's bias is a matrix of one column, which multiplies a column of ones.
+        self._expert_biases = matrix(bias) if bias and bias.is_matrix else None
+        self._bias = bias.param if bias and not bias.is_matrix else None
 
         adapters: dict[str | None, _Adapter] = {}
         for piece in weight.pieces:
@@ -74,6 +77,8 @@ class Projection:
         out = self._matrix.forward(x, row)
         if self._bias is not None:
             out += self._bias
+        if self._expert_biases is not None:
+            out += self._expert_biases.forward(x.new_ones(len(x), 1), row)
         narrow = []
         for down, ups, scale in self._adapters:
             narrow.append(down.forward(x, row).mul_(scale))
@@ -88,6 +93,8 @@ class Projection:
         waiting = [(self._matrix, accumulate)] if self._matrix.param.requires_grad else []
         if self._bias is not None and self._bias.requires_grad:
             self._arithmetic.add_rows(self._bias, grad)
+        if (biases := self._expert_biases) is not None and biases.param.requires_grad:
+            self._finish([(biases, biases.backward(grad, row)[1])], grad.new_ones(len(grad), 1))
         for (down, ups, scale), activations in zip(self._adapters, narrow, strict=True):
             grads = []
             for columns, up in ups:

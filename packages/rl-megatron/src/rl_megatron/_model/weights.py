@@ -54,7 +54,7 @@ class Weight:
     param: nn.Parameter
     pieces: list[Piece]
     sharding: Sharding
-    is_matrix: bool  # or a table; else a vector, as `WeightSpec.kind` has it
+    is_matrix: bool  # or a table: its gradient comes from products
     replicas: dist.ProcessGroup  # the ranks that hold the same elements for other samples
     is_borrowed: bool = False  # from another network, which loads it
     is_tied_across_stages: bool = False
@@ -66,6 +66,10 @@ class Weight:
     def has_partial_gradient(self) -> bool:
         """Whether each TP rank computes only a part of the gradient."""
         return self.sharding == "replicated"
+
+    @property
+    def decays(self) -> bool:
+        return self.pieces[0].tensor.weight.kind != "vector"
 
     def is_counted_here(self, ranks: Ranks) -> bool:
         """True on exactly one of the TP and PP ranks that hold the same elements."""
@@ -131,6 +135,9 @@ class WeightMaker:
             pieces.append(Piece(tensor, tuple(box), slabs, held))
             row = held.stop
         shape[first.row_dim] = table_rows or row * slabs
+        # Experts' biases are held as matrices of one column, so their gradient is a product too.
+        is_matrix = first.kind != "vector" or is_expert
+        shape += [1] * (is_expert and first.kind == "vector")
         param = borrowed = self._lent.get(tensors[0].name)
         if param is None:
             dtype = self._dtype if first.trained else torch.float32
@@ -140,7 +147,7 @@ class WeightMaker:
             param,
             pieces,
             first.sharding,
-            is_matrix=first.kind != "vector",
+            is_matrix=is_matrix,
             replicas=ranks.expert_replicas if is_expert else ranks.replicas,
             is_borrowed=borrowed is not None,
         )

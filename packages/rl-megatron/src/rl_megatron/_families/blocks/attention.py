@@ -9,6 +9,7 @@ from rl_megatron._families.blocks.declarations import KVPages
 from rl_megatron._families.blocks.layers import RMSNorm
 from rl_megatron._families.blocks.linear import Linear, Stack
 from rl_megatron._families.blocks.rotary import Rotary
+from rl_megatron._families.blocks.routers import sigmoid
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +29,8 @@ class Attention(Block):
         scale: Of the scores. By default, `1 / sqrt(head_dim)`.
         norms: Of the queries and of the keys.
         norm_all_heads: Whether those cover all heads together, rather than each head.
+        gated: Whether `query` also gives a gate after each head's query. Its sigmoid scales that
+            head's output.
     """
 
     returns_new_tensor = True
@@ -44,6 +47,7 @@ class Attention(Block):
         scale: float | None = None,
         norms: tuple[RMSNorm, RMSNorm] | None = None,
         norm_all_heads: bool = False,
+        gated: bool = False,
     ) -> None:
         self.qkv = Stack({"query": query, "key": key, "value": value}, groups=pages.kv_heads)
         self.head_norms = None if norm_all_heads else norms
@@ -52,12 +56,15 @@ class Attention(Block):
         self.pages = pages
         self.rotary = rotary
         self.scale = scale
+        self.gated = gated
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
         pages = self.pages
         sharers = ops.tp // pages.kv_heads or 1  # TP ranks for each key-value head
         attends_for_all = ops.is_exact and sharers > 1
         q, k, v = ops.unstack(self.qkv, ops.linear(self.qkv, x))
+        if self.gated:
+            q, gate = q.reshape(len(q), -1, 2, pages.head_dim).unbind(2)
         if self.whole_norms is not None:
             q = _over_all_heads(self.whole_norms[0], q, ops)
             k = _over_all_heads(self.whole_norms[1], k, ops)
@@ -75,13 +82,17 @@ class Attention(Block):
         if attends_for_all:
             q = ops.widen(q, sharers).view(shape)
         out = ops.attend(pages, q, k, v, self.scale).flatten(1)
-        return ops.linear(self.output, ops.narrow(out, sharers) if attends_for_all else out)
+        if attends_for_all:
+            out = ops.narrow(out, sharers)
+        if self.gated:
+            out = out * sigmoid(gate.flatten(1), ops)
+        return ops.linear(self.output, out)
 
     def tp_sizes(self) -> dict[str, int]:
         return {"keys' width": self.pages.kv_heads * self.pages.head_dim}
 
     def activations(self, tp: int) -> int:
-        heads = self.pages.heads + max(self.pages.kv_heads, tp)
+        heads = self.pages.heads + max(self.pages.kv_heads, tp) + self.gated * self.pages.heads
         return self.qkv.inputs + 3 * heads * self.pages.head_dim
 
 

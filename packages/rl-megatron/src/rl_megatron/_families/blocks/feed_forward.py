@@ -1,14 +1,14 @@
-"""Feed-forward blocks: the gated MLP, and a mixture of experts with its router."""
+"""Feed-forward blocks: MLPs with and without a gate, and a mixture of experts."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from typing import TYPE_CHECKING
 
 from rl_megatron._errors import InputError
 from rl_megatron._families.blocks.block import Block, declared
 from rl_megatron._families.blocks.linear import Linear, Stack
+from rl_megatron._families.blocks.routers import Router, sigmoid
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,6 +32,33 @@ class GatedMLP(Block):
         self.down = down
         self.activation = ACTIVATIONS[activation]
 
+    @classmethod
+    def named(cls, prefix: str, width: int, hidden: int, activation: str) -> GatedMLP:
+        """Of `gate_proj`, `up_proj` and `down_proj` after a prefix such as `"layers.0.mlp."`."""
+        return cls(
+            Linear(prefix + "gate_proj.weight", width, hidden, "column"),
+            Linear(prefix + "up_proj.weight", width, hidden, "column"),
+            Linear(prefix + "down_proj.weight", hidden, width, "row"),
+            activation,
+        )
+
+    @classmethod
+    def experts(cls, prefix: str, width: int, hidden: int, count: int, activation: str) -> GatedMLP:
+        """Experts that files hold either one by one, or fused as `transformers` holds them."""
+
+        def linear(own: str, fused: str, inputs: int, outputs: int) -> Linear:
+            name = f"{prefix}{{expert}}.{own}.weight"
+            return Linear(
+                name, inputs, outputs, "expert", experts=count, loaded_name=prefix + fused
+            )
+
+        return cls(
+            linear("gate_proj", "gate_up_proj", width, hidden),
+            linear("up_proj", "gate_up_proj", width, hidden),
+            linear("down_proj", "down_proj", hidden, width),
+            activation,
+        )
+
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
         return ops.gated_linear(self.down, ops.linear(self.gate_up, x), self.activation)
 
@@ -42,82 +69,88 @@ class GatedMLP(Block):
         return self.gate_up.inputs + sum(self.gate_up.outputs)  # the rest is computed again
 
 
-class Router(Linear):
-    """Chooses a token's experts by a softmax. For another way, override `choose` and `weigh`.
+class MLP(Block):
+    """`down(activation(up(x)))`, with "relu", "relu2" or an activation of `GatedMLP`'s."""
 
-    Its output, the logits, is float32 and batch-invariant in every mode. A subclass may declare
-    more weights, such as a bias that only the choice sees.
+    returns_new_tensor = True
 
-    Args:
-        normalize: Whether the chosen experts' weights add up to 1.
-    """
+    def __init__(self, up: Linear, down: Linear, activation: str) -> None:
+        if activation not in (*ACTIVATIONS, "relu", "relu2"):
+            raise InputError(f"an MLP with {json.dumps(activation)} is not supported")
+        self.up = up
+        self.down = down
+        self.activation = activation
 
-    def __init__(
-        self,
-        name: str,
-        width: int,
-        experts: int,
-        top_k: int,
-        *,
-        normalize: bool = True,
-        bias: str | None = None,
-        loaded_name: str | None = None,
-    ) -> None:
-        super().__init__(name, width, experts, "replicated", bias=bias, loaded_name=loaded_name)
-        if not 0 < top_k <= experts:
-            raise InputError(f"{name}: a token cannot go to {top_k} of {experts} experts")
-        self.weights = [dataclasses.replace(self.weights[0], lora="on request", is_bare=True)]
-        self.experts = experts
-        self.top_k = top_k
-        self.normalize = normalize
+    def forward(self, x: Tensor, ops: Ops) -> Tensor:
+        import torch
 
-    def choose(self, logits: Tensor, ops: Ops) -> Tensor:
-        """Each token's `top_k` experts, in any order. A tie goes to the lower number."""
-        return logits.argsort(dim=1, descending=True, stable=True)[:, : self.top_k]
+        x = ops.linear(self.up, x)
+        if self.activation in ACTIVATIONS:
+            # The gate's kernel is batch-invariant, and torch's own activations are not.
+            with_ones = torch.cat([x, torch.ones_like(x)], 1)
+            return ops.gated_linear(self.down, with_ones, ACTIVATIONS[self.activation])
+        x = x.relu()
+        return ops.linear(self.down, x * x if self.activation == "relu2" else x)
 
-    def weigh(self, logits: Tensor, chosen: Tensor, ops: Ops) -> Tensor:
-        """The float32 weight of each chosen expert. The choice may be one that is replayed."""
-        if self.normalize:
-            return _softmax(logits.gather(1, chosen), ops)
-        return _softmax(logits, ops).gather(1, chosen)
-
-    def probabilities(self, logits: Tensor, ops: Ops) -> Tensor:
-        """Of all experts: what the auxiliary loss evens out."""
-        return _softmax(logits, ops)
+    def tp_sizes(self) -> dict[str, int]:
+        return {"feed-forward width": self.down.inputs} if self.down.sharding == "row" else {}
 
     def activations(self, tp: int) -> int:
-        return self.inputs + 2 * self.experts
-
-
-def _softmax(logits: Tensor, ops: Ops) -> Tensor:
-    """torch's is one kernel, but its bits follow the processor."""
-    from rl_ppo_fused import portable  # it imports torch, which declaring a model does not need
-
-    return portable.softmax(logits) if ops.is_exact else logits.softmax(1)
+        return self.up.inputs + 2 * self.down.inputs
 
 
 class Mixture(Block):
     """A mixture of experts that drops no token.
 
+    It gives `after(experts(before(x))) + sigmoid(shared_gate(x)) * shared(x)`. The router sees `x`.
+
     Args:
         experts: A block whose linear layers all have "expert" sharding. It gets the rows of all
             of this rank's experts at once.
+        shared: An ordinary block, which every token goes through.
+        shared_gate: A "replicated" layer with one output.
+        before, after: Ordinary blocks, such as projections to and from a narrower width.
     """
 
     returns_new_tensor = True
 
-    def __init__(self, router: Router, experts: Block) -> None:
+    def __init__(
+        self,
+        router: Router,
+        experts: Block,
+        *,
+        shared: Block | None = None,
+        shared_gate: Linear | None = None,
+        before: Block | None = None,
+        after: Block | None = None,
+    ) -> None:
         if any(linear.sharding != "expert" for linear in declared(experts, Linear)):
             raise InputError('every Linear of a Mixture\'s experts needs "expert" sharding')
+        if shared_gate and (shared is None or shared_gate.outputs != [1]):
+            raise InputError("a Mixture's shared_gate needs one output, and a shared block")
         self.router = router
+        self.before = before
         self.experts = experts
+        self.after = after
+        self.shared = shared
+        self.shared_gate = shared_gate
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
-        return ops.mix(self, x)
+        out = ops.mix(self, x, self.before.forward(x, ops)) if self.before else ops.mix(self, x)
+        if self.after is not None:
+            out = self.after.forward(out, ops)
+        if self.shared is None:
+            return out
+        shared = self.shared.forward(x, ops)
+        if self.shared_gate is not None:
+            gates = ops.linear(self.shared_gate, x).float()
+            shared = ops.scale_rows(shared, sigmoid(gates, ops))
+        return out + shared
 
     def flops(self) -> int:
-        return self.router.flops() + self.router.top_k * self.experts.flops()
+        return super().flops() + (self.router.top_k - 1) * self.experts.flops()
 
     def activations(self, tp: int) -> int:
-        each = self.experts.activations(tp) + self.router.inputs  # and its output, for the weight
-        return self.router.activations(tp) + self.router.top_k * each
+        top_k = self.router.top_k
+        outputs = top_k * self.router.inputs  # for the gradient of their weights
+        return super().activations(tp) + (top_k - 1) * self.experts.activations(tp) + outputs

@@ -22,7 +22,7 @@ class Linear(Block):
     Args:
         bias: The stored name of its bias, if it has one.
         experts: With "expert" sharding, how many such matrices there are.
-        loaded_name, lora: As in `WeightSpec`.
+        loaded_name, lora, is_transposed: As in `WeightSpec`.
     """
 
     def __init__(
@@ -36,10 +36,9 @@ class Linear(Block):
         experts: int = 0,
         loaded_name: str | None = None,
         lora: LoraUse = "default",
+        is_transposed: bool = False,
     ) -> None:
         is_expert = sharding == "expert"
-        if is_expert and bias:
-            raise InputError(f"{bias}: experts with biases are not supported")
         self.sharding = sharding
         self.inputs = inputs
         self.outputs = [outputs]
@@ -52,11 +51,12 @@ class Linear(Block):
             kind="matrix",
             lora=lora,
             is_bare=is_expert,
+            is_transposed=is_transposed,
         )
         self.weights = [weight]
         # A "row" layer adds its bias once the ranks' products have been summed.
-        bias_sharding: Sharding = "column" if sharding == "column" else "replicated"
-        self.biases = [WeightSpec(bias, (outputs,), bias_sharding)] if bias else []
+        bias_sharding: Sharding = "replicated" if sharding == "row" else sharding
+        self.biases = [WeightSpec(bias, weight.shape[:-1], bias_sharding)] if bias else []
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
         return ops.linear(self, x)

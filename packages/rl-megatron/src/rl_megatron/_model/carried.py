@@ -1,0 +1,36 @@
+"""The tensors that a model's folder has beside those that we run, such as a vision tower."""
+
+import functools
+import math
+
+import torch.distributed as dist
+from safetensors import safe_open
+from torch import Tensor
+
+from rl_megatron._families.spec import SHARD_BYTES, ModelSpec
+
+
+class CarriedTensors:
+    """They fill an export's first files, so each rank needs only those of the files it writes."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self.file_numbers: dict[str, int] = {}
+        number = used = 0
+        for name, shape in spec.carried.items():
+            size = 2 * math.prod(shape)  # near enough: nearly all are bfloat16
+            if used and used + size > SHARD_BYTES:
+                number += 1
+                used = 0
+            self.file_numbers[name] = number
+            used += size
+
+    @functools.cached_property
+    def own(self) -> dict[str, Tensor]:
+        """Copies on the host, so that the folder may be edited or removed once they are read."""
+        found = {}
+        for name, number in self.file_numbers.items():
+            if number % dist.get_world_size() == dist.get_rank():
+                with safe_open(self._spec.files[name], framework="pt") as file:
+                    found[name] = file.get_tensor(name).clone()
+        return found
