@@ -26,6 +26,7 @@ class WeightSpec:
             A "matrix" or an embedding "table" gets its gradient from products.
         lora: Whether LoRA targets it by default, only when it is named, or never.
         is_bare: `transformers` holds it outside any `nn.Linear`, so PEFT wraps its owner.
+        is_transposed: The files, and `transformers`, hold this matrix as `[inputs, outputs]`.
         part: Tells it from the others that are stacked in the same stored tensor.
     """
 
@@ -38,12 +39,13 @@ class WeightSpec:
     kind: Literal["vector", "matrix", "table"] = "vector"
     lora: LoraUse = "never"
     is_bare: bool = False
+    is_transposed: bool = False
     part: str | None = None
 
     def __post_init__(self) -> None:
         if not self.shape or not all(isinstance(size, int) and size > 0 for size in self.shape):
             raise InputError(f"{self.name}: sizes must be positive integers, not {self.shape}")
-        allowed = get_args(Sharding)[: 2 if self.kind == "vector" else None]
+        allowed = [x for x in get_args(Sharding) if x != "row" or self.kind != "vector"]
         if self.sharding not in allowed:
             raise InputError(f"{self.name}: the sharding must be one of {', '.join(allowed)}")
 
