@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 NativeFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -21,12 +22,29 @@ if _parallel is not None:
     _parallel.restype = None
 
 
-def run(function: Any, job: Any, wanted: int) -> None:
+def recorder() -> Any:
+    """The dispatch mode that is recording this thread's calls in order to repeat them, or None.
+
+    It lies on torch's stack of modes, since that is all that the copies of this file share.
+    """
+    if not torch._C._len_torch_dispatch_stack():
+        return None
+    modes = _get_current_dispatch_mode_stack()
+    return next((mode for mode in modes if hasattr(mode, "record_kernel")), None)
+
+
+def run(function: Any, job: Any, wanted: int, keep: object = None) -> None:
     """Call the `NativeFunction` with the address `job` on several threads at once, and wait.
 
     `wanted` is how many threads the work can keep busy. Any number up to `torch.get_num_threads()`
-    may come, so each must claim tasks from a shared counter until none is left.
+    may come, so each must claim tasks from a shared counter until none is left. One that gets no
+    task may write nothing but counters, as the next kernel may have begun.
+
+    A call can be recorded if `job` is a ctypes array that holds all of its counters. Any address
+    in it must point into a tensor, or into what `keep` keeps alive.
     """
+    if (mode := recorder()) is not None:
+        mode.record_kernel(function, job, wanted, keep)
     if wanted <= 1:
         function(job)
     elif _parallel is not None:

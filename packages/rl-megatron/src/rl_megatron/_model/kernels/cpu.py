@@ -1,143 +1,47 @@
-"""The kernels on a CPU. Each takes a range of rows, its tensors as flat arrays, and its numbers.
-
-LLVM vectorises the loops. Without `fastmath` it neither reorders nor fuses, so a loop's tail is
-rounded as its body, and one processor rounds as another.
-"""
+"""The kernels on a CPU. Each takes a range of rows, its tensors as flat arrays, and its numbers."""
 
 from collections.abc import Callable
-from typing import Any
 
-import numba
 import numpy as np
-import torch
-from numba.extending import overload
-from numpy import float32, int32, ndarray
+from numpy import float32, ndarray
 from torch import Tensor
 
 from rl_megatron._model.kernels import HASH_FACTOR, SUM_BLOCK
-
-# rl-megatron always comes with rl-ppo-fused, so it needs no copy of the kernel runtime.
-from rl_ppo_fused._runtime import jit, threads
-from rl_ppo_fused._runtime.exp import clamped_exp
+from rl_megatron._model.kernels.cpu_rows import (
+    RowKernel,
+    dot,
+    dot_scratch,
+    narrow,
+    row_of,
+    sigmoid,
+    wide,
+)
 from rl_ppo_fused._runtime.memory import reinterpret
 
-# Below this many elements, waking the threads takes longer than they save.
-_LEAST_SHARED = 1 << 17
-_KERNELS: dict[str, Callable[..., None]] = {}
-_helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, forceinline=True)
+_KERNELS: dict[str, RowKernel] = {}
 
 
 def run(name: str, rows: int, tensors: tuple[Tensor, ...], *numbers: float) -> None:
-    kernel = _KERNELS[name]
-    arrays = [_flat(tensor) for tensor in tensors]
-    if arrays[0].size < _LEAST_SHARED or torch.get_num_threads() == 1:
-        kernel(0, rows, *arrays, *numbers)
-        return
-    kernel(0, 0, *arrays, *numbers)  # compiles here, where an error can be raised
-    count = torch.get_num_threads()
-    shares = [(rows * i // count, rows * (i + 1) // count) for i in range(count)]
-    # The threads share this iterator under the GIL, which a kernel releases while it runs.
-    unclaimed = iter(shares)
-
-    def work(_: object) -> None:
-        for first, end in unclaimed:
-            kernel(first, end, *arrays, *numbers)
-
-    threads.run(threads.NativeFunction(work), None, count)
-
-
-def _flat(x: Tensor) -> ndarray:
-    x = x.detach() if x.requires_grad else x
-    # NumPy has no bfloat16, so it goes as its bits.
-    return (x.view(torch.uint16) if x.dtype is torch.bfloat16 else x).numpy().ravel()
+    _KERNELS[name](rows, tensors, *numbers)
 
 
 def _kernel(function: Callable[..., None]) -> Callable[..., None]:
-    _KERNELS[function.__name__] = jit.kernel(function)
+    _KERNELS[function.__name__] = RowKernel(function)
     return function
-
-
-def _wide(stored: Any) -> Any:
-    """An array's element as float32. bfloat16 is stored as its bits."""
-
-
-def _narrow(value: Any, like: Any) -> Any:
-    """A float32 as an element of the array `like`, rounded to the nearest."""
-
-
-@overload(_wide)
-def _wide_by_type(stored: Any) -> Any:
-    def from_bits(stored: Any) -> Any:
-        return reinterpret(int32(int32(stored) << 16))
-
-    def unchanged(stored: Any) -> Any:
-        return stored
-
-    return from_bits if stored == numba.uint16 else unchanged
-
-
-@overload(_narrow)
-def _narrow_by_type(value: Any, like: Any) -> Any:
-    def to_bits(value: Any, like: Any) -> Any:
-        bits = reinterpret(value)
-        # Ties go to even. The carry could turn a NaN into infinity, so NaN is set apart.
-        rounded = int32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return np.uint16(rounded if value == value else 0x7FC0)
-
-    def unchanged(value: Any, like: Any) -> Any:
-        return value
-
-    return to_bits if like.dtype == numba.uint16 else unchanged
-
-
-@_helper
-def _row(x: ndarray, row: int, width: int) -> ndarray:
-    return x[row * width : (row + 1) * width]
-
-
-@_helper
-def _dot_scratch(width: int) -> ndarray:
-    """Room for half of the power of two that `_dot` pads a row to."""
-    half = 1
-    while 2 * half < width:
-        half *= 2
-    return np.empty(half, float32)
-
-
-@numba.njit(error_model="numpy", no_cpython_wrapper=True, _nrt=False)
-def _dot(x: ndarray, y: ndarray, sums: ndarray) -> float32:
-    """Adds the upper half of the products to the lower, in turn: one order at any vector width."""
-    # Unsigned, or numba's check for a negative index would keep the loops from being vectorised.
-    half = np.uint64(len(sums))
-    for i in range(half):
-        sums[i] = _wide(x[i]) * _wide(y[i])
-    for i in range(np.uint64(len(x)) - half):
-        sums[i] += _wide(x[half + i]) * _wide(y[half + i])
-    while half > 1:
-        half >>= np.uint64(1)
-        for i in range(half):
-            sums[i] += sums[half + i]
-    return sums[0] + float32(0)  # -0 becomes 0, as it would if the padding were added
-
-
-@_helper
-def _sigmoid(x: float32) -> float32:
-    e = clamped_exp(-abs(x))
-    return (e if x < 0 else float32(1)) / (e + float32(1))
 
 
 @_kernel
 def normalize(
     first: int, end: int, xs: ndarray, gain: ndarray, outs: ndarray, width: int, eps: float
 ) -> None:
-    sums = _dot_scratch(width)
+    sums = dot_scratch(width)
     for row in range(first, end):
-        x = _row(xs, row, width)
-        out = _row(outs, row, width)
-        scale = float32(1) / np.sqrt(_dot(x, x, sums) / float32(width) + float32(eps))
+        x = row_of(xs, row, width)
+        out = row_of(outs, row, width)
+        scale = float32(1) / np.sqrt(dot(x, x, sums) / float32(width) + float32(eps))
         for i in range(width):
             # Rounded before the gain too, as `transformers` does in bfloat16.
-            out[i] = _narrow(_wide(_narrow(_wide(x[i]) * scale, x)) * _wide(gain[i]), x)
+            out[i] = narrow(wide(narrow(wide(x[i]) * scale, x)) * wide(gain[i]), x)
 
 
 @_kernel
@@ -145,18 +49,18 @@ def normalize_backward(
     first: int, end: int, xs: ndarray, gain: ndarray, grads: ndarray, outs: ndarray,
     terms: ndarray, width: int, eps: float,
 ) -> None:  # fmt: skip
-    sums = _dot_scratch(width)
+    sums = dot_scratch(width)
     for row in range(first, end):
-        x = _row(xs, row, width)
-        grad = _row(grads, row, width)
-        out = _row(outs, row, width)
-        term = _row(terms, row, width)
-        scale = float32(1) / np.sqrt(_dot(x, x, sums) / float32(width) + float32(eps))
+        x = row_of(xs, row, width)
+        grad = row_of(grads, row, width)
+        out = row_of(outs, row, width)
+        term = row_of(terms, row, width)
+        scale = float32(1) / np.sqrt(dot(x, x, sums) / float32(width) + float32(eps))
         for i in range(width):
-            term[i] = _wide(grad[i]) * (_wide(x[i]) * scale)
-        along = _dot(term, gain, sums) / float32(width) * scale
+            term[i] = wide(grad[i]) * (wide(x[i]) * scale)
+        along = dot(term, gain, sums) / float32(width) * scale
         for i in range(width):
-            out[i] = _narrow((_wide(grad[i]) * _wide(gain[i]) - _wide(x[i]) * along) * scale, x)
+            out[i] = narrow((wide(grad[i]) * wide(gain[i]) - wide(x[i]) * along) * scale, x)
 
 
 @_kernel
@@ -164,13 +68,13 @@ def gate(
     first: int, end: int, xs: ndarray, outs: ndarray, width: int, slope: float, bend: float
 ) -> None:
     for row in range(first, end):
-        gates = _row(xs, 2 * row, width)
-        ups = _row(xs, 2 * row + 1, width)
-        out = _row(outs, row, width)
+        gates = row_of(xs, 2 * row, width)
+        ups = row_of(xs, 2 * row + 1, width)
+        out = row_of(outs, row, width)
         for i in range(width):
-            x = _wide(gates[i])
-            sigmoid = _sigmoid(x * (float32(slope) + float32(bend) * x * x))
-            out[i] = _narrow(x * sigmoid * _wide(ups[i]), out)
+            x = wide(gates[i])
+            opening = sigmoid(x * (float32(slope) + float32(bend) * x * x))
+            out[i] = narrow(x * opening * wide(ups[i]), out)
 
 
 @_kernel
@@ -179,22 +83,22 @@ def gate_backward(
     slope: float, bend: float,
 ) -> None:  # fmt: skip
     for row in range(first, end):
-        gates, ups = _row(xs, 2 * row, width), _row(xs, 2 * row + 1, width)
-        grad_gate, grad_up = _row(grad_xs, 2 * row, width), _row(grad_xs, 2 * row + 1, width)
-        given = _row(grads, row, width)
-        out = _row(outs, row, width)
+        gates, ups = row_of(xs, 2 * row, width), row_of(xs, 2 * row + 1, width)
+        grad_gate, grad_up = row_of(grad_xs, 2 * row, width), row_of(grad_xs, 2 * row + 1, width)
+        given = row_of(grads, row, width)
+        out = row_of(outs, row, width)
         for i in range(width):
-            x = _wide(gates[i])
-            up = _wide(ups[i])
-            grad = _wide(given[i])
+            x = wide(gates[i])
+            up = wide(ups[i])
+            grad = wide(given[i])
             curve = float32(bend) * x * x
-            sigmoid = _sigmoid(x * (float32(slope) + curve))
-            active = x * sigmoid
+            opening = sigmoid(x * (float32(slope) + curve))
+            active = x * opening
             steepness = float32(slope) + float32(3) * curve
-            rise = (float32(1) - sigmoid) * active * steepness + sigmoid
-            grad_gate[i] = _narrow(rise * up * grad, out)
-            grad_up[i] = _narrow(active * grad, out)
-            out[i] = _narrow(active * up, out)
+            rise = (float32(1) - opening) * active * steepness + opening
+            grad_gate[i] = narrow(rise * up * grad, out)
+            grad_up[i] = narrow(active * grad, out)
+            out[i] = narrow(active * up, out)
 
 
 @_kernel
@@ -207,13 +111,13 @@ def combine(
         for i in range(width):
             total[i] = 0
         for at in range(token * count, (token + 1) * count):
-            row = _row(rows, places[at], width)
+            row = row_of(rows, places[at], width)
             weight = weights[at]
             for i in range(width):
-                total[i] += _wide(row[i]) * weight
-        out = _row(outs, token, width)
+                total[i] += wide(row[i]) * weight
+        out = row_of(outs, token, width)
         for i in range(width):
-            out[i] = _narrow(total[i], out)
+            out[i] = narrow(total[i], out)
 
 
 @_kernel
@@ -221,14 +125,14 @@ def combine_backward(
     first: int, end: int, rows: ndarray, weights: ndarray, places: ndarray, grads: ndarray,
     grad_rows: ndarray, grad_weights: ndarray, width: int, count: int,
 ) -> None:  # fmt: skip
-    sums = _dot_scratch(width)
+    sums = dot_scratch(width)
     for at in range(first * count, end * count):
-        grad = _row(grads, at // count, width)
-        out = _row(grad_rows, places[at], width)
-        grad_weights[at] = _dot(grad, _row(rows, places[at], width), sums)
+        grad = row_of(grads, at // count, width)
+        out = row_of(grad_rows, places[at], width)
+        grad_weights[at] = dot(grad, row_of(rows, places[at], width), sums)
         weight = weights[at]
         for i in range(width):
-            out[i] = _narrow(_wide(grad[i]) * weight, out)
+            out[i] = narrow(wide(grad[i]) * weight, out)
 
 
 @_kernel
@@ -237,17 +141,15 @@ def rotate(
     direction: float,
 ) -> None:  # fmt: skip
     for token in range(first, end):
-        cosines, sines = _row(angles, 2 * token, half), _row(angles, 2 * token + 1, half)
+        cosines, sines = row_of(angles, 2 * token, half), row_of(angles, 2 * token + 1, half)
         # A row here is half a head, and `row ^ 1` is the other half.
         for row in range(2 * token * heads, 2 * (token + 1) * heads):
-            own = _row(xs, row, half)
-            other = _row(xs, row ^ 1, half)
-            out = _row(outs, row, half)
+            own = row_of(xs, row, half)
+            other = row_of(xs, row ^ 1, half)
+            out = row_of(outs, row, half)
             sign = float32(direction if row % 2 else -direction)
             for i in range(half):
-                out[i] = _narrow(
-                    _wide(own[i]) * cosines[i] + _wide(other[i]) * sines[i] * sign, out
-                )
+                out[i] = narrow(wide(own[i]) * cosines[i] + wide(other[i]) * sines[i] * sign, out)
 
 
 @_kernel
@@ -271,7 +173,7 @@ def adam(
 def squares(first: int, end: int, xs: ndarray, out: ndarray, size: int, exponent: int) -> None:
     scale = reinterpret((1023 + exponent) << 52)
     for block in range(first, end):
-        x = _row(xs, block, SUM_BLOCK)
+        x = row_of(xs, block, SUM_BLOCK)
         total = 0
         for i in range(len(x)):
             scaled = np.float64(x[i]) * scale
@@ -283,7 +185,7 @@ def squares(first: int, end: int, xs: ndarray, out: ndarray, size: int, exponent
 @_kernel
 def hashes(first: int, end: int, xs: ndarray, out: ndarray, size: int) -> None:
     for block in range(first, end):
-        x = _row(xs, block, SUM_BLOCK)
+        x = row_of(xs, block, SUM_BLOCK)
         total = np.int64(0)
         for i in range(len(x)):
             mixed = np.int64(reinterpret(x[i])) * HASH_FACTOR
