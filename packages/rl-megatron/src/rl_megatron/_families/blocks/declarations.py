@@ -72,3 +72,44 @@ class KVPages:
     kv_heads: int
     head_dim: int
     window: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class RecurrentState:
+    """Declares that a block keeps a state of a fixed size while decoding. `Ops.recur` takes it.
+
+    That is a `[key_dim, value_dim]` matrix for each head, and a convolution's last inputs.
+
+    Attributes:
+        rule: How a token changes the matrix.
+        heads: Over all TP ranks.
+        groups: The heads of a group share a query and a key. TP and CP share out whole groups.
+        conv_size: How many tokens the convolution sees, its own included.
+    """
+
+    rule: Literal["delta", "mamba2"]
+    heads: int
+    groups: int
+    key_dim: int
+    value_dim: int
+    conv_size: int
+
+    def __post_init__(self) -> None:
+        if self.rule not in ("delta", "mamba2"):
+            raise InputError(f'a recurrent rule is "delta" or "mamba2", not {self.rule!r}')
+        sizes = self.heads, self.groups, self.key_dim, self.value_dim, self.conv_size
+        if not all(isinstance(size, int) and size > 0 for size in sizes):
+            raise InputError(f"a recurrent layer's sizes must be positive integers: {self}")
+        if self.heads % self.groups:
+            raise InputError(f"{self.heads} recurrent heads do not fall into {self.groups} groups")
+
+    @property
+    def group_widths(self) -> tuple[int, int, int]:
+        """The columns of a group's query, key and values."""
+        return self.key_dim, self.key_dim, self.heads // self.groups * self.value_dim
+
+    @property
+    def numbers(self) -> int:
+        """The float32 numbers that all TP ranks together keep of a sequence."""
+        tail = (self.conv_size - 1) * self.groups * sum(self.group_widths)
+        return self.heads * self.key_dim * self.value_dim + tail
