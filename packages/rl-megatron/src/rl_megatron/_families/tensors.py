@@ -63,13 +63,13 @@ class TensorSpec:
         sides = list(box or (slice(0, size) for size in self.shape))
         dim = self.weight.row_dim
         sides[dim] = slice(self.first_row + sides[dim].start, self.first_row + sides[dim].stop)
-        if vars(self.weight).get("is_transposed"):
+        if self.weight.is_transposed:
             sides[-2:] = sides[-1], sides[-2]
         if self.is_stored_by_expert:
             values = torch.stack([source(x, tuple(sides[1:])) for x in self.stored[sides[0]]])
         else:
             values = source(self.stored[0], tuple(sides))
-        return values.mT if vars(self.weight).get("is_transposed") else values
+        return values.mT if self.weight.is_transposed else values
 
 
 class ModuleAdapter(NamedTuple):
@@ -118,7 +118,7 @@ def place_weights(weights: Sequence[WeightSpec], as_loaded: bool) -> dict[Weight
         name = template.replace("{expert}", "*")
         shape, dim = list(parts[0].shape), parts[0].row_dim
         shape[dim] = sum(weight.shape[dim] for weight in parts)
-        if vars(parts[0]).get("is_transposed"):
+        if parts[0].is_transposed:
             shape[-2:] = shape[-1], shape[-2]
         stored: tuple[str, ...] = (name,)
         if by_expert := "{expert}" in template:

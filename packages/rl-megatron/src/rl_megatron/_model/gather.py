@@ -68,7 +68,7 @@ def stored_tensors(
         if sum(map(Tensor.numel, fused.values())) == tensor.stored_size:
             parts = [fused.pop(row) for row in sorted(fused)]
             whole = torch.cat(parts, tensor.weight.row_dim) if len(parts) > 1 else parts[0]
-            whole = whole.mT.contiguous() if vars(tensor.weight).get("is_transposed") else whole
+            whole = whole.mT.contiguous() if tensor.weight.is_transposed else whole
             each = map(torch.clone, whole) if tensor.is_stored_by_expert else [whole]
             yield from zip(tensor.stored, each, strict=True)
     dtype = export_dtype(weights, spec)

@@ -51,7 +51,7 @@ class Linear(Block):
             kind="matrix",
             lora=lora,
             is_bare=is_expert,
-            **({"is_transposed": True} if is_transposed else {}),
+            is_transposed=is_transposed,
         )
         self.weights = [weight]
         # A "row" layer adds its bias once the ranks' products have been summed.
