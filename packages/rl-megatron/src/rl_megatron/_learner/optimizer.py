@@ -132,7 +132,7 @@ class _Adam:
     def step(self) -> None:
         beta1, beta2 = map(float, self._settings.betas)
         for shard in self._shards:
-            decay = self._settings.weight_decay if shard.weight.is_matrix else 0.0
+            decay = self._settings.weight_decay if shard.weight.decays else 0.0
             step = kernels.AdamStep(
                 grad_scale=self.grad_scale,
                 beta1=beta1,
