@@ -7,7 +7,9 @@ import torch
 import rl_ppo_fused
 from rl_attention import Packing, attention
 from rl_detcollective import ExactSum, matmul
+from rl_megatron._dist.compiling import watch_compiler
 from rl_megatron._dist.quiet import quiet_libraries
+from rl_megatron._dist.startup import collecting_rarely, imports_are_done
 from rl_megatron._model import kernels
 
 
@@ -27,7 +29,10 @@ def _load_kernels() -> None:
 
 
 quiet_libraries()
-importlib.import_module("rl_megatron._run.loop")
+with collecting_rarely():
+    importlib.import_module("rl_megatron._run.loop")
+    imports_are_done()  # which also spares the ranks from copying these objects' pages
+watch_compiler()
 _threads = torch.get_num_threads()
 torch.set_num_threads(1)  # a fork would lose any others
 _load_kernels()

@@ -11,8 +11,10 @@ import torch.distributed as dist
 from rl_megatron._config import Layout
 from rl_megatron._dist import cpu
 from rl_megatron._dist.agree import from_all
+from rl_megatron._dist.compiling import watch_compiler
 from rl_megatron._dist.megatron import parallel_state, tensor_parallel
 from rl_megatron._dist.quiet import without_notices, without_stdout
+from rl_megatron._dist.startup import imports_are_done
 from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._dist.world import check_world_size, group_timeout, start_process_group
 from rl_megatron._errors import InputError
@@ -57,6 +59,8 @@ def join(layout: Layout) -> Ranks:
         raise InputError(f"layout.ep is {layout.ep}, and must divide dp × tp × cp = {stage}")
     cpu.adapt_megatron()
     cpu.keep_freed_memory()
+    imports_are_done()
+    watch_compiler()
     on_gpu = torch.cuda.is_available()
     if not parallel_state.model_parallel_is_initialized():
         with without_stdout(), without_notices():

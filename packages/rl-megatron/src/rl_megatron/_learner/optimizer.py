@@ -1,9 +1,12 @@
 """Megatron's optimizer around an Adam whose state we can shard, save and keep exact."""
 
+import inspect
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -50,7 +53,7 @@ class ShardedAdam:
         self._lr = lr
         self._settings = config.optimizer
         self.is_sharded = config.layout.distributed_optimizer
-        with cpu.cuda_tensor_methods():
+        with cpu.cuda_tensor_methods(), _without_dynamo():
             self._megatron = get_megatron_optimizer(
                 OptimizerConfig(
                     lr=lr,
@@ -108,6 +111,12 @@ class ShardedAdam:
         masters = set(inner.get_parameters())
         params = (weight.param for weight in self._weights)
         return {p: slice(0, p.numel()) for p in params if getattr(p, "main_param", p) in masters}
+
+
+def _without_dynamo() -> AbstractContextManager[Any]:
+    """Megatron builds torch's Adam, which we replace. That alone would import torch's compiler."""
+    plain = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+    return mock.patch.object(torch.optim.Optimizer, "add_param_group", plain)
 
 
 def _shard(weight: Weight, span: slice) -> Shard:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from rl_envs.support import escaped
 from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.files import dotted_settings
+from rl_megatron._dist.compiling import compile_seconds
 from rl_megatron._errors import InputError
 from rl_megatron._logs.excerpts import before_and_after, best_and_worst, first_answers
 from rl_megatron._logs.health import Health, has_tools
@@ -71,6 +72,8 @@ class Console(Logger):
         settings = dotted_settings(config) if isinstance(config, RunConfig) else None
         self._health = None if settings is None else Health(settings)
         self._seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._last_step_compiled = False
+        self._compile_seconds = compile_seconds()
         self._held_out: dict[int, Episodes] = {}  # a few of each evaluation, by step
         self._hidden = set()
         if algorithm.epochs * algorithm.mini_batches == 1:  # one optimizer step never clips
@@ -121,7 +124,13 @@ class Console(Logger):
 
     def _times(self, metrics: Mapping[str, float]) -> str:
         seconds = metrics.get("step_seconds", metrics["update_seconds"])
-        self._seconds.append(seconds + metrics.get("save_seconds", 0.0))
+        compiling = compile_seconds() - self._compile_seconds
+        self._compile_seconds += compiling
+        # Such a step may also have waited for other ranks' kernels, so it counts only this once.
+        if self._last_step_compiled:
+            self._seconds.pop()
+        self._last_step_compiled = compiling > 0
+        self._seconds.append(max(seconds - compiling, 0.0) + metrics.get("save_seconds", 0.0))
         if (steps_left := self._steps - metrics["step"]) <= 0 or "step_seconds" not in metrics:
             return _duration(seconds)
         left = steps_left * statistics.fmean(self._seconds)
