@@ -22,6 +22,7 @@ def test_a_package_uses_every_module_that_it_gets(package):
     sources = "".join(path.read_text("utf-8") for path in folder_of(package).parent.rglob("*.py"))
     imports = " ".join(re.findall(r"_runtime(\.\w+| import .*)", sources))
     imports += " exp_fit" * ("exp" in MODULES[package])  # which `exp` imports
+    imports += " cache pipeline"  # which `jit` imports
     assert set(MODULES[package]) - set(re.findall(r"\w+", imports)) == {"__init__"}
 
 
@@ -103,3 +104,29 @@ def test_editing_a_helper_a_constant_or_the_runtime_recompiles(tmp_path):
     )
     # Each kernel's result, and how many of the two came from the cache.
     assert done.stdout.splitlines() == ["11 11 0", "11 11 2", "9 9 0", "7 7 0", "7 7 0"]
+
+
+RACE = """
+import os, numba, torch
+
+for argument in (10, 10.5, 10, 10.5):
+    if os.fork() == 0:
+        from toy import kernels
+        result = kernels.plain(argument)
+        os.write(1, f"{result} {len(kernels.plain.stats.cache_misses)}\\n".encode())
+        os._exit(0)
+for _ in range(4):
+    assert os.wait()[1] == 0
+"""
+
+
+def test_processes_that_start_at_once_compile_each_signature_once(tmp_path):
+    shutil.copytree(ROOT / "kernel_runtime", tmp_path / "toy/_runtime")
+    for name, text in TOY.items():
+        (tmp_path / "toy" / name).write_text(text)
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    lines = subprocess.check_output(
+        [sys.executable, "-c", RACE], cwd=tmp_path, env=environment, text=True
+    )
+    # Each process's result, and whether it compiled.
+    assert sorted(lines.splitlines()) == ["11 0", "11 1", "11.5 0", "11.5 1"]

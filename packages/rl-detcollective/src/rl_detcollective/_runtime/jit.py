@@ -11,12 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.ccallback import CFunc
 from numba.extending import register_jitable
 
+from .cache import KernelCache
+from .pipeline import HelperPipeline, KernelPipeline
 from .threads import NativeFunction
 
+# NumPy's error model drops the check for a zero before each division, which blocks vectorising.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy"}
 #: Decorates a function that only kernels call. It may not allocate an array.
-helper = register_jitable(error_model="numpy", _nrt=False, no_cfunc_wrapper=True)
+helper = register_jitable(
+    _nrt=False, no_cfunc_wrapper=True, pipeline_class=HelperPipeline, **_OPTIONS
+)
 
 # Imports at the top of a file. Parsing the files instead would add to every program's start-up.
 _IMPORT = re.compile(r"^(?:from (\S+) )?import (\([^)]*\)|.*)", re.MULTILINE)
@@ -24,30 +31,45 @@ _IMPORT = re.compile(r"^(?:from (\S+) )?import (\([^)]*\)|.*)", re.MULTILINE)
 
 def kernel(function: Callable[..., Any], *signature: Any) -> Any:
     """Compile a function for Python to call. Other Python threads go on while it runs."""
-    return _compile(numba.njit, function, *signature, nogil=True)
+    options = _OPTIONS | {"nogil": True, "no_cfunc_wrapper": True}
+    compiled = numba.njit(pipeline_class=KernelPipeline, **options)(_named(function))
+    _add_cache(compiled, function)
+    if signature:
+        compiled.compile(*signature)
+        compiled.disable_compile()
+    return compiled
 
 
-def native_kernel(function: Callable[[Any], None], argument: Any = numba.int64) -> Any:
+def native_kernel(
+    function: Callable[[Any], None], argument: Any = numba.int64, allocates: bool = False
+) -> Any:
     """Compile a function of one address, for `threads.run` to start without entering Python."""
-    compiled = _compile(numba.cfunc, function, numba.void(argument), _nrt=False)
+    options = _OPTIONS | {"_nrt": allocates}
+    compiled = CFunc(_named(function), ((argument,), numba.void), {}, options, KernelPipeline)
+    _add_cache(compiled, function)
+    compiled.compile()
     native: Any = NativeFunction(compiled.address)
     native.owner = compiled  # keeps the machine code alive
     return native
 
 
-def _compile(compiler: Any, function: Any, *signature: Any, **options: Any) -> Any:
+def _named(function: Any) -> Any:
     # numba's cache watches only the function's own file, and has no hook for others. It does
     # name its entries after the function, so a digest in that name stands for the other files.
     function.__qualname__ = f"{function.__name__}_{_source_digest(function.__module__)}"
-    # NumPy's error model drops the check for a zero before each division, which blocks vectorising.
-    compiler = functools.partial(compiler, *signature, error_model="numpy", **options)
+    return function
+
+
+def _add_cache(compiled: Any, function: Any) -> None:
     try:
-        return compiler(cache=True)(function)
+        cache = KernelCache(function)
     except RuntimeError as error:
         # This is how numba says that no folder can be written to, as in a read-only image.
         if "no locator available" not in str(error):
             raise
-        return compiler()(function)
+        return
+    # numba has no public way to give a function another cache.
+    vars(compiled).update(_cache=cache, compile=cache.in_turn()(compiled.compile))
 
 
 @functools.cache
