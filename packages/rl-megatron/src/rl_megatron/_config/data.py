@@ -65,6 +65,7 @@ class _SourceKeys(Section):
     agent: str | None = None
     agent_command: Command | None = None
     agent_host: str = "127.0.0.1"
+    sequential_agent: bool = False
     chat_template_kwargs: dict[str, JsonValue] | None = None
     skip_special_tokens: bool = True
     reward_timeout: Positive = 600.0
