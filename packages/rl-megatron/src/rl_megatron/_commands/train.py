@@ -2,18 +2,20 @@
 
 import datetime
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_megatron._commands.preflight import check_code, check_out, checked
-from rl_megatron._config import RunConfig
+from rl_megatron._config import Layout, RunConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.files import anchored, anchored_path, stored_settings
 from rl_megatron._config.run import DASHBOARDS
 from rl_megatron._config.sources import key_of, prompt_files, source_configs
 from rl_megatron._data.sample import Sample
+from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._episodes.prompt_files import check_held_out_apart, with_revisions
 from rl_megatron._episodes.task import Inputs, gather_inputs, load_tasks, read_sources
 from rl_megatron._errors import InputError
@@ -23,11 +25,13 @@ from rl_megatron._generate.interface import Generator, Sampler
 from rl_megatron._logs.dashboards import Dashboard, check_dashboard, forget_dashboards
 from rl_megatron._logs.loggers import Guarded, TensorBoard, users_logger
 from rl_megatron._run.crashes import guarding_user_code
+from rl_megatron._run.restarts import Signature, logged_after
 from rl_megatron._store.folder import RunFolder
 from rl_megatron._store.manifest import settings_file
 
 if TYPE_CHECKING:
     from rl_megatron._algorithm.losses import CustomLoss
+    from rl_megatron._run.run import Run
 
 _LOWEST_SERVER_TEMPERATURE = 0.01
 
@@ -51,14 +55,15 @@ def train(
     # A reward may call os.chdir.
     config = anchored(config)
     resume = anchored_path(resume)
-    makers = {"make_sampler": make_sampler, "make_generator": make_generator}
+    makers: dict[str, Any] = {"make_sampler": make_sampler, "make_generator": make_generator}
     _check_settings(config, [name for name, make in makers.items() if make is not None])
 
     def prepare() -> tuple[RunConfig, Inputs]:
         check_code(config)
         for name in set(config.loggers) & set(DASHBOARDS):
             check_dashboard(name)
-        pinned = with_revisions(config, _earlier_settings(config, resume, overwrite))
+        earlier = _earlier_settings(config, resume, overwrite)
+        pinned = _dated(with_revisions(config, earlier), earlier)
 
         def check_folder(models: Sequence[ModelSpec]) -> None:
             tables = [source.data for source in source_configs(config).values()]
@@ -67,26 +72,17 @@ def train(
             ]
             check_out(config.out, resume, overwrite, config, models, files)
 
-        dated = _dated(pinned, resume, overwrite)
-        return pinned, prepare_inputs(dated, reward, check_folder)
+        return pinned, prepare_inputs(pinned, reward, check_folder)
 
     with guarding_user_code():
         config, inputs = checked(prepare)
 
-    from rl_megatron._dist.launch import launch
+    from rl_megatron._dist.launch import default_launcher, launch_with_restarts
 
-    work = functools.partial(
-        _train_on_rank,
-        config,
-        inputs,
-        resume,
-        overwrite,
-        reward,
-        loss,
-        make_sampler,
-        make_generator,
-    )
-    return launch(config.layout, work)
+    work = _Training(config, inputs, resume, overwrite, loss, {"reward": reward, **makers})
+    # A lone rank is usually this process, which could not start itself again.
+    ranks = default_launcher(isolated=config.max_restarts > 0)
+    return launch_with_restarts(ranks, config.layout, work.on_rank, config.max_restarts)
 
 
 def prepare_inputs(
@@ -151,40 +147,56 @@ def _check_servers(config: RunConfig) -> None:
         raise InputError(f"sampling.urls: {error}") from None
 
 
-def _train_on_rank(
-    config: RunConfig,
-    inputs: Inputs,
-    resume: bool | str | Path,
-    overwrite: bool,
-    reward: Callable[..., Any] | None,
-    loss: "CustomLoss | None",
-    make_sampler: Callable[[], Sampler] | None,
-    make_generator: Callable[[], Generator] | None,
-) -> list[dict[str, float]]:
-    from rl_megatron._dist.agree import on_first_rank
-    from rl_megatron._dist.ranks import join
-    from rl_megatron._episodes.feeds import open_feed
-    from rl_megatron._logs.console import say
-    from rl_megatron._run.loop import run_loop
-    from rl_megatron._run.run import start_run
-    from rl_megatron._run.trainer import numbers_of
+@dataclass(frozen=True)
+class _Training:
+    """What every rank is sent. `functions` are the arguments of `train` for episodes."""
 
-    join(config.layout)
-    config = on_first_rank(functools.partial(_dated, config, resume, overwrite))
-    functions: dict[str, Any] = {
-        "reward": reward,
-        "make_sampler": make_sampler,
-        "make_generator": make_generator,
-    }
-    with (
-        guarding_user_code(),
-        start_run(config, config.out, resume, overwrite, loss, **functions) as run,
-    ):
+    config: RunConfig
+    inputs: Inputs
+    resume: bool | str | Path
+    overwrite: bool
+    loss: "CustomLoss | None"
+    functions: dict[str, Any]
+    signature: Signature = field(default_factory=Signature)
+
+    def on_rank(self, layout: Layout, restart: int) -> list[dict[str, float]]:
+        from rl_megatron._dist.agree import on_first_rank
+        from rl_megatron._dist.ranks import join
+        from rl_megatron._logs.console import say
+        from rl_megatron._run.run import start_run
+
+        config = self.config.model_copy(update={"layout": layout})
+        join(layout)
+        before = None
+        if restart:
+            say(f"restart {restart} of {config.max_restarts}, at --dp {layout.dp}")
+            before = on_first_rank(lambda: self.signature.find(config.out))
+        elif config.max_restarts and launched_size():
+            say("max_restarts is ignored: whatever started these ranks has to start them again")
+        resume, overwrite = (self.resume, self.overwrite) if before is None else (True, False)
+        with (
+            guarding_user_code(),
+            start_run(config, config.out, resume, overwrite, self.loss, **self.functions) as run,
+        ):
+            folder = run.folder
+            if not (resume and folder.is_own(resume)):
+                on_first_rank(lambda: forget_dashboards(folder.path))
+            if config.max_restarts and before is None:
+                on_first_rank(lambda: self.signature.write(folder, run.logged_steps))
+            history = self._steps(config, run)
+            return (
+                history if before is None else on_first_rank(lambda: logged_after(folder, before))
+            )
+
+    def _steps(self, config: RunConfig, run: "Run") -> list[dict[str, float]]:
+        from rl_megatron._episodes.feeds import open_feed
+        from rl_megatron._logs.console import say
+        from rl_megatron._run.loop import run_loop
+        from rl_megatron._run.trainer import numbers_of
+
         folder = run.folder
-        for note in inputs.notes:
+        for note in self.inputs.notes:
             say(note)
-        if not (resume and folder.is_own(resume)):
-            on_first_rank(lambda: forget_dashboards(folder.path))
         run.add_logger(lambda: Guarded("tensorboard", TensorBoard(folder.path)))
         for name in config.loggers:
             if name in DASHBOARDS:
@@ -195,7 +207,7 @@ def _train_on_rank(
         def score(samples: Sequence[Sample]) -> dict[str, float]:
             return numbers_of(run.trainer.algorithm.evaluate(samples), config.algorithm.name)
 
-        with open_feed(config, inputs, run.trainer.policy, score, **functions) as feed:
+        with open_feed(config, self.inputs, run.trainer.policy, score, **self.functions) as feed:
             return run_loop(config, run, feed)
 
 
@@ -209,13 +221,12 @@ def _earlier_settings(
     return {}
 
 
-def _dated(config: RunConfig, resume: bool | str | Path, overwrite: bool) -> RunConfig:
+def _dated(config: RunConfig, earlier: Mapping[str, Any]) -> RunConfig:
     """The settings with the date that chat templates see. A resumed run keeps the one it had."""
     if config.data.date is not None:
         return config
     try:
-        stored = _earlier_settings(config, resume, overwrite)["data.date"]
-        date = datetime.date.fromisoformat(str(stored))
+        date = datetime.date.fromisoformat(str(earlier["data.date"]))
     except (KeyError, ValueError):
         return config
     return config.model_copy(update={"data": config.data.model_copy(update={"date": date})})

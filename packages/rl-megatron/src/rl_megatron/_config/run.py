@@ -37,6 +37,7 @@ class RunConfig(TrainerConfig):
     eval_answers: Annotated[Count, Field(le=65_536)] = 1
     eval_temperature: NonNegative | None = None
     eval_pass_reward: float = 1.0
+    max_restarts: Whole = 0
 
     @model_validator(mode="after")
     def _correct_for_a_lag(self) -> "RunConfig":

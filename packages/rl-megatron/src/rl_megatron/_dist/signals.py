@@ -106,7 +106,7 @@ def ending_at_once() -> Iterator[None]:
     def end(number: int, _: Any) -> None:
         _tell(f"rl-megatron: {stopped_by(number)}; go on with --resume")
         # SIGTERM may be torchrun's own, after another rank's death, and then a restart is wanted.
-        if number != signal.SIGTERM:
+        if number != signal.SIGTERM or torchrun.has_all_ranks():
             torchrun.remember_stop(number)
         os._exit(QUEUE_AGAIN)
 

@@ -4,6 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 
 def launched_size() -> int | None:
     """The number of ranks, if `torchrun` or a launcher like it started this process."""
@@ -13,6 +15,20 @@ def launched_size() -> int | None:
 
 def is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def has_all_ranks() -> bool:
+    """Whether all of torchrun's ranks on this host are alive, so it has no cause to restart."""
+    with suppress(psutil.Error, KeyError):
+        ranks = psutil.Process(os.getppid()).children()
+        alive = sum(x.status() != psutil.STATUS_ZOMBIE and not _is_helper(x) for x in ranks)
+        return alive >= int(os.environ["LOCAL_WORLD_SIZE"])
+    return False
+
+
+def _is_helper(process: psutil.Process) -> bool:
+    """`multiprocessing` starts one beside the ranks of `--run-path`."""
+    return "multiprocessing.resource_tracker" in " ".join(process.cmdline())
 
 
 def remember_stop(number: int) -> None:

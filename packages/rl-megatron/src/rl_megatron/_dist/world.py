@@ -42,24 +42,26 @@ def check_gpus(layout: Layout) -> int:
     if 0 < gpus < layout.world_size:
         raise InputError(
             f"{_describe(layout)} needs {layout.world_size} GPUs and this host has {gpus}. Choose "
-            f"sizes whose product is at most {gpus}, or span hosts with torchrun"
+            f"sizes whose product is at most {gpus}, or span hosts with torchrun or Ray"
         )
     return gpus
 
 
 @without_stdout()
-def start_process_group(rendezvous: str | None = None, rank: int = 0, world_size: int = 1) -> None:
-    """NCCL where there is a GPU, else gloo; from a rendezvous file, `torchrun`, or alone."""
+def start_process_group(
+    store: dist.Store | None = None, rank: int = 0, world_size: int = 1, device: int | None = None
+) -> None:
+    """NCCL where there is a GPU, else gloo; through a launcher's store, `torchrun`'s, or alone."""
     backend = "gloo"
     if torch.cuda.is_available():
         backend = "nccl"
         # Before any collective, or NCCL would put every rank of a host on its first GPU.
-        torch.cuda.set_device(rank if rendezvous else int(os.environ.get("LOCAL_RANK", 0)))
-    if rendezvous is None and launched_size():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) if device is None else device)
+    if store is None and launched_size():
         store, rank, world_size = next(dist.rendezvous("env://", timeout=group_timeout()))
         store = dist.PrefixStore(_name_this_attempt(store, rank, world_size), store)
-    else:  # neither needs a port, which another job might hold
-        store = dist.FileStore(rendezvous, world_size) if rendezvous else dist.HashStore()
+    elif store is None:
+        store = dist.HashStore()
     store.set_timeout(group_timeout())  # a file store would give up after its own five minutes
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=world_size, timeout=group_timeout()

@@ -134,8 +134,7 @@ class Run:
             saved = on_first_rank(lambda: list(folder.checkpoints())) if is_own else []
             rules = config.keep_last, config.keep_every, config.keep_best
             self.retention = self.retention.changed_to(saved, *rules)
-        logged = self.trainer.step - (self.pending_log is not None)
-        on_first_rank(lambda: folder.begin(self._config, origin, logged))
+        on_first_rank(lambda: folder.begin(self._config, origin, self.logged_steps))
         sampler = None if rollouts else _outside_sampler(config, functions)
         start = Start(
             first_step=self.trainer.step + 1,
@@ -187,6 +186,10 @@ class Run:
         if self.ahead:
             say(describe_ahead(self._config, len(self.ahead), settings or ()))
         return numbers
+
+    @property
+    def logged_steps(self) -> int:
+        return self.trainer.step - (self.pending_log is not None)
 
     def add_logger(self, make: Callable[[], Logger]) -> None:
         on_first_rank(lambda: self._loggers.append(make()))

@@ -6,6 +6,7 @@ import glob
 import json
 import os
 import socket
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +36,7 @@ _RESULTS = (*LOGS, "checkpoints", *_MODELS, "tensorboard")
 _ROLLOUTS = "rollouts/step-??????.jsonl"
 # Exists until a run's first save is whole, and names the checkpoint that it began from, if any.
 _UNSAVED = ".unsaved"
+_LOCK = ".lock"
 
 
 class RunFolder:
@@ -70,20 +72,33 @@ class RunFolder:
     def lock(self) -> None:
         """Keep other runs out, until `close` or this process's death."""
         with writing(self.path):
-            self._lock = (self.path / ".lock").open("a")
+            self._lock = (self.path / _LOCK).open("a")
         # A reward's forked child shares the lock, and may outlive the run.
         os.register_at_fork(after_in_child=self.close)
-        try:
-            # Not lockf, which is dropped when the process closes any other handle of the file.
-            # Not filelock, whose fallback for a file system without locks stays held after a kill.
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # else the file system has no locks
-                raise InputError(f"--out {self.path}: another run is writing there now") from None
+        if _is_held(self._lock):
+            raise InputError(f"--out {self.path}: another run is writing there now")
         with writing(self.path):
             put_back(self.path)
             put_back(self.path / "checkpoints")
             adopt(self.path)
+
+    def sign(self, text: str) -> None:
+        """Leave it in the lock's file, for whoever has the lock next."""
+        if self._lock is not None:
+            with writing(self.path):
+                self._lock.truncate(0)
+                self._lock.write(text)
+                self._lock.flush()
+                os.fsync(self._lock.fileno())
+
+    def signature(self, patience: float) -> str:
+        """The last text of `sign`, after waiting up to so many seconds for its run to end."""
+        deadline = time.monotonic() + patience
+        with suppress(OSError, ValueError), (self.path / _LOCK).open("r+") as file:
+            while _is_held(file) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            return file.read()
+        return ""
 
     def check_room(self, config: TrainerConfig, origin: Path | None) -> None:
         """Refuse a run that could not save, or a new one that needs someone else's file's name."""
@@ -214,6 +229,17 @@ class RunFolder:
                 "them with --overwrite, or choose another --out"
             ) from None
         return find_checkpoint(origin) if origin else None
+
+
+def _is_held(lock: IO[str]) -> bool:
+    """Whether another process has the lock. If not, this one now has."""
+    try:
+        # Not lockf, which is dropped when the process closes any other handle of the file.
+        # Not filelock, whose fallback for a file system without locks stays held after a kill.
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN)  # else the file system has no locks
+    return False
 
 
 def find_checkpoint(name: str | Path, flag: str = "--resume") -> Path:
