@@ -271,7 +271,7 @@ class Run:
         if self._saved != self._position:
             now_doing(f"saving step {self.trainer.step}")
             self.finish_saving()
-            files = dict(episode_files(self.ahead, self.pending_log))
+            files = dict(episode_files(self.ahead, self.pending_log, self.progress))
             if dist.get_rank() == 0 and any(self.progress.positions.values()):
                 files[PROGRESS] = self.progress.write
             self._saver.begin(
