@@ -13,6 +13,7 @@ from rl_megatron._config.files import PYTHON_REWARD
 from rl_megatron._config.section import without_passwords
 from rl_megatron._dist.quiet import quiet_libraries
 from rl_megatron._dist.signals import ending_at_once, refuse_restart
+from rl_megatron._dist.startup import collecting_rarely
 from rl_megatron._dist.terminal import terminal_optional
 from rl_megatron._errors import QUEUE_AGAIN, InputError, RunError, Stopped, failure_text
 
@@ -23,6 +24,7 @@ _NO_RUN = {"out": "unused", "steps": 1, "data.prompts": "unused"}
 
 
 @terminal_optional()
+@collecting_rarely()
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0; 1 for a failure, 2 for bad input, 75 after SIGTERM or SIGUSR1, 130 on Ctrl-C."""
     arguments = _parser().parse_args(argv)
