@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from rl_envs._errors import InputError, shown
+from rl_envs._image import Image
 from rl_envs._prompts.messages import Message
 from rl_envs._prompts.prompt import Prompt
 
@@ -41,6 +42,7 @@ class Generate(Protocol):
     """An async function that continues `tokens` with one `Answer`.
 
     If it has a parameter `stop`, that gets an agent's stop strings, so that it can end there.
+    Where the tokens have room for images, it gets those as `images`, in order.
     """
 
     def __call__(self, tokens: list[int], seed: int, max_new_tokens: int, /) -> Awaitable[Any]: ...
@@ -55,10 +57,12 @@ class Segment:
     Attributes:
         tokens: The context, then answers and observations in turn, ending with an answer.
         answers: The generator's own objects, each after its position in `tokens`.
+        images: Those that `tokens` has room for, in order.
     """
 
     tokens: list[int]
     answers: list[tuple[int, Any]]
+    images: list[Image] = field(default_factory=list)
 
     @property
     def response_length(self) -> int:

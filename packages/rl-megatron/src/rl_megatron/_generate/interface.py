@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from rl_envs import Image
+
 StopReason = Literal["end", "stop", "length"]
 
 
@@ -22,6 +24,7 @@ class Request:
             reach the share `top_p` of their probability.
         stop: Strings that end an answer, which keeps the token that completes one.
         affinity: Equal for requests that share a prefix, so that they can go to one cache.
+        images: Those that the prompt's placeholder ids stand for, in order.
     """
 
     prompt: Sequence[int]
@@ -32,6 +35,7 @@ class Request:
     top_k: int | None = None
     stop: Sequence[str] = ()
     affinity: Hashable = field(default=None, repr=False, compare=False)
+    images: "Sequence[Image]" = ()
 
 
 @dataclass(frozen=True)
