@@ -4,7 +4,7 @@ from pathlib import Path
 
 from workspace import ROOT, module_of
 
-_BASE = ("__init__", "jit", "llvm", "memory", "threads")
+_BASE = ("__init__", "cache", "jit", "llvm", "memory", "pipeline", "threads")
 MODULES = {
     "rl-attention": (*_BASE, "exp", "exp_fit", "triton_math", "vectors"),
     "rl-detcollective": _BASE,
