@@ -1,5 +1,6 @@
 """Drawing one token a row, with the log-probability that training will give it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -104,12 +105,16 @@ def linear_draw(
     bias: Tensor | None = None,
     logit_scale: float = 1.0,
     soft_cap: float | None = None,
+    never: Sequence[int] = (),
 ) -> Draw:
     """`draw(hidden @ weight.T + bias, ...)`, with the layer given as for `linear_log_probs`.
 
     With `order.product`, a log-probability has the bits that `linear_log_probs` and `linear_loss`
     give that token in any batch, for the same options and kept ids. Without it, they agree to the
     bit on the same batch, and to rounding on another.
+
+    `never` has a few ids that are not drawn or kept, such as an image's placeholder. They still
+    count in the log-probability's softmax, so training needs no word of them.
     """
     request = SamplingArguments(
         seeds, positions, temperature, top_p, top_k, vocab_size, logit_scale
@@ -120,6 +125,8 @@ def linear_draw(
     with RaiseOnAllRanks(group, hidden, weight, validate=on_host) as guard:
         inputs, _, settings = check_layer(HeadInputs(hidden, weight, bias), options, guard)
         hidden, weight, bias = inputs
+        if never and soft_cap is not None:
+            raise ValueError("never cannot be used with soft_cap, which would bring the ids back")
         rows = request.check(len(hidden), settings, hidden.device)
     _agree(rows, settings)
 
@@ -132,7 +139,7 @@ def linear_draw(
         for start, stop in cuts:
             tile = projection.logits(hidden[start:stop])
             logits[start:stop, : tile.shape[1]] = tile
-    return _draw(logits, rows, settings, projection.blocks)
+    return _draw(logits, rows, settings, projection.blocks, never)
 
 
 def _is_on_host(value: object) -> bool:
@@ -146,7 +153,11 @@ def _agree(rows: SamplingRows, settings: Settings) -> None:
 
 
 def _draw(
-    logits: Tensor, rows: SamplingRows, settings: Settings, blocks: list[slice] | None
+    logits: Tensor,
+    rows: SamplingRows,
+    settings: Settings,
+    blocks: list[slice] | None,
+    never: Sequence[int] = (),
 ) -> Draw:
     """Choose each row's token, then score it. `logits` may lack columns that are padding."""
     if not len(logits):
@@ -154,6 +165,11 @@ def _draw(
     kernels = kernels_for("_sampling", logits.device)
     group = settings.group
     kept = None
+    # Hidden in place while the token is chosen, which spares a copy of all the logits.
+    hidden = [logits[:, at] for id_ in never if 0 <= (at := id_ - rows.first_id) < logits.shape[1]]
+    saved = [column.clone() for column in hidden]
+    for column in hidden:
+        column.fill_(-torch.inf)
     if rows.truncated:
         # Top-k and top-p need a whole row, so every rank gathers it and comes to the same result.
         whole = _whole_rows(logits, settings)
@@ -168,6 +184,8 @@ def _draw(
         # `argmax` takes the first on a tie, which is the part with the lowest ids.
         best = best.gather(0, best[:, :1].argmax(0, keepdim=True).expand(1, 2, -1))
     tokens = best[0, 1].long()
+    for column, values in zip(hidden, saved, strict=True):
+        column.copy_(values)
 
     scored = Rows(rows.first_id, rows.cap, tokens, rows.temperature, rows.scale, rows.limits)
     if kept is not None:
