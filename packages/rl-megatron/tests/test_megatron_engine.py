@@ -222,7 +222,7 @@ def test_a_prefix_is_computed_once_for_a_group_and_for_later_turns(tiny):
 
         return EventLoop().run(two_turns())
 
-    ((first, second),) = on_ranks(run, with_sampling(make_config(tiny("llama"))))
+    ((first, second),) = on_ranks(run, with_sampling(make_config(tiny("llama")), speculate=False))
     # Each drawn token takes one row, the first of them that of its prompt's last token.
     assert first[0] == len(SHARED) - 1 + first[1]
     assert second[0] == 3 + second[1]

@@ -44,8 +44,12 @@ class EventLoop:
 
 async def settle() -> None:
     """Let the tasks that are ready run until they wait for something."""
+    loop = asyncio.get_running_loop()
     for _ in range(_TURNS_TO_SETTLE):
         await asyncio.sleep(0)
+        # Idle turns would be most of a step's work on the host. asyncio has no public way to ask.
+        if not getattr(loop, "_ready", True):
+            return
 
 
 async def until_stopped(work: Awaitable[T]) -> T:

@@ -1,119 +1,233 @@
-"""Who holds which page of the KV cache, and which prefixes are stored there."""
+"""Who holds which page or state of the cache, and which prefixes are stored there."""
 
-import hashlib
+import bisect
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from rl_megatron._generate.step import NO_STATE, CacheSize, Ints
 
 PAGE = 16  # tokens
 
-# All that comes before a page, as a digest, and some of the page's own first tokens.
-Key = tuple[bytes, tuple[int, ...]]
+# Runs of keys are handled as bytes, which Python slices, hashes and orders fast.
+_KEY_BYTES = 8
+_PAGE_BYTES = PAGE * _KEY_BYTES
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-@dataclass
-class PageTable:
-    """One sequence's pages, of which the first `stored` positions hold keys and values."""
+class SlotPool:
+    """Numbered slots with a count of their holders. One that nobody holds keeps its contents.
 
-    pages: list[int] = field(default_factory=list)
-    stored: int = 0
-    digest: bytes = b""  # of the tokens in the full pages among those
+    Args:
+        contents: Has an entry for each slot whose contents can be found again.
+        forget: Removes that entry, when the slot is needed. The longest unused goes first.
+    """
 
-    def next_key(self, tokens: Sequence[int]) -> Key:
-        """Names the page that is being filled."""
-        start = self.stored - self.stored % PAGE
-        return self.digest, tuple(tokens[start : start + PAGE])
-
-
-class PagePool:
-    """A page that nobody holds keeps its prefix until its room is needed, oldest first."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._untouched = 0  # the pages from this one on have never been used
+    def __init__(
+        self, size: int, contents: dict[int, "_Node"], forget: Callable[[int], None]
+    ) -> None:
+        self._size = size
+        self._contents = contents
+        self._forget = forget
         self._holders: dict[int, int] = {}
+        self._empty: list[int] = []
+        self._untouched = 0  # the slots from this one on have never been used
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._index: dict[Key, int] = {}
-        self._keys: dict[int, list[Key]] = {}
-
-    def find(self, tokens: Sequence[int]) -> tuple[PageTable, int | None]:
-        """The longest stored prefix, short of the last token, whose output is wanted.
-
-        The table has its full pages. If it ends inside a page, that one comes beside it: others
-        go on differently there, so it must be copied.
-        """
-        table = PageTable()
-        most = len(tokens) - 1
-        while True:
-            run = tuple(tokens[table.stored : min(most, table.stored + PAGE)])
-            while run and (table.digest, run) not in self._index:
-                run = run[:-1]
-            page = self._index.get((table.digest, run))
-            table.stored += len(run)
-            if page is None or len(run) < PAGE:
-                return table, page
-            table.pages.append(page)
-            table.digest = _chained(table.digest, run)
-
-    def hold(self, table: PageTable, tokens: int) -> bool:
-        """Hold the pages that `find` gave and new ones up to `tokens`, if there is room."""
-        revived = sum(page in self._idle for page in table.pages)
-        if pages_for(tokens) - len(table.pages) + revived > self._available:
-            return False
-        for page in table.pages:
-            self._idle.pop(page, None)
-            self._holders[page] = self._holders.get(page, 0) + 1
-        return self.grow(table, tokens)
-
-    def grow(self, table: PageTable, tokens: int) -> bool:
-        """Add pages until the table has room for `tokens`, if there are that many."""
-        missing = pages_for(tokens) - len(table.pages)
-        if missing > self._available:
-            return False
-        table.pages += [self._take() for _ in range(missing)]
-        return True
-
-    def record(self, table: PageTable, tokens: Sequence[int], count: int) -> None:
-        """Note that the next `count` positions have been stored."""
-        for position in range(table.stored, table.stored + count):
-            page = table.pages[position // PAGE]
-            run = tokens[position // PAGE * PAGE : position + 1]
-            # Every prefix of a page is indexed, so that a prompt that ends inside one is found.
-            key = table.digest, tuple(run)
-            self._index[key] = page
-            self._keys[page].append(key)
-            if len(run) == PAGE:
-                table.digest = _chained(*key)
-        table.stored += count
-
-    def release(self, table: PageTable) -> None:
-        for page in reversed(table.pages):  # so a prefix is forgotten from its end
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                del self._holders[page]
-                self._idle[page] = None
 
     @property
-    def _available(self) -> int:
-        return self.size - len(self._holders)
+    def available(self) -> int:
+        return self._size - len(self._holders)
 
-    def _take(self) -> int:
-        if self._untouched < self.size:
-            page = self._untouched
+    def has_room(self, found: Sequence[int], new: int) -> bool:
+        """Whether the slots that were `found` can be held, and `new` ones taken."""
+        if new + len(found) <= self.available:
+            return True
+        return new + sum(slot in self._idle for slot in found) <= self.available
+
+    def take(self) -> int:
+        if self._empty:
+            slot = self._empty.pop()
+        elif self._untouched < self._size:
+            slot = self._untouched
             self._untouched += 1
         else:
-            page, _ = self._idle.popitem(last=False)
-            for key in self._keys[page]:
-                if self._index.get(key) == page:
-                    del self._index[key]
-        self._holders[page] = 1
-        self._keys[page] = []
-        return page
+            slot, _ = self._idle.popitem(last=False)
+            if slot in self._contents:
+                self._forget(slot)
+        self._holders[slot] = 1
+        return slot
+
+    def hold(self, slots: Iterable[int]) -> None:
+        holders = self._holders
+        for slot in slots:
+            if slot in holders:
+                holders[slot] += 1
+            else:
+                holders[slot] = 1
+                del self._idle[slot]
+
+    def release(self, slots: Iterable[int]) -> None:
+        holders = self._holders
+        for slot in slots:
+            if holders[slot] > 1:
+                holders[slot] -= 1
+                continue
+            del holders[slot]
+            if slot in self._contents:
+                self._idle[slot] = None
+            else:
+                self._empty.append(slot)
 
 
-def _chained(digest: bytes, run: tuple[int, ...]) -> bytes:
-    return hashlib.blake2b(digest + repr(run).encode(), digest_size=16).digest()
+class _Node:
+    """A stored page, in the tree of all stored prefixes. Only a full page has children.
+
+    Attributes:
+        run: The keys of the tokens that it holds.
+        runs: Those of its children, sorted.
+        snapshots: The slot of the recurrent state after this page and some further keys.
+    """
+
+    __slots__ = ("children", "page", "parent", "run", "runs", "snapshots")
+
+    def __init__(self, parent: "_Node | None", run: bytes, page: int) -> None:
+        self.parent: _Node = parent or self
+        self.run = run
+        self.page = page
+        self.children: dict[bytes, _Node] = {}
+        self.runs: list[bytes] = []
+        self.snapshots: dict[bytes, int] = {}
+
+    def nearest(self, run: bytes) -> tuple["_Node | None", int]:
+        """The child that begins most like `run`, and with how many equal keys."""
+        best = None
+        most = 0
+        at = bisect.bisect(self.runs, run)
+        for other in self.runs[max(0, at - 1) : at + 1]:  # in sorted order it is a neighbour
+            size = min(len(run), len(other))
+            difference = int.from_bytes(run[:size]) ^ int.from_bytes(other[:size])
+            equal = (8 * size - difference.bit_length()) // (8 * _KEY_BYTES)
+            if equal > most:
+                best = self.children[other]
+                most = equal
+        return best, most
+
+
+# Names a place in the tree: the last full page before it, and the keys that follow that page.
+Place = tuple[_Node, bytes]
+
+
+class Prefix(NamedTuple):
+    """What the cache has of a sequence.
+
+    Attributes:
+        length: The tokens that need not be computed again.
+        pages: The full pages among them.
+        partial: The page with the rest. Others go on differently there, so it must be copied.
+        state: The slot of the recurrent state after `length` tokens.
+        matched: The tokens whose keys and values are stored. Without a state they are of no use.
+        end: The place where those end.
+        next_page: The page in which they end, as this sequence will fill it.
+    """
+
+    length: int
+    pages: list[int]
+    partial: int | None
+    state: int
+    matched: int
+    end: Place
+    next_page: Place
+
+
+class PrefixCache:
+    """Finds stored pages and snapshots of recurrent states by the keys of the tokens before."""
+
+    def __init__(self, size: CacheSize) -> None:
+        self.has_states = size.states > 0
+        self._root = _Node(None, b"", -1)
+        self._page_nodes: dict[int, _Node] = {}
+        self._snapshot_nodes: dict[int, _Node] = {}
+        self._snapshot_runs: dict[int, bytes] = {}
+        self.pages = SlotPool(size.pages, self._page_nodes, self._forget_page)
+        self.states = SlotPool(size.states, self._snapshot_nodes, self._forget_snapshot)
+
+    def find(self, keys: Ints) -> Prefix:
+        """The longest stored prefix, short of the last token, whose output is wanted."""
+        text = keys[:-1].tobytes()
+        path = self._path(text)
+        at = (len(path) - 1) * _PAGE_BYTES
+        last, equal = path[-1].nearest(text[at : at + _PAGE_BYTES])
+        text = text[: at + equal * _KEY_BYTES]
+        matched = len(text) // _KEY_BYTES
+        end = path[-1], text[at:]
+        next_page = path[-1], keys[matched - equal :][:PAGE].tobytes()
+        length, state = self._last_snapshot(path, text) if self.has_states else (matched, NO_STATE)
+        pages = [node.page for node in path[1:]] + ([last.page] if last else [])
+        partial = pages[length // PAGE] if length % PAGE else None
+        return Prefix(length, pages[: length // PAGE], partial, state, matched, end, next_page)
+
+    def record(self, keys: Ints, pages: Sequence[int]) -> _Node:
+        """Note that `pages` hold these tokens. Returns the last full page."""
+        text = keys.tobytes()
+        node = self._root
+        for at, page in zip(range(0, len(text), _PAGE_BYTES), pages, strict=False):
+            run = text[at : at + _PAGE_BYTES]
+            child = node.children.get(run)
+            if child is None or child.page != page:
+                child = self._link(node, run, page)
+            if len(run) == _PAGE_BYTES:
+                node = child
+        return node
+
+    def record_state(self, keys: Ints, slot: int) -> None:
+        """Note that a slot has the state after these tokens, whose pages have been recorded."""
+        text = keys.tobytes()
+        path = self._path(text)
+        run = text[(len(path) - 1) * _PAGE_BYTES :]
+        if run not in path[-1].snapshots and slot not in self._snapshot_nodes:
+            path[-1].snapshots[run] = slot
+            self._snapshot_nodes[slot] = path[-1]
+            self._snapshot_runs[slot] = run
+
+    def _path(self, text: bytes) -> list[_Node]:
+        """The root, and the full pages with which the text begins."""
+        path = [self._root]
+        for at in range(0, len(text) - _PAGE_BYTES + 1, _PAGE_BYTES):
+            if (child := path[-1].children.get(text[at : at + _PAGE_BYTES])) is None:
+                break
+            path.append(child)
+        return path
+
+    def _link(self, parent: _Node, run: bytes, page: int) -> _Node:
+        if page in self._page_nodes:  # as it was when it held fewer tokens
+            self._forget_page(page)
+        if (node := parent.children.get(run)) is None:
+            node = parent.children[run] = _Node(parent, run, page)
+            bisect.insort(parent.runs, run)
+        else:  # of two equal pages, the newer will be kept longer
+            del self._page_nodes[node.page]
+            node.page = page
+        self._page_nodes[page] = node
+        return node
+
+    def _forget_page(self, page: int) -> None:
+        node = self._page_nodes.pop(page)
+        parent = node.parent
+        del parent.children[node.run]
+        del parent.runs[bisect.bisect_left(parent.runs, node.run)]
+
+    def _forget_snapshot(self, slot: int) -> None:
+        del self._snapshot_nodes.pop(slot).snapshots[self._snapshot_runs.pop(slot)]
+
+    @staticmethod
+    def _last_snapshot(path: list[_Node], text: bytes) -> tuple[int, int]:
+        for depth in reversed(range(len(path))):
+            if snapshots := path[depth].snapshots:
+                run = text[depth * _PAGE_BYTES : (depth + 1) * _PAGE_BYTES]
+                for count in range(len(run) // _KEY_BYTES, -1, -1):
+                    if (slot := snapshots.get(run[: count * _KEY_BYTES])) is not None:
+                        return depth * PAGE + count, slot
+        return 0, NO_STATE

@@ -1,9 +1,8 @@
 """One step of the engine, on the trainer's own layers and weights."""
 
-import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -12,43 +11,30 @@ import rl_ppo_fused
 from rl_attention import CacheStep, KVCache, cached_attention
 from rl_megatron._families.blocks.block import declared
 from rl_megatron._families.blocks.declarations import KVPages
-from rl_megatron._generate.pages import PAGE, pages_for
-from rl_megatron._generate.scheduler import EngineStep, PendingAnswer
+from rl_megatron._generate.pages import PAGE
+from rl_megatron._generate.step import NO_DRAWS, CacheSize, Draws, EngineStep
 from rl_megatron._learner.network import Network
 from rl_megatron._model.modules import run_stage
 from rl_megatron._model.ops import RankOps
 from rl_megatron._model.row import Row
 
-_CPU_CACHE_BYTES = 2 << 30
 
-
-class Token(NamedTuple):
-    id: int
-    log_prob: float
-    kept_ids: list[int]
-
-
-def cache_pages(network: Network, gib: float | None, max_answers: int) -> int:
-    """How many pages this rank can have. By default, the longest answer always fits."""
-    spec, ranks = network.spec, network.ranks
+def page_bytes(network: Network) -> int:
+    """What a page takes on this rank."""
     shapes = _cache_shapes(network).items()
     values = 2 * PAGE * sum(len(users) * heads * head_dim for (heads, head_dim), users in shapes)
-    page_bytes = max(1, values) * getattr(torch, network.config.dtype).itemsize
-    longest = pages_for(spec.context_length)
-    if gib is not None:
-        return min(int(gib * 2**30) // page_bytes, max_answers * longest)
-    room = _CPU_CACHE_BYTES
-    if ranks.device.type == "cuda":
-        torch.cuda.empty_cache()  # the update's activations
-        room = torch.cuda.mem_get_info(ranks.device)[0] * 3 // 4
-        longest = min(longest, room // page_bytes)
-    return max(longest, min(room // page_bytes, max_answers * longest))
+    return values * getattr(torch, network.config.dtype).itemsize
+
+
+def state_bytes(network: Network) -> int:
+    """What one sequence's recurrent state takes on this rank."""
+    return 0
 
 
 class ModelRunner:
     """Holds the KV cache, so it lives only as long as the weights stay as they are."""
 
-    def __init__(self, network: Network, pages: int, vocab_size: int) -> None:
+    def __init__(self, network: Network, size: CacheSize, vocab_size: int) -> None:
         self._network = network
         self._vocab_size = vocab_size
         self._dtype = getattr(torch, network.config.dtype)
@@ -57,30 +43,30 @@ class ModelRunner:
         self._slots: dict[KVPages, tuple[KVCache, int]] = {}
         for shape, users in _cache_shapes(network).items():
             cache = KVCache(
-                len(users), pages, PAGE, *shape, dtype=self._dtype, device=network.ranks.device
+                len(users), size.pages, PAGE, *shape, dtype=self._dtype, device=network.ranks.device
             )
             self._caches.append(cache)
             self._slots |= {user: (cache, slot) for slot, user in enumerate(users)}
         self._kept_guess = 1 << 16
 
     @torch.no_grad()
-    def run(self, step: EngineStep) -> list[Token] | None:
-        """Compute the step. The last stage's ranks return a token for each of `step.drawing`."""
-        for cache in self._caches if step.copies else ():
-            cache.copy_pages(*map(list, zip(*step.copies, strict=True)))
+    def run(self, step: EngineStep) -> Draws | None:
+        """Compute the step. Only the last stage's ranks know what was drawn."""
+        for cache in self._caches if len(step.page_copies) else ():
+            cache.copy_pages(*step.page_copies.T.tolist())
         rows = _Rows(step, self._slots, self._network)
         hidden = self._through_stages(rows)
         if hidden is None:
             return None
-        if not (drawing := step.drawing):
-            return []
+        if not len(step.draw_rows):
+            return NO_DRAWS
         hidden = self._network.arithmetic.gather_tokens(hidden)
-        return self._draw(hidden.index_select(0, rows.drawing), drawing)
+        return self._draw(hidden.index_select(0, rows.drawing), step)
 
     def _through_stages(self, rows: "_Rows") -> Tensor | None:
         network = self._network
         ranks = network.ranks
-        ops = RankOps(network.binding, Row(ranks, len(rows.positions), rows.attend), rows.positions)
+        ops = RankOps(network.binding, Row(ranks, rows.count, rows.attend), rows.positions)
         pipeline = dist.get_process_group_ranks(ranks.pp)
         here = ranks.pp.rank()
         for stage in network.stages:
@@ -95,15 +81,14 @@ class ModelRunner:
             dist.send(hidden, pipeline[(here + 1) % len(pipeline)], ranks.pp)
         return None
 
-    def _draw(self, hidden: Tensor, answers: Sequence[PendingAnswer]) -> list[Token]:
-        requests = [answer.request for answer in answers]
+    def _draw(self, hidden: Tensor, step: EngineStep) -> Draws:
         drawn = rl_ppo_fused.linear_draw(
             hidden,
-            seeds=torch.tensor([answer.seed for answer in answers]),
-            positions=torch.tensor([len(answer.tokens) for answer in answers]),
-            temperature=_per_row([request.temperature for request in requests], torch.float64),
-            top_p=_per_row([request.top_p for request in requests], torch.float64),
-            top_k=_per_row([request.top_k or 0 for request in requests], torch.int64),
+            seeds=torch.from_numpy(step.seeds),
+            positions=torch.from_numpy(step.draw_positions),
+            temperature=_per_row(step.temperature),
+            top_p=_per_row(step.top_p),
+            top_k=_per_row(step.top_k),
             vocab_size=self._vocab_size,
             **self._network.head(()),
         )
@@ -112,14 +97,14 @@ class ModelRunner:
         if drawn.kept is not None:
             parts += [drawn.kept.offsets, drawn.kept.ids[: self._kept_guess]]
         ids, bits, *kept = torch.cat(parts).cpu().split([len(part) for part in parts])
-        kept_ids: list[list[int]] = [[]] * len(answers)
-        if drawn.kept is not None:
-            offsets, flat = kept[0].tolist(), kept[1]
-            if offsets[-1] > len(flat):
-                flat = drawn.kept.ids[: offsets[-1]].cpu()
-                self._kept_guess = 4 * offsets[-1]
-            kept_ids = [flat[start:end].tolist() for start, end in itertools.pairwise(offsets)]
-        return list(map(Token, ids.tolist(), bits.int().view(torch.float32).tolist(), kept_ids))
+        log_probs = bits.int().view(torch.float32).numpy()
+        if drawn.kept is None:
+            return Draws(ids.numpy(), log_probs)
+        offsets, flat = kept
+        if (total := int(offsets[-1])) > len(flat):
+            flat = drawn.kept.ids[:total].cpu()
+            self._kept_guess = 4 * total
+        return Draws(ids.numpy(), log_probs, offsets.numpy(), flat[:total].numpy())
 
 
 class _Rows:
@@ -128,25 +113,16 @@ class _Rows:
     def __init__(self, step: EngineStep, slots: dict[KVPages, Any], network: Network) -> None:
         self._slots = slots
         device = network.ranks.device
-        tokens: list[int] = []
-        positions: list[int] = []
-        drawing = []
-        for answer, count in step.pieces:
-            start = answer.table.stored
-            tokens += answer.tokens[start : start + count]
-            positions += range(start, start + count)
-            if count == answer.missing:
-                drawing.append(len(tokens) - 1)
         tp = network.ranks.tp.size()
-        tokens += [0] * (-len(tokens) % tp if tokens else tp)
+        filler = np.zeros(-len(step.tokens) % tp if len(step.tokens) else tp, np.int64)
         # One copy to the device for all three.
-        joined = torch.tensor(tokens + positions + drawing).to(device, non_blocking=True)
-        sizes = [len(tokens), len(positions), len(drawing)]
-        self.tokens, self.positions, self.drawing = joined.split(sizes)
-        pages = [answer.table.pages for answer, _ in step.pieces]
-        starts = [answer.table.stored for answer, _ in step.pieces]
-        counts = [count for _, count in step.pieces]
-        self._step = CacheStep(pages, starts, counts, PAGE, device)
+        parts = [np.concatenate([step.tokens, filler]), step.positions.ravel(), step.draw_rows]
+        joined = torch.from_numpy(np.concatenate(parts)).to(device, non_blocking=True)
+        self.tokens, positions, self.drawing = joined.split([len(part) for part in parts])
+        self.positions = positions.view(step.positions.shape)
+        self.count = len(step.tokens)
+        tables = step.page_tables.tolist()
+        self._step = CacheStep(tables, step.starts.tolist(), step.counts.tolist(), PAGE, device)
 
     def attend(self, pages: KVPages, q: Tensor, k: Tensor, v: Tensor, scale: Any) -> Tensor:
         if not len(q):  # this rank is only here for the other EP ranks' tokens
@@ -165,5 +141,5 @@ def _cache_shapes(network: Network) -> dict[tuple[int, int], list[KVPages]]:
     return shapes
 
 
-def _per_row(values: list[Any], dtype: torch.dtype) -> Any:
-    return values[0] if len(set(values)) == 1 else torch.tensor(values, dtype=dtype)
+def _per_row(values: np.ndarray) -> Any:
+    return values[0].item() if (values == values[0]).all() else torch.from_numpy(values)

@@ -1,0 +1,217 @@
+"""Speculation: which tokens to draft, and how many are worth a row of the step.
+
+A token is a function of its seed, its position and its logits. So the step draws after every
+drafted token as it always would, and a draft is kept for as long as it equals what was drawn.
+No draft can change a result, and nothing here reads a clock.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from rl_megatron._generate.answers import Lanes, PendingAnswer
+
+_LONGEST_DRAFT = 15
+_MOST_ANSWERS = 64  # in a step that drafts; a fuller one has little to gain
+_CONTEXTS = (4, 2)  # how many last tokens are looked up
+_LONGEST_MATCH = 32  # a longer one is no better evidence
+_MEMORY = 512  # guesses, about as many as the odds follow
+_TEXT_PRIORS = (0, 0, 0.05, 0.3, 0.7, 0.85, 0.9)  # for a match of 0, 1, 2, 4, 8, 16 and 32 tokens
+
+# A text, and the place in it that is expected to come next.
+_Source = tuple[list[int], int]
+
+
+class _Index:
+    """Where each short run of keys last occurred with something after it."""
+
+    def __init__(self) -> None:
+        self.sources: dict[tuple[int, ...], _Source] = {}
+
+    def add(self, text: list[int], first: int) -> None:
+        """Take in the places from `first` on."""
+        sources = self.sources
+        for size in _CONTEXTS:
+            for at in range(max(first, size), len(text)):
+                sources[tuple(text[at - size : at])] = text, at
+
+
+@dataclass
+class _Group:
+    """The texts of the answers to one prompt, or of the episodes of one group."""
+
+    members: int = 0
+    # Apart, since an answer that copies would hide the prompt, where more of the passage follows.
+    prompts: _Index = field(default_factory=_Index)
+    answers: _Index = field(default_factory=_Index)
+    read: set[bytes] = field(default_factory=set)  # the prompts that are in the index
+    unread: list[PendingAnswer] = field(default_factory=list)  # have ended, maybe never drafting
+
+
+class _Odds:
+    """How often one origin's guesses were right, by the length of the match behind them."""
+
+    def __init__(self, priors: Sequence[float]) -> None:
+        self._chances = list(priors)  # by the match's bit length
+        self._tries = [4] * len(priors)  # the weight of a prior
+
+    def chance(self, matched: int) -> float:
+        return self._chances[self._kind(matched)]
+
+    def count(self, matched: int, was_right: bool) -> None:
+        kind = self._kind(matched)
+        self._tries[kind] = min(self._tries[kind] + 1, _MEMORY)
+        self._chances[kind] += (was_right - self._chances[kind]) / self._tries[kind]
+
+    def _kind(self, matched: int) -> int:
+        return min(matched.bit_length(), len(self._chances) - 1)
+
+
+@dataclass
+class _Writer:
+    """What is known of one answer.
+
+    Attributes:
+        text: What it has drawn. The prompt is left out, as its group would all match on that.
+        source: Where its next token is expected from. Its last `matched` are those before that.
+        odds: Those of the source's origin.
+    """
+
+    group: _Group
+    odds: _Odds
+    text: list[int] = field(default_factory=list)
+    source: _Source | None = None
+    matched: int = 0
+    has_read_prompt: bool = False
+
+
+class Drafter:
+    """Drafts from the prompt, earlier turns and the group's answers, or from the model's own head.
+
+    Every guess is compared with what is drawn later, whether or not it got a row. So the odds stay
+    current while nothing is drafted, and backing off costs no trial steps.
+
+    Args:
+        fixed_rows: What a step costs before its first row, in rows: it reads all the weights.
+    """
+
+    def __init__(self, fixed_rows: float) -> None:
+        self._fixed_rows = fixed_rows
+        self._groups: dict[Hashable, _Group] = {}
+        self._writers: dict[PendingAnswer, _Writer] = {}
+        self._prompt_odds = _Odds(_TEXT_PRIORS)
+        self._answer_odds = _Odds(_TEXT_PRIORS)
+        self._head_odds = _Odds([0.6, 0.6, 0.6])
+
+    def add(self, answer: PendingAnswer) -> None:
+        group = self._groups.setdefault(_group_name(answer), _Group())
+        group.members += 1
+        self._writers[answer] = _Writer(group, self._prompt_odds)
+
+    def remove(self, answer: PendingAnswer) -> None:
+        group = self._writers.pop(answer).group
+        group.members -= 1
+        group.unread.append(answer)
+        if not group.members:
+            del self._groups[_group_name(answer)]
+
+    def drafts(self, table: Lanes, lanes: Sequence[int], rows: int) -> dict[int, list[int]]:
+        """The drafts for some of the lanes that draw in a step, at most `rows` tokens in all."""
+        if not 0 < len(lanes) <= _MOST_ANSWERS or rows <= 0:
+            return {}
+        writers = [self._caught_up(table, lane) for lane in lanes]
+        # A drafted token costs a row, and gives a token if it and all before it are right. It pays
+        # if that chance is above the tokens that the step gives for each row of its cost.
+        tokens = float(len(lanes))
+        cost = self._fixed_rows + len(lanes)
+        offers = []
+        for lane, writer in zip(lanes, writers, strict=True):
+            if (guesses := table.answers[lane].guesses) is None:
+                self._find_source(writer)
+            else:
+                writer.source = guesses, 0
+                writer.matched = 0
+                writer.odds = self._head_odds
+            most = min(_LONGEST_DRAFT, int(table.limit[lane] - table.length[lane]) - 1)
+            offers += [(*offer, lane) for offer in self._offers(writer, most, tokens / cost)]
+        drafts: dict[int, list[int]] = {}
+        # The sort is stable and an answer's chances never rise, so its tokens stay in order.
+        for chance, token, lane in sorted(offers, key=lambda offer: -offer[0])[:rows]:
+            if chance <= tokens / cost:
+                break
+            drafts.setdefault(lane, []).append(token)
+            tokens += chance
+            cost += 1
+        return drafts
+
+    def _caught_up(self, table: Lanes, lane: int) -> _Writer:
+        """Read what the answer has drawn since it was last seen, and score the guess for that."""
+        answer = table.answers[lane]
+        writer = self._writers[answer]
+        group = writer.group
+        while group.unread:
+            ended = group.unread.pop()
+            group.answers.add(ended.tokens.tolist(), 0)
+        if not writer.has_read_prompt and (name := answer.prompt.keys.tobytes()) not in group.read:
+            group.read.add(name)
+            group.prompts.add(answer.prompt.keys.tolist(), 0)
+        writer.has_read_prompt = True
+        text = writer.text
+        seen = len(text)
+        text += table.tokens[lane, len(answer.prompt.keys) + seen : table.length[lane]].tolist()
+        group.answers.add(text, seen)
+        for token in text[seen:]:
+            if writer.source is None:
+                break
+            source, at = writer.source
+            writer.source = None
+            if at < len(source):
+                writer.odds.count(writer.matched, source[at] == token)
+                if source[at] == token:
+                    writer.source = source, at + 1
+                    writer.matched += 1
+        return writer
+
+    def _find_source(self, writer: _Writer) -> None:
+        """Stay with a passage for as long as it matches. Otherwise take the longest match."""
+        if writer.source is None or writer.source[1] == len(writer.source[0]):
+            writer.source = None
+            writer.matched = 0
+        if writer.matched >= _LONGEST_MATCH:
+            return
+        text = writer.text
+        group = writer.group
+        origins = (group.prompts, self._prompt_odds), (group.answers, self._answer_odds)
+        for size in _CONTEXTS:
+            context = tuple(text[-size:])
+            for index, odds in origins:
+                source = index.sources.get(context)
+                if source and (matched := _match_length(text, source)) > writer.matched:
+                    writer.source = source
+                    writer.matched = matched
+                    writer.odds = odds
+
+    def _offers(self, writer: _Writer, most: int, least: float) -> list[tuple[float, int]]:
+        """The next tokens of its source, each with the chance that the draft is kept that far."""
+        if writer.source is None:
+            return []
+        source, at = writer.source
+        offers = []
+        chance = 1.0
+        for ahead, key in enumerate(source[at : at + most]):
+            chance *= writer.odds.chance(writer.matched + ahead)
+            if chance <= least or key < 0:  # a negative key is no id
+                break
+            offers.append((chance, key))
+        return offers
+
+
+def _match_length(text: list[int], source: _Source) -> int:
+    other, at = source
+    most = min(_LONGEST_MATCH, at, len(text))
+    return next((size for size in range(most) if text[~size] != other[at + ~size]), most)
+
+
+def _group_name(answer: PendingAnswer) -> Hashable:
+    affinity = answer.request.affinity
+    # A group's episodes have one affinity in all their turns. Each rank numbers its own groups.
+    return answer.prompt.keys.tobytes() if affinity is None else (answer.name[0], affinity)
