@@ -77,3 +77,23 @@ def test_wrong_arguments_are_named():
     }.items():
         with pytest.raises((TypeError, ValueError), match=cause):
             call()
+
+
+@pytest.mark.parametrize("sizes", [(0, 1, 8, 33, 301), (4301, 2), (77,)])
+def test_pairs_stay_within_their_groups(sizes):
+    draw, generator = random.Random(0), torch.manual_seed(0)
+    bounds = torch.tensor([0, *sizes]).cumsum(0)
+    # Sums of small integers are exact in any order.
+    x, grad, weights = (
+        torch.randint(-3, 4, shape, generator=generator).bfloat16()
+        for shape in ((sum(sizes), 64), (sum(sizes), 130), (len(sizes), 130, 64))
+    )
+    xs, grads = x.double().split(sizes), grad.double().split(sizes)
+    found = grouped_matmul(x, weights.mT, bounds, dtype=torch.bfloat16, paired=True)
+    expected = torch.cat([some @ w.double().T for some, w in zip(xs, weights, strict=True)])
+    assert torch.equal(found, expected.bfloat16())
+    expected = torch.stack([g.T @ some for g, some in zip(grads, xs, strict=True)])
+    for _ in range(4):
+        total = torch.ones(weights.shape)
+        add_grouped_products(total, strided(grad.T, draw), strided(x, draw), bounds, paired=True)
+        assert torch.equal(total.double(), expected + 1)

@@ -61,6 +61,33 @@ def test_no_shape_layout_or_thread_count_changes_a_bit(rows, inner, columns, lea
             assert_same(matmul(left, right[:, some], leaves=leaves), whole[picked, some], count)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_pairs_add_every_product_and_results_are_rounded_once(seed):
+    draw = random.Random(seed)
+    for case in range(60):
+        leaves, parts = draw.choice([1, 1, 2, 3]), draw.choice([1, 1, 2])
+        inner = leaves * parts * draw.choice([1, 3, 32, 37, 64, 1503])
+        rows, columns = draw.choice([1, 3, 8, 9, 17, 50, 270]), draw.choice([1, 16, 23, 70, 330])
+        # Sums of small integers are exact in any order.
+        a, b = (x.mul(3).round().bfloat16() for x in operands(rows, inner, columns, case))
+        dtype, paired = draw.choice(DTYPES), draw.random() < 0.8
+        options = {"leaves": leaves, "parts": parts, "dtype": dtype, "paired": paired}
+        found = matmul(strided(a, draw), strided(b, draw), **options)
+        assert found.dtype == dtype
+        assert torch.equal(found, (a.double() @ b.double()).to(dtype)), (seed, case)
+
+
+def test_pairs_are_batch_invariant_too():
+    a, b = (x.bfloat16() for x in operands(300, 4608, 330))
+    whole, draw = matmul(a, b, paired=True), random.Random(0)
+    error = (whole - a.double() @ b.double()).abs()
+    assert (error < 2**-20 * (a.float().abs() @ b.float().abs())).all()
+    for count in (1, 3, 8, 9, 33, 200):
+        torch.set_num_threads(draw.choice([1, 2, 3]))
+        for left, right in ((a, b.T.contiguous().T), (strided(a, draw), strided(b, draw))):
+            assert_same(matmul(left[-count:], right, paired=True), whole[-count:], count)
+
+
 @pytest.mark.parametrize(("leaves", "ranks"), [(8, 2), (8, 4), (6, 3), (3, 3)])
 def test_ranks_that_share_the_leaves_get_the_same_bits(leaves, ranks):
     a, b = operands(20, 2 * leaves * 24, 40)
@@ -130,6 +157,7 @@ def test_gradients():
         ({"leaves": 0}, "positive integers"),
         ({"parts": 2.0}, "positive integers"),
         ({"out": torch.ones(2, 3).bfloat16()}, "out must be a float32"),
+        ({"dtype": torch.float16}, "dtype must be float32 or bfloat16"),
         ({"out": torch.ones(3, 2)}, r"out must be \[2, 3\]"),
     ],
 )

@@ -1,7 +1,5 @@
 """`matmul`, its checks and its gradient."""
 
-import contextlib
-import fcntl
 import functools
 from types import ModuleType
 from typing import Any
@@ -15,9 +13,16 @@ _OPERANDS = (torch.float32, torch.bfloat16)
 
 
 def matmul(
-    a: Tensor, b: Tensor, *, leaves: int = 1, parts: int = 1, out: Tensor | None = None
+    a: Tensor,
+    b: Tensor,
+    *,
+    leaves: int = 1,
+    parts: int = 1,
+    out: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    paired: bool = False,
 ) -> Tensor:
-    """A batch-invariant `a @ b`, in float32.
+    """A batch-invariant `a @ b`, with float32 sums.
 
     An output's bits depend on its row of `a` and its column of `b` alone: not on the other rows
     and columns, the strides or the number of threads.
@@ -29,37 +34,47 @@ def matmul(
             them. Ranks that share out the leaves and all-reduce then get the same bits.
         parts: K is this many equal parts end to end, such as a gate and an up projection. Each
             part is cut into `leaves`, and a leaf runs through its share of one after the other.
-        out: A float32 `[M, N]` tensor for the result, which is then not differentiable.
+        out: An `[M, N]` tensor of `dtype` for the result, which is then not differentiable.
+        dtype: Of the result. The sums are float32 anyway, and are rounded once at the end.
+        paired: Lets a CPU with AVX-512's bfloat16 instruction use it, if both operands are
+            bfloat16. The product stays batch-invariant, but other processors have other bits.
     """
     rows, inner, columns = check_operands(a, b)
     if type(leaves) is not int or type(parts) is not int or leaves < 1 or parts < 1:
         raise ValueError(f"leaves and parts must be positive integers, not {leaves!r}, {parts!r}")
     if inner % (leaves * parts):
         raise ValueError(f"K = {inner} does not divide into {parts} part(s) of {leaves} leaves")
+    check_dtype(dtype)
     if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled() and out is None:
-        return _Matmul.apply(a, b, leaves, parts)
+        return _Matmul.apply(a, b, leaves, parts, dtype, paired)
     if out is None:
-        # Naming the dtype costs microseconds, which count when decoding.
-        is_float32 = a.dtype is torch.float32
-        out = (
-            a.new_empty(rows, columns)
-            if is_float32
-            else a.new_empty(rows, columns, dtype=torch.float32)
-        )
-        result = out
+        result = a.new_empty(rows, columns, dtype=dtype if a.is_cpu else torch.float32)
     else:
-        _check_out(out, a, (rows, columns))
+        _check_out(out, a, (rows, columns), dtype)
         # The kernels write whole rows while they still read the operands.
         is_usable = out.stride(1) == 1 and out.stride(0) >= columns
         is_usable = is_usable and not (_overlap(out, a) or _overlap(out, b))
-        result = out if is_usable else out.new_empty(out.shape)
+        is_usable = is_usable and (a.is_cpu or dtype is torch.float32)
+        result = out if is_usable else out.new_empty(out.shape, dtype=torch.float32)
     if inner == 0:
         result.detach().zero_()
     elif rows and columns:
-        kernels(a.device).multiply(a, b, result, leaves, parts)
+        kernels(a.device).multiply(a, b, result, leaves, parts, *options(a, paired))
+    if out is None:
+        return result if result.dtype is dtype else result.to(dtype)
     if result is not out:
         out.detach().copy_(result)
     return out
+
+
+def options(a: Tensor, paired: bool) -> tuple[bool, ...]:
+    """The last arguments of a device's kernel. On CUDA bfloat16 always takes the tensor cores."""
+    return (paired,) if a.is_cpu else ()
+
+
+def check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in _OPERANDS:
+        raise TypeError(f"dtype must be float32 or bfloat16, not {dtype}")
 
 
 def check_operands(a: Tensor, b: Tensor) -> tuple[int, int, int]:
@@ -81,11 +96,8 @@ def check_operands(a: Tensor, b: Tensor) -> tuple[int, int, int]:
 def kernels(device: torch.device) -> ModuleType:
     """The device's kernels, imported at first use since numba and Triton are slow to import."""
     if device.type == "cpu":
-        # Ranks take turns, so that one compiles the kernel and the others find it in the cache.
-        with open(__file__, "rb") as lock:
-            with contextlib.suppress(OSError):
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            from . import cpu
+        from . import cpu
+
         return cpu
     if uses_triton(device):
         from . import cuda
@@ -100,9 +112,10 @@ def _is_plain(x: Any) -> bool:
     return is_tensor and x.layout is torch.strided
 
 
-def _check_out(out: Tensor, a: Tensor, shape: tuple[int, int]) -> None:
-    if not _is_plain(out) or out.dtype != torch.float32:
-        raise TypeError(f"out must be a float32 tensor, not {getattr(out, 'dtype', type(out))}")
+def _check_out(out: Tensor, a: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> None:
+    if not _is_plain(out) or out.dtype != dtype:
+        name = str(dtype).removeprefix("torch.")
+        raise TypeError(f"out must be a {name} tensor, not {getattr(out, 'dtype', type(out))}")
     if out.shape != shape or out.device != a.device:
         raise ValueError(
             f"out must be {list(shape)} on {a.device}, not {list(out.shape)} on {out.device}"
@@ -115,13 +128,17 @@ def _overlap(x: Tensor, y: Tensor) -> bool:
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, leaves: int, parts: int) -> Tensor:
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, leaves: int, parts: int, dtype: Any, paired: bool
+    ) -> Tensor:
         ctx.save_for_backward(a, b)
-        return matmul(a, b, leaves=leaves, parts=parts)
+        ctx.paired = paired
+        return matmul(a, b, leaves=leaves, parts=parts, dtype=dtype, paired=paired)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
-        grad_a = matmul(grad, b.T).to(a.dtype) if ctx.needs_input_grad[0] else None
-        grad_b = matmul(a.T, grad).to(b.dtype) if ctx.needs_input_grad[1] else None
-        return grad_a, grad_b, None, None
+        wanted = ctx.needs_input_grad
+        grad_a = matmul(grad, b.T, dtype=a.dtype, paired=ctx.paired) if wanted[0] else None
+        grad_b = matmul(a.T, grad, dtype=b.dtype, paired=ctx.paired) if wanted[1] else None
+        return grad_a, grad_b, None, None, None, None

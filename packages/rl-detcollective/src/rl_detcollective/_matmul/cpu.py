@@ -1,5 +1,6 @@
 """Planning a product for the CPU's caches and threads, and starting it. No plan changes a bit."""
 
+import ctypes
 import functools
 import struct
 import threading
@@ -16,9 +17,9 @@ from .._runtime.threads import run
 from . import cpu_jobs as jobs
 from . import cpu_loops as loops
 from . import cpu_steps as steps
-from .cpu_jobs import JOB_BYTES, Job
+from .cpu_jobs import GroupedJob, Job
 from .cpu_loops import SLAB
-from .cpu_tiles import LANES, PANEL, ROWS, SLOT, THIN_ROWS
+from .cpu_tiles import HAS_PAIRS, LANES, PANEL, ROWS, SLOT, THIN_ROWS
 
 # Numbers in the packed panels, which should fill about half of the second-level cache.
 _PACKED = (120 if HAS_AVX512 else 48) << 10
@@ -29,7 +30,11 @@ _LEAST_SHARED = 1 << 19
 # Packing a column takes about as long as multiplying it by this many rows.
 _PACKING_ROWS = 24
 ADDRESSES = Job._fields.index("mode")
-_write_job = struct.Struct(f"{ADDRESSES}q{8 * (len(Job._fields) - ADDRESSES)}s").pack_into
+_Words = ctypes.c_int64 * (len(Job._fields) + len(GroupedJob._fields))
+_pack_job = struct.Struct(
+    f"{ADDRESSES}q{8 * (len(Job._fields) - ADDRESSES)}s{len(GroupedJob._fields)}q"
+).pack
+_NO_GROUPS = (0,) * len(GroupedJob._fields)
 
 
 class _Operand(NamedTuple):
@@ -38,6 +43,14 @@ class _Operand(NamedTuple):
     outer: int
     k: int
     size: int
+
+
+class Operands(NamedTuple):
+    """How a product's operands lie in memory, and whether it takes their k in pairs."""
+
+    left: _Operand
+    right: _Operand
+    pairing: int
 
 
 class ProductPlan(NamedTuple):
@@ -50,27 +63,25 @@ class ProductPlan(NamedTuple):
     scratch_bytes: int
 
 
-def multiply(a: Tensor, b: Tensor, out: Tensor, leaves: int, parts: int) -> None:
-    shape = a.shape
-    # The kernel for a few rows reads only float32 on the left, and so few are cheap to widen.
-    if a.itemsize == 2 and shape[0] <= THIN_ROWS[-1]:
-        a = a.float()
+def multiply(
+    a: Tensor, b: Tensor, out: Tensor, leaves: int, parts: int, paired: bool = False
+) -> None:
     plan = plan_product(
-        shape, b.shape[1], a.stride(), b.stride(), a.itemsize, b.itemsize, out.stride(0),
+        *a.shape, b.shape[1], operands_of(a, b, paired), out.stride(0), out.itemsize,
         leaves, parts, torch.get_num_threads(),
     )  # fmt: skip
     left, right = (b, a) if plan.is_turned else (a, b)
-    run_plan(plan, left.data_ptr(), right.data_ptr(), out.data_ptr(), 0, 0, 0)
+    run_plan(plan, (left.data_ptr(), right.data_ptr(), out.data_ptr(), 0, 0))
 
 
-def add_products(to: Bins | Tensor, a: Tensor, b: Tensor, bounds: tuple[int, ...]) -> None:
+def add_products(
+    to: Bins | Tensor, a: Tensor, b: Tensor, bounds: tuple[int, ...], paired: bool = False
+) -> None:
     """Add each chunk's product to compact counts or to a matrix, tile by tile."""
     mode, outputs = destination(to)
-    plan = _plan_terms(
-        mode, a.shape[0], b.shape[1], a.stride(), b.stride(), a.itemsize, b.itemsize,
-        bounds, torch.get_num_threads(),
-    )  # fmt: skip
-    run_plan(plan, a.data_ptr(), b.data_ptr(), *(part.data_ptr() for part in outputs), 0)
+    operands = operands_of(a, b, paired)
+    plan = _plan_terms(mode, a.shape[0], b.shape[1], operands, bounds, torch.get_num_threads())
+    run_plan(plan, [x.data_ptr() for x in (a, b, *outputs)])
 
 
 def destination(to: Bins | Tensor) -> tuple[int, Sequence[Tensor]]:
@@ -78,60 +89,73 @@ def destination(to: Bins | Tensor) -> tuple[int, Sequence[Tensor]]:
     return (jobs.ADD, (to, to, to)) if isinstance(to, Tensor) else (jobs.ADD_TERMS, to)
 
 
+def operands_of(a: Tensor, b: Tensor, paired: bool) -> Operands:
+    """`b` may be a stack of matrices."""
+    return _operands(a.stride(), b.stride()[-2:], a.itemsize, b.itemsize, paired)
+
+
 @functools.lru_cache(maxsize=4096)
-def plan_product(shape: Any, columns: int, *rest: Any) -> ProductPlan:
-    rows, inner = shape
-    *layout, out_row, leaves, parts, threads = rest
-    left, right = operands(*layout)
+def _operands(a: Any, b: Any, a_size: int, b_size: int, paired: bool) -> Operands:
+    left = _Operand(a[0] * a_size, a[1] * a_size, a_size)
+    right = _Operand(b[1] * b_size, b[0] * b_size, b_size)
+    return Operands(left, right, int(paired and HAS_PAIRS and a_size == b_size == 2))
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_product(
+    rows: int, inner: int, columns: int, operands: Operands, out_row: int, out_size: int,
+    leaves: int, parts: int, threads: int,
+) -> ProductPlan:  # fmt: skip
+    left, right, pairing = operands
     order = list(steps.of_leaves(inner, leaves, parts))
     mode = jobs.STORE
     if right.k == right.size and rows < columns:
         is_whole = order[0].length * right.size % (4 * LANES) == 0 and columns >= LANES
         # As in decoding: each weight is used too few times to repay packing it.
-        if rows <= THIN_ROWS[-1] and left.k == left.size == 4 and is_whole:
+        if rows <= THIN_ROWS[-1] and is_whole:
             mode = jobs.STORE_THIN
         elif rows <= 4 * PANEL:
             # The right operand, a weight, is the larger: stream it, and pack the left one.
             mode = jobs.STORE_TURNED
             rows, columns = columns, rows
-            left, right = right, left
-    return make_plan(mode, rows, columns, left, right, 4 * out_row, order, threads)
+            operands = Operands(right, left, pairing)
+    return make_plan(mode, rows, columns, operands, (out_size * out_row, out_size), order, threads)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan_terms(mode: int, rows: int, columns: int, *rest: Any) -> ProductPlan:
-    *layout, bounds, threads = rest
-    left, right = operands(*layout)
+def _plan_terms(
+    mode: int, rows: int, columns: int, operands: Operands, bounds: tuple[int, ...], threads: int
+) -> ProductPlan:
     order = list(steps.of_chunks(bounds))
-    return make_plan(mode, rows, columns, left, right, 4 * columns, order, threads)
-
-
-def operands(a: Any, b: Any, a_size: int, b_size: int) -> tuple[_Operand, _Operand]:
-    left = _Operand(a[0] * a_size, a[1] * a_size, a_size)
-    return left, _Operand(b[1] * b_size, b[0] * b_size, b_size)
+    return make_plan(mode, rows, columns, operands, (4 * columns, 4), order, threads)
 
 
 def make_plan(
     mode: int,
     rows: int,
     columns: int,
-    left: _Operand,
-    right: _Operand,
-    out_row: int,
+    operands: Operands,
+    out: tuple[int, int],
     order: Sequence[steps.ChainStep],
     threads: int,
 ) -> ProductPlan:
+    """`out` has the bytes of one of the output's rows, and of one of its numbers."""
+    left, right, pairing = operands
     inner = sum(step.length for step in order)
     threads = threads if max(rows, 16) * inner * columns >= _LEAST_SHARED else 1
     is_thin = mode == jobs.STORE_THIN
     share_rows, share_columns = _share(rows, columns, threads, is_thin)
+    # Rows of contiguous words are read where they lie. A sum's chunks may end within a pair.
+    has_half_words = pairing and (mode >= jobs.ADD_TERMS or order[0].length % 2 == 1)
+    packs_left = left.k != left.size or left.size << pairing != 4 or has_half_words
     # A left operand that must be turned is turned once for each block of columns, so use few.
     panels, room = (3, _PACKED) if left.k == left.size else (9, _PACKED * 5 // 4)
     wanted = round_up(min(share_columns, panels * PANEL), LANES)
     most = min(room // wanted, LONGEST_GROUP) // steps.GRAIN * steps.GRAIN
-    table = steps.table(order, most)
+    table = steps.table(order, most << pairing)
     pieces = [steps.ChainStep(*row) for row in table.tolist()]
-    group_length = round_up(max(step.offset + step.length for step in pieces), LANES)
+    longest = max(step.offset + step.length for step in pieces)
+    group_length = round_up(longest, LANES << pairing) >> pairing
     widest = max(min(room // group_length, 16 * PANEL) // PANEL, 1) * PANEL
     block_columns = _even_part(share_columns, widest, PANEL)
 
@@ -142,12 +166,13 @@ def make_plan(
     stacks = block_rows // ROWS * (block_columns // PANEL) if is_carried and not is_thin else 1
     # A thread's scratch holds its panels, a slab of left rows, transposed outputs, and the stacks.
     slab_at = 4 * group_length * block_columns
-    turned_at = slab_at + 4 * SLAB * (group_length + LANES)
+    slab_words = THIN_ROWS[-1] * (inner + LANES) if is_thin else SLAB * (group_length + LANES)
+    turned_at = slab_at + 4 * slab_words
     stacks_at = turned_at + 4 * SLAB * (block_columns + LANES)
     share_bytes = round_up(stacks_at + stacks * stack, 4096)
     words = (
-        mode, rows, columns, *left, right.k, right.outer, right.size, out_row,
-        table.ctypes.data, len(table), share_rows, share_columns, block_rows, block_columns,
+        mode, pairing, packs_left, rows, inner, columns, *left, right.k, right.outer, right.size,
+        *out, table.ctypes.data, len(table), share_rows, share_columns, block_rows, block_columns,
         group_length, stack if is_carried else 0, share_bytes, slab_at, turned_at, stacks_at,
     )  # fmt: skip
     shares = -(-rows // share_rows) * -(-columns // share_columns)
@@ -174,26 +199,28 @@ def _even_part(whole: int, most: int, multiple: int) -> int:
 
 
 class _Scratch(threading.local):
-    """A calling thread's job and its workers' buffers, kept so that no call faults pages in."""
+    """A calling thread's workers' buffers, kept so that no call faults pages in."""
 
     size = 0
 
     def grow(self, size: int) -> None:
         # NumPy puts 4 MiB and more on huge pages, where the panels cannot collide in the cache.
         size = max(size, 4 << 20)
-        memory = np.empty(size + JOB_BYTES + (2 << 20), np.uint8)
-        memory = memory[-memory.ctypes.data % (2 << 20) :]
-        self.memory = memory.data
-        self.address = memory.ctypes.data
+        self.memory = np.empty(size + (2 << 20), np.uint8)
+        self.address = round_up(self.memory.ctypes.data, 2 << 20)
         self.size = size
 
 
 _scratch = _Scratch()
 
 
-def run_plan(plan: ProductPlan, *addresses: int) -> None:
+def run_plan(
+    plan: ProductPlan, addresses: Sequence[int], groups: GroupedJob | None = None, keep: Any = None
+) -> None:
+    """`keep` holds whatever `groups` points to, for as long as a recording of this call lives."""
     if _scratch.size < plan.scratch_bytes:
         _scratch.grow(plan.scratch_bytes)
-    job = _scratch.address
-    _write_job(_scratch.memory, 0, 0, job + JOB_BYTES, *addresses, plan.words)
-    run(loops.work, job, plan.shares)
+    packed = _pack_job(
+        0, _scratch.address, *addresses, groups is not None, plan.words, *(groups or _NO_GROUPS)
+    )
+    run(loops.work, _Words.from_buffer_copy(packed), plan.shares, (plan, _scratch.memory, keep))

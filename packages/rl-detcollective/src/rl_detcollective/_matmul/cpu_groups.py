@@ -12,34 +12,35 @@ from .._bins.formats import Bins
 from . import cpu
 from . import cpu_jobs as jobs
 from . import cpu_steps as steps
-from .cpu import LONGEST_GROUP, MOST_BLOCK_ROWS, ProductPlan, make_plan, operands, plan_product
+from .cpu import LONGEST_GROUP, MOST_BLOCK_ROWS, Operands, ProductPlan, make_plan, plan_product
 from .cpu_jobs import JOB_BYTES, GroupedJob
 from .cpu_tiles import LANES, PANEL, THIN_ROWS
 
 _ANY = 1 << 62
 
 
-def multiply_groups(a: Tensor, b: Tensor, out: Tensor, bounds: Tensor) -> None:
+def multiply_groups(
+    a: Tensor, b: Tensor, out: Tensor, bounds: Tensor, paired: bool = False
+) -> None:
     """Each group has a job for its number of rows: thin, turned or plain."""
     count, inner, columns = b.shape
     parts = _column_parts(b.shape[0], b.shape[2])
-    a = a.float() if len(a) <= THIN_ROWS[-1] * count else a
-    layout = a.stride(), b.stride()[1:], a.itemsize, b.itemsize, columns
-    plans = _plan_groups(inner, columns // parts, *layout)
+    operands = cpu.operands_of(a, b, paired)
+    plans = _plan_groups(inner, columns // parts, operands, columns, out.itemsize)
     left_token, right_group, right_column = (
         x.stride(side) * x.itemsize for x, side in ((a, 0), (b, 0), (b, 2))
     )
     part = columns // parts
-    strides = left_token, right_group, part * right_column, 0, 4 * part
+    strides = left_token, right_group, part * right_column, 0, out.itemsize * part
     addresses = a.data_ptr(), b.data_ptr(), out.data_ptr(), 0, 0
     _run_groups(plans, addresses, bounds, (count, 0, parts), strides, 0)
 
 
 def add_grouped_products(
-    to: Bins | Tensor, a: Tensor, b: Tensor, bounds: Tensor, count: int
+    to: Bins | Tensor, a: Tensor, b: Tensor, bounds: Tensor, count: int, paired: bool = False
 ) -> None:
     if count == 1 and isinstance(to, Tensor):  # then the threads share out its tiles
-        cpu.add_products(to, a, b, tuple(bounds.tolist()))
+        cpu.add_products(to, a, b, tuple(bounds.tolist()), paired)
         return
     rows, inner = a.shape
     columns = b.shape[1]
@@ -47,8 +48,7 @@ def add_grouped_products(
     chunks = (len(bounds) - 1) // count
     mode, outputs = cpu.destination(to)
     part = columns // parts
-    layout = a.stride(), b.stride(), a.itemsize, b.itemsize
-    plans = _plan_grouped_terms(mode, rows, part, columns, *layout)
+    plans = _plan_grouped_terms(mode, rows, part, columns, cpu.operands_of(a, b, paired))
     strides = 0, 0, part * b.stride(1) * b.itemsize, 4 * rows * columns, 4 * part
     addresses = [x.data_ptr() for x in (a, b, *outputs)]
     _run_groups(plans, addresses, bounds, (count, chunks, parts), strides, chunks + inner // LANES)
@@ -68,19 +68,17 @@ class _GroupPlans:
 @functools.lru_cache(maxsize=256)
 def _plan_groups(inner: int, columns: int, *layout: Any) -> _GroupPlans:
     sizes = {rows: rows for rows in (THIN_ROWS[-1], PANEL, 4 * PANEL)} | {_ANY: MOST_BLOCK_ROWS}
-    plans = {most: plan_product((n, inner), columns, *layout, 1, 1, 1) for most, n in sizes.items()}
+    plans = {most: plan_product(n, inner, columns, *layout, 1, 1, 1) for most, n in sizes.items()}
     return _GroupPlans(plans)
 
 
 @functools.lru_cache(maxsize=256)
 def _plan_grouped_terms(
-    mode: int, rows: int, columns: int, out_row: int, *layout: Any
+    mode: int, rows: int, columns: int, out_row: int, operands: Operands
 ) -> _GroupPlans:
     """Planned for one long chunk, so that there is room for any."""
-    order = list(steps.of_chunks((0, 2 * LONGEST_GROUP)))
-    return _GroupPlans(
-        {_ANY: make_plan(mode, rows, columns, *operands(*layout), 4 * out_row, order, 1)}
-    )
+    order = list(steps.of_chunks((0, 4 * LONGEST_GROUP)))
+    return _GroupPlans({_ANY: make_plan(mode, rows, columns, operands, (4 * out_row, 4), order, 1)})
 
 
 def _column_parts(groups: int, columns: int) -> int:
@@ -98,6 +96,6 @@ def _run_groups(
     buffers_at = cpu.round_up(buffers_at, 4096)
     worker_bytes = buffers_at + max(plan.scratch_bytes for plan in plans.plans)
     where = bounds.data_ptr(), *counts, plans.pairs.ctypes.data
-    groups = np.array(GroupedJob(0, worker_bytes, buffers_at, *where, *strides), np.int64)
+    groups = GroupedJob(0, worker_bytes, buffers_at, *where, *strides)
     plan = plans.plans[-1]._replace(shares=threads, scratch_bytes=threads * worker_bytes)
-    cpu.run_plan(plan, *addresses, groups.ctypes.data)
+    cpu.run_plan(plan, addresses, groups, keep=plans)

@@ -8,8 +8,9 @@ from numba.extending import intrinsic
 from .._runtime.llvm import I64, read
 from .cpu_steps import ChainStep
 
-# Where the results go: to `out`, to `out` transposed, into an `ExactSum`'s counts, or onto `out`.
-STORE, STORE_TURNED, ADD_TERMS, STORE_THIN, ADD = range(5)
+# Where the results go: to `out`, to `out` transposed, to a few rows of `out`, into an
+# `ExactSum`'s counts, or onto `out`.
+STORE, STORE_TURNED, STORE_THIN, ADD_TERMS, ADD = range(5)
 JOB_BYTES = 512
 STEP_BYTES = 8 * len(ChainStep._fields)
 
@@ -24,10 +25,13 @@ class Job(NamedTuple):
     out: int  # or the windows
     highs: int
     lows: int
-    groups: int  # the address of a `GroupedJob`, if this stands for one product for each of them
+    is_grouped: int  # then a `GroupedJob` follows, and this stands for one product for each group
     # The rest depends on shapes and strides alone.
     mode: int
+    pairing: int  # 1 if a packed word holds two k, so it is the shift from k to words
+    packs_left: int
     rows: int
+    inner: int
     columns: int
     left_row: int
     left_k: int
@@ -36,13 +40,14 @@ class Job(NamedTuple):
     right_column: int
     right_size: int
     out_row: int
+    out_size: int
     steps: int
     step_count: int
     share_rows: int
     share_columns: int
     block_rows: int
     block_columns: int
-    group_length: int
+    group_length: int  # in words
     stack_bytes: int  # between two tiles' stacks; 0 if one is done before the next begins
     share_bytes: int  # of scratch, which holds the panels first, and then these three
     slab_at: int

@@ -59,5 +59,5 @@ def table(steps: Sequence[ChainStep], most: int) -> np.ndarray:
             if done + length < step.length:
                 piece = piece._replace(merges=0, finishes=False)
             rows.append(piece)
-            offset += length
+            offset += length + length % 2  # so that no pair of k lies in two steps
     return np.array(rows, np.int64)

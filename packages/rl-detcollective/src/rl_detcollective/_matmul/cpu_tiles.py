@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
 from .._bins.cpu_compact import LANES, at, vectors_then_tail
 from .._runtime import llvm
-from .._runtime.llvm import F32, HAS_AVX512, I32, I64, cases, loop, operation, read, write
+from .._runtime.llvm import F32, HAS_AVX512, I16, I32, I64, cases, loop, operation, read, write
 
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 # A tile of outputs fills three quarters of the registers.
@@ -20,6 +21,12 @@ VECTOR_BYTES = 4 * LANES
 THIN_ROWS = (1, 2, 4, 8) if HAS_AVX512 else (1, 2, 4)
 SLOT_ROW = 4 * PANEL
 SLOT = ROWS * SLOT_ROW
+#: Whether the processor has VDPBF16PS, which adds two products of bfloat16 numbers to each lane.
+#: Such a pair lies where a float32 would, so packing and tiles are otherwise the same.
+HAS_PAIRS = HAS_AVX512 and "+avx512bf16" in cpu_target.target_context.codegen().magic_tuple()[2]
+#: In place of a number's size: two bfloat16 numbers that lie apart, and are read as one word.
+PAIR = 0
+_PAIRINGS = (0, 1) if HAS_PAIRS else (0,)
 _UNROLL = 4
 _PANEL_AHEAD = 1024
 
@@ -52,67 +59,93 @@ def _row_starts(b: Any, first: Any, stride: Any, present: Any, count: int) -> li
     return [at(b, first, row, stride) for row in rows]
 
 
-def _add(b: Any, sums: list[Any], number: Any, vectors: list[Any]) -> None:
+def _add(b: Any, sums: list[Any], number: Any, vectors: list[Any], is_paired: int) -> None:
     spread = llvm.splat(b, number, LANES)
+    add = _add_pairs if is_paired else llvm.fma
     for total, vector in zip(sums, vectors, strict=True):
-        b.store(llvm.fma(b, spread, vector, b.load(total)), total)
+        b.store(add(b, spread, vector, b.load(total)), total)
+
+
+class _BFloat16(ir.Type):
+    """LLVM has the type, and llvmlite has no class for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+# LLVM 16 changed the instruction's operands from 32-bit integers to bfloat16 numbers.
+_PAIRS = ir.VectorType(_BFloat16(), 2 * LANES) if binding.llvm_version_info[0] >= 16 else INTS
+
+
+def _add_pairs(b: Any, x: Any, y: Any, total: Any) -> Any:
+    pairs = b.bitcast(x, _PAIRS), b.bitcast(y, _PAIRS)
+    return llvm.call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
 
 
 @operation()
 def tile(b: Any, vectors: Any, left: Any, left_row: Any, rows: Any, panel: Any, *rest: Any) -> None:
-    """One step of `ROWS` float32 rows against a packed panel.
+    """One step of `ROWS` rows of words, each a float32 or a pair, against a packed panel.
 
     On its way it asks for lines that are needed later: at every fourth k, for the one at
     `ahead + k * ahead_k + k % 16 * ahead_turn` and the one `ahead_pair` after it, and for the one
     at `run + k * run_k`.
     """
-    length, ahead, ahead_k, ahead_turn, ahead_pair, run, run_k, *state = rest
+    pairing, length, ahead, ahead_k, ahead_turn, ahead_pair, run, run_k, *state = rest
     starts = _row_starts(b, left, left_row, rows, ROWS)
+    whole = b.and_(length, I64(-_UNROLL))
+
+    def add_words(k: Any, unroll: int, sums: list[list[Any]], is_paired: int) -> None:
+        count = len(sums[0])
+        packed = at(b, panel, k, count * VECTOR_BYTES)
+        lefts = [at(b, start, k, 4) for start in starts]
+        for i in range(unroll):
+            offsets = [(i * count + v) * VECTOR_BYTES for v in range(count)]
+            right = [read(b, packed, FLOATS, offset) for offset in offsets]
+            lines = [offset for offset in offsets if offset % 64 == 0 and unroll > 1]
+            for start, row in zip(lefts, sums, strict=True):
+                _add(b, row, read(b, start, F32, 4 * i), right, is_paired)
+                # Spread among the multiply-adds, so that the prefetches do not queue up.
+                if lines:
+                    llvm.prefetch(b, packed, 1, lines.pop(0) + _PANEL_AHEAD)
+
     for count in cases(b, vectors, range(1, VECTORS + 1)):
         with _chains(b, ROWS, count, SLOT_ROW, state) as sums:
-            whole = b.and_(length, I64(-_UNROLL))
-            for first, end, unroll in ((I64(0), whole, _UNROLL), (whole, length, 1)):
-                with loop(b, first, end, unroll) as k:
-                    packed = at(b, panel, k, count * VECTOR_BYTES)
+            for is_paired in cases(b, pairing, _PAIRINGS):
+                with loop(b, I64(0), whole, _UNROLL) as k:
                     later = at(b, at(b, ahead, k, ahead_k), b.and_(k, I64(15)), ahead_turn)
                     llvm.prefetch(b, later, 2)
                     llvm.prefetch(b, b.add(later, ahead_pair), 2)
                     llvm.prefetch(b, at(b, run, k, run_k), 2)
-                    for i in range(unroll):
-                        offsets = [(i * count + v) * VECTOR_BYTES for v in range(count)]
-                        right = [read(b, packed, FLOATS, offset) for offset in offsets]
-                        lines = [offset for offset in offsets if offset % 64 == 0]
-                        for start, row in zip(starts, sums, strict=True):
-                            _add(b, row, read(b, at(b, start, k, 4), F32, 4 * i), right)
-                            # Spread among the multiply-adds, so that the prefetches do not queue
-                            # up.
-                            if lines:
-                                llvm.prefetch(b, packed, 1, lines.pop(0) + _PANEL_AHEAD)
+                    add_words(k, _UNROLL, sums, is_paired)
+                with loop(b, whole, length) as k:
+                    add_words(k, 1, sums, is_paired)
 
 
 @operation()
-def thin_tile(b: Any, height: Any, left: Any, left_row: Any, rows: Any, *rest: Any) -> None:
-    """One step of a few float32 rows against `LANES` columns, which are turned in registers.
+def thin_tile(b: Any, height: Any, left: Any, left_row: Any, *rest: Any) -> None:
+    """One step of `height` rows of words against `LANES` columns, which are turned in registers.
 
     Each column is contiguous. The lines from `ahead` on are asked for as fast as these are used.
     """
-    right, right_column, size, length, ahead, *state = rest
+    right, right_column, size, words, ahead, *state = rest
     for count in cases(b, height, THIN_ROWS):
-        starts = _row_starts(b, left, left_row, rows, count)
-        with _chains(b, count, 1, VECTOR_BYTES, state) as sums:
-            for item in cases(b, size, (2, 4)):
-                with loop(b, I64(0), length, VECTOR_BYTES // item) as k:
-                    for line in range(LANES * VECTOR_BYTES // 64):
-                        llvm.prefetch(b, at(b, ahead, k, LANES * item), 2, 64 * line)
-                    first = at(b, right, k, item)
-                    square = [read(b, at(b, first, i, right_column), FLOATS) for i in range(LANES)]
-                    turned = _transposed(b, square)
-                    # Pairs of bfloat16 were transposed as one float, which halves the shuffles.
-                    if item == 2:
-                        turned = [half for pair in turned for half in _halves(b, pair)]
-                    for i, vector in enumerate(turned):
-                        for start, row in zip(starts, sums, strict=True):
-                            _add(b, row, read(b, at(b, start, k, 4), F32, 4 * i), [vector])
+        with _chains(b, count, 1, VECTOR_BYTES, state) as sums, loop(b, I64(0), words, LANES) as k:
+            later = at(b, ahead, k, VECTOR_BYTES)
+            for line in range(LANES * VECTOR_BYTES // 64):
+                llvm.prefetch(b, later, 2, 64 * line)
+            first = at(b, right, k, 4)
+            square = [read(b, at(b, first, i, right_column), FLOATS) for i in range(LANES)]
+            turned = _transposed(b, square)
+            for item in cases(b, size, (2, 4, PAIR) if HAS_PAIRS else (2, 4)):
+                vectors = turned
+                # Pairs of bfloat16 were transposed as one float, which halves the shuffles.
+                if item == 2:
+                    vectors = [half for pair in turned for half in _halves(b, pair)]
+                step = at(b, left, k, 8 if item == 2 else 4)
+                starts = [at(b, step, row, left_row) for row in range(count)]
+                for i, vector in enumerate(vectors):
+                    for start, row in zip(starts, sums, strict=True):
+                        _add(b, row, read(b, start, F32, 4 * i), [vector], item == PAIR)
 
 
 def _transposed(b: Any, rows: list[Any]) -> list[Any]:
@@ -145,15 +178,26 @@ def _halves(b: Any, pairs: Any) -> list[Any]:
     return [b.bitcast(first, FLOATS), b.bitcast(second, FLOATS)]
 
 
-def _read_floats(b: Any, address: Any, item: int, lanes: int) -> Any:
-    return llvm.read_floats(b, address, llvm.FLOAT32 if item == 4 else llvm.BFLOAT16, lanes)
+def _read_words(b: Any, addresses: list[Any], size: Any, apart: Any, lanes: int) -> list[Any]:
+    """A vector from each address: float32 numbers, widened bfloat16 ones, or `PAIR`s."""
+    floats, ints = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+    places = [cgutils.alloca_once(b, floats) for _ in addresses]
+    for item in cases(b, size, (2, 4, PAIR) if HAS_PAIRS else (2, 4)):
+        for address, place in zip(addresses, places, strict=True):
+            dtype = llvm.FLOAT32 if item == 4 else llvm.BFLOAT16
+            second = b.add(address, apart) if item == PAIR else address
+            words = llvm.read_floats(b, second, dtype, lanes)
+            if item == PAIR:
+                first = b.zext(read(b, address, ir.VectorType(I16, lanes)), ints)
+                words = b.bitcast(b.or_(b.bitcast(words, ints), first), floats)
+            b.store(words, place)
+    return [b.load(place) for place in places]
 
 
 def _copier(lanes: int) -> Any:
     @operation()
-    def copy(b: Any, source: Any, size: Any, target: Any) -> None:
-        for item in cases(b, size, (2, 4)):
-            write(b, target, _read_floats(b, source, item, lanes))
+    def copy(b: Any, source: Any, size: Any, apart: Any, target: Any) -> None:
+        write(b, target, *_read_words(b, [source], size, apart, lanes))
 
     return copy
 
@@ -164,12 +208,22 @@ prefetch = operation()(lambda b, address: llvm.prefetch(b, address, 2))
 
 
 @operation()
-def copy_turned(b: Any, source: Any, stride: Any, size: Any, target: Any, target_row: Any) -> None:
+def copy_turned(b: Any, source: Any, stride: Any, size: Any, apart: Any, *to: Any) -> None:
     """A square of `LANES`, transposed."""
+    target, target_row = to
+    square = _read_words(b, [at(b, source, i, stride) for i in range(LANES)], size, apart, LANES)
+    for row, vector in enumerate(_transposed(b, square)):
+        write(b, at(b, target, row, target_row), vector)
+
+
+@operation()
+def store_floats(b: Any, source: Any, length: Any, target: Any, size: Any) -> None:
+    """Copy float32 numbers to an output, which rounds them if its `size` is 2."""
     for item in cases(b, size, (2, 4)):
-        square = [_read_floats(b, at(b, source, i, stride), item, LANES) for i in range(LANES)]
-        for row, vector in enumerate(_transposed(b, square)):
-            write(b, at(b, target, row, target_row), vector)
+        for i, floats in vectors_then_tail(b, length):
+            x = read(b, at(b, source, i, 4), floats)
+            dtype = llvm.FLOAT32 if item == 4 else llvm.BFLOAT16
+            llvm.write_floats(b, at(b, target, i, item), x, dtype)
 
 
 @operation()

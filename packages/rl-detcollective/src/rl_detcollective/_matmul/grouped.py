@@ -11,7 +11,14 @@ from .._bins.formats import Bins
 from . import api
 
 
-def grouped_matmul(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
+def grouped_matmul(
+    a: Tensor,
+    b: Tensor,
+    bounds: Tensor,
+    *,
+    dtype: torch.dtype = torch.float32,
+    paired: bool = False,
+) -> Tensor:
     """Rows `bounds[g]` to `bounds[g + 1]` of `a` times `b[g]`, with the bits of `matmul`.
 
     Autograd does not see it. The gradient of `a` is `grouped_matmul(grad, b.mT, bounds)`, and
@@ -22,6 +29,8 @@ def grouped_matmul(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
         b: `[groups, K, N]`, likewise.
         bounds: `groups + 1` integers on the same device, which run from 0 to M and never fall.
             On CUDA their values are not checked, so that the host need not wait.
+        dtype: As for `matmul`.
+        paired: As for `matmul`.
     """
     if not isinstance(b, Tensor) or b.dim() != 3 or not len(b):
         raise ValueError(f"b must be a tensor [groups, K, N], not {getattr(b, 'shape', type(b))}")
@@ -29,26 +38,30 @@ def grouped_matmul(a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
     bounds = _checked_bounds(bounds, a, rows)
     if len(bounds) != len(b) + 1:
         raise ValueError(f"{len(b)} groups need {len(b) + 1} bounds, not {len(bounds)}")
-    out = a.new_empty(rows, columns, dtype=torch.float32)
+    api.check_dtype(dtype)
+    out = a.new_empty(rows, columns, dtype=dtype if a.is_cpu else torch.float32)
     if inner == 0:
         out.zero_()
     elif rows and columns:
-        _kernels(a.device).multiply_groups(a, b, out, bounds)
-    return out
+        _kernels(a.device).multiply_groups(a, b, out, bounds, *api.options(a, paired))
+    return out if out.dtype is dtype else out.to(dtype)
 
 
-def add_grouped_products(out: Tensor, a: Tensor, b: Tensor, bounds: Tensor) -> None:
+def add_grouped_products(
+    out: Tensor, a: Tensor, b: Tensor, bounds: Tensor, *, paired: bool = False
+) -> None:
     """Add `a[:, i:j] @ b[i:j]` to `out[g]`, where i and j are `bounds[g]` and `bounds[g + 1]`.
 
     `out` is contiguous float32 `[groups, M, N]`. For the gradient of experts' weights, `a` is
-    `grad.T` and `b` is the input. `ExactSum` has a method of the same name.
+    `grad.T` and `b` is the input. `ExactSum` has a method of the same name. `paired` is as for
+    `matmul`.
     """
     if not isinstance(out, Tensor) or out.dtype != torch.float32 or not out.is_contiguous():
         raise TypeError("out must be a contiguous float32 tensor")
     bounds = check_terms(out.shape, out.device, a, b, bounds)
     if len(bounds) != len(out) + 1:
         raise ValueError(f"{len(out)} groups need {len(out) + 1} bounds, not {len(bounds)}")
-    add_terms(out, a, b, bounds, len(out))
+    add_terms(out, a, b, bounds, len(out), paired)
 
 
 def check_terms(
@@ -66,9 +79,11 @@ def check_terms(
     return bounds
 
 
-def add_terms(to: Bins | Tensor, a: Tensor, b: Tensor, bounds: Tensor, groups: int) -> None:
+def add_terms(
+    to: Bins | Tensor, a: Tensor, b: Tensor, bounds: Tensor, groups: int, paired: bool = False
+) -> None:
     if a.numel() and b.numel():
-        _kernels(a.device).add_grouped_products(to, a, b, bounds, groups)
+        _kernels(a.device).add_grouped_products(to, a, b, bounds, groups, *api.options(a, paired))
 
 
 def _checked_bounds(bounds: Tensor, beside: Tensor, tokens: int) -> Tensor:
