@@ -19,6 +19,11 @@ FAMILIES = {
     "mistral": {"sliding_window": 5},
     "qwen3": {"use_sliding_window": True, **WINDOWS},
     "gemma3_text": WINDOWS,
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **WINDOWS},
+    "deepseek_v3": {
+        **{"qk_nope_head_dim": 4, "qk_rope_head_dim": 8, "v_head_dim": 6},
+        **{"q_lora_rank": 8, "kv_lora_rank": 8, "num_key_value_heads": 4},
+    },
 }
 
 
@@ -83,11 +88,14 @@ def test_context_parallelism():
     run_ranks(compare_on_ranks, 2, timeout=200)
 
 
-def test_without_a_packing_padding_and_generate_work_as_before():
+@pytest.mark.parametrize("family", ["mistral", "gpt_oss"])
+def test_without_a_packing_padding_and_generate_work_as_before(family):
     tokens = torch.arange(3, 15).view(2, 6)
     mask = torch.tensor([[0, 0, 1, 1, 1, 1], [1] * 6])
     options = {"attention_mask": mask, "max_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
-    assert torch.equal(*(model.generate(tokens, **options) for model in models("mistral")))
+    stock, ours = models(family)
+    assert torch.equal(stock.generate(tokens, **options), ours.generate(tokens, **options))
+    torch.testing.assert_close(ours(tokens[:, :4]).logits, stock(tokens[:, :4]).logits)
 
 
 def test_autocast():

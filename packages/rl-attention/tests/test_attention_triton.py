@@ -172,16 +172,17 @@ def compile_kernels(capability, dtype, head_dim):
     from rl_attention._gpu import kernels, launch
 
     element = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16"}[dtype]
-    types = dict.fromkeys(["q", "k", "v", "out", "d_out", "dq", "dk", "dv"], element)
+    types = dict.fromkeys(["q", "k", "v", "out", "d_out", "dq", "dk", "dv", "sinks"], element)
     types |= dict.fromkeys(["blocks", "table", "key_rows", "steps", "facts"], "*i32")
-    types |= {"stats": "*fp32", "delta": "*fp32", "scale": "fp32"}
+    types |= {"stats": "*fp32", "delta": "*fp32", "d_sinks": "*fp32", "scale": "fp32"}
     sizes = {}
     for variant in ("forward", "forward cached", "row_dots", "query_grads", "key_grads"):
         name, *cached = variant.split()
         name += "_float32" * (name == "forward" and dtype == torch.float32)
         kernel = getattr(kernels, name)
-        options = launch.launch_options(name, dtype, head_dim)
+        options = launch.launch_options(name, dtype, head_dim, head_dim)
         given = {"PAGE": 16, "key_rows": None, "stats": None} if cached else {"PAGE": 64}
+        given |= {"sinks": None} if cached else {}
         constants = {arg: x for arg, x in (options | given).items() if arg in kernel.arg_names}
         signature = {
             arg: "constexpr" if arg in constants else types.get(arg, "i32")
@@ -209,6 +210,7 @@ def compile_kernels(capability, dtype, head_dim):
         (90, torch.bfloat16, 16),
         pytest.param(90, torch.bfloat16, 128, marks=pytest.mark.slow),
         pytest.param(80, torch.float16, 256, marks=pytest.mark.slow),
+        pytest.param(80, torch.bfloat16, 512, marks=pytest.mark.slow),
         pytest.param(80, torch.float32, 8, marks=pytest.mark.slow),
         pytest.param(90, torch.float32, 128, marks=pytest.mark.slow),
     ],
@@ -224,8 +226,8 @@ def refuse_cpu_tensors():
     choose_device("cuda")
     with pytest.raises(ValueError, match=r"needs a GPU.*TRITON_INTERPRET"):
         on_triton(inputs([2]), [0, 2])
-    with pytest.raises(ValueError, match="head_dim up to 256"):
-        on_triton(inputs([2], head_dim=257), [0, 2])
+    with pytest.raises(ValueError, match="head_dim up to 512"):
+        on_triton(inputs([2], head_dim=513), [0, 2])
 
 
 def test_refusals_give_their_reason():

@@ -271,7 +271,7 @@ def test_sdpa_is_itself_on_a_cpu_and_has_no_exact_mode():
         ({"q": torch.zeros(6, 3, 16)}, ValueError, "3 query heads do not divide into 2"),
         ({"q": torch.zeros(1, 6, 4, 16)}, ValueError, r"\[tokens, heads, head_dim\]"),
         ({"q": None}, TypeError, "q must be a tensor"),
-        ({"v": torch.zeros(6, 2, 8)}, ValueError, "one shape"),
+        ({"v": torch.zeros(6, 1, 16)}, ValueError, "the heads of v"),
         ({"v": torch.zeros(6, 2, 16).half()}, TypeError, "must share one of"),
         ({"v": torch.zeros(6, 2, 16, device="meta")}, ValueError, "different devices"),
         ({"window": 0}, ValueError, "window must be at least 1"),

@@ -10,7 +10,14 @@ from torch import Tensor
 
 from ._backend import Backend
 from ._batch_invariant import BatchInvariantAttention, BatchInvariantBackend
-from ._checks import check_options, check_tensors, positive_scale, reach_of
+from ._checks import (
+    check_options,
+    check_sinks,
+    check_tensors,
+    positive_scale,
+    reach_of,
+    sinks_by_row,
+)
 from ._eager import never_compiled
 from ._exchange import FetchKeys
 from ._packing import Integers, Packing, from_every_rank
@@ -30,21 +37,25 @@ def attention(
     causal: bool = True,
     window: int | None = None,
     scale: float | None = None,
+    sinks: Tensor | None = None,
     positions: Integers | None = None,
     group: dist.ProcessGroup | None = None,
     backend: str | Backend | None = None,
     exact_chunk: int | None = None,
 ) -> Tensor:
-    """Attention within each sample of a packed batch; returns `[tokens, heads, head_dim]`.
+    """Attention within each sample of a packed batch; returns `[tokens, heads, value_dim]`.
 
     Args:
         q: `[tokens, heads, head_dim]`.
-        k, v: `[tokens, groups, head_dim]`. Consecutive query heads share a group.
+        k: `[tokens, groups, head_dim]`. Consecutive query heads share a group.
+        v: `[tokens, groups, value_dim]`.
         cu_seqlens: The boundaries of this rank's tokens of each sample, or a `Packing`, which
             replaces `cu_seqlens`, `positions` and `group`, and may describe prefix trees.
         causal: Whether later positions are hidden.
         window: A token sees only positions less than this far from its own; in a tree, depths.
         scale: The factor on the scores; `head_dim ** -0.5` by default.
+        sinks: `[heads]` logits that join the softmax's denominator, unscaled, and have no value.
+            As `[tokens, heads]` they get each token's gradient apart, and it is batch-invariant.
         positions: Each token's place in its sample, for context parallelism.
         group: The context-parallel ranks. All of them make the call and its backward pass, also
             those with no tokens.
@@ -60,8 +71,10 @@ def attention(
         packing = Packing(cu_seqlens, positions=positions, group=group)
     placement = packing._placement
 
-    # Only our own, batch-invariant kernels can follow a tree's paths.
-    invariant = exact_chunk is not None or placement.has_trees
+    def needs_own_kernels() -> bool:
+        """Only our own, batch-invariant kernels have any of these."""
+        is_plain = sinks is None and v.shape[2] == q.shape[2]
+        return exact_chunk is not None or placement.has_trees or not is_plain
 
     def check() -> dict[str, object]:
         if prepared and (positions is not None or group is not None):
@@ -72,13 +85,16 @@ def attention(
             q, k, v, packing.tokens, "cu_seqlens must end at the token count, but it ends at"
         )
         check_options(window, scale, exact_chunk)
-        select_backend(q, backend, exact=invariant)
+        check_sinks(sinks, q)
+        select_backend(max(q, v, key=_head_width), backend, exact=needs_own_kernels())
         # A rank that needed no gradient would skip the backward exchange, and hang the others.
         sends_grads = k.requires_grad or v.requires_grad
         return {
             "heads": q.shape[1],
             "key-value groups": k.shape[1],
             "head_dim": q.shape[2],
+            "value_dim": v.shape[2],
+            "whether there are sinks": sinks is not None,
             "dtype": str(q.dtype),
             "causal": bool(causal),
             "window": window,
@@ -94,7 +110,7 @@ def attention(
     else:
         check()
 
-    chosen = select_backend(q, backend, exact=invariant)
+    chosen = select_backend(q, backend, exact=needs_own_kernels())
     before = reach_of(window)
     after = 0 if causal else before
     q, factor = positive_scale(q, scale)
@@ -106,7 +122,8 @@ def attention(
         mirror = partial(placement.route, before, after, q.device, mirrored=True)
     route = placement.route(before, after, q.device)
     if isinstance(chosen, BatchInvariantBackend):
-        return BatchInvariantAttention.apply(q, k, v, chosen, route, mirror, factor)
+        by_row = sinks_by_row(sinks, q)
+        return BatchInvariantAttention.apply(q, k, v, by_row, chosen, route, mirror, factor)
 
     plan = route.pairing.plan
     exchange = route.exchange
@@ -148,6 +165,10 @@ def report_fault(
             cu_seqlens = Packing(cu_seqlens, positions=positions, group=group)
         if _compares_ranks(cu_seqlens, prepared):
             from_every_rank(fail, cu_seqlens._placement.group)
+
+
+def _head_width(x: Tensor) -> int:
+    return x.shape[2]
 
 
 def _laid_out_for(backend: Backend, x: Tensor) -> Tensor:

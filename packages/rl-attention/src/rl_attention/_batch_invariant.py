@@ -24,7 +24,7 @@ def _imported(module: str) -> Any:
 class BatchInvariantBackend(Backend):
     """A token's output depends on its query and the keys that it sees, not on where they are.
 
-    Only such a back end has exact mode, trees and the KV cache.
+    Only such a back end has exact mode, trees, the KV cache, sinks and values of their own width.
     """
 
     takes_strided = True
@@ -39,7 +39,7 @@ class BatchInvariantBackend(Backend):
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> Tensor:
         pairing = plan.memo(("pairing", q.device), lambda: Pairing.of(plan, q.device))
-        return BatchInvariantAttention.apply(q, k, v, self, Route(pairing, None), None, scale)
+        return BatchInvariantAttention.apply(q, k, v, None, self, Route(pairing, None), None, scale)
 
 
 class BatchInvariantAttention(torch.autograd.Function):
@@ -55,6 +55,7 @@ class BatchInvariantAttention(torch.autograd.Function):
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        sinks: Tensor | None,
         backend: BatchInvariantBackend,
         route: Route,
         mirror: Callable[[], Route] | None,
@@ -62,10 +63,11 @@ class BatchInvariantAttention(torch.autograd.Function):
     ) -> Tensor:
         pairing, exchange = route
         seen = (k, v) if exchange is None else exchange.fetch(k, v)
-        out, stats = backend.kernels.forward(q, *seen, pairing, scale, any(ctx.needs_input_grad))
+        for_backward = any(ctx.needs_input_grad)
+        out, stats = backend.kernels.forward(q, *seen, sinks, pairing, scale, for_backward)
         # In exact mode this rank works out its own keys' gradients, so it keeps those keys too.
         own = (k, v) if exchange is not None and mirror is not None else ()
-        ctx.save_for_backward(q, out, stats, *seen, *own)
+        ctx.save_for_backward(q, out, stats, sinks, *seen, *own)
         ctx.settings = backend, route, mirror, scale
         return out
 
@@ -73,7 +75,7 @@ class BatchInvariantAttention(torch.autograd.Function):
     @never_compiled
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, out, stats, k, v, *own = ctx.saved_tensors
+        q, out, stats, sinks, k, v, *own = ctx.saved_tensors
         backend, (pairing, exchange), mirror, scale = ctx.settings
         queries = SavedQueries(
             q, out, d_out if d_out.stride(-1) == 1 else d_out.contiguous(), stats
@@ -81,12 +83,15 @@ class BatchInvariantAttention(torch.autograd.Function):
         of_q = ctx.needs_input_grad[0]
         of_kv = any(ctx.needs_input_grad[1:3])
         backward = backend.kernels.backward
-        dq, dk, dv = backward(queries, k, v, pairing, scale, of_q, of_kv and not own)
+        sinks = sinks if ctx.needs_input_grad[3] else None
+        dq, dk, dv, d_sinks = backward(
+            queries, k, v, pairing, scale, of_q, of_kv and not own, sinks
+        )
         if of_kv and own:
             # Adding up the ranks' shares would round differently for each way of cutting a sample.
             pairing, exchange = mirror()
             fetched = SavedQueries(*exchange.fetch(*queries[:3]), *exchange.fetch(stats))
-            _, dk, dv = backward(fetched, *own, pairing, scale, False, True)
+            _, dk, dv, _ = backward(fetched, *own, pairing, scale, False, True)
         elif of_kv and exchange is not None:
             dk, dv = exchange.sum_back(dk, dv)
-        return dq, dk, dv, None, None, None, None
+        return dq, dk, dv, d_sinks, None, None, None, None

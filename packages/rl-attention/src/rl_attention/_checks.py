@@ -32,9 +32,9 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, tokens: int, expected: str) -
             raise ValueError(f"{name} must be [tokens, heads, head_dim], not {list(x.shape)}")
         if x.shape[0] != tokens:
             raise ValueError(f"{expected} {tokens} and {name} has {len(x)} tokens")
-    if k.shape != v.shape or k.shape[2] != q.shape[2]:
+    if k.shape[1] != v.shape[1] or k.shape[2] != q.shape[2]:
         raise ValueError(
-            "k and v must have one shape, and the head_dim of q, but the shapes are "
+            "k must have the heads of v and the head_dim of q, but the shapes are "
             f"q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}"
         )
     check_heads(q.shape[1], k.shape[1])
@@ -45,6 +45,28 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, tokens: int, expected: str) -
         )
     if not q.device == k.device == v.device:
         raise ValueError(f"q, k and v are on different devices: {q.device}, {k.device}, {v.device}")
+
+
+def check_sinks(sinks: Tensor | None, q: Tensor) -> None:
+    if sinks is None:
+        return
+    if not isinstance(sinks, Tensor) or sinks.dtype not in DTYPES:
+        raise TypeError(f"sinks must be a tensor of floats, not {getattr(sinks, 'dtype', sinks)!r}")
+    if sinks.shape not in (q.shape[1:2], q.shape[:2]) or sinks.device != q.device:
+        raise ValueError(
+            f"sinks must be [heads] or [tokens, heads] on q's device, but q is {list(q.shape)} on "
+            f"{q.device} and they are {list(sinks.shape)} on {sinks.device}"
+        )
+
+
+def sinks_by_row(sinks: Tensor | None, q: Tensor) -> Tensor | None:
+    """As the kernels take them: `[tokens, heads, 1]`, in a dtype that they widen as they do q's."""
+    if sinks is None:
+        return None
+    # A gradient is summed over the tokens, for which half precision would not do.
+    if sinks.dtype != q.dtype or (sinks.requires_grad and torch.is_grad_enabled()):
+        sinks = sinks.to(torch.promote_types(q.dtype, torch.float32))
+    return sinks.expand(q.shape[:2])[..., None]
 
 
 def check_options(window: int | None, scale: float | None, exact_chunk: int | None) -> None:

@@ -41,7 +41,8 @@ def select_backend(
 ) -> Backend:
     """The back end that `attention` uses for `q`: the one asked for, or else the best present.
 
-    `exact` asks for one that has exact mode, as trees and the KV cache need too.
+    `exact` asks for one that has exact mode, as trees, the KV cache, sinks and values of another
+    width than the keys need too.
     """
     device = q.device
     best = _BY_DEVICE.get(device.type, [_SDPA])
@@ -50,7 +51,7 @@ def select_backend(
     for candidate in candidates:
         reason = candidate.refusal(device, q.dtype, q.shape[-1])
         if reason is None and exact and not isinstance(candidate, BatchInvariantBackend):
-            reason = "it has no exact mode, trees or KV cache"
+            reason = "it has no exact mode, trees or KV cache, and no sinks or unequal widths"
         if reason is None:
             return candidate
         reasons.append(f"back end {candidate.name!r} cannot run this call: {reason}")

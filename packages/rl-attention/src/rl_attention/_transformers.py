@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._attention import attention
@@ -15,7 +16,6 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 # What a model may ask of its attention function, and we do not compute.
 _MISSING = {
     "softcap": "soft cap",
-    "s_aux": "sink",
     "position_bias": "position bias",
 }
 
@@ -83,6 +83,8 @@ def _attend(
     if packing is None:
         if attention_mask is not None and not attention_mask.numel():
             raise ValueError(f"the model does not pass `packing` on to {type(module).__name__}")
+        if options.get("s_aux") is not None:
+            return _with_sinks(query, key, value, attention_mask, **options), None
         from transformers import AttentionInterface
 
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
@@ -99,6 +101,26 @@ def _attend(
         causal=getattr(module, "is_causal", True) if causal is None else causal,
         window=options.get("sliding_window"),
         scale=options.get("scaling"),
+        sinks=options.get("s_aux"),
         exact_chunk=exact_chunk,
     )
     return out[None], None
+
+
+def _with_sinks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """An unpacked call. The library's SDPA would drop the sinks, so each becomes one more key.
+
+    That key and its value are zeros, and the mask adds the sink to its score.
+    """
+    batch, heads, queries, _ = q.shape
+    if mask is None:  # the library's way to say causal, or for one query that all are seen
+        mask = q.new_ones(queries, k.shape[2], dtype=torch.bool)
+        mask = mask.tril() if queries > 1 else mask
+    if mask.dtype == torch.bool:
+        mask = q.new_zeros(mask.shape).masked_fill(~mask, -torch.inf)
+    sinks = options["s_aux"].to(q.dtype).view(heads, 1, 1)
+    mask = torch.cat([x.expand(batch, heads, queries, -1) for x in (mask, sinks)], 3)
+    k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+    dropout, scale = options.get("dropout", 0.0), options.get("scaling")
+    out = F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2).contiguous()

@@ -4,7 +4,7 @@ import torch
 
 from ._batch_invariant import BatchInvariantBackend
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 
 
 def is_ampere_or_later(device: torch.device) -> bool:

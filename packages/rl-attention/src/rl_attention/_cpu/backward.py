@@ -19,7 +19,7 @@ _ALL_DONE = 2**62
 
 
 def scratch_floats(rows: int, width: int, keys: int) -> int:
-    return 3 * rows * (width + 1) + TILE * (5 * width + 2 * STRIP)
+    return rows * (3 * width + 4) + TILE * (5 * width + 2 * STRIP)
 
 
 def kernel(pointer: Any) -> None:
@@ -29,7 +29,9 @@ def kernel(pointer: Any) -> None:
     if worker >= job.workers:
         return
     members = job.members
-    width = job.width
+    width = whole_vectors(job.q.dim)
+    value_width = whole_vectors(job.v.dim)
+    room = max(width, value_width)
     most = job.most_rows
     scratch = job.scratch + worker * job.scratch_bytes
     # The kernel allocates nothing. These arrays must fit in what `scratch_floats` reserves.
@@ -38,19 +40,21 @@ def kernel(pointer: Any) -> None:
     firsts = at(keys, TILE + most)
     stops = at(keys, TILE + 2 * most)
     q = simd.pointer_like(pointer, scratch + 8 * (TILE + 3 * most))
-    d_out = at(q, most * width)
-    dq = at(d_out, most * width)
-    k = at(dq, most * width)
-    k_turned, v_turned = at(k, TILE * width), at(k, 2 * TILE * width)
-    dk, dv = at(k, 3 * TILE * width), at(k, 4 * TILE * width)
-    weights = at(dv, TILE * width)
+    d_out = at(q, most * room)
+    dq = at(d_out, most * room)
+    k = at(dq, most * room)
+    k_turned, v_turned = at(k, TILE * room), at(k, 2 * TILE * room)
+    dk, dv = at(k, 3 * TILE * room), at(k, 4 * TILE * room)
+    weights = at(dv, TILE * room)
     d_scores = at(weights, STRIP * TILE)
     peaks = at(d_scores, STRIP * TILE)
     shares = at(peaks, most)
     deltas = at(peaks, 2 * most)
+    sinks = at(peaks, 3 * most)
     scale = simd.vector(q, job.scale)
     of_queries = job.dq.address != 0
     of_keys = job.dk.address != 0
+    of_sinks = job.d_sinks.address != 0
 
     while True:
         # Tasks are claimed in order, so the one that this waits for is always running or done.
@@ -64,10 +68,12 @@ def kernel(pointer: Any) -> None:
         follows = of_keys and block.follows != 0
         previous = at(progress, -job.groups)
         tiles.list_queries(job, block, tokens, firsts, stops)
-        gather(job, job.q, tokens, block.count, group, members, q)
-        gather(job, job.d_out, tokens, block.count, group, members, d_out)
+        gather(job.q, tokens, block.count, group, members, q)
+        gather(job.d_out, tokens, block.count, group, members, d_out)
         # `dq` holds the output for now, to get the `out . d_out` that softmax's gradient needs.
-        gather(job, job.out, tokens, block.count, group, members, dq)
+        gather(job.out, tokens, block.count, group, members, dq)
+        if of_sinks:
+            tiles.gather_sinks(job, tokens, block.count, group, scale, sinks)
         for index in range(block.count):
             head = (tokens[index] * job.groups + group) * members
             stats = at(simd.pointer_like(q, job.stats), 2 * head)
@@ -76,9 +82,13 @@ def kernel(pointer: Any) -> None:
                 peaks[row] = stats[2 * member]
                 shares[row] = stats[2 * member + 1]
                 total = simd.vector(q, 0.0)
-                for column in range(row * width, (row + 1) * width, LANES):
+                for column in range(row * value_width, (row + 1) * value_width, LANES):
                     total = vectors.fma(load(d_out, column), load(dq, column), total)
                 deltas[row] = vectors.lane_sum(total)
+                if of_sinks:  # a sink is a key whose value is zero
+                    weight_of_sink = tiles.sink_weight(sinks, row, peaks[row], scale) * shares[row]
+                    d_sinks = simd.pointer_like(q, job.d_sinks.address)
+                    d_sinks[head + member] = -(weight_of_sink * deltas[row])
         fill(dq, rows * width, 0.0)
 
         first, stop = firsts[0], stops[rows - 1]
@@ -88,16 +98,16 @@ def kernel(pointer: Any) -> None:
                 continue
             used = whole_vectors(stop_held)
             # The values pass through `k` first, as only their transpose is used.
-            gather(job, job.v, keys, used, group, 1, k)
-            transpose(v_turned, k, used, width)
-            gather(job, job.k, keys, used, group, 1, k)
+            gather(job.v, keys, used, group, 1, k)
+            transpose(v_turned, k, used, value_width)
+            gather(job.k, keys, used, group, 1, k)
             transpose(k_turned, k, used, width)
             if follows:
                 simd.wait_for(previous, start + TILE)
             if of_keys:
                 # The chains go on from where the earlier tasks left them.
-                gather(job, job.dk, keys, stop_held, group, 1, dk)
-                gather(job, job.dv, keys, stop_held, group, 1, dv)
+                gather(job.dk, keys, stop_held, group, 1, dk)
+                gather(job.dv, keys, stop_held, group, 1, dv)
 
             for top in range(0, rows, STRIP):
                 bottom = min(top + STRIP, rows)
@@ -110,14 +120,14 @@ def kernel(pointer: Any) -> None:
                 # The weights are worked out again, since storing them would take a square of
                 # memory.
                 own_q = at(q, top * width)
-                own_d_out = at(d_out, top * width)
+                own_d_out = at(d_out, top * value_width)
                 product(
                     at(weights, left), TILE, own_q, width, 1,
-                    at(k_turned, left), TILE, height, columns, job.head_dim, False,
+                    at(k_turned, left), TILE, height, columns, job.q.dim, False,
                 )  # fmt: skip
                 product(
-                    at(d_scores, left), TILE, own_d_out, width, 1,
-                    at(v_turned, left), TILE, height, columns, job.head_dim, False,
+                    at(d_scores, left), TILE, own_d_out, value_width, 1,
+                    at(v_turned, left), TILE, height, columns, job.v.dim, False,
                 )  # fmt: skip
                 for row in range(top, bottom):
                     peak = peaks[row]
@@ -135,8 +145,8 @@ def kernel(pointer: Any) -> None:
                         store(d_scores, place, multiply(weight, slope))
                 if of_keys:
                     product(
-                        at(dv, left * width), width, at(weights, left), 1, TILE,
-                        own_d_out, width, right - left, width, height, True,
+                        at(dv, left * value_width), value_width, at(weights, left), 1, TILE,
+                        own_d_out, value_width, right - left, value_width, height, True,
                     )  # fmt: skip
                     product(
                         at(dk, left * width), width, at(d_scores, left), 1, TILE,
@@ -149,12 +159,12 @@ def kernel(pointer: Any) -> None:
                     )  # fmt: skip
 
             if of_keys:
-                scatter(job, job.dk, keys, stop_held, group, 1, dk)
-                scatter(job, job.dv, keys, stop_held, group, 1, dv)
+                scatter(job.dk, keys, stop_held, group, 1, dk)
+                scatter(job.dv, keys, stop_held, group, 1, dv)
                 simd.publish(progress, start + TILE)
 
         if of_queries:
-            scatter(job, job.dq, tokens, block.count, group, members, dq)
+            scatter(job.dq, tokens, block.count, group, members, dq)
         if follows:
             # The next task looks only at this one, so "done" must cover all earlier ones too.
             simd.wait_for(previous, _ALL_DONE)

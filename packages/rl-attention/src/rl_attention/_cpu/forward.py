@@ -15,7 +15,7 @@ from .tiles import STRIP, TILE, fill, gather, product, scatter, transpose, whole
 
 
 def scratch_floats(rows: int, width: int, keys: int) -> int:
-    return 3 * rows * (width + LANES) + TILE * (2 * width + STRIP) + rows * (keys + 2 * TILE)
+    return 3 * rows * (width + LANES) + TILE * (2 * width + STRIP) + rows * (keys + 2 * TILE + 1)
 
 
 @helper
@@ -44,7 +44,9 @@ def kernel(pointer: Any) -> None:
     if worker >= job.workers:
         return
     members = job.members
-    width = job.width
+    width = whole_vectors(job.q.dim)
+    value_width = whole_vectors(job.v.dim)
+    room = max(width, value_width)
     most = job.most_rows
     scratch = job.scratch + worker * job.scratch_bytes
     # The kernel allocates nothing. These arrays must fit in what `scratch_floats` reserves.
@@ -53,15 +55,17 @@ def kernel(pointer: Any) -> None:
     firsts = at(keys, TILE + most)
     stops = at(keys, TILE + 2 * most)
     q = simd.pointer_like(pointer, scratch + 8 * (TILE + 3 * most))
-    out = at(q, most * width)
-    peaks = at(out, most * width)
+    out = at(q, most * room)
+    peaks = at(out, most * room)
     totals = at(peaks, most * LANES)
     earlier_out = at(totals, most * LANES)
-    earlier_totals = at(earlier_out, most * width)
+    earlier_totals = at(earlier_out, most * room)
     tile = at(earlier_totals, most * LANES)
-    turned = at(tile, TILE * width)
-    weights = at(turned, TILE * width)
-    all_scores = at(weights, STRIP * TILE)
+    turned = at(tile, TILE * room)
+    weights = at(turned, TILE * room)
+    sinks = at(weights, STRIP * TILE)
+    all_scores = at(sinks, most)
+    has_sinks = job.sinks.address != 0
     scale = simd.vector(q, job.scale)
 
     while True:
@@ -73,7 +77,7 @@ def kernel(pointer: Any) -> None:
         group = task % job.groups
         rows = block.count * members
         tiles.list_queries(job, block, tokens, firsts, stops)
-        gather(job, job.q, tokens, block.count, group, members, q)
+        gather(job.q, tokens, block.count, group, members, q)
         first, stop = firsts[0], stops[rows - 1]
         # A key's lane is then its depth modulo 16, and no tile lies in two parts.
         origin = first & -TILE
@@ -84,7 +88,7 @@ def kernel(pointer: Any) -> None:
         fill(peaks, rows * LANES, -math.inf)
         for start in range(origin, stop, TILE):
             used = whole_vectors(tiles.list_keys(job, block, start, first, stop, keys)[1])
-            gather(job, job.k, keys, used, group, 1, tile)
+            gather(job.k, keys, used, group, 1, tile)
             transpose(turned, tile, used, width)
             scores = at(all_scores, (start - origin) * rows)
             for top in range(0, rows, STRIP):
@@ -93,7 +97,7 @@ def kernel(pointer: Any) -> None:
                 product(
                     at(scores, top * TILE + left), TILE, at(q, top * width), width, 1,
                     at(turned, left), TILE, bottom - top, whole_vectors(right) - left,
-                    job.head_dim, False,
+                    job.q.dim, False,
                 )  # fmt: skip
                 for row in range(top, bottom):
                     line = at(scores, row * TILE)
@@ -102,18 +106,22 @@ def kernel(pointer: Any) -> None:
 
         for row in range(rows):
             peaks[row] = vectors.lane_max(load(peaks, row * LANES))
+        if has_sinks:
+            tiles.gather_sinks(job, tokens, block.count, group, scale, sinks)
+            for row in range(rows):
+                peaks[row] = max(peaks[row], sinks[row])
         # Second pass: the weights, their sum, and their products with the values.
         fill(totals, rows * LANES, 0.0)
-        fill(out, rows * width, 0.0)
+        fill(out, rows * value_width, 0.0)
         if has_parts:
             fill(earlier_totals, rows * LANES, 0.0)
-            fill(earlier_out, rows * width, 0.0)
+            fill(earlier_out, rows * value_width, 0.0)
         for start in range(origin, stop, TILE):
             if start % PART == 0 and start > origin:
                 _move_into(earlier_totals, totals, rows * LANES)
-                _move_into(earlier_out, out, rows * width)
+                _move_into(earlier_out, out, rows * value_width)
             used = tiles.list_keys(job, block, start, first, stop, keys)[1]
-            gather(job, job.v, keys, used, group, 1, tile)
+            gather(job.v, keys, used, group, 1, tile)
             scores = at(all_scores, (start - origin) * rows)
             for top in range(0, rows, STRIP):
                 bottom = min(top + STRIP, rows)
@@ -130,18 +138,22 @@ def kernel(pointer: Any) -> None:
                         total = vectors.add(total, weight)
                     store(totals, row * LANES, total)
                 product(
-                    at(out, top * width), width, at(weights, left), TILE, 1,
-                    at(tile, left * width), width, bottom - top, width, right - left, True,
+                    at(out, top * value_width), value_width, at(weights, left), TILE, 1,
+                    at(tile, left * value_width), value_width, bottom - top, value_width,
+                    right - left, True,
                 )  # fmt: skip
 
         if has_parts:
             _move_into(totals, earlier_totals, rows * LANES)
-            _move_into(out, earlier_out, rows * width)
+            _move_into(out, earlier_out, rows * value_width)
         for row in range(rows):
-            totals[row] = 1 / vectors.lane_sum(load(totals, row * LANES))
-            for column in range(row * width, (row + 1) * width, LANES):
+            denominator = vectors.lane_sum(load(totals, row * LANES))
+            if has_sinks:
+                denominator += tiles.sink_weight(sinks, row, peaks[row], scale)
+            totals[row] = 1 / denominator
+            for column in range(row * value_width, (row + 1) * value_width, LANES):
                 store(out, column, multiply(load(out, column), totals[row]))
-        scatter(job, job.out, tokens, block.count, group, members, out)
+        scatter(job.out, tokens, block.count, group, members, out)
         if job.stats:
             for index in range(block.count):
                 head = (tokens[index] * job.groups + group) * members

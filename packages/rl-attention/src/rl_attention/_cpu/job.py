@@ -22,29 +22,31 @@ def _fields(names: str, kind: Any = np.int64) -> list[tuple[str, Any]]:
 
 
 # Strides are in bytes. An address is 0 where there is no such tensor.
-_TENSOR = np.dtype(_fields("address token head dtype"))
+_TENSOR = np.dtype(_fields("address token head dtype dim"))
+_TENSOR_NAMES = "q k v out sinks d_out dq dk dv d_sinks"
+TENSORS = len(_TENSOR_NAMES.split())
 _JOB = np.dtype(
     [
         *_fields("next_task next_worker workers scratch scratch_bytes"),
         *_fields("scale", np.float64),
         *_fields("blocks block_count table page_size key_rows before after"),
-        *_fields("groups members head_dim width most_rows stats progress"),
-        *_fields("q k v out d_out dq dk dv", _TENSOR),
+        *_fields("groups members most_rows stats progress"),
+        *_fields(_TENSOR_NAMES, _TENSOR),
     ]
 )
 _BLOCK = np.dtype(_fields(" ".join(BLOCK_FIELDS), np.int32))
 _PACKED = struct.Struct(f"5qd{_JOB.itemsize // 8 - 6}q")
 _Words = ctypes.c_int64 * (_JOB.itemsize // 8)
-ABSENT = (0, 0, 0, 0)
+ABSENT = (0, 0, 0, 0, 0)
 NEXT_TASK, NEXT_WORKER, _WORKERS = range(3)
 
 
-def describe(x: Tensor) -> tuple[int, int, int, int]:
+def describe(x: Tensor) -> tuple[int, ...]:
     if not x.data_ptr() and x.numel():
         raise TypeError(f"attention needs plain tensors, but a {type(x).__name__} has no memory")
     token, head, _ = x.stride()
     size = x.element_size()
-    return x.data_ptr(), token * size, head * size, DTYPE_CODES[x.dtype]
+    return x.data_ptr(), token * size, head * size, DTYPE_CODES[x.dtype], x.shape[2]
 
 
 @operation(numba.from_dtype(_JOB))

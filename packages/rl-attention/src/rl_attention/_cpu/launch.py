@@ -15,7 +15,7 @@ from .._runtime import jit
 from .._runtime.memory import copy_bytes
 from . import backward as backward_kernel
 from . import forward as forward_kernel
-from .job import ABSENT, compiled, describe, pack, run, word_of
+from .job import ABSENT, TENSORS, compiled, describe, pack, run, word_of
 from .simd import LANES, int64s
 from .tiles import TILE
 
@@ -34,16 +34,16 @@ def _whole_vectors(count: int) -> int:
 
 
 class _Launch:
-    """A kernel with its tables and scratch memory, for tensors shaped like `q` and `k`."""
+    """A kernel with its tables and scratch memory, for tensors shaped like `q` and `v`."""
 
     def __init__(
-        self, module: ModuleType, work: BlockSource, scale: float, q: Tensor, k: Tensor
+        self, module: ModuleType, work: BlockSource, scale: float, q: Tensor, v: Tensor
     ) -> None:
         tokens, heads, head_dim = q.shape
-        groups = k.shape[1]
+        groups = v.shape[1]
         wide = _wide(q)
         members = heads // groups
-        width = _whole_vectors(head_dim)
+        width = _whole_vectors(max(head_dim, v.shape[2]))
         blocks = self._blocks = work.blocks(max(1, TASK_ROWS // members))  # kept for its addresses
         rows = _whole_vectors(blocks.most_queries * members)
         keys = _whole_vectors(blocks.most_keys)
@@ -57,10 +57,12 @@ class _Launch:
         self._fields = (
             self._scratch.data_ptr(), size, scale, blocks.queries.data_ptr(), blocks.count,
             blocks.table.data_ptr(), blocks.page_size, key_rows, blocks.before, blocks.after,
-            groups, members, head_dim, width, rows,
+            groups, members, rows,
         )  # fmt: skip
 
     def bind(self, stats: int, progress: int, *tensors: Tensor | None) -> None:
+        """`tensors` are in the job's order. Those left out at its end are absent."""
+        tensors += (None,) * (TENSORS - len(tensors))
         described = [field for x in tensors for field in (ABSENT if x is None else describe(x))]
         self.words = pack(self._workers, *self._fields, stats, progress, *described)
 
@@ -69,13 +71,19 @@ class _Launch:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, work: BlockSource, scale: float, for_backward: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    work: BlockSource,
+    scale: float,
+    for_backward: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    out = q.new_empty(q.shape)
+    out = q.new_empty(*q.shape[:2], v.shape[2])
     # Each row's largest score, and 1 over its denominator.
     stats = q.new_empty((*q.shape[:2], 2), dtype=_wide(q)) if for_backward else None
-    job = _Launch(forward_kernel, work, scale, q, k)
-    job.bind(0 if stats is None else stats.data_ptr(), 0, q, k, v, out, None, None, None, None)
+    job = _Launch(forward_kernel, work, scale, q, v)
+    job.bind(0 if stats is None else stats.data_ptr(), 0, q, k, v, out, sinks)
     job.run()
     return out, stats
 
@@ -88,37 +96,55 @@ def backward(
     scale: float,
     of_q: bool,
     of_kv: bool,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
+    """The gradients of `q`, `k`, `v` and any `sinks`. The others need only `stats` of those."""
     q, out, d_out, stats = queries
-    job = _Launch(backward_kernel, work, scale, q, k)
+    job = _Launch(backward_kernel, work, scale, q, v)
     dq = q.new_empty(q.shape) if of_q else None
     # Tasks hand their chains on through these, which half precision would round each time.
-    dk, dv = (k.new_zeros(k.shape, dtype=_wide(k)) if of_kv else None for _ in range(2))
+    dk, dv = (x.new_zeros(x.shape, dtype=_wide(x)) if of_kv else None for x in (k, v))
+    d_sinks = None if sinks is None else stats.new_empty(sinks.shape)
     stats = stats.contiguous()
     progress = q.new_zeros(job.tasks, dtype=torch.int64)
-    job.bind(stats.data_ptr(), progress.data_ptr(), q, k, v, out, d_out, dq, dk, dv)
+    job.bind(stats.data_ptr(), progress.data_ptr(), q, k, v, out, sinks, d_out, dq, dk, dv, d_sinks)
     job.run()
-    return dq, *(None if x is None else x.to(k.dtype) for x in (dk, dv))
+    return dq, *(None if x is None else x.to(k.dtype) for x in (dk, dv)), d_sinks
 
 
 def prepare_step(
-    q: Tensor, k: Tensor, v: Tensor, stored: Tensor, work: BlockSource, slots: Tensor, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    stored: Tensor,
+    work: BlockSource,
+    slots: Tensor,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> Callable[..., Tensor]:
-    job = _Launch(forward_kernel, work, scale, q, k)
+    job = _Launch(forward_kernel, work, scale, q, v)
     store = _compiled_store()
-    job.bind(0, 0, q, stored, stored, q.new_empty(q.shape), None, None, None, None)
+    shape = *q.shape[:2], v.shape[2]
+    job.bind(0, 0, q, stored, stored[..., : v.shape[2]], q.new_empty(shape), sinks)
     words = job.words
-    q_word, k_word, v_word, out_word = map(word_of, ("q", "k", "v", "out"))
-    sizes = slots.data_ptr(), k.shape[0], k.shape[1], k.shape[2] * k.element_size()
-    k_layout, v_layout = ((*describe(stored)[1:3], *describe(x)[1:3], *sizes) for x in (k, v))
+    q_word, k_word, v_word, out_word, sinks_word = map(word_of, ("q", "k", "v", "out", "sinks"))
+    sizes = slots.data_ptr(), k.shape[0], k.shape[1]
+    k_layout, v_layout = (
+        (*describe(stored)[1:3], *describe(x)[1:3], *sizes, x.shape[2] * x.element_size())
+        for x in (k, v)
+    )
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        out = q.new_empty(shape)
         # This runs for every layer of every decoding step, so it changes only the addresses.
         words[q_word] = q.data_ptr()
         words[out_word] = out.data_ptr()
         words[k_word] = keys.data_ptr()
         words[v_word] = values.data_ptr()
+        if sinks is not None:
+            words[sinks_word] = sinks.data_ptr()
         store(words[k_word], k.data_ptr(), *k_layout)
         store(words[v_word], v.data_ptr(), *v_layout)
         job.run()

@@ -6,9 +6,10 @@ by token. It meets its keys a tile at a time, and each tile a strip of rows at a
 
 from typing import Any
 
+from .._runtime import vectors
 from .._runtime.jit import helper
 from .matrices import emit_product, read_row, transpose_square, write_row
-from .simd import LANES, at, int32s, store, vector
+from .simd import LANES, at, exp, int32s, store, vector
 
 TILE = 64
 STRIP = 48
@@ -29,6 +30,11 @@ def product(
 
 
 @helper
+def whole_vectors(count: int) -> int:
+    return (count + LANES - 1) & -LANES
+
+
+@helper
 def fill(out: Any, count: int, value: float) -> None:
     for index in range(0, count, LANES):
         store(out, index, vector(out, value))
@@ -43,10 +49,10 @@ def transpose(out: Any, tile: Any, keys: int, width: int) -> None:
 
 
 @helper
-def gather(job: Any, x: Any, tokens: Any, count: int, group: int, heads: int, out: Any) -> None:
+def gather(x: Any, tokens: Any, count: int, group: int, heads: int, out: Any) -> None:
     """Copies a group's `heads` heads of the rows `tokens` of `x`, with zeros for a row of -1."""
-    width = job.width
-    head_dim = job.head_dim
+    head_dim = x.dim
+    width = whole_vectors(head_dim)
     dtype = x.dtype
     token_stride = x.token
     head_stride = x.head
@@ -65,25 +71,38 @@ def gather(job: Any, x: Any, tokens: Any, count: int, group: int, heads: int, ou
 
 
 @helper
-def scatter(job: Any, x: Any, tokens: Any, count: int, group: int, heads: int, rows: Any) -> None:
+def scatter(x: Any, tokens: Any, count: int, group: int, heads: int, rows: Any) -> None:
     """The reverse of `gather`."""
     for index in range(count):
         if tokens[index] >= 0:
             for head in range(heads):
                 address = x.address + tokens[index] * x.token + (group * heads + head) * x.head
-                row = at(rows, (index * heads + head) * job.width)
-                write_row(row, address, x.dtype, job.head_dim)
+                row = at(rows, (index * heads + head) * whole_vectors(x.dim))
+                write_row(row, address, x.dtype, x.dim)
+
+
+@helper
+def gather_sinks(job: Any, tokens: Any, count: int, group: int, scale: Any, out: Any) -> None:
+    """Each row's sink, divided by the scale so that it can be treated as any other score."""
+    sinks = job.sinks
+    for index in range(count):
+        for member in range(job.members):
+            row = index * job.members + member
+            head = group * job.members + member
+            address = sinks.address + tokens[index] * sinks.token + head * sinks.head
+            read_row(at(out, row), address, sinks.dtype, 1)
+            out[row] /= vectors.lane_max(scale)
+
+
+@helper
+def sink_weight(sinks: Any, row: int, peak: Any, scale: Any) -> Any:
+    return vectors.lane_max(exp(vectors.multiply(vector(sinks, sinks[row] - peak), scale)))
 
 
 @helper
 def strip_columns(firsts: Any, stops: Any, top: int, bottom: int, start: int) -> Any:
     """The columns of the tile at `start` that rows `[top, bottom)` see, from a multiple of 16."""
     return max(firsts[top] - start, 0) & -LANES, min(stops[bottom - 1] - start, TILE)
-
-
-@helper
-def whole_vectors(count: int) -> int:
-    return (count + LANES - 1) & -LANES
 
 
 @helper

@@ -13,6 +13,7 @@ from .tiles import (
     key_range,
     key_rows_at,
     load,
+    load_sinks,
     load_stats,
     own_queries,
     softmax_and_grads,
@@ -27,11 +28,11 @@ _UNSPECIALIZED = ["heads", "members", "together", "before", "after"]
 
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
 def forward_float32(
-    blocks, table, key_rows, q, k, v, out, stats,
-    q_token, q_head, k_token, k_head, v_token, v_head,
+    blocks, table, key_rows, q, k, v, sinks, out, stats,
+    q_token, q_head, k_token, k_head, v_token, v_head, sinks_token, sinks_head,
     heads, members, together, before, after, scale,
     PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    OWN: tl.constexpr, STEP: tl.constexpr,
+    V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """In the CPU's order. Without tensor cores, a product is a chain of fused multiply-adds."""
     tl.static_assert(STEP == LANES)
@@ -48,18 +49,23 @@ def forward_float32(
         k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
         s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after)
         peak_m = tl.maximum(peak_m, tl.max(s_mn, 1))
+    if sinks is not None:
+        sink_m = tl.div_rn(
+            load_sinks(sinks, rows_m * sinks_token + heads_m * sinks_head, held_m), scale
+        )
+        peak_m = tl.maximum(peak_m, sink_m)
     peak_m = tl.where(held_m, peak_m, 0.0)
 
     totals_mn = tl.zeros([OWN, STEP], tl.float32)
-    out_md = tl.zeros([OWN, WIDTH], tl.float32)
+    out_md = tl.zeros([OWN, V_WIDTH], tl.float32)
     for part in range(first // PART * PART, stop, PART):
         part_totals_mn = tl.zeros([OWN, STEP], tl.float32)
-        part_md = tl.zeros([OWN, WIDTH], tl.float32)
+        part_md = tl.zeros([OWN, V_WIDTH], tl.float32)
         for step in range(tl.maximum(part, origin), tl.minimum(part + PART, stop), STEP):
             depths_n = step + tl.arange(0, STEP)
             rows_n, held_n = key_rows_at(depths_n, path, first, stop, key_rows, PAGE)
             k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
-            v_nd = load(v + group * v_head, rows_n * v_token, held_n, DIM, WIDTH)
+            v_nd = load(v + group * v_head, rows_n * v_token, held_n, V_DIM, V_WIDTH)
             s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after)
             p_mn = weights_below(s_mn, peak_m[:, None], scale)
             part_totals_mn += p_mn
@@ -67,9 +73,12 @@ def forward_float32(
         totals_mn += part_totals_mn
         out_md += part_md
 
-    share_m = tl.div_rn(1.0, tl.where(held_m, fold(totals_mn, OWN, STEP), 1.0))
+    total_m = fold(totals_mn, OWN, STEP)
+    if sinks is not None:
+        total_m += weights_below(sink_m, peak_m, scale)
+    share_m = tl.div_rn(1.0, tl.where(held_m, total_m, 1.0))
     places_m = rows_m * heads + heads_m
-    store(out, places_m * DIM, held_m, out_md * share_m[:, None], DIM)
+    store(out, places_m * V_DIM, held_m, out_md * share_m[:, None], V_DIM)
     if stats is not None:
         tl.store(stats + 2 * places_m, peak_m, held_m)
         tl.store(stats + 2 * places_m + 1, share_m, held_m)
@@ -77,11 +86,11 @@ def forward_float32(
 
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
 def forward(
-    blocks, table, key_rows, q, k, v, out, stats,
-    q_token, q_head, k_token, k_head, v_token, v_head,
+    blocks, table, key_rows, q, k, v, sinks, out, stats,
+    q_token, q_head, k_token, k_head, v_token, v_head, sinks_token, sinks_head,
     heads, members, together, before, after, scale,
     PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    OWN: tl.constexpr, STEP: tl.constexpr,
+    V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     block, group, rows_m, heads_m, depths_m, held_m = own_queries(
         blocks, heads, members, together, OWN
@@ -91,12 +100,15 @@ def forward(
 
     peak_m = tl.full([OWN], -float("inf"), tl.float32)
     total_m = tl.zeros([OWN], tl.float32)
-    out_md = tl.zeros([OWN, WIDTH], tl.float32)
+    out_md = tl.zeros([OWN, V_WIDTH], tl.float32)
+    if sinks is not None:  # as if it were a first key, whose value is zero
+        peak_m = load_sinks(sinks, rows_m * sinks_token + heads_m * sinks_head, held_m) * LOG2_E
+        total_m += 1.0
     # Steps start at multiples of STEP, so the rescaling falls at the same depths in any batch.
     for step in range(first // STEP * STEP, stop, STEP):
         rows_n, held_n = key_rows_at(step + tl.arange(0, STEP), path, first, stop, key_rows, PAGE)
         k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
-        v_nd = load(v + group * v_head, rows_n * v_token, held_n, DIM, WIDTH)
+        v_nd = load(v + group * v_head, rows_n * v_token, held_n, V_DIM, V_WIDTH)
         s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after)
         s_mn *= scale * LOG2_E
         new_peak_m = tl.maximum(peak_m, tl.max(s_mn, 1))
@@ -110,7 +122,7 @@ def forward(
 
     total_m = tl.where(held_m, total_m, 1.0)
     places_m = rows_m * heads + heads_m
-    store(out, places_m * DIM, held_m, out_md / total_m[:, None], DIM)
+    store(out, places_m * V_DIM, held_m, out_md / total_m[:, None], V_DIM)
     if stats is not None:
         # The denominator is folded into the peak, which spares the backward pass a product.
         tl.store(stats + 2 * places_m, peak_m + tl.log2(total_m), held_m)
@@ -119,12 +131,12 @@ def forward(
 
 @triton.jit(do_not_specialize=["heads", "tokens"])
 def row_dots(
-    out, d_out, delta,
-    out_token, out_head, d_out_token, d_out_head,
-    heads, tokens,
+    out, d_out, sinks, stats, delta, d_sinks,
+    out_token, out_head, d_out_token, d_out_head, sinks_token, sinks_head,
+    heads, tokens, scale,
     DIM: tl.constexpr, WIDTH: tl.constexpr, OWN: tl.constexpr,
 ):  # fmt: skip
-    """The term that softmax's gradient subtracts from each query's row."""
+    """The term that softmax's gradient subtracts from each query's row, and any sink's gradient."""
     program = tl.program_id(0).to(tl.int64)
     head = program % heads
     rows_m = program // heads * OWN + tl.arange(0, OWN)
@@ -134,7 +146,17 @@ def row_dots(
         out_md = load(out + head * out_head + at, rows_m * out_token, held_m, DIM - at, LANES)
         do_md = load(d_out + head * d_out_head + at, rows_m * d_out_token, held_m, DIM - at, LANES)
         sums_md = tl.fma(out_md.to(tl.float32), do_md.to(tl.float32), sums_md)
-    tl.store(delta + rows_m * heads + head, fold(sums_md, OWN, LANES), held_m)
+    places_m = rows_m * heads + head
+    delta_m = fold(sums_md, OWN, LANES)
+    tl.store(delta + places_m, delta_m, held_m)
+    if sinks is not None:
+        sink_m = load_sinks(sinks, rows_m * sinks_token + head * sinks_head, held_m)
+        peak_m, share_m = load_stats(stats, places_m, held_m)
+        if out.dtype.element_ty == tl.float32:
+            p_m = weights_below(tl.div_rn(sink_m, scale), peak_m, scale) * share_m
+        else:
+            p_m = tl.exp2(sink_m * LOG2_E - peak_m)
+        tl.store(d_sinks + places_m, p_m * delta_m * -1.0, held_m)
 
 
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
@@ -143,14 +165,14 @@ def query_grads(
     q_token, q_head, k_token, k_head, v_token, v_head, d_out_token, d_out_head,
     heads, members, together, before, after, scale,
     PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    OWN: tl.constexpr, STEP: tl.constexpr,
+    V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     block, group, rows_m, heads_m, depths_m, held_m = own_queries(
         blocks, heads, members, together, OWN
     )
     path, first, stop = key_range(block, table, before, after)
     q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
-    do_md = load(d_out, rows_m * d_out_token + heads_m * d_out_head, held_m, DIM, WIDTH)
+    do_md = load(d_out, rows_m * d_out_token + heads_m * d_out_head, held_m, V_DIM, V_WIDTH)
     places_m = rows_m * heads + heads_m
     AS_CPU: tl.constexpr = q.dtype.element_ty == tl.float32
     peak_m, share_m = load_stats(stats, places_m, held_m)
@@ -160,7 +182,7 @@ def query_grads(
     for step in range(first // STEP * STEP, stop, STEP):
         rows_n, held_n = key_rows_at(step + tl.arange(0, STEP), path, first, stop, key_rows, PAGE)
         k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
-        v_nd = load(v + group * v_head, rows_n * v_token, held_n, DIM, WIDTH)
+        v_nd = load(v + group * v_head, rows_n * v_token, held_n, V_DIM, V_WIDTH)
         s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after)
         dp_mn = tl.dot(do_md, tl.trans(v_nd), input_precision="ieee")
         _, ds_mn = softmax_and_grads(
@@ -176,7 +198,8 @@ def key_grads(
     blocks, steps, facts, q, k, v, d_out, stats, delta, dk, dv,
     q_token, q_head, k_token, k_head, v_token, v_head, d_out_token, d_out_head,
     heads, members, before, after, scale, tokens,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
+    OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """`blocks`, `steps` and `facts` are the three tables of a `KeyBlocks`."""
     groups = heads // members
@@ -192,10 +215,10 @@ def key_grads(
     deepest_n = tl.load(depths + indices_n, held_n, 0) + before
     ends_n = tl.load(ends + indices_n, held_n, 0)
     k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
-    v_nd = load(v + group * v_head, rows_n * v_token, held_n, DIM, WIDTH)
+    v_nd = load(v + group * v_head, rows_n * v_token, held_n, V_DIM, V_WIDTH)
 
     dk_nd = tl.zeros([OWN, WIDTH], tl.float32)
-    dv_nd = tl.zeros([OWN, WIDTH], tl.float32)
+    dv_nd = tl.zeros([OWN, V_WIDTH], tl.float32)
     AS_CPU: tl.constexpr = q.dtype.element_ty == tl.float32
     # One loop over steps and heads, since only an innermost loop's loads are pipelined.
     steps += tl.load(block + 3)
@@ -208,7 +231,7 @@ def key_grads(
         held_m = rows_m >= 0
         depths_m = tl.load(depths + indices_m, held_m, 0)
         q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
-        do_md = load(d_out, rows_m * d_out_token + heads_m * d_out_head, held_m, DIM, WIDTH)
+        do_md = load(d_out, rows_m * d_out_token + heads_m * d_out_head, held_m, V_DIM, V_WIDTH)
         peak_m, share_m = load_stats(stats, rows_m * heads + heads_m, held_m)
         delta_m = tl.load(delta + rows_m * heads + heads_m, held_m, 0.0)
         # In depth-first order, a key's descendants are the tokens from it to its subtree's end.
@@ -225,4 +248,4 @@ def key_grads(
         dk_nd = tl.dot(ds_nm.to(q_md.dtype), q_md, dk_nd, "ieee")
 
     store(dk, (rows_n * groups + group) * DIM, held_n, dk_nd if AS_CPU else dk_nd * scale, DIM)
-    store(dv, (rows_n * groups + group) * DIM, held_n, dv_nd, DIM)
+    store(dv, (rows_n * groups + group) * V_DIM, held_n, dv_nd, V_DIM)

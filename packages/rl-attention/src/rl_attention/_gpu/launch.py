@@ -18,16 +18,22 @@ __all__ = ["INTERPRETED", "backward", "forward", "prepare_step"]
 
 
 @cache
-def launch_options(kernel: str, dtype: torch.dtype, head_dim: int) -> dict[str, int]:
+def launch_options(
+    kernel: str, dtype: torch.dtype, head_dim: int, value_dim: int
+) -> dict[str, int]:
     """Block sizes that fit in registers, and in the 99 KiB of shared memory of a small sm8x GPU.
 
     They depend on nothing else, since a row's bits depend on them.
     """
-    width = max(16, 1 << (head_dim - 1).bit_length())
+    key_width, value_width = (max(16, 1 << (x - 1).bit_length()) for x in (head_dim, value_dim))
+    width = max(key_width, value_width)
     # Left to itself, the compiler may fuse a product and a sum in one variant and not in another.
-    common = {"DIM": head_dim, "WIDTH": width, "enable_fp_fusion": False}
+    common = {"enable_fp_fusion": False}
     if kernel == "row_dots":
-        return {**common, "OWN": 32, "num_warps": 4}
+        return {**common, "DIM": value_dim, "WIDTH": value_width, "OWN": 32, "num_warps": 4}
+    sizes = {"DIM": head_dim, "WIDTH": key_width, "V_DIM": value_dim, "V_WIDTH": value_width}
+    if width > 256:
+        return {**common, **sizes, "OWN": 16, "STEP": LANES, "num_warps": 8, "num_stages": 1}
     if dtype == torch.float32:
         own, step, warps = (32 if width <= 64 else 16), LANES, 4
     elif width > 128:
@@ -36,7 +42,7 @@ def launch_options(kernel: str, dtype: torch.dtype, head_dim: int) -> dict[str, 
         own, step, warps = 64, 64, 4
     else:
         own, step, warps = 64, 32, 4 if width <= 64 else 8
-    return {**common, "OWN": own, "STEP": step, "num_warps": warps, "num_stages": 2}
+    return {**common, **sizes, "OWN": own, "STEP": step, "num_warps": warps, "num_stages": 2}
 
 
 def _launch(kernel: str, programs: int, *args: Any, **options: int) -> None:
@@ -45,16 +51,16 @@ def _launch(kernel: str, programs: int, *args: Any, **options: int) -> None:
             getattr(kernels, kernel)[(programs,)](*args, **options)
 
 
-def _strides(*tensors: Tensor) -> list[int]:
-    return [stride for tensor in tensors for stride in tensor.stride()[:2]]
+def _strides(*tensors: Tensor | None) -> list[int]:
+    return [stride for x in tensors for stride in ((0, 0) if x is None else x.stride()[:2])]
 
 
 def _by_queries(
-    kernel: str, work: BlockSource, scale: float, strided: list[Tensor], *dense: Tensor | None
+    kernel: str, work: BlockSource, scale: float, strided: list[Any], *dense: Tensor | None
 ) -> None:
     """Launches a program for each block of queries and each few heads of a group."""
-    q, k = strided[:2]
-    options = launch_options(kernel, q.dtype, q.shape[2])
+    q, k, v = strided[:3]
+    options = launch_options(kernel, q.dtype, q.shape[2], v.shape[2])
     heads = q.shape[1]
     members = q.shape[1] // k.shape[1]
     # The most heads of a group that fit in one program and divide the group evenly.
@@ -68,12 +74,18 @@ def _by_queries(
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, work: BlockSource, scale: float, for_backward: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    work: BlockSource,
+    scale: float,
+    for_backward: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    out = q.new_empty(q.shape)
+    out = q.new_empty(*q.shape[:2], v.shape[2])
     stats = q.new_empty((*q.shape[:2], 2), dtype=torch.float32) if for_backward else None
     kernel = "forward_float32" if q.dtype == torch.float32 else "forward"
-    _by_queries(kernel, work, scale, [q, k, v], out, stats)
+    _by_queries(kernel, work, scale, [q, k, v, sinks], out, stats)
     return out, stats
 
 
@@ -85,14 +97,17 @@ def backward(
     scale: float,
     of_q: bool,
     of_kv: bool,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     q, out, d_out, stats = queries
     tokens, heads, head_dim = q.shape
     groups = k.shape[1]
     stats = stats.contiguous()
     delta = stats.new_empty(tokens, heads)
-    options = launch_options("row_dots", q.dtype, head_dim)
-    args = out, d_out, delta, *_strides(out, d_out), heads, tokens
+    d_sinks = None if sinks is None else stats.new_empty(sinks.shape)
+    options = launch_options("row_dots", q.dtype, head_dim, v.shape[2])
+    strides = _strides(out, d_out, sinks)
+    args = out, d_out, sinks, stats, delta, d_sinks, *strides, heads, tokens, scale
     _launch("row_dots", -(-tokens // options["OWN"]) * heads, *args, **options)
 
     dq = dk = dv = None
@@ -100,23 +115,33 @@ def backward(
         dq = q.new_empty(q.shape)
         _by_queries("query_grads", work, scale, [q, k, v, d_out], stats, delta, dq)
     if of_kv:
-        dk, dv = k.new_empty(k.shape), k.new_empty(k.shape)
-        options = launch_options("key_grads", q.dtype, head_dim)
+        dk, dv = k.new_empty(k.shape), v.new_empty(v.shape)
+        options = launch_options("key_grads", q.dtype, head_dim, v.shape[2])
         tables = work.key_blocks(options["OWN"], options["STEP"])
         _launch(
             "key_grads", len(tables.keys) * groups, *tables, q, k, v, d_out, stats, delta, dk, dv,
             *_strides(q, k, v, d_out), heads, heads // groups, work.before, work.after, scale,
             work.forest.tokens, **options,
         )  # fmt: skip
-    return dq, dk, dv
+    return dq, dk, dv, d_sinks
 
 
 def prepare_step(
-    q: Tensor, k: Tensor, v: Tensor, stored: Tensor, work: BlockSource, slots: Tensor, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    stored: Tensor,
+    work: BlockSource,
+    slots: Tensor,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> Callable[..., Tensor]:
-    def attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        values = values[..., : v.shape[2]]
         keys.index_copy_(0, slots, k.detach())
         values.index_copy_(0, slots, v.detach())
-        return forward(q, keys, values, work, scale, False)[0]
+        return forward(q, keys, values, sinks, work, scale, False)[0]
 
     return attend

@@ -79,6 +79,11 @@ def weights_below(s, peak, scale):
 
 
 @triton.jit
+def load_sinks(sinks, offsets, held):
+    return tl.load(sinks + offsets, held, 0.0).to(tl.float32)
+
+
+@triton.jit
 def load_stats(stats, places, held):
     """An absent row gets a peak of +inf, which makes all its weights 0."""
     peak = tl.load(stats + 2 * places, held, float("inf"))
