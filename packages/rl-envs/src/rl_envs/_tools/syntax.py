@@ -1,4 +1,4 @@
-"""Read tool calls that are written as JSON, as XML or as Python. They are only ever data."""
+"""Read tool calls in JSON, XML, Python or Gemma's notation. They are only ever data."""
 
 import ast
 import json
@@ -22,9 +22,24 @@ _JSON_TYPES = {
     type(None): "null",
 }
 
+DEEPSEEK_SEP = "<\uff5ctool\u2581sep\uff5c>"
+
 _JSON = re.compile(r"[\s;,]*(?=\{|\[\s*[{\d\]])")
-_NAMED_JSON = re.compile(
-    r"\s*(?:<function=([\w.-]+)>|([\w.-]+)(?:\[CALL_ID\](\w*))?\[ARGS\])\s*(?=\{)"
+# What comes before and after a call's arguments, where those alone are JSON.
+_NAMED_JSON = [
+    (re.compile(rf"\s*{opening}\s*(?=\{{)"), re.compile(f"(?:{closing})?"))
+    for opening, closing in (
+        (r"<function=(?P<name>[\w.-]+)>", "</function>"),  # Llama
+        (r"(?P<name>[\w.-]+)(?:\[CALL_ID\](?P<id>\w*))?\[ARGS\]", ""),  # Mistral
+        (rf"function{DEEPSEEK_SEP}(?P<name>[\w.-]+)\s*```json", r"\s*```"),  # DeepSeek-V3
+        (rf"(?P<name>[\w.-]+){DEEPSEEK_SEP}", ""),  # DeepSeek-V3.1
+        (r"(?P<name>[\w.-]+)(?:<\|channel\|>\w+)? ?(?:<\|constrain\|>)?\w*<\|message\|>", ""),
+    )
+]
+_GEMMA = re.compile(r"\s*call:([\w.-]+)(?=\{)")
+# A string, a key, or anything else that JSON would write in the same way.
+_GEMMA_TOKEN = re.compile(
+    r'<\|"\|>(?P<text>.*?)<\|"\|>|(?P<key>[^\s<:,{}\[\]][^<:,{}\[\]]*)(?=:)|[\w.+-]+|.', re.DOTALL
 )
 _PYTHON = re.compile(r"\s*(?=\[?\s*[\w.]+\()")
 _PYTHON_TOKEN = re.compile(r'''"""[\s\S]*?"""|\'\'\'[\s\S]*?\'\'\'|(["'])(?:\\.|.)*?\1|[][()]''')
@@ -65,10 +80,16 @@ class Malformed(ValueError):
 
 def read_calls(text: str, at: int, parameters: Mapping[str, Any]) -> tuple[Found, int]:
     """One or more calls from `at` on, and where they end. `parameters` has each tool's schemas."""
-    if named := _NAMED_JSON.match(text, at):
-        arguments, at = _decoded(text, named.end())
-        at += len("</function>") * text.startswith("</function>", at)
-        return [ToolCall(named[1] or named[2], arguments, named[3] or "")], at
+    for opening, closing in _NAMED_JSON:
+        if named := opening.match(text, at):
+            arguments, at = _decoded(text, named.end())
+            at = closed.end() if (closed := closing.match(text, at)) else at
+            return [ToolCall(named["name"], arguments, named.groupdict().get("id") or "")], at
+    if named := _GEMMA.match(text, at):
+        arguments, at = _gemma_arguments(text, named.end())
+        return [ToolCall(named[1], arguments)], at
+    if text.endswith("<|tool_call>", 0, at):
+        raise Malformed("write it as call:NAME{PARAMETER:VALUE}")
     for opening, argument, closing in _XML:
         if start := opening.match(text, at):
             texts, at = _xml_arguments(text, start.end(), argument, closing)
@@ -120,6 +141,25 @@ def _decoded(text: str, at: int) -> tuple[Any, int]:
         return _DECODER.raw_decode(text, at)
     except _UNPARSABLE as error:
         raise Malformed(f"it is not valid JSON ({getattr(error, 'msg', 'too large')})") from None
+
+
+def _gemma_arguments(text: str, at: int) -> tuple[dict[str, Any], int]:
+    """JSON, but with bare keys, and with strings that lie unescaped between two quote tokens."""
+    pieces = []
+    depth = 0
+    for token in _GEMMA_TOKEN.finditer(text, at):
+        if token["text"] is not None:
+            pieces.append(json.dumps(token["text"]))
+        elif token["key"] is not None:
+            pieces.append(json.dumps(token["key"].strip()))
+        else:
+            pieces.append("null" if token[0] == "None" else token[0])  # as its first template had
+            depth += (token[0] == "{") - (token[0] == "}")
+        if depth == 0:
+            with suppress(*_UNPARSABLE):
+                return json.loads("".join(pieces)), token.end()
+            break
+    raise Malformed("its arguments must be {PARAMETER:VALUE,...}, with each text in quote tokens")
 
 
 def _xml_arguments(
