@@ -1,9 +1,11 @@
 """The built-in sampler, against `transformers` and against the trainer's own pass."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -174,11 +176,16 @@ def test_with_exact_the_gap_is_0_and_the_answers_are_one_rank_s(exact_configs, o
         assert found == on_one_rank[-len(configs) :]
 
 
-def count_rows(trainer):
-    rows, block = [], trainer.policy._network.stages[0].embedding.block
-    embed = block.forward
-    vars(block)["forward"] = lambda ids, ops: rows.append(len(ids)) or embed(ids, ops)
-    return rows
+@contextlib.contextmanager
+def counted_rows():
+    """Each step's number of tokens."""
+    from rl_megatron._generate.runner import ModelRunner
+
+    rows, run = [], ModelRunner.run
+    with mock.patch.object(
+        ModelRunner, "run", lambda self, step: rows.append(len(step.tokens)) or run(self, step)
+    ):
+        yield rows
 
 
 def test_an_answer_has_the_same_bits_alone_in_a_batch_and_when_evicted(tiny):
@@ -189,9 +196,11 @@ def test_an_answer_has_the_same_bits_alone_in_a_batch_and_when_evicted(tiny):
         roomy = rl_megatron.Trainer(config)
         page_bytes = 2 * 16 * 4 * 4 * 6 * 4
         tight = rl_megatron.Trainer(with_sampling(config, cache_gib=5.5 * page_bytes / 2**30))
-        rows = [count_rows(trainer) for trainer in (roomy, tight)]
-        batched, evicted = (sample(trainer, requests) for trainer in (roomy, tight))
-        computed = [sum(each) for each in rows]
+        with counted_rows() as rows:
+            batched = sample(roomy, requests)
+        with counted_rows() as more_rows:
+            evicted = sample(tight, requests)
+        computed = [sum(rows), sum(more_rows)]
         with pytest.raises(InputError, match="room for 86 in the KV cache, which has 80; raise"):
             tight.sample([Request(SHARED, [0], 50, 1, 1)])
         alone = [sample(roomy, [request])[0][0] for request in singles[::4]]
@@ -209,9 +218,9 @@ def test_a_prefix_is_computed_once_for_a_group_and_for_later_turns(tiny):
         from rl_megatron._generate.event_loop import EventLoop
 
         trainer = rl_megatron.Trainer(config)
-        engine, rows = Engine(trainer.policy._network, config.sampling, None), count_rows(trainer)
+        engine = Engine(trainer.policy._network, config.sampling, None)
 
-        async def two_turns():
+        async def two_turns(rows):
             async with engine.serving(0):
                 first = await engine.generate(Request(SHARED, range(4), 10, 1, 1))
                 counts = [sum(rows), sum(len(answer.tokens) for answer in first)]
@@ -220,7 +229,8 @@ def test_a_prefix_is_computed_once_for_a_group_and_for_later_turns(tiny):
                 (second,) = await engine.generate(Request(history, [0], 5, 1, 1))
                 return counts, [sum(rows), len(second.tokens)]
 
-        return EventLoop().run(two_turns())
+        with counted_rows() as rows:
+            return EventLoop().run(two_turns(rows))
 
     ((first, second),) = on_ranks(run, with_sampling(make_config(tiny("llama")), speculate=False))
     # Each drawn token takes one row, the first of them that of its prompt's last token.

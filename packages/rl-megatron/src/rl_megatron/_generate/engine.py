@@ -62,6 +62,7 @@ class Engine(Generator):
         spans_groups = ranks.tp.size() % ranks.ep.size() and network.spec.experts
         # One rank of every model group, all of one stage, so that no stage waits for another.
         self.peers = message_group(ranks.replicas) if spans_groups else None
+        self._reported: Counter[str] = Counter()
         self._service: _Service | None = None
 
     @property
@@ -97,6 +98,13 @@ class Engine(Generator):
         with contextlib.closing(EventLoop()) as events:
             shares = from_all(together(lambda: events.run(my_share())))
         return [shares[index % ranks][index // ranks] for index in range(len(checked))]
+
+    def take_metrics(self) -> dict[str, float]:
+        """Of all ranks' work since the last call, which they make together."""
+        # Each rank of a model group counts the same, which leaves a share as it is.
+        total: Counter[str] = sum(from_all(self.counts - self._reported), Counter())
+        self._reported = self.counts.copy()
+        return {"drafts_kept": total["kept"] / total["drafted"]} if total["drafted"] else {}
 
     def _serving(self) -> "_Service":
         if self._service is None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 _OF_THE_MACHINE = ("_seconds", "_per_second", "_gib")
-_OF_THE_PLAN = ("balance", "tokens_saved")
+_OF_THE_PLAN = ("balance", "tokens_saved", "drafts_kept")
 # A source's name may have slashes, and a part of its reward is `reward/NAME`.
 _OF_A_SOURCE = re.compile("source/(?P<source>.+?)/(?P<metric>reward/.+|[^/]+)", re.DOTALL)
 
