@@ -142,7 +142,7 @@ def _sample_and_step(config: TrainerConfig) -> _Outcome:
 def _differences(config: TrainerConfig, lengths: list[int]) -> tuple[list[float], dict[str, float]]:
     """The largest gap between the scores at each length, and each gradient's relative error."""
     import torch
-    from transformers import AutoModelForCausalLM
+    import transformers
     from transformers.utils import logging
 
     from rl_megatron._algorithm.learner import Learner
@@ -154,7 +154,7 @@ def _differences(config: TrainerConfig, lengths: list[int]) -> tuple[list[float]
     network = trained_network_of(learner)
     spec, device = network.spec, network.ranks.device
     logging.disable_progress_bar()
-    theirs: Any = AutoModelForCausalLM.from_pretrained(
+    theirs = getattr(transformers, spec.family.architecture).from_pretrained(
         spec.folder, dtype=torch.float32, trust_remote_code=False
     )
     theirs.to(device)
@@ -182,10 +182,7 @@ def _differences(config: TrainerConfig, lengths: list[int]) -> tuple[list[float]
         place = places[name]
         if missing := [x for x in place.stored if x not in grads]:
             raise InputError(f"transformers' model has no {missing[0]}; give its loaded_name")
-        found = [grads[x] for x in place.stored]
-        whole = torch.stack(found) if place.is_stored_by_expert else found[0]
-        dim = place.weight.row_dim
-        expected = whole.narrow(dim, place.first_row, place.shape[dim])
+        expected = place.read(lambda name, box: grads[name][box])
         errors[name] = (grad - expected).norm().item() / max(expected.norm().item(), floor)
     return gaps, errors
 

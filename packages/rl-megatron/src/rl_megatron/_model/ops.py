@@ -13,10 +13,9 @@ from rl_megatron._families.blocks.declarations import KVPages, WeightSpec
 from rl_megatron._families.blocks.feed_forward import Mixture
 from rl_megatron._families.blocks.linear import Linear
 from rl_megatron._families.blocks.rotary import Rotary
-from rl_megatron._model import functions, kernels
+from rl_megatron._model import dispatch, functions, kernels
 from rl_megatron._model.arithmetic import Arithmetic
-from rl_megatron._model.dispatch import Dispatch
-from rl_megatron._model.exchange import Narrow, Widen
+from rl_megatron._model.exchange import Narrow, ShareOut, Widen
 from rl_megatron._model.functions import apply
 from rl_megatron._model.matrices import Groups
 from rl_megatron._model.projection import Projection
@@ -134,6 +133,12 @@ class RankOps:
     def row_sum(self, x: Tensor) -> Tensor:
         return apply(functions.RowSum, x)
 
+    def scale_rows(self, x: Tensor, factors: Tensor) -> Tensor:
+        return dispatch.scale_rows(x, factors)
+
+    def share_out(self, x: Tensor, copies: int) -> Tensor:
+        return apply(ShareOut, x, self._arithmetic, copies // self.tp)
+
     def rotate(self, rotary: Rotary, x: Tensor) -> Tensor:
         angles = self._angles[rotary]
         if (width := angles.shape[1]) < x.shape[2]:
@@ -157,35 +162,15 @@ class RankOps:
     def narrow(self, x: Tensor, ranks: int) -> Tensor:
         return apply(Narrow, x, self._arithmetic, ranks)
 
-    def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
-        row, router = self.row, mixture.router
+    def mix(self, mixture: Mixture, x: Tensor, inputs: Tensor | None = None) -> Tensor:
+        def run_experts(rows: Tensor, groups: Groups) -> Tensor:
+            self._groups = groups
+            outputs = mixture.experts.forward(rows, self)
+            self._groups = None
+            return outputs
+
         number = self._binding.mixture_numbers[mixture]
-        x = row.share.take(x)
-        if x.requires_grad:
-            # `take` is a node of the graph at some layouts only. With one at all of them, the
-            # router's and the experts' gradients are always added first, before a shared expert's.
-            x = x.view_as(x)
-        logits = router.forward(x, self)
-        chosen = router.choose(logits.detach(), self)
-        if row.routed is not None:
-            replayed = row.routed[row.share.rows, number].long()
-            chosen = torch.where(replayed < 0, chosen, replayed)
-        chosen = chosen.sort(1).values  # the order in which a token adds its experts' outputs
-        weights = router.weigh(logits, chosen, self)
-        if row.uses is not None:
-            uses = row.uses[row.share.rows, None]
-            row.loads[number] = chosen.new_zeros(router.experts).index_add_(
-                0, chosen.flatten(), uses.expand_as(chosen).flatten()
-            )
-            if row.auxiliary_gradient is not None:
-                gradient = uses * row.auxiliary_gradient[number]
-                probabilities = router.probabilities(logits, self)
-                weights = apply(functions.AttachGradient, weights, probabilities, gradient)
-        dispatch = Dispatch(chosen, router.experts, row)
-        self._groups = dispatch.groups
-        outputs = mixture.experts.forward(dispatch.send(x), self)
-        self._groups = None
-        return row.share.give_back(dispatch.combine(outputs, weights))
+        return dispatch.mix(mixture.router, number, run_experts, x, inputs, self, self.row)
 
 
 @functools.cache

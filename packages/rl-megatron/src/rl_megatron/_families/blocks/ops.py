@@ -70,6 +70,12 @@ class Ops(Protocol):
         torch's own sums, and the backward pass of its broadcasts, are not batch-invariant.
         """
 
+    def scale_rows(self, x: Tensor, factors: Tensor) -> Tensor:
+        """`x * factors` for float32 `[tokens, 1]` factors, whose gradient is batch-invariant."""
+
+    def share_out(self, x: Tensor, copies: int) -> Tensor:
+        """Like a "column" `Linear` whose output is that many copies of `x`, such as one a head."""
+
     def rotate(self, rotary: Rotary, x: Tensor) -> Tensor:
         """Rotary embedding of `[tokens, heads, head_dim]`."""
 
@@ -87,5 +93,8 @@ class Ops(Protocol):
     def narrow(self, x: Tensor, ranks: int) -> Tensor:
         """Undo `widen`."""
 
-    def mix(self, mixture: Any, x: Tensor) -> Tensor:
-        """Route the tokens of a `Mixture`, run its experts on their EP ranks, and add up."""
+    def mix(self, mixture: Any, x: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """Route the tokens of a `Mixture`, run its experts on their EP ranks, and add up.
+
+        The router sees `x`. So do the experts, unless they have `inputs` of their own.
+        """
