@@ -10,7 +10,16 @@ from torch import Tensor
 
 from ._backend import Backend
 from ._blocks import QueryBlocks, cut_evenly, make_blocks, ranges, upload
-from ._checks import DTYPES, check_count, check_options, check_tensors, positive_scale, reach_of
+from ._checks import (
+    DTYPES,
+    check_count,
+    check_options,
+    check_sinks,
+    check_tensors,
+    positive_scale,
+    reach_of,
+    sinks_by_row,
+)
 from ._eager import never_compiled
 from ._packing import read_integers
 from ._plan import UNBOUNDED
@@ -155,20 +164,24 @@ def cached_attention(
     step: CacheStep,
     scale: float | None = None,
     window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Stores the new `k` and `v` of all sequences in `layer` of the cache, then attends causally.
 
     `q` is `[tokens, heads, head_dim]`, and `k` and `v` are `[tokens, kv_heads, head_dim]`, one
-    sequence of `step` after another. The result is shaped like `q` and has no gradient. Its bits
-    are those of `attention` in exact mode, however the sequence was cut into steps.
+    sequence of `step` after another. `v` may be narrower than `head_dim`. The result has no
+    gradient, and the bits of `attention` in exact mode, however the sequence was cut into steps.
     """
     if not 0 <= layer < len(cache._layers):
         raise ValueError(f"layer {layer} is not one of the cache's {len(cache._layers)}")
+    if sinks is not None:
+        check_sinks(sinks, q)
+        sinks = sinks_by_row(sinks.detach(), q)
     # This runs once a layer for every token, so only a step's first call of a kind is checked.
-    kind = cache._kind, scale, window, _kind_of(q), _kind_of(k), _kind_of(v)
+    kind = cache._kind, scale, window, _kind_of(q), _kind_of(k), _kind_of(v), _kind_of(sinks)
     if (attend := step._calls.get(kind)) is None:
-        attend = step._calls[kind] = _prepare(q, k, v, cache, step, scale, window)
-    return attend(q, k, v, *cache._layers[layer])
+        attend = step._calls[kind] = _prepare(q, k, v, cache, step, scale, window, sinks)
+    return attend(q, k, v, *cache._layers[layer], sinks)
 
 
 def _kind_of(x: object) -> Hashable:
@@ -183,6 +196,7 @@ def _prepare(
     step: CacheStep,
     scale: float | None,
     window: int | None,
+    sinks: Tensor | None,
 ) -> Callable[..., Tensor]:
     check_tensors(q, k, v, step.tokens, "the step's counts add up to")
     check_options(window, scale, None)
@@ -192,6 +206,8 @@ def _prepare(
             f"the cache holds {list(keys.shape[1:])} of {keys.dtype} for each token, but k has "
             f"{list(k.shape[1:])} of {k.dtype}"
         )
+    if v.shape[2] > k.shape[2]:
+        raise ValueError(f"the cache has room for values of {k.shape[2]}, but v's are {v.shape[2]}")
     if not k.device == keys.device == step._slots.device:
         raise ValueError(
             f"k is on {k.device}, the cache on {keys.device} and the step on {step._slots.device}"
@@ -210,7 +226,7 @@ def _prepare(
     factor = positive_scale(q, scale)[1]
     kernels = cache._backend.kernels  # type: ignore[attr-defined]
     attend = kernels.prepare_step(
-        *tidied, keys, _StepBlocks(step, reach_of(window)), step._slots, factor
+        *tidied, keys, _StepBlocks(step, reach_of(window)), step._slots, factor, sinks
     )
     if all(map(operator.is_, tidied, (q, k, v))):
         return attend

@@ -119,11 +119,12 @@ class MicroBatch:
             spans = itertools.pairwise(np.searchsorted(scorers[here], edges).tolist())
             self.trained_bounds = [*(at for span in spans for at in range(*span, chunk)), len(here)]
 
-    def attend(self, pages: KVPages, q: Tensor, k: Tensor, v: Tensor, scale: Any) -> Tensor:
+    def attend(
+        self, pages: KVPages, q: Tensor, k: Tensor, v: Tensor, scale: Any, sinks: Any = None
+    ) -> Tensor:
         """Each token's attention to its ancestors, across CP ranks."""
-        return attention(
-            q, k, v, self._packing, exact_chunk=self._exact_chunk, window=pages.window, scale=scale
-        )
+        options = {"window": pages.window, "scale": scale, "sinks": sinks}
+        return attention(q, k, v, self._packing, exact_chunk=self._exact_chunk, **options)
 
     @functools.cached_property
     def uses(self) -> Tensor:
