@@ -107,9 +107,9 @@ class RankOps:
         return out if scale == 1 else out * _rounded(scale, param.dtype)
 
     def rms_norm(
-        self, gain: WeightSpec, x: Tensor, eps: float, offset: float = 0.0, copies: int = 1
+        self, gain: WeightSpec | None, x: Tensor, eps: float, offset: float = 0.0, copies: int = 1
     ) -> Tensor:
-        param = self._weights[gain].param
+        param = x.new_ones(x.shape[-1]) if gain is None else self._weights[gain].param
         if torch.is_grad_enabled():
             return functions.Normalize.apply(x, param, eps, offset, copies, self._arithmetic)
         return kernels.normalize(x, param.float() + offset if offset else param, eps)
@@ -148,12 +148,19 @@ class RankOps:
         return kernels.rotate(x, angles)
 
     def attend(
-        self, pages: KVPages, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
+        self,
+        pages: KVPages,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        if not self._filler:
-            return self.row.attend(pages, q, k, v, scale)
         real = self.row.tokens
-        out = self.row.attend(pages, q[:real], k[:real], v[:real], scale)
+        extra = () if sinks is None else (sinks[:real],)
+        if not self._filler:
+            return self.row.attend(pages, q, k, v, scale, *extra)
+        out = self.row.attend(pages, q[:real], k[:real], v[:real], scale, *extra)
         return F.pad(out, (0, 0, 0, 0, 0, self._filler))
 
     def widen(self, x: Tensor, ranks: int, is_partial: bool = False) -> Tensor:

@@ -39,6 +39,10 @@ class Block:
         """What every TP size must divide, such as `{"heads": 8}`, beside its weights' sizes."""
         return {}
 
+    def extra_inputs(self, tp: int) -> int:
+        """For a layer, the columns that the one before it passes on beyond the model's width."""
+        return 0
+
     def flops(self) -> int:
         """A token's forward cost, for balancing ranks. `KVPages` accounts for attention's own."""
         return sum(block.flops() for block in _held(self, Block))

@@ -45,7 +45,7 @@ class Ops(Protocol):
         """The ids' rows, for this TP rank's share of the tokens."""
 
     def rms_norm(
-        self, gain: WeightSpec, x: Tensor, eps: float, offset: float = 0.0, copies: int = 1
+        self, gain: WeightSpec | None, x: Tensor, eps: float, offset: float = 0.0, copies: int = 1
     ) -> Tensor:
         """RMSNorm over the last dimension. `copies` neighbouring TP ranks have the same `x`."""
 
@@ -80,9 +80,18 @@ class Ops(Protocol):
         """Rotary embedding of `[tokens, heads, head_dim]`."""
 
     def attend(
-        self, pages: KVPages, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
+        self,
+        pages: KVPages,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Each token's attention to those before it: in its tree, on CP ranks or in the cache."""
+        """Each token's attention to those before it: in its tree, on CP ranks or in the cache.
+
+        `v` may be narrower than `k`. `sinks` is `[tokens, heads]`, as `expand` gives it.
+        """
 
     def widen(self, x: Tensor, ranks: int, is_partial: bool = False) -> Tensor:
         """Join the columns of each run of that many TP ranks, on all of them.
