@@ -378,7 +378,7 @@ def test_bad_requests_are_refused_with_their_cause_and_the_episode_goes_on():
         (chat, {"messages": []}, 400, "no message"),
         (chat, {"messages": "hi"}, 400, "'messages' must be a list"),
         (chat, {"messages": [{"role": "king"}]}, 400, "unknown role 'king'"),
-        (chat, {"messages": image}, 400, "only text"),
+        (chat, {"messages": image}, 400, "base64 or as a URL"),
         (chat, {"messages": HELLO, "n": 0}, 400, "'n' must be"),
         (chat, {"messages": HELLO, "stop": [""]}, 400, "not empty"),
         (chat, {"messages": HELLO, "max_tokens": 0}, 400, "1 or more"),

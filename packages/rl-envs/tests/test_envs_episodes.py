@@ -228,7 +228,7 @@ STEP_FAULTS = {
     "swapped": (lambda: (1.0, "a", True), False, "returned 'a', not a finite number"),
     "nan": (lambda: ("a", math.nan, True), True, "not a finite number"),
     "done": (lambda: ("a", True, 0.5), False, "0.5 for done"),
-    "observation": (lambda: ({"a": 1}, 0, False), False, "not text or a list of messages"),
+    "observation": (lambda: ({"a": 1}, 0, False), False, "not text, an image or a list of"),
     "message": (lambda: ([{"role": "env", "content": "a"}], 0, False), False, "the role 'env'"),
     "raises": (lambda: {}["k"], False, r"raised KeyError: 'k' \(test_envs_episodes\.py:\d+\)"),
     "exits": (lambda: exit(0), True, "raised SystemExit"),

@@ -10,6 +10,8 @@ from rl_envs._calls import Caller, CallSite
 from rl_envs._chat.conversation import Response
 from rl_envs._episode import Episode
 from rl_envs._errors import CallError, InputError, shown
+from rl_envs._image import is_image
+from rl_envs._prompts.images import from_parts
 from rl_envs._prompts.messages import Message, checked_messages
 from rl_envs._rewards.base import as_verdict
 from rl_envs._threads import Threads
@@ -84,7 +86,7 @@ class ToolSession(Session):
                 own = getattr(call, "id", "")
                 is_valid = len(own) == 9 and own.isalnum()
                 reply["tool_call_id"] = own if is_valid else f"call{self._episode.tool_calls:05}"
-            replies.append(reply | {"content": text})
+            replies.append(reply | from_parts([text] if isinstance(text, str) else text, "\n"))
         return Feedback(_encodable(replies), not found)
 
 
@@ -162,12 +164,21 @@ def is_async_env(env: Callable[..., Any]) -> bool:
 def _observation(value: object, site: CallSite) -> Observation:
     if isinstance(value, str):
         return _encodable(value)
+    parts = value if isinstance(value, list) else [value]
+    if any(is_image(part) or (isinstance(part, dict) and _is_part(part)) for part in parts):
+        value = [{"role": "user", "content": parts}]
     if not isinstance(value, list) or not value:
-        raise site.fault(f"gave the observation {shown(value)}, not text or a list of messages")
+        raise site.fault(
+            f"gave the observation {shown(value)}, not text, an image or a list of messages"
+        )
     try:
         return _encodable(checked_messages(value))
     except InputError as error:
         raise site.fault(f"gave an observation whose {error}") from None
+
+
+def _is_part(value: dict[str, Any]) -> bool:
+    return "type" in value and "role" not in value
 
 
 def _encodable(value: Any) -> Any:

@@ -17,7 +17,9 @@ from rl_envs._files.json_rows import JsonRows
 from rl_envs._files.parquet_rows import ParquetRows
 from rl_envs._files.reading import UserFile, read_file
 from rl_envs._files.rows import Row
+from rl_envs._image import MAX_PIXELS, is_image
 from rl_envs._prompts.file import joined, to_check
+from rl_envs._prompts.images import IMAGE_COLUMNS, MARK, as_image, images_of
 from rl_envs._prompts.messages import as_messages, checked_messages
 from rl_envs._prompts.pairs import Pair, read_dataset_pairs, read_pairs
 from rl_envs._prompts.writing import with_column
@@ -28,6 +30,9 @@ from rl_envs._watchdog import in_user_code
 
 __all__ = [
     "CALL_TAGS",
+    "IMAGE_COLUMNS",
+    "MARK",
+    "MAX_PIXELS",
     "REASONING_TAG",
     "Codec",
     "JsonRows",
@@ -38,6 +43,7 @@ __all__ = [
     "UserFile",
     "adapted_opening",
     "all_of",
+    "as_image",
     "as_messages",
     "canonical",
     "check_distinct",
@@ -46,7 +52,9 @@ __all__ = [
     "described",
     "escaped",
     "find_files",
+    "images_of",
     "in_user_code",
+    "is_image",
     "joined",
     "listed",
     "load_named",

@@ -54,14 +54,14 @@ def _messages(given: Any) -> Iterator[Message]:
             name = get(block, "name", str)
             calls.append(api.tool_call(get(block, "id", str), name, get(block, "input", dict)))
         elif role == "user" and kind == "tool_result":
-            text = api.text_of(block, "content")
-            yield {"role": "tool", "content": text, "tool_call_id": get(block, "tool_use_id", str)}
+            content = api.content_of(api.parts_of(block, "content"))
+            yield {"role": "tool", **content, "tool_call_id": get(block, "tool_use_id", str)}
         else:
             texts.append(block)
     if role == "assistant":
         yield api.assistant(api.joined(texts), reasoning, calls)
     elif texts or not blocks:
-        yield {"role": role, "content": api.joined(texts)}
+        yield {"role": role, **api.content_of(texts)}
 
 
 def response(body: Json, completion: Completion) -> Json:

@@ -7,6 +7,8 @@ from typing import Any, Literal, Protocol
 from pydantic_core import from_json
 
 from rl_envs._errors import shown
+from rl_envs._image import Image, from_base64, is_url
+from rl_envs._prompts.images import IMAGE_PARTS, from_parts
 from rl_envs._prompts.messages import Message
 from rl_envs._tools.replies import Reply
 
@@ -146,12 +148,31 @@ def text_of(parent: Json, name: str) -> str:
 
 
 def joined(parts: Iterable[Any]) -> str:
-    texts = []
-    for part in parts:
-        if not (kind := get(part, "type", str)).endswith("text"):
-            raise ApiError(f"only text can be trained on, and a part has the type {shown(kind)}")
-        texts.append(get(part, "text", str))
-    return "\n".join(texts)
+    if "images" in (fields := content_of(parts)):
+        raise ApiError("only a user's message or a tool's result may hold an image")
+    return fields["content"]
+
+
+def content_of(parts: Iterable[Any]) -> Message:
+    """A message's `content`, and its `images` if it has any."""
+    return from_parts(map(_part, parts), "\n")
+
+
+def _part(part: Any) -> str | Image:
+    if (kind := get(part, "type", str)).endswith("text"):
+        return get(part, "text", str)
+    if kind not in IMAGE_PARTS:
+        raise ApiError(
+            f"only text and images can be trained on, and a part has the type {shown(kind)}"
+        )
+    # Never a path: a request must not make us read this machine's files.
+    source = part.get("image_url") or part.get("source")
+    if type(source) is dict and type(source.get("data")) is str:
+        return Image(from_base64(source["data"]))
+    url = source.get("url") if type(source) is dict else source
+    if type(url) is not str or not is_url(url):
+        raise ApiError(f"an image must be given in base64 or as a URL, not as {shown(url)}")
+    return Image(url)
 
 
 def assistant(text: str, reasoning: str, calls: Sequence[Json]) -> Message:

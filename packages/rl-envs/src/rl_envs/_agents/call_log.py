@@ -16,6 +16,7 @@ from rl_envs._chat.chat import Codec
 from rl_envs._chat.conversation import Response, decode_answer
 from rl_envs._chat.reasoning import opens_reasoning
 from rl_envs._episode import Ending, Episode, Generate, Segment, check_answer, seed_of
+from rl_envs._prompts.images import images_of
 from rl_envs._prompts.messages import Message
 from rl_envs._tools.replies import Reply, ReplyReader, reader_for
 
@@ -96,6 +97,11 @@ class CallLog:
 
     def is_sampling(self) -> bool:
         return bool(self._under_way)
+
+    async def read_images(self, request: ChatRequest) -> None:
+        """On a thread, so that fetching or decoding one holds up no other episode."""
+        if images := images_of(request.messages):
+            await asyncio.to_thread(self._codec.check_images, images)
 
     def encode(self, request: ChatRequest) -> EncodedRequest:
         given = {**request.template_options, "tools": request.tools or None}
@@ -178,7 +184,9 @@ class CallLog:
     async def _draw(self, context: Context, seed: int, limit: int, stop: tuple[str, ...]) -> Any:
         generate: Any = self._generate
         takes_stop = stop and "stop" in inspect.signature(generate).parameters
-        options = {"stop": stop} if takes_stop else {}
+        options: dict[str, Any] = {"stop": stop} if takes_stop else {}
+        if context.images:
+            options["images"] = tuple(context.images)
         answer = await generate(context.tokens(), seed, limit, **options)
         check_answer(answer, context.size, f"{self._source}: a call of the agent")
         return stops.until_stop(answer, stop, self._codec.vocabulary) if stop else answer
@@ -231,7 +239,8 @@ class CallLog:
         branches = self._branches()
         for branch in branches:
             answers = [(one.request.context.size, one.answer) for one in branch]
-            episode.segments.append(Segment(branch[-1].context.tokens(), answers))
+            context = branch[-1].context
+            episode.segments.append(Segment(context.tokens(), answers, context.images))
             for one in branch:
                 episode.messages += one.request.added
                 episode.messages.append({"role": "assistant", "content": one.response.text})

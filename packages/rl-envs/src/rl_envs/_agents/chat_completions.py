@@ -33,11 +33,14 @@ def _message(given: Any) -> Message:
     if is_plain and given.get("role") in ("user", "assistant", "system"):
         return given
     role = get(given, "role", str)
+    if role in ("user", "tool"):
+        message = {"role": role, **api.content_of(api.parts_of(given, "content"))}
+        if role == "tool":
+            message["tool_call_id"] = get(given, "tool_call_id", str, "")
+        return message
     text = api.text_of(given, "content")
-    if role in ("user", "system", "developer"):
+    if role in ("system", "developer"):
         return {"role": role, "content": text}
-    if role == "tool":
-        return {"role": role, "content": text, "tool_call_id": get(given, "tool_call_id", str, "")}
     if role != "assistant":
         raise ApiError(f"a message has the unknown role {shown(role)}")
     calls = []

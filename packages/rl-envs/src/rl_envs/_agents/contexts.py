@@ -17,6 +17,8 @@ from rl_envs._chat.adapting import adapted, adapted_opening
 from rl_envs._chat.chat import Codec
 from rl_envs._chat.conversation import is_too_long, without_ending
 from rl_envs._chat.template import A_REPLY, Template
+from rl_envs._image import Image
+from rl_envs._prompts.images import images_of, with_text
 from rl_envs._prompts.messages import Message
 
 
@@ -24,14 +26,23 @@ class Context:
     """Token ids, held as a piece on top of the context before, so that turns share their prefix."""
 
     def __init__(
-        self, base: "Context | None", tokens: list[int], text: str, *, is_reply: bool = False
+        self,
+        base: "Context | None",
+        tokens: list[int],
+        text: str,
+        images: Sequence[Image] = (),
+        *,
+        is_reply: bool = False,
     ) -> None:
+        """`images` are those that this piece has room for."""
         self.base = base
         self.piece = tokens
         self.text = text
         self.is_reply = is_reply
         self.size: int = len(tokens) + (base.size if base else 0)
-        earlier = base.digest if base else b""
+        self.images: list[Image] = [*(base.images if base else ()), *images]
+        # Different images have the same ids.
+        earlier = (base.digest if base else b"") + "".join(x.digest for x in images).encode()
         self.digest: bytes = hashlib.sha256(earlier + array("q", tokens).tobytes()).digest()
 
     def chain(self) -> list["Context"]:
@@ -115,6 +126,7 @@ class RequestEncoder:
     def encode(self, request: ChatRequest, template: Template, options: str) -> EncodedRequest:
         """`options` tells this template from the same one with other tools or keywords."""
         codec = self._codec
+        codec.check_images(images := images_of(request.messages))
         previous, node, start = self._find(options, request.messages)
         added = request.messages[start:]
         path = [*([] if previous else [options]), *map(_key, added)]
@@ -138,8 +150,8 @@ class RequestEncoder:
         if is_too_long(codec, [{"content": text}]):
             # It is not encoded, so the count is the usual guess of four characters a token.
             raise ContextFull(len(text) // 4, codec.max_length)
-        tokens = codec.checked(codec.vocabulary.encode(text, continues=base is not None))
-        context = Context(base, tokens, text)
+        images = images[len(base.images) :] if base else images
+        context = Context(base, codec.ids(text, images, continues=base is not None), text, images)
         return EncodedRequest(context, template, node, path, previous, added, messages, opening)
 
     @staticmethod
@@ -180,6 +192,8 @@ class RequestEncoder:
         vocabulary = self._codec.vocabulary
         if is_tool_output:
             return vocabulary.as_text(value)
+        if isinstance(value, dict) and "images" in value and "role" in value:
+            return with_text(value, lambda text: self.as_text(text, False))
         if isinstance(value, dict):
             return {self.as_text(k, False): self.as_text(v, False) for k, v in value.items()}
         if isinstance(value, list):
@@ -214,7 +228,8 @@ def _replies_at_start(text: str, context: Context) -> Iterator[tuple[Context, in
 def _key(message: Message) -> Hashable:
     """What a message says, whatever a client did to the spacing of a reply or of its JSON."""
     if message["role"] != "assistant":
-        return message["role"], message["content"], message.get("tool_call_id")
+        digests = [image.digest for image in message.get("images", ())]
+        return message["role"], message["content"], message.get("tool_call_id"), *digests
     functions = [call["function"] for call in message.get("tool_calls", ())]
     calls = json.dumps(_whole_numbers(functions), sort_keys=True) if functions else ""
     return (

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from rl_envs._agents.api import HIDDEN_KEY, MODEL
 from rl_envs._calls import Caller, CallSite
 from rl_envs._errors import CallTimeout, InputError, escaped, listed, shown
+from rl_envs._prompts.images import for_chat_api
 from rl_envs._prompts.prompt import Prompt
 from rl_envs._threads import Threads
 from rl_envs._user_code import (
@@ -63,7 +64,8 @@ class FunctionAgent:
         caller: Caller,
         site: CallSite,
     ) -> Any:
-        bound = self._function.bound(prompt, _keywords(prompt, seeds, url, key))
+        keywords = _keywords(prompt, seeds, url, key) | {"prompt": _sendable(prompt)}
+        bound = self._function.bound(prompt, keywords)
         thread = Threads()
         try:
             return await caller.in_thread(bound, site, thread)
@@ -72,6 +74,13 @@ class FunctionAgent:
             raise CallTimeout(f"{error}{hint * inspect.iscoroutinefunction(bound)}") from None
         finally:
             thread.stop()
+
+
+def _sendable(prompt: Prompt) -> Any:
+    try:
+        return for_chat_api(prompt.content)
+    except InputError as error:
+        raise InputError(f"{prompt.source}: {error}") from None
 
 
 def _keywords(prompt: Prompt, seeds: dict[str, int], url: str, key: str) -> dict[str, Any]:
@@ -98,7 +107,7 @@ class CommandAgent:
         caller: Caller,
         site: CallSite,
     ) -> Any:
-        row = {**seeds, **prompt.extra, "prompt": prompt.content, "label": prompt.label}
+        row = {**seeds, **prompt.extra, "prompt": _sendable(prompt), "label": prompt.label}
         # Files, since a pipe fills up, and stays open while any child holds it.
         with (
             tempfile.TemporaryFile() as stdin,

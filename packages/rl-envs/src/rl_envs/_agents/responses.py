@@ -53,16 +53,16 @@ def _add_item(messages: list[Message], item: Any) -> None:
         calls = [*turn.get("tool_calls", ()), api.tool_call(*fields)]
         messages.append(turn | {"tool_calls": calls})
     elif kind == "function_call_output":
-        text = api.text_of(item, "output")
-        messages.append(
-            {"role": "tool", "content": text, "tool_call_id": get(item, "call_id", str)}
-        )
+        content = api.content_of(api.parts_of(item, "output"))
+        messages.append({"role": "tool", **content, "tool_call_id": get(item, "call_id", str)})
     elif kind != "message":
         raise ApiError(f"an item has the type {shown(kind)}, which is not supported")
     elif (role := get(item, "role", str)) not in ("user", "system", "developer", "assistant"):
         raise ApiError(f"a message has the unknown role {shown(role)}")
     elif role == "assistant" and last and not last["content"]:
         messages[-1] = last | {"content": api.text_of(item, "content")}
+    elif role == "user":
+        messages.append({"role": role, **api.content_of(api.parts_of(item, "content"))})
     else:
         messages.append({"role": role, "content": api.text_of(item, "content")})
 

@@ -80,7 +80,8 @@ async def _handle(request: web.Request, find_log: FindLog) -> web.StreamResponse
             raise ApiError(f"there is no such route; POST to /v1/{', /v1/'.join(_APIS)}", 404)
         body = await _body(request, log.key)
         if path == "messages/count_tokens":
-            context = log.encode(api.parse(body, log.stored)).context
+            await log.read_images(asked := api.parse(body, log.stored))
+            context = log.encode(asked).context
             return web.json_response({"input_tokens": context.size})
         return await _complete(request, api, body, log)
     except InputError as error:
@@ -113,6 +114,7 @@ async def _body(request: web.Request, key: str) -> Json:
 
 async def _complete(request: web.Request, api: Api, body: Json, log: CallLog) -> web.StreamResponse:
     asked = api.parse(body, log.stored)
+    await log.read_images(asked)
     retries = request.headers.get("X-Stainless-Retry-Count", "")[:9]
     call = log.call_for(asked, int(retries) if retries.isdecimal() else 0)
     call.waiters += 1

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl_envs._chat.template import A_QUESTION, A_REPLY, Template
+from rl_envs._prompts.images import followed_by
 from rl_envs._prompts.messages import Message
 
 _INSTRUCTIONS = (
@@ -50,7 +51,7 @@ def adapted(
         # Many templates insist that the user and the assistant take turns.
         if (has_moved or last_role) and result and message["role"] == result[-1]["role"] == "user":
             gap = "\n" if role == last_role == "tool" else "\n\n"
-            result[-1] = {**result[-1], "content": result[-1]["content"] + gap + message["content"]}
+            result[-1] = followed_by(result[-1], gap, message)
         else:
             result.append(message)
         last_role = role if has_moved else None
@@ -93,7 +94,6 @@ def _in_known_role(template: Template, message: Message, before: Sequence[Messag
         if role and all(template.keeps([*before, candidate, *sequel]) for sequel in sequels):
             return candidate
     text = message["content"]
-    return {
-        "role": "user",
-        "content": f"<tool_response>{text}</tool_response>" if is_reply else text,
-    }
+    text = f"<tool_response>{text}</tool_response>" if is_reply else text
+    images = {"images": message["images"]} if "images" in message else {}
+    return {"role": "user", "content": text, **images}

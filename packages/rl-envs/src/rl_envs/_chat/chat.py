@@ -8,9 +8,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from rl_envs._chat.adapting import adapted_opening, function_of
+from rl_envs._chat.image_format import ImageFormat
 from rl_envs._chat.template import A_QUESTION, A_TOOL, Template, with_date
 from rl_envs._chat.vocabulary import Vocabulary
 from rl_envs._errors import InputError, listed, shown
+from rl_envs._image import Image
+from rl_envs._prompts.images import MARK, images_of
 from rl_envs._prompts.messages import Message, as_messages
 from rl_envs._prompts.prompt import Prompt
 
@@ -40,6 +43,7 @@ class Chat:
         chat_template_kwargs: Keywords for the template, such as `enable_thinking`.
         date: What the template's `strftime_now` sees. By default 26 July 2024, and never today.
         skip_special_tokens: False keeps special tokens in the text that rewards see.
+        images: For a model that takes images.
     """
 
     tokenizer: Any = field(repr=False)
@@ -50,6 +54,7 @@ class Chat:
     chat_template_kwargs: Mapping[str, Any] | None = None
     date: datetime.date | None = None
     skip_special_tokens: bool = True
+    images: ImageFormat | None = None
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The ids that the model continues from."""
@@ -77,6 +82,7 @@ class Codec:
         self._chat = chat
         self.tokenizer = chat.tokenizer
         self.max_length = chat.max_length
+        self.takes_images = chat.images is not None
         self.vocabulary = Vocabulary(chat.tokenizer, str(chat.tokenizer.chat_template))
         self._templates = functools.lru_cache(maxsize=256)(self._new_template)
 
@@ -100,7 +106,7 @@ class Codec:
         source = with_date(source, self._chat.date or _DEFAULT_DATE)
         has_own_tools = tools and tools != [A_TOOL]
         trials = self.template({**options, "tools": [A_TOOL]}) if has_own_tools else None
-        return Template(self.tokenizer, source, options, trials)
+        return Template(self.tokenizer, source, options, trials, of_vision_model=self.takes_images)
 
     def needs_template(self, what: str) -> InputError:
         cause = "chat_template is off" if self.tokenizer.chat_template else "the model has none"
@@ -108,10 +114,23 @@ class Codec:
 
     def encode(self, content: str | list[Message], template: Template | None) -> list[int]:
         if template is not None:
-            return self.checked(self.vocabulary.encode(self.text(content, template)))
+            return self.ids(self.text(content, template), images_of(content))
         if not isinstance(content, str):
-            raise self.needs_template("chat messages")
+            raise self.needs_template("images" if images_of(content) else "chat messages")
         return self.checked(self.vocabulary.encode_whole(content))
+
+    def ids(self, text: str, images: Sequence[Image], *, continues: bool = False) -> list[int]:
+        """Of text that the template wrote, with room for the images that it stands for."""
+        self.check_images(images)
+        if self._chat.images is not None:
+            text = self._chat.images.expanded(text, images)
+        return self.checked(self.vocabulary.encode(text, continues=continues))
+
+    def check_images(self, images: Sequence[Image]) -> None:
+        if self._chat.images is not None:
+            self._chat.images.check(images)
+        elif images:
+            raise InputError("it has an image, and the model takes only text")
 
     def checked(self, tokens: list[int]) -> list[int]:
         if self._chat.vocab_size is not None and max(tokens, default=0) >= self._chat.vocab_size:
@@ -132,9 +151,13 @@ class Codec:
     def text(self, content: str | list[Message], template: Template) -> str:
         """The prompt in the template, with nothing of it lost and nothing added twice."""
         start = self.tokenizer.bos_token or ""
+        self.check_images(images := images_of(content))
         if self.is_formatted(content, template):
             start = start if template.shortest.startswith(start) else ""
-            text = start + as_messages(content)[0]["content"].removeprefix(start)
+            text = as_messages(content)[0]["content"]
+            if images and self._chat.images and self._chat.images.placeholder != MARK:
+                text = text.replace(MARK, "")  # it has the model's own placeholders
+            text = start + text.removeprefix(start)
         else:
             messages = [self._unformatted(one, template) for one in as_messages(content)]
             messages = adapted_opening(template, messages)

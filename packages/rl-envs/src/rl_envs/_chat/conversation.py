@@ -10,6 +10,8 @@ from rl_envs._chat.reasoning import final_part, opens_reasoning
 from rl_envs._chat.template import A_REPLY, Template
 from rl_envs._episode import Ending, Segment
 from rl_envs._errors import InputError
+from rl_envs._image import Image
+from rl_envs._prompts.images import MARK, images_of
 from rl_envs._prompts.messages import Message, as_messages
 
 # An observation with more characters than this for each token of context is not even encoded.
@@ -86,6 +88,7 @@ class Conversation:
         self._response = ""
         self._ending = ""  # The special token that the last response ended with, if any.
         self.context = list(tokens)
+        self.images = images_of(opening)  # those that `context` has room for
         self.segments: list[Segment] = []
 
     @property
@@ -97,6 +100,7 @@ class Conversation:
         response, self._ending = decode_answer(self._codec, answer, opens_reasoning(before))
         if not self.segments or self.segments[-1].tokens is not self.context:
             self.segments.append(Segment(self.context, []))
+        self.segments[-1].images[:] = self.images
         self.segments[-1].answers.append((len(self.context), answer))
         self.context += response.tokens
         body = response.tokens[:-1] if self._ending else response.tokens
@@ -113,26 +117,31 @@ class Conversation:
         if self._template is None:
             if not isinstance(observation, str):
                 raise self._codec.needs_template("chat messages")
-            return self._append(observation)
-        messages = adapted(self._template, as_messages(observation), after=[A_REPLY])
+            return self._append(observation, ())
+        messages = as_messages(observation)
+        if not self._codec.takes_images:
+            messages = list(map(without_tool_images, messages))
+        self._codec.check_images(images := images_of(messages))
+        messages = adapted(self._template, messages, after=[A_REPLY])
+        self.images += images
         self._history += [{"role": "assistant", "content": self._response}, *messages]
         text = self._template.text_after(self._opening, self._response, messages)
         if text is not None:
-            return self._append(without_ending(text, self._ending))
+            return self._append(without_ending(text, self._ending), images)
         if self._is_formatted:
             raise InputError(
                 "the chat template rewrites earlier turns, so it needs the prompt as text or "
                 "messages, and this one is formatted already"
             )
-        context = self._codec.checked(self._vocabulary.encode(self._template.render(self._history)))
+        context = self._codec.ids(self._template.render(self._history), self.images)
         if len(context) >= self._codec.max_length:
             said = "".join(message["content"] for message in messages)
             return self._why_full(len(self._vocabulary.encode(said)))
         self.context = context
         return None
 
-    def _append(self, text: str) -> Ending | None:
-        tokens = self._codec.checked(self._vocabulary.encode(text, continues=True))
+    def _append(self, text: str, images: Sequence[Image]) -> Ending | None:
+        tokens = self._codec.ids(text, images, continues=True)
         if len(tokens) >= self.room:
             return self._why_full(len(tokens))
         self.context += tokens
@@ -141,6 +150,14 @@ class Conversation:
     def _why_full(self, observation_size: int) -> Ending:
         could_fit = self._opening_size + observation_size < self._codec.max_length
         return "context_full" if could_fit else "long_observation"
+
+
+def without_tool_images(message: Message) -> Message:
+    """A model that takes only text can still use a tool that also sends images."""
+    if message["role"] != "tool" or "images" not in message:
+        return message
+    others = {key: value for key, value in message.items() if key != "images"}
+    return others | {"content": message["content"].replace(MARK, "[image left out]")}
 
 
 def without_ending(text: str, ending: str) -> str:

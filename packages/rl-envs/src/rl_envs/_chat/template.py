@@ -11,6 +11,7 @@ from typing import Any
 from rl_envs._chat.losses import Outline, first_lost, outline, stand_in
 from rl_envs._chat.reasoning import opens_reasoning
 from rl_envs._errors import InputError, escaped
+from rl_envs._prompts.images import as_parts
 from rl_envs._prompts.messages import Message
 
 A_QUESTION = {"role": "user", "content": "?"}
@@ -55,7 +56,8 @@ class Template:
     """Renders conversations, and learns by trials what the template does with them.
 
     `trials` is this template with `A_TOOL` for its tools. Trials run on it, so that rows which
-    each bring their own tools share the results.
+    each bring their own tools share the results. `of_vision_model` says that it may take a
+    message's content only as a list of parts.
     """
 
     def __init__(
@@ -64,11 +66,14 @@ class Template:
         source: str,
         options: Mapping[str, Any],
         trials: "Template | None" = None,
+        *,
+        of_vision_model: bool = False,
     ) -> None:
         self.source = source
         self.tools: Sequence[Mapping[str, Any]] = options.get("tools") or ()
         self._tokenizer = tokenizer
         self._options = options
+        self._needs_parts = of_vision_model and not self._writes_plain_text()
         self._fault: Callable[[tuple[Outline, ...]], str | None]
         self._appends: Callable[[tuple[Outline, ...], tuple[Outline, ...]], bool]
         self._fault = trials._fault if trials else functools.lru_cache(4096)(self._find_fault)
@@ -76,12 +81,26 @@ class Template:
 
     def render(self, messages: Sequence[Message], *, reply: bool = True, **changes: Any) -> str:
         """The conversation as text, which with `reply` ends where the model is to write."""
+        if self._needs_parts or any("images" in message for message in messages):
+            messages = [
+                as_parts(message, lambda _: {"type": "image"})
+                if self._needs_parts or "images" in message
+                else message
+                for message in messages
+            ]
         is_plain = all(key in _PLAIN_KEYS and type(m[key]) is str for m in messages for key in m)
         has_tools = changes.get("tools", self._options.get("tools")) is not None
         if is_plain and not has_tools and self._compiled is not None:
             with suppress(Exception):  # The slow way will say what is wrong.
                 return self._compiled(messages=messages, add_generation_prompt=reply)
         return self._render_slowly(messages, reply, changes)
+
+    def _writes_plain_text(self) -> bool:
+        trial = {"role": "user", "content": "Some text."}
+        try:
+            return trial["content"] in self._render_slowly([trial], True, {"tools": None})
+        except InputError:
+            return False
 
     def _render_slowly(self, messages: Sequence[Message], reply: bool, changes: Any) -> str:
         options = {"chat_template": self.source, **self._options, **changes}

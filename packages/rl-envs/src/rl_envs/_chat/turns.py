@@ -10,6 +10,8 @@ from rl_envs._chat.conversation import without_ending
 from rl_envs._chat.reasoning import REASONING_TAG, opens_reasoning
 from rl_envs._chat.template import A_QUESTION, A_REPLY, Template
 from rl_envs._errors import InputError, shown
+from rl_envs._image import Image
+from rl_envs._prompts.images import images_of
 from rl_envs._prompts.messages import Message
 
 _MARK = "\ufdd1"  # A noncharacter, so no template writes it.
@@ -22,6 +24,7 @@ class Passage:
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     mask: list[int] = field(default_factory=list)
+    images: list[Image] = field(default_factory=list)
 
     def add(self, text: str, tokens: list[int], *, trained: bool = False) -> None:
         self.text += text
@@ -49,10 +52,10 @@ def passages(
     if template is None or codec.is_formatted(opening, template):
         if last > 1 or messages[last].get("tool_calls"):
             raise codec.needs_template("chat messages") if template is None else _formatted()
-        replay.add_plain(opening[0]["content"], template, messages[last]["content"], trained[last])
+        replay.add_plain(opening[0], template, messages[last]["content"], trained[last])
         return replay.passages
 
-    replay.add_context(codec.text(opening, template))
+    replay.add_context(codec.text(opening, template), opening)
     history = opening = adapted_opening(template, opening)
     turns = [at for at in range(first, last + 1) if messages[at]["role"] == "assistant"]
     for at, next_turn in zip(turns, [*turns[1:], None], strict=True):
@@ -66,13 +69,14 @@ def passages(
         # An episode knows a turn only as the text that the model wrote, calls and all.
         if has_calls:
             message = {"role": "assistant", "content": response}
+        codec.check_images(images_of(messages[at + 1 : next_turn]))
         observation = adapted(template, messages[at + 1 : next_turn], after=[A_REPLY])
         history = [*history, message, *observation]
         after = template.text_after(opening, response, observation) if observation else None
         if after is not None and without_ending(after, ending) != after:
-            replay.add_context(replay.passages[-1].text + without_ending(after, ending))
+            replay.add_context(replay.passages[-1].text + without_ending(after, ending), history)
         else:
-            replay.add_context(template.render(history))
+            replay.add_context(template.render(history), history)
     return [passage for passage in replay.passages if any(passage.mask)]
 
 
@@ -91,19 +95,23 @@ class _Replay:
         closings = list(self._closing.finditer(turn))
         return (turn[: closings[-1].start()], closings[-1][1]) if closings else (turn, "")
 
-    def add_plain(self, prompt: str, template: Template | None, reply: str, given: int) -> None:
+    def add_plain(self, prompt: Message, template: Template | None, reply: str, given: int) -> None:
         """A prompt and a reply that are taken as they are written."""
-        self.passages[-1].add(prompt, self._codec.encode(prompt, template))
+        content = [prompt] if "images" in prompt else prompt["content"]
+        self.passages[-1].add(prompt["content"], self._codec.encode(content, template))
+        self.passages[-1].images += images_of(content)
         response, ending = self.split_ending(reply)
         if not reply.rstrip().endswith(ending):
             response, ending = reply, ""
         self.add_turn(response, ending, given, trained=True)
 
-    def add_context(self, context: str) -> None:
-        """Go on to this text, from the passage so far if it starts with that."""
+    def add_context(self, context: str, messages: Sequence[Message]) -> None:
+        """Go on to these messages' text, from the passage so far if it starts with that."""
         if not context.startswith(self.passages[-1].text):
             self.passages.append(Passage())
-        self._add(context[len(self.passages[-1].text) :], trained=False)
+        passage = self.passages[-1]
+        images = images_of(messages)[len(passage.images) :]
+        self._add(context[len(passage.text) :], images, trained=False)
 
     def add_turn(self, response: str, ending: str, given: int, *, trained: bool) -> None:
         rest = response[given:] + (ending or self._codec.tokenizer.eos_token or "")
@@ -113,10 +121,11 @@ class _Replay:
             self._add(response[:given], trained=False)
         self._add(rest, trained=trained)
 
-    def _add(self, text: str, *, trained: bool) -> None:
+    def _add(self, text: str, images: Sequence[Image] = (), *, trained: bool) -> None:
         passage = self.passages[-1]
-        tokens = self._codec.vocabulary.encode(text, continues=bool(passage.tokens))
-        passage.add(text, self._codec.checked(tokens), trained=trained)
+        tokens = self._codec.ids(text, images, continues=bool(passage.tokens))
+        passage.add(text, tokens, trained=trained)
+        passage.images += images
 
 
 def _turn_text(template: Template, message: Message, has_calls: bool) -> str:

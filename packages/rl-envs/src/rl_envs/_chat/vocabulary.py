@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-# A noncharacter, which Unicode keeps for such uses. Text is encoded on each side of it apart.
-_BREAK = "\ufdd0"
+from rl_envs._prompts.images import BREAK, with_text
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
@@ -40,6 +39,8 @@ class Vocabulary:
         """The value, with each control token in its text broken in two for `encode`."""
         if isinstance(value, str):
             return self._control_spelling.sub(self._broken, value)
+        if isinstance(value, dict) and "images" in value and "role" in value:
+            return with_text(value, self.as_text)
         if isinstance(value, dict):
             return {key: self.as_text(item) for key, item in value.items()}
         return list(map(self.as_text, value)) if isinstance(value, list) else value
@@ -52,11 +53,11 @@ class Vocabulary:
         )
 
     def _broken(self, match: re.Match[str]) -> str:
-        return match[0][0] + _BREAK + self.as_text(match[0][1:])
+        return match[0][0] + BREAK + self.as_text(match[0][1:])
 
     def encode(self, text: str, *, continues: bool = False) -> list[int]:
         """The ids of the text alone. One that `continues` another gets no leading space."""
-        first, *others = text.split(_BREAK)
+        first, *others = text.split(BREAK)
         ids = self._continuation(first) if continues else self._encode(first)
         for piece in others:
             ids += self._continuation(piece)

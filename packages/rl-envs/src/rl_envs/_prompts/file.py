@@ -5,6 +5,7 @@ import heapq
 import os
 from collections.abc import Sequence
 from itertools import accumulate, chain
+from pathlib import Path
 from typing import Any, Literal
 
 from rl_envs._errors import InputError, listed, suggestion
@@ -107,9 +108,11 @@ def read_prompts(
         raise InputError("the list of prompt files is empty")
     parts = []
     before = 0
-    for file in map(read_file, paths):
+    for place in paths:
+        file = read_file(place)
         rows, kind = _rows(file, encoding, *_tiers(prompt_key, label_key))
-        parts.append(_prompts(file.name, rows, kind, prompt_key, label_key, whole, before))
+        keys = prompt_key, label_key
+        parts.append(_prompts(file.name, rows, kind, *keys, whole, before, folder_of(place)))
         before += len(rows)
     return joined(parts)
 
@@ -129,7 +132,13 @@ def read_dataset(
     It needs the extra `datasets`. `split` may be left out only if there is just one.
     """
     rows = DatasetRows(os.fspath(name), config, split, revision)
-    return _prompts(rows.name, rows, "parquet", prompt_key, label_key, whole, 0)
+    return _prompts(rows.name, rows, "parquet", prompt_key, label_key, whole, 0, folder_of(name))
+
+
+def folder_of(place: str | os.PathLike[str]) -> Path:
+    """Where the relative paths of a file's or a data set's images start."""
+    path = Path(place).expanduser().absolute()
+    return path if os.path.isdir(path) else path.parent
 
 
 def _tiers(prompt_key: str | None, label_key: str | None) -> tuple[_Tiers, _Tiers]:
@@ -147,6 +156,7 @@ def _prompts(
     label_key: str | None,
     whole: bool,
     before: int,
+    folder: Path,
 ) -> Sequence[Prompt]:
     """`before` counts the rows of earlier files, since many small ones make a large set."""
     prompt_tiers, label_tiers = _tiers(prompt_key, label_key)
@@ -164,6 +174,7 @@ def _prompts(
         is_alpaca=is_alpaca,
         format=kind,
         whole=whole,
+        folder=folder,
     )
     if not columns.prompt_keys:
         raise _no_column(seen[0], "prompt", prompt_key)

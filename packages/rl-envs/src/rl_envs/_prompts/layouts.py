@@ -4,19 +4,22 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from rl_envs._errors import InputError, listed, shown
 from rl_envs._files.columns import canonical, check_distinct, lookup
 from rl_envs._files.rows import Row
 from rl_envs._files.shapes import SURROGATE
+from rl_envs._prompts.images import IMAGE_COLUMNS, MARK, column_images, images_of, place
 from rl_envs._prompts.messages import Message, as_messages, checked_messages, from_json
 from rl_envs._prompts.prompt import Prompt
 
 MAX_PROMPT_CHARACTERS = 4_000_000
 ABSENT = object()
 
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA = ("video", "videos", "audio", "audios")
+_LIST = re.compile(r'\s*\[\s*["{\]]')
 _OBJECTS = re.compile(r"\s*\[\s*\{")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|tool_calls)["']\s*:""", re.IGNORECASE)
 
@@ -29,6 +32,7 @@ class Columns:
         question_keys: Columns whose text the prompt must hold, if it is not one of them.
         is_alpaca: Whether an `instruction` is followed by its `input`.
         whole: Whether a conversation keeps its last answer.
+        folder: Where images' relative paths start.
     """
 
     prompt_keys: Sequence[str]
@@ -37,6 +41,7 @@ class Columns:
     is_alpaca: bool
     format: Literal["json", "csv", "parquet"]
     whole: bool
+    folder: Path | None = None
 
     def prompt(self, row: Row) -> Prompt:
         try:
@@ -66,6 +71,7 @@ class Columns:
         if self.whole:
             label = self._decoded(label, "the label")
         options = self._template_options(extra)
+        content = self._with_images(content, extra)
         if isinstance(content, str):
             _check_text([content])
             return Prompt(content, label, extra, source, options, row)
@@ -83,6 +89,22 @@ class Columns:
         _check_text([message["content"] for message in content])
         return Prompt(content, label, extra, source, options, row)
 
+    def _with_images(
+        self, content: str | list[Message], columns: Mapping[str, Any]
+    ) -> str | list[Message]:
+        """The prompt with the images of its row's column in their places."""
+        cells = {name: x for name, x in columns.items() if canonical(name) in IMAGE_COLUMNS}
+        for name, cell in cells.items():
+            if isinstance(cell, str) and _LIST.match(cell):  # as a CSV cell has to
+                cells[name] = from_json(cell, f"the column {name!r} holds")
+        messages = as_messages(content)
+        has_places = bool(cells) and any(MARK in message["content"] for message in messages)
+        if images := column_images(cells, self.folder, has_places):
+            return place(messages, images)
+        if None in images_of(content):
+            raise InputError("an image part has no image, and the row has no column 'images'")
+        return content
+
     def _content(self, row: Mapping[str, Any]) -> tuple[str, str | list[Message]]:
         """The prompt's column, and the prompt."""
         is_alpaca = self.is_alpaca and not _is_blank(lookup(row, "instruction"))
@@ -92,7 +114,7 @@ class Columns:
             raise InputError(f"the prompt ({listed(self.prompt_keys)}) is missing or empty")
         content = self._decoded(content, key)
         if isinstance(content, list) and content:
-            content = checked_messages(content)
+            content = checked_messages(content, self.folder)
         elif not isinstance(content, str):
             raise InputError(f"the prompt must be text or a list of messages, not {shown(content)}")
         elif is_alpaca:
@@ -232,7 +254,9 @@ def _earlier(row: Mapping[str, Any]) -> list[Message]:
 def _check_no_media(columns: Mapping[str, Any]) -> None:
     for name, value in columns.items():
         if canonical(name) in _MEDIA and value and isinstance(value, list | dict | bytes):
-            raise InputError(f"the column {name!r} holds media, and only text can be trained on")
+            raise InputError(
+                f"the column {name!r} holds media, and only text and images can be trained on"
+            )
 
 
 def _check_text(texts: Sequence[str]) -> None:

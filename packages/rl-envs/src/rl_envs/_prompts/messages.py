@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from rl_envs._errors import InputError, listed, shown
-from rl_envs._files.columns import canonical, check_distinct, lookup
+from rl_envs._files.columns import canonical, check_distinct
+from rl_envs._prompts.images import Message, as_image, place, read_parts
 
-Message = dict[str, Any]
+__all__ = ["Message", "as_messages", "checked_messages", "from_json"]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
@@ -17,9 +19,12 @@ def as_messages(content: str | list[Message]) -> list[Message]:
     return [{"role": "user", "content": content}] if isinstance(content, str) else content
 
 
-def checked_messages(messages: Sequence[object]) -> list[Message]:
-    """Each message with a known `role`, text as its `content`, and objects for any calls."""
-    return [_message(f"message {number}", one) for number, one in enumerate(messages, 1)]
+def checked_messages(messages: Sequence[object], folder: Path | None = None) -> list[Message]:
+    """Each message with a known `role`, text as its `content`, and objects for any calls.
+
+    Images go under `images`, and their relative paths start from `folder`.
+    """
+    return [_message(f"message {at}", one, folder) for at, one in enumerate(messages, 1)]
 
 
 def from_json(text: str, subject: str) -> Any:
@@ -29,7 +34,7 @@ def from_json(text: str, subject: str) -> Any:
         raise InputError(f"{subject} text that is not valid JSON: {error}") from None
 
 
-def _message(name: str, message: object) -> Message:
+def _message(name: str, message: object, folder: Path | None) -> Message:
     if not isinstance(message, dict) or not all(isinstance(key, str) for key in message):
         raise InputError(f"{name} must have a role and a content, not {shown(message)}")
     check_distinct(message)
@@ -45,11 +50,13 @@ def _message(name: str, message: object) -> Message:
     if calls and (calls := _calls(name, calls)):
         fields["tool_calls"] = calls
         content = content or ""
+    listed_images = fields.pop("images", None) or []
     if isinstance(content, list):
-        parts = [lookup(part, "text") if isinstance(part, dict) else part for part in content]
-        if not all(isinstance(part, str) for part in parts):
-            raise InputError(f"{name} holds media, and only text can be trained on")
-        content = "".join(parts)
+        try:
+            fields |= read_parts(content, folder)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+        content = fields.pop("content")
     if not isinstance(role, str) or not isinstance(content, str):
         raise InputError(
             f"{name} must have text under 'role' and 'content'; it is {shown(message)}"
@@ -57,7 +64,13 @@ def _message(name: str, message: object) -> Message:
     known = _SHAREGPT_ROLES.get(canonical(role), canonical(role))
     if known not in _ROLES:
         raise InputError(f"{name} has the role {shown(role)}; use {listed(_ROLES)}")
-    return {"role": known, "content": content, **fields}
+    checked = {"role": known, "content": content, **fields}
+    if listed_images:
+        given = listed_images if isinstance(listed_images, list) else [listed_images]
+        [checked] = place([checked], [one and as_image(one, folder) for one in given])
+    if known == "assistant" and "images" in checked:
+        raise InputError(f"{name} is the assistant's and holds an image, which no model can write")
+    return checked
 
 
 def _calls(name: str, calls: Any) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, Literal
 
 from rl_envs._errors import InputError, listed, shown
@@ -21,6 +22,7 @@ from rl_envs._prompts.file import (
     _present,
     _rows,
     _spots,
+    folder_of,
     joined,
 )
 from rl_envs._prompts.layouts import (
@@ -74,9 +76,10 @@ def read_pairs(
 ) -> Sequence[Prompt]:
     """The `Pair`s of files that `read_prompts` could open. They need no column for the prompt."""
     parts = []
-    for file in map(read_file, find_files(path)):
+    for place in find_files(path):
+        file = read_file(place)
         rows, kind = _rows(file, encoding, (*_tiers(prompt_key), _SIDES), ())
-        parts.append(_pairs(file.name, rows, kind, prompt_key))
+        parts.append(_pairs(file.name, rows, kind, prompt_key, folder_of(place)))
     return joined(parts)
 
 
@@ -90,7 +93,7 @@ def read_dataset_pairs(
 ) -> Sequence[Prompt]:
     """The `Pair`s of a data set that `read_dataset` could open."""
     rows = DatasetRows(name, config, split, revision)
-    return _pairs(rows.name, rows, "parquet", prompt_key)
+    return _pairs(rows.name, rows, "parquet", prompt_key, folder_of(name))
 
 
 def _tiers(prompt_key: str | None) -> Sequence[Sequence[str]]:
@@ -98,7 +101,11 @@ def _tiers(prompt_key: str | None) -> Sequence[Sequence[str]]:
 
 
 def _pairs(
-    name: str, rows: Rows, kind: Literal["json", "csv", "parquet"], prompt_key: str | None
+    name: str,
+    rows: Rows,
+    kind: Literal["json", "csv", "parquet"],
+    prompt_key: str | None,
+    folder: Path,
 ) -> Sequence[Prompt]:
     is_large = len(rows) > CHECKED_WHOLE
     seen = [rows[index] for index in _spots(rows)] if is_large else list(rows)
@@ -115,7 +122,7 @@ def _pairs(
         raise _no_column(seen[0], "prompt", prompt_key)
     is_alpaca = prompt_key is None and "instruction" in keys
     questions = [] if prompt_key else _present(seen, [_QUESTIONS])
-    columns = _PairColumns(keys, (), questions, is_alpaca, kind, whole=True)
+    columns = _PairColumns(keys, (), questions, is_alpaca, kind, whole=True, folder=folder)
     pairs = [columns.prompt(row) for row in seen]
     return LazyPrompts(rows, columns, pairs) if is_large else pairs
 
@@ -150,6 +157,7 @@ class _PairColumns(Columns):
         used = {*_SIDES, canonical(key)}
         extra = {name: value for name, value in row.items() if canonical(name) not in used}
         options = self._template_options(extra)
+        content = self._with_images(content, extra)
         return Pair(
             content, None, extra, source, options, chosen=chosen, rejected=rejected, is_cut=is_cut
         )
@@ -163,7 +171,7 @@ class _PairColumns(Columns):
         if not isinstance(value, list | dict):
             raise InputError(f"{key} must be text or a list of messages, not {shown(value)}")
         try:
-            return checked_messages(value if isinstance(value, list) else [value])
+            return checked_messages(value if isinstance(value, list) else [value], self.folder)
         except InputError as error:
             raise InputError(f"{key} must be text or a list of messages: {error}") from None
 

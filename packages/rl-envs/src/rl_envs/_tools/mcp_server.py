@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from rl_envs._errors import InputError, described, shown
+from rl_envs._image import Image, from_base64
 from rl_envs._user_code import child_environment
 
 _START_SECONDS = 120
@@ -46,7 +47,7 @@ class McpServer:
         # Sorted, as the prompt must not depend on the order in which a server lists them.
         self.schemas = list(map(_schema, sorted(tools, key=lambda tool: tool.name)))
 
-    async def call(self, name: str, arguments: Mapping[str, Any]) -> tuple[str, bool]:
+    async def call(self, name: str, arguments: Mapping[str, Any]) -> tuple[Any, bool]:
         """The reply, and whether it is an error. It raises if the server has gone."""
         from mcp import MCPError
         from mcp.types import CONNECTION_CLOSED
@@ -58,10 +59,9 @@ class McpServer:
             if error.code == CONNECTION_CLOSED:
                 raise
             return f"Error: {error}", True
-        text = "\n".join(map(_text, result.content))
         if not result.content and result.structured_content is not None:
-            text = json.dumps(result.structured_content, ensure_ascii=False)
-        return text, result.is_error
+            return json.dumps(result.structured_content, ensure_ascii=False), result.is_error
+        return list(map(_part, result.content)), result.is_error
 
 
 async def _stay_connected(command: list[str], connected: Future[tuple[Any, list[Any]]]) -> None:
@@ -102,5 +102,7 @@ def _schema(tool: Any) -> dict[str, Any]:
     return {"type": "function", "function": function | {"parameters": tool.input_schema}}
 
 
-def _text(part: Any) -> str:
+def _part(part: Any) -> str | Image:
+    if part.type == "image":
+        return Image(from_base64(part.data))
     return getattr(getattr(part, "resource", part), "text", f"[{part.type} left out]")

@@ -11,11 +11,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from rl_envs._errors import InputError, listed, shown, suggestion
+from rl_envs._image import is_image
+from rl_envs._prompts.images import as_image
 from rl_envs._tools.mcp_server import McpServer
 from rl_envs._user_code import Loader, defined_in, is_module
 
-ToolResult = tuple[str, bool]
-"""What the model is told, and whether that is an error."""
+ToolResult = tuple[str | list[Any], bool]
+"""What the model is told, as text or as texts and images, and whether that is an error."""
 
 Tools = str | Sequence[Callable[..., Any]] | Sequence[str]
 """A Python file, functions, or the command of an MCP server."""
@@ -138,7 +140,14 @@ def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _reply(result: Any) -> ToolResult:
-    return result if isinstance(result, str) else _as_json(result), False
+    parts = result if isinstance(result, list | tuple) else [result]
+    if any(map(is_image, parts)):
+        return [as_image(part) if is_image(part) else _as_text(part) for part in parts], False
+    return _as_text(result), False
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else _as_json(value)
 
 
 def _as_json(value: Any) -> str:
@@ -147,6 +156,8 @@ def _as_json(value: Any) -> str:
 
 def _repeatable(value: Any) -> Any:
     """A value that JSON lacks, in a form with no hash order or address, which vary by process."""
+    if is_image(value):
+        raise TypeError("a tool must return an image alone, or in a list beside its text")
     if isinstance(value, Set):
         return sorted(
             value, key=lambda x: (0, x) if isinstance(x, int | float) else (1, _as_json(x))
