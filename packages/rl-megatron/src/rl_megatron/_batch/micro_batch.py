@@ -32,6 +32,7 @@ class MicroBatch:
         vocab_size: The model's.
 
     Attributes:
+        images: Those of the whole batch.
         tokens: The row that the model reads: one token for each of `positions`, then filler.
         positions: Each token's position in its samples.
         targets: The trained tokens here, in the order of the rows that score them.
@@ -54,6 +55,8 @@ class MicroBatch:
     ) -> None:
         samples: list[Sample] = [batch[index] for index in indices]
         self.indices = indices
+        self.samples = samples
+        self.images = batch.images
         self._cp = ranks.cp
         self._device = ranks.device
         self._exact_chunk = config.exact_chunk if config.exact else None
@@ -84,6 +87,9 @@ class MicroBatch:
             for start, forest in zip(starts, forests, strict=False)
             for path in forest.paths
         ]
+        self._paths = paths if batch.images else []
+        self._held = held
+        self._size = len(tokens)
         self._uses = np.bincount(_joined(paths), minlength=len(tokens)).astype(np.int32)[held]
         self._lengths = [sample.response_length for sample in samples]
         tails = [path[-count - 1 :] for path, count in zip(paths, self._lengths, strict=True)]
@@ -150,6 +156,13 @@ class MicroBatch:
         values = whole.tolist()
         edges = itertools.pairwise([0, *itertools.accumulate(self._lengths)])
         return [math.fsum(values[start:end]) for start, end in edges]
+
+    def by_row(self, values: Sequence[Any], axes: tuple[int, ...] = ()) -> np.ndarray:
+        """In a batch with images, from each sample's `[*axes, tokens]` integers to the row's."""
+        whole = np.zeros((*axes, self._size), np.int64)
+        for own, path in zip(values, self._paths, strict=True):
+            whole[..., path] = own
+        return whole[..., self._held]
 
     def by_token(self, values: Sequence[float]) -> Tensor:
         """For each trained token here, its sample's value."""

@@ -2,6 +2,7 @@
 
 from rl_megatron._config.algorithm import PRESETS, Algorithm
 from rl_megatron._config.data import Data
+from rl_megatron._config.images import Images
 from rl_megatron._config.layout import Layout
 from rl_megatron._config.lora import Lora
 from rl_megatron._config.optimizer import Optimizer
@@ -13,6 +14,7 @@ __all__ = [
     "PRESETS",
     "Algorithm",
     "Data",
+    "Images",
     "Layout",
     "Lora",
     "Optimizer",

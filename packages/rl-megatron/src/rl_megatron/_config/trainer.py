@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, model_validator
 
 from rl_megatron._config.algorithm import Algorithm, needs_of
+from rl_megatron._config.images import Images
 from rl_megatron._config.layout import Layout
 from rl_megatron._config.lora import Lora
 from rl_megatron._config.optimizer import Optimizer
@@ -41,6 +42,7 @@ class TrainerConfig(Section):
     expert_balance_coef: NonNegative = 0.0
     teacher_model: ModelName | None = None
     critic_model: ModelName | None = None
+    images: Images = Images()
 
     @model_validator(mode="after")
     def _models_fit_the_algorithm(self) -> "TrainerConfig":
@@ -49,4 +51,15 @@ class TrainerConfig(Section):
             raise ValueError(f"{name} needs teacher_model, a Hugging Face folder or hub name")
         if self.critic_model and not self.algorithm.has_critic:
             raise ValueError('critic_model needs a critic, which advantage = "gae" brings')
+        return self
+
+    @model_validator(mode="after")
+    def _tower_can_be_trained(self) -> "TrainerConfig":
+        if self.images.train_tower and self.exact:
+            raise ValueError(
+                "images.train_tower cannot be exact: the tower's gradient is added up in an order "
+                "that follows the layout"
+            )
+        if self.images.train_tower and self.lora.is_on:
+            raise ValueError("images.train_tower cannot go with LoRA, whose adapter has no tower")
         return self

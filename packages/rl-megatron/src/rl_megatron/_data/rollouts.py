@@ -7,9 +7,19 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
-from rl_envs.support import JsonRows, ParquetRows, Row, canonical, check_distinct, lookup, read_file
+from rl_envs.support import (
+    JsonRows,
+    ParquetRows,
+    Row,
+    as_image,
+    canonical,
+    check_distinct,
+    lookup,
+    read_file,
+)
 from rl_megatron._data.checks import checked, no_samples
 from rl_megatron._data.rank_local import ROUTING
 from rl_megatron._data.sample import Sample, all_finite_floats, is_finite, plain
@@ -63,7 +73,8 @@ def read_named_rollouts(
     """
     rows = _rows(path)
     mine = range(len(rows) * part // parts, len(rows) * (part + 1) // parts)
-    return _samples(rows if parts == 1 else (rows[at] for at in mine), reward_key, optional)
+    own = rows if parts == 1 else (rows[at] for at in mine)
+    return _samples(own, reward_key, optional, Path(path).expanduser().absolute().parent)
 
 
 def _rows(path: str | os.PathLike[str]) -> JsonRows | ParquetRows | list[Row]:
@@ -74,8 +85,9 @@ def _rows(path: str | os.PathLike[str]) -> JsonRows | ParquetRows | list[Row]:
 
 
 def _samples(
-    rows: Iterable[Row], reward_key: str | None, optional: tuple[str, ...]
+    rows: Iterable[Row], reward_key: str | None, optional: tuple[str, ...], folder: Path
 ) -> Iterator[tuple[str, Sample]]:
+    """Images' relative paths start from `folder`."""
     unscored = []
     for source, row in rows:
         try:
@@ -86,6 +98,9 @@ def _samples(
                 unscored.append(source)
                 continue
             fields |= {key: _UNSCORED[key] for key in optional if fields.get(key) is None}
+            images = fields.pop("images", None) or []
+            images = images if isinstance(images, list) else [images]
+            fields["images"] = [as_image(image, folder) for image in images] or None
             sample = _sample(fields, removed, reward_key, _extra(row, fields["response_length"]))
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
@@ -125,7 +140,10 @@ def _spellings(names: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, s
 def _fields(row: dict[str, Any], optional: tuple[str, ...]) -> dict[str, Any]:
     spellings = _spellings(tuple(name for name in row if isinstance(name, str)), optional)
     if isinstance(media := row.get("multimodal_train_inputs"), dict) and media:
-        raise InputError("the sample has images or other media, and only text can be trained on")
+        raise InputError(
+            "the sample has a processor's tensors (multimodal_train_inputs), and only text, or "
+            "image files under `images`, can be trained on"
+        )
     return {
         field: as_stored(row[name]) if field == ROUTING else plain(row[name])
         for field, name in spellings.items()

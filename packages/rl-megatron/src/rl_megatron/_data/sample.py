@@ -30,6 +30,8 @@ class Sample:
             or base64 of its int32 values or of its `.npy` file.
         extra: What else its row brought, as JSON values. A loss can read each that is a number,
             or a list with a number for each response token.
+        images: Those that the placeholder ids in `tokens` stand for, in order: each an
+            `rl_envs.Image`, a path, a file's bytes or one of Pillow's images.
     """
 
     tokens: Sequence[int]
@@ -44,6 +46,7 @@ class Sample:
     rollout_vocab_size: int | None = None
     rollout_routed_experts: Any = None
     extra: Mapping[str, Any] | None = None
+    images: Sequence[Any] | None = None
 
     @property
     def trained_tokens(self) -> int:
@@ -52,10 +55,14 @@ class Sample:
 
     @classmethod
     def unscored(
-        cls, tokens: Sequence[int], response_length: int, loss_mask: Sequence[int] | None = None
+        cls,
+        tokens: Sequence[int],
+        response_length: int,
+        loss_mask: Sequence[int] | None = None,
+        images: Sequence[Any] | None = None,
     ) -> "Sample":
         """A sample for a `Learner`, which reads no reward or group."""
-        return cls(tokens, response_length, 0.0, 0, loss_mask)
+        return cls(tokens, response_length, 0.0, 0, loss_mask, images=images)
 
 
 def plain(value: Any) -> Any:

@@ -31,23 +31,25 @@ def from_all_large(value: Any) -> list[Any]:
     return values
 
 
-def to_each(values: Sequence[Any]) -> list[Any]:
+def to_each(values: Sequence[Any], group: dist.ProcessGroup | None = None) -> list[Any]:
     """Send `values[r]` to rank `r`. Returns what each rank sent to this one."""
-    own = dist.get_rank()
+    own = dist.get_rank(group)
+    device = _device(group)
     if len(values) == 1:
         return list(values)
     blocks = [_pack(None if rank == own else value) for rank, value in enumerate(values)]
     sent_sizes = list(map(len, blocks))
-    sizes = torch.tensor(sent_sizes, device=_device())
+    sizes = torch.tensor(sent_sizes, device=device)
     # A rank must know what it will receive before it can make room for it.
-    dist.all_to_all_single(received_sizes := torch.empty_like(sizes), sizes)
-    data = torch.from_numpy(np.concatenate(blocks)).to(_device())
+    dist.all_to_all_single(received_sizes := torch.empty_like(sizes), sizes, group=group)
+    data = torch.from_numpy(np.concatenate(blocks)).to(device)
     blocks.clear()  # or the data would be held three times over
     dist.all_to_all_single(
-        received := _empty_bytes(int(received_sizes.sum())),
+        received := _empty_bytes(int(received_sizes.sum()), group),
         data,
         received_sizes.tolist(),
         sent_sizes,
+        group,
     )
     found = [_unpack(block.numpy()) for block in received.cpu().split(received_sizes.tolist())]
     found[own] = values[own]
@@ -80,9 +82,9 @@ def _starts(sizes: Sequence[int]) -> list[int]:
     return np.cumsum([_WORD * (1 + len(sizes)), *(size + -size % _WORD for size in sizes)]).tolist()
 
 
-def _empty_bytes(size: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=_device())
+def _empty_bytes(size: int, group: dist.ProcessGroup | None = None) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=_device(group))
 
 
-def _device() -> str:
-    return "cuda" if dist.get_backend() == "nccl" else "cpu"
+def _device(group: dist.ProcessGroup | None = None) -> str:
+    return "cuda" if dist.get_backend(group) == "nccl" else "cpu"

@@ -13,6 +13,7 @@ from rl_envs.support import (
     passages,
     tool_schemas,
 )
+from rl_megatron._data.images import named, on_this_rank
 from rl_megatron._data.sample import Sample
 from rl_megatron._errors import InputError, shown
 
@@ -56,7 +57,7 @@ class Conversations:
     def texts(self, prompt: Prompt) -> dict[str, Any]:
         """For its row of `samples.jsonl`."""
         *before, last = whole_conversation(prompt)
-        return {"prompt": before, "response": last["content"]}
+        return {"prompt": named(before), "response": last["content"]}
 
 
 def whole_conversation(prompt: Prompt) -> list[Message]:
@@ -67,7 +68,8 @@ def whole_conversation(prompt: Prompt) -> list[Message]:
 def _sample(passage: Passage) -> Sample:
     first = passage.mask.index(1)
     end = len(passage.mask) - passage.mask[::-1].index(1)
-    return Sample.unscored(passage.tokens[:end], end - first, passage.mask[first:end])
+    images = on_this_rank(passage.images)
+    return Sample.unscored(passage.tokens[:end], end - first, passage.mask[first:end], images)
 
 
 def _demonstration(prompt: Prompt) -> tuple[list[Message], dict[int, int]]:

@@ -9,6 +9,7 @@ from rl_envs import Chat, Prompt
 from rl_envs.support import Codec, Pair, as_messages, lookup
 from rl_megatron._config import RunConfig
 from rl_megatron._config.algorithm import needs_of
+from rl_megatron._data.images import named
 from rl_megatron._data.sample import Sample
 from rl_megatron._episodes.conversations import Conversations, Message, whole_conversation
 from rl_megatron._episodes.whole_text import whole_tokens
@@ -41,7 +42,7 @@ class Pairs:
     def texts(self, prompt: Any) -> dict[str, Any]:
         """Its fields in `samples.jsonl`."""
         sides = {"response": _text(prompt.chosen), "rejected": _text(prompt.rejected)}
-        return {"prompt": prompt.content, **sides}
+        return {"prompt": named(prompt.content), **sides}
 
     def _with_answer(self, pair: Pair, side: str | list[Message]) -> Prompt:
         """One side, as a row of `sft` would have it."""
@@ -85,7 +86,7 @@ class Labelled:
     def texts(self, prompt: Prompt) -> dict[str, Any]:
         """Its fields in `samples.jsonl`."""
         *before, last = whole_conversation(replace(prompt, label=None))
-        return {"prompt": before, "response": last["content"], "label": _label(prompt)}
+        return {"prompt": named(before), "response": last["content"], "label": _label(prompt)}
 
 
 def preference_reader(config: RunConfig, chat: Chat, spec: ModelSpec) -> Pairs | Labelled:

@@ -8,13 +8,14 @@ import torch.distributed as dist
 
 from rl_envs import Episode, Segment
 from rl_megatron._data.arrays import in_arrays
+from rl_megatron._data.images import on_this_rank, with_image_names
 from rl_megatron._data.rank_local import kept_on_rank
 from rl_megatron._data.sample import Sample
 from rl_megatron._generate.interface import Answer
 
 
 def sample_of(segment: Segment, reward: float, group: int, rollout: int | None) -> Sample:
-    """Its kept ids and routing stay on this rank when it is sent to the others."""
+    """Its kept ids, routing and pixels stay on this rank when it is sent to the others."""
     ids = offsets = None
     if (kept := segment.kept_ids) is not None:
         offsets = np.cumsum([0, *map(len, kept)])
@@ -31,6 +32,7 @@ def sample_of(segment: Segment, reward: float, group: int, rollout: int | None) 
         rollout_top_p_token_offsets=offsets,  # type: ignore[arg-type]
         rollout_vocab_size=segment.answers[0][1].vocab_size,
         rollout_routed_experts=segment.routed_experts,
+        images=on_this_rank(segment.images),
     )
     return kept_on_rank(dist.get_rank(), in_arrays(sample))
 
@@ -45,4 +47,4 @@ def without_tokens(episode: Episode) -> Episode:
         Segment([], [(start, bare(answer)) for start, answer in segment.answers])
         for segment in episode.segments
     ]
-    return replace(episode, segments=segments)
+    return replace(with_image_names(episode), segments=segments)

@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rl_envs.support import Codec, adapted_opening
+from rl_megatron._errors import InputError
 
 
 def whole_tokens(
     codec: Codec, messages: Sequence[dict[str, Any]], options: Mapping[str, Any]
 ) -> list[int]:
     """The ids that `apply_chat_template` gives, or else those of the text and an end token."""
+    if any("images" in message for message in messages):
+        raise InputError("it has an image, and a reward model reads only text")
     template = codec.template(options)
     if template is not None and not codec.is_formatted(list(messages[:1]), template):
         messages = adapted_opening(template, messages)

@@ -213,11 +213,13 @@ def _model_files(network: Network) -> Files:
 
 
 def _digest(sample: Sample) -> bytes:
-    """Of its tokens, and which of them are scored over which vocabulary."""
+    """Of its tokens and images, and which tokens are scored over which vocabulary."""
     digest = hashlib.blake2b(digest_size=16)
     sizes = len(sample.tokens), sample.response_length, sample.rollout_vocab_size or 0
     for part in (sizes, sample.tokens, () if sample.loss_mask is None else sample.loss_mask):
         digest.update(np.asarray(part, np.int64).tobytes())
+    for image in sample.images or ():
+        digest.update(image.digest.encode())
     return digest.digest()
 
 

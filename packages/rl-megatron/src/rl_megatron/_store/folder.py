@@ -202,7 +202,7 @@ class RunFolder:
                 path.unlink()
             else:  # the settings, and what the dashboards and the servers clear themselves
                 kept.append(path.name)
-        for name in ("tensorboard", "rollouts"):
+        for name in ("tensorboard", "images", "rollouts/images", "rollouts"):
             with suppress(OSError):  # unless something else is in it
                 (self.path / name).rmdir()
         ledger.write_ledger(self.path, ledger.read_ledger(self.path) | {"run": dict.fromkeys(kept)})

@@ -13,6 +13,7 @@ from rl_megatron._data.sample import Sample, plain
 from rl_megatron._dist.agree import together
 from rl_megatron._files import ledger, replace_text, writing
 from rl_megatron._store.folder import rollouts_name
+from rl_megatron._store.images import original_paths, save_originals
 
 _AT_ONCE = 64  # samples whose large fields rank 0 holds
 
@@ -22,6 +23,7 @@ def save_rollouts(out: Path, step: int, samples: Sequence[Sample]) -> None:
 
     Files of later steps go: they are from before a resume cut the run back to here.
     """
+    save_originals(out, samples)
     name = rollouts_name(step)
     lines = _lines(samples)
 
@@ -58,6 +60,7 @@ def _lines(samples: Sequence[Sample]) -> Iterator[str]:
 
 def _line(sample: Sample) -> str:
     fields = {name: plain(value) for name, value in vars(sample).items() if name != ROUTING}
+    fields["images"] = original_paths(sample)
     if sample.loss_mask is not None:
         fields["loss_mask"] = list(map(int, fields["loss_mask"]))
     if sample.rollout_routed_experts is not None:

@@ -104,4 +104,4 @@ def _with_answer_of(sample: Sample, other: Sample, room: int) -> Sample:
     prompt = sample.tokens[: len(sample.tokens) - sample.response_length]
     answer = other.tokens[len(other.tokens) - other.response_length :][: room - len(prompt)]
     mask = None if other.loss_mask is None else other.loss_mask[: len(answer)]
-    return Sample.unscored([*map(int, prompt), *map(int, answer)], len(answer), mask)
+    return Sample.unscored([*map(int, prompt), *map(int, answer)], len(answer), mask, sample.images)

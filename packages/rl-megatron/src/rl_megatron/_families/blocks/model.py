@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from rl_megatron._families.blocks.ops import Ops
+    from rl_megatron._families.blocks.tower import Tower
 
 # What a classifier's files call its head, and the tensor there for each weight of our heads.
 SCORE_WEIGHT = "score.weight"
@@ -24,17 +25,28 @@ STORED_HEAD = {
 
 
 class Input(Block):
-    """From token ids to the first layer's hidden states, and to the positions that blocks see."""
+    """From token ids to the first layer's hidden states, and to the positions that blocks see.
+
+    Attributes:
+        tower: In a vision-language model, what gives the hidden states of images' tokens.
+    """
+
+    tower: Tower | None = None
 
     def __init__(self, name: str, vocab_size: int, width: int, *, scale: float = 1.0) -> None:
         self.table = WeightSpec(name, (vocab_size, width), "column", kind="table")
         self.scale = scale
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
-        return ops.embed(self.table, x, self.scale)
+        x = ops.embed(self.table, x, self.scale)
+        return x if self.tower is None else ops.with_images(x, 0)
 
     def positions(self, indices: Tensor) -> Tensor:
-        """From each token's index in its sample to its position: `Ops.positions`."""
+        """From each token's index in its sample to its position: `Ops.positions`.
+
+        A tower with a grid has set the indices: they are `[3, tokens]` beside an image, and fall
+        behind after one.
+        """
         return indices
 
 
