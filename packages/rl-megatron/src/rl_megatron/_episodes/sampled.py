@@ -45,6 +45,7 @@ class SampledEpisodes(Feed):
     ) -> None:
         self._config = config
         self._inputs = inputs
+        self._generator = generator
         self._needs = needs_of(config.algorithm)
         self._sources = source_configs(config)
         self._samplings = {name: source.sampling for name, source in self._sources.items()}
@@ -74,6 +75,7 @@ class SampledEpisodes(Feed):
             return self._drawn(version, step, selections, taken)
 
         worker.busy_seconds = 0.0
+        self._generator.take_metrics()  # those of an evaluation are dropped
         finish = begin_selection(config.sampling, shares, begin, self._useful_shares)
         if not worker.runs_beside_training:
             selections = finish()  # now, since an update would change the weights between rounds
@@ -144,6 +146,7 @@ class SampledEpisodes(Feed):
             metrics["rested_prompts"] = positions - len(used)
         if not self._needs.rewards:
             metrics |= mean_reward(kept, "reward")
+        metrics |= self._generator.take_metrics()
         metrics["sample_seconds"] = max(from_all(self._worker.busy_seconds))
         rows = [episode_row(at, one, samplings[one.source]) for at, one in episodes]
         return StepData(version, positions, samples, rows, metrics, taken=taken)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from rl_megatron._dist.agree import together
 from rl_megatron._errors import InputError
+from rl_megatron._generate.engine import Engine
 from rl_megatron._generate.event_loop import BackgroundLoop, EventLoop, until_stopped
 from rl_megatron._generate.interface import Answer, Generator, Request, StopReason
 from rl_megatron._learner.learner import ShardedModel
@@ -32,7 +33,7 @@ class GeneratorDriver:
         ends: frozenset[int],
         background: BackgroundLoop | None = None,
     ) -> None:
-        self._generator = generator
+        self.generator = generator
         self._policy = policy
         self._ends = ends
         self._version: int | None = None
@@ -45,7 +46,7 @@ class GeneratorDriver:
 
     def start(self, version: int, work: Callable[[], Awaitable[T]]) -> Callable[[], T]:
         """Begin `work` with the policy's current weights. Call the result to wait for it."""
-        generator = self._generator
+        generator = self.generator
         events = self._events
         if self._version is None:
             together(lambda: events.run(generator.open()))
@@ -66,13 +67,17 @@ class GeneratorDriver:
 
     async def generate(self, request: Request) -> Sequence[Answer]:
         """For the `work` of `start` to call."""
-        answers = await self._generator.generate(request)
+        answers = await self.generator.generate(request)
         if len(answers) != len(request.seeds):
             raise InputError("the sampler must return one answer for each seed of each request")
         return [self._completed(answer, request) for answer in answers]
 
+    def take_metrics(self) -> dict[str, float]:
+        """What the built-in engine has counted since the last call."""
+        return self.generator.take_metrics() if isinstance(self.generator, Engine) else {}
+
     def close(self) -> None:
-        self._events.close(self._generator.close)
+        self._events.close(self.generator.close)
 
     def _send_weights(self, version: int) -> None:
         weights = passed = self._policy.weights()
@@ -80,7 +85,7 @@ class GeneratorDriver:
             # Gathering a tensor is a collective, which belongs on the main thread.
             passed = iter(lambda: main_thread.submit(next, weights, None).result(), None)
         try:
-            self._events.run(self._generator.load_weights(passed, version))
+            self._events.run(self.generator.load_weights(passed, version))
         finally:
             for _ in weights:  # the other ranks need this one, whatever its generator read
                 pass
