@@ -73,9 +73,16 @@ def ends_with_stop(
     """Whether the last few ids of the answer `tokens[start:end]` spell one of the stop strings."""
     # A token has a byte or more. One more, as some tokenizers drop a leading space.
     reach = 1 + max(len(stop.encode()) for stop in stops)
-    tail = tokens[max(start, end - reach) : end]
-    text = tokenizer.decode(tail, clean_up_tokenization_spaces=False)
-    return any(stop in text for stop in stops)
+    earliest = max(start, end - reach)
+    # The tail may begin inside a character, which has up to 3 more bytes. A tokenizer with byte
+    # fallback then spoils all the single bytes that follow it, such as a line break.
+    for first in range(earliest, min(earliest + 4, end)):
+        text = tokenizer.decode(tokens[first:end], clean_up_tokenization_spaces=False)
+        if any(stop in text for stop in stops):
+            return True
+        if not text.startswith("\ufffd"):
+            break
+    return False
 
 
 def _integers(field: str, value: object) -> list[int]:
