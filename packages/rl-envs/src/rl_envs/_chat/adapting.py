@@ -8,14 +8,12 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rl_envs._chat.call_forms import A_CALL
 from rl_envs._chat.template import A_QUESTION, A_REPLY, Template
 from rl_envs._prompts.images import followed_by
 from rl_envs._prompts.messages import Message
 
-_INSTRUCTIONS = (
-    "You can call these tools:\n{}\n\nTo call one, write\n"
-    '<tool_call>{{"name": "NAME", "arguments": {{"PARAMETER": VALUE}}}}</tool_call>'
-)
+_INSTRUCTIONS = "You can call these tools:\n{}\n\nTo call one, write\n{}"
 _A_CALL = {"role": "assistant", "content": "", "tool_calls": [{}]}
 _A_TOOL_TURN = [A_QUESTION, A_REPLY, {"role": "tool", "content": "?", "tool_call_id": "?"}]
 # The role to try when a template lacks the first. Every template knows the user.
@@ -26,7 +24,7 @@ def adapted_opening(template: Template, messages: Sequence[Message]) -> list[Mes
     """A conversation from its start, with the tools described if the template will not do that."""
     if template.tools and not template.lists_tools:
         schemas = (json.dumps(function_of(tool), ensure_ascii=False) for tool in template.tools)
-        instructions = _INSTRUCTIONS.format("\n".join(schemas))
+        instructions = _INSTRUCTIONS.format("\n".join(schemas), template.write_calls([A_CALL]))
         first, *others = messages
         if first["role"] not in ("system", "developer"):
             messages = [{"role": "system", "content": instructions}, *messages]
@@ -44,7 +42,7 @@ def adapted(
     for message in messages:
         role = message["role"]
         if message.get("tool_calls") and _wants_tagged_calls(template):
-            message = _with_tagged_calls(message)
+            message = _with_tagged_calls(template, message)
         elif role not in ("user", "assistant"):
             message = _in_known_role(template, message, [*after, *result])
         has_moved = message["role"] == "user" != role
@@ -70,11 +68,11 @@ def _wants_tagged_calls(template: Template) -> bool:
     return "<tool_call>" in template.source and not template.keeps([A_QUESTION, _A_CALL])
 
 
-def _with_tagged_calls(message: Message) -> Message:
+def _with_tagged_calls(template: Template, message: Message) -> Message:
     lines = [message["content"]] if message["content"] else []
-    for call in map(function_of, message["tool_calls"]):
-        body = {"name": call["name"], "arguments": call["arguments"]}
-        lines.append(f"<tool_call>{json.dumps(body, ensure_ascii=False)}</tool_call>")
+    calls = map(function_of, message["tool_calls"])
+    texts = [(call["name"], json.dumps(call["arguments"], ensure_ascii=False)) for call in calls]
+    lines.append(template.write_calls(texts))
     others = {key: value for key, value in message.items() if key != "tool_calls"}
     return {**others, "content": "\n".join(lines)}
 

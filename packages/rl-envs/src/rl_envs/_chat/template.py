@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from rl_envs._chat import call_forms
 from rl_envs._chat.losses import Outline, first_lost, outline, stand_in
 from rl_envs._chat.reasoning import opens_reasoning
 from rl_envs._errors import InputError, escaped
@@ -73,6 +74,7 @@ class Template:
         self.tools: Sequence[Mapping[str, Any]] = options.get("tools") or ()
         self._tokenizer = tokenizer
         self._options = options
+        self._needs_calls = call_forms.needs_calls(source)
         self._needs_parts = of_vision_model and not self._writes_plain_text()
         self._fault: Callable[[tuple[Outline, ...]], str | None]
         self._appends: Callable[[tuple[Outline, ...], tuple[Outline, ...]], bool]
@@ -81,6 +83,10 @@ class Template:
 
     def render(self, messages: Sequence[Message], *, reply: bool = True, **changes: Any) -> str:
         """The conversation as text, which with `reply` ends where the model is to write."""
+        if self._needs_calls:
+            messages = call_forms.with_structured_calls(messages)
+        if len(messages) > 1 and self._reasoning_opening:
+            messages = list(map(self._with_opened_reasoning, messages))
         if self._needs_parts or any("images" in message for message in messages):
             messages = [
                 as_parts(message, lambda _: {"type": "image"})
@@ -94,6 +100,19 @@ class Template:
             with suppress(Exception):  # The slow way will say what is wrong.
                 return self._compiled(messages=messages, add_generation_prompt=reply)
         return self._render_slowly(messages, reply, changes)
+
+    @functools.cached_property
+    def _reasoning_opening(self) -> str:
+        """The tag with which the template begins the model's reasoning, if it does."""
+        text = self.shortest
+        return text[text.rfind("<think>") :] if text.rstrip().endswith("<think>") else ""
+
+    def _with_opened_reasoning(self, message: Message) -> Message:
+        """A response lacks that tag, and not every template puts it back in a past turn."""
+        before, close, _ = message["content"].partition("</think>")
+        if message["role"] != "assistant" or not close or "<think>" in before:
+            return message
+        return {**message, "content": self._reasoning_opening + message["content"]}
 
     def _writes_plain_text(self) -> bool:
         trial = {"role": "user", "content": "Some text."}
@@ -129,6 +148,12 @@ class Template:
         except InputError:
             return False
 
+    @functools.cached_property
+    def write_calls(self) -> call_forms.CallWriter:
+        """Writes calls as the text of a turn, for a template that will not."""
+        added = (token.content for token in self._tokenizer.added_tokens_decoder.values())
+        return call_forms.call_writer(self.source, set(added))
+
     def keeps(self, messages: Sequence[Message]) -> bool:
         """Whether `check` would pass."""
         return self._fault(outline(messages)) is None
@@ -154,9 +179,20 @@ class Template:
         Only this turn is rendered, so the cost does not grow with the conversation.
         """
         self.check([*opening, A_REPLY, *observation])
+        if self._needs_calls and observation and observation[0]["role"] == "tool":
+            return self._text_after_calls(response, observation)
         if not self._appends(outline(opening), outline(observation)):
             return None
         return self._text_after(response, observation)
+
+    def _text_after_calls(self, response: str, observation: Sequence[Message]) -> str | None:
+        """The template spells the calls in its own way, so only what follows them is taken."""
+        turn = [A_QUESTION, {"role": "assistant", "content": response}, *observation]
+        turn = call_forms.with_structured_calls(turn)
+        calls = self.render(turn[:2], reply=False, tools=None)
+        text = self.render(turn, tools=None)
+        # The last token of the calls is the one at which sampling stops.
+        return text[calls.rfind("<") :] if text.startswith(calls) else None
 
     def _text_after(self, response: str, observation: Sequence[Message]) -> str | None:
         turn = [A_QUESTION, {"role": "assistant", "content": response}, *observation]

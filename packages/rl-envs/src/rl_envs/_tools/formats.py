@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rl_envs._chat.call_forms import A_CALL, DEEPSEEK_CALL, DEEPSEEK_CALL_END, HARMONY_CALLS
 from rl_envs._chat.chat import Codec
 from rl_envs._chat.conversation import Response, text_response
 from rl_envs._chat.reasoning import REASONING_TAG
@@ -22,6 +23,9 @@ CALL_TAGS = {
     "<|tool_call|>": "",  # Granite 3
     "<function_calls>": "</function_calls>",  # OLMo 3
     "<|tool_call_start|>": "<|tool_call_end|>",  # LFM2
+    "<|tool_call>": "<tool_call|>",  # Gemma 4
+    DEEPSEEK_CALL: DEEPSEEK_CALL_END,
+    **dict.fromkeys(HARMONY_CALLS, "<|call|>"),  # gpt-oss
 }
 _STRAY_TAG = re.compile("</parameter>|</arg_value>")
 # The start of Python or of JSON, and the name that it seems to call.
@@ -43,11 +47,12 @@ class ToolFormat:
             one["name"]: one.get("parameters", {}).get("properties") or {} for one in functions
         }
 
-        source = template.source if template.lists_tools else "<tool_call>"
+        source = template.source if template.lists_tools else template.write_calls([A_CALL])
         is_llama = "ipython" in source and "header_" in source
         tags = {tag for tag in CALL_TAGS if tag in source} | (
             {"<|python_tag|>"} if is_llama else set()
         )
+        tags |= set(HARMONY_CALLS) if "<|call|>" in source else set()
         self._is_known = bool(tags)
         if not tags and not getattr(self._tokenizer, "response_template", None):
             raise InputError(

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -74,7 +75,7 @@ class ReplyReader:
         has_tools = reads_calls and template.tools
         self._format = ToolFormat(codec, list(template.tools)) if has_tools else None
         # To a model whose template lacks them, such tags are text that an agent has asked for.
-        self._tags = {tag[0].replace("/", "") for tag in REASONING_TAG.finditer(template.source)}
+        self._tags = set(map(_kind, REASONING_TAG.finditer(template.source)))
 
     def read(self, whole: str, starts_inside: bool) -> Reply:
         reasoning, rest = self._split_reasoning(whole, starts_inside)
@@ -98,16 +99,21 @@ class ReplyReader:
         return replace(reply, tool_calls=calls)
 
     def _split_reasoning(self, whole: str, starts_inside: bool) -> tuple[str, str]:
-        tags = [
-            tag for tag in REASONING_TAG.finditer(whole) if tag[0].replace("/", "") in self._tags
-        ]
-        opens = bool(tags) and tags[0]["open"] and not whole[: tags[0].start()].strip()
-        if not (opens or starts_inside):
+        tags = [tag for tag in REASONING_TAG.finditer(whole) if _kind(tag) in self._tags]
+        leads = bool(tags) and not whole[: tags[0].start()].strip()
+        opens = leads and tags[0]["open"]
+        # Harmony opens its final channel whether or not any reasoning came first.
+        if not (opens or starts_inside or (leads and _kind(tags[0]) == "harmony")):
             return "", whole
         start = tags[0].end() if opens else 0
         if (close := next((tag for tag in tags if not tag["open"]), None)) is None:
             return whole[start:].strip(), ""
         return whole[start : close.start()].strip(), whole[close.end() :].lstrip()
+
+
+def _kind(tag: re.Match[str]) -> str:
+    """The same for a tag that opens reasoning and for the one that closes it."""
+    return "harmony" if tag[0].startswith(("<|end|>", "<|channel|>")) else tag[0].replace("/", "")
 
 
 def _as_strict_json(call: ToolCall | str) -> ToolCall | str:
