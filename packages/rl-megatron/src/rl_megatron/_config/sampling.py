@@ -1,5 +1,6 @@
 """The `[sampling]` table."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ from rl_megatron._config.section import Count, Positive, Section, Whole
 
 # Every rank holds a whole step's episodes, so counts far past these could only run out of memory.
 MAX_ANSWERS = 1 << 20
+_STEPS_TO_FINISH = 4  # beyond the one that a group begins in, unless max_staleness is set
 _Size = Annotated[Count, Field(le=65_536)]
 
 
@@ -28,6 +30,9 @@ class Sampling(Section):
     cache_gib: Positive | None = None
     speculate: bool = True
     lag: Annotated[Whole, Field(le=64)] = 0
+    round_tokens: Whole = 0
+    in_flight: _Size | None = None
+    max_staleness: Annotated[Whole, Field(le=1024)] | None = None
     engine: Literal["built-in", "vllm", "sglang"] = "built-in"
     urls: tuple[str, ...] = ()
     weights_folder: Path | None = None
@@ -76,6 +81,56 @@ class Sampling(Section):
         if self.dynamic and self.group_size == 1:
             raise ValueError("dynamic keeps groups whose rewards differ, and group_size is 1")
         return self
+
+    @model_validator(mode="after")
+    def _partial_rollouts_agree(self) -> "Sampling":
+        for key in ("in_flight", "max_staleness"):
+            if getattr(self, key) is not None and not self.round_tokens:
+                raise ValueError(f"{key} is for partial rollouts, which round_tokens turns on")
+        groups = self.groups_in_flight
+        if self.staleness_limit < self.lag:
+            raise ValueError(
+                f"a lag of {self.lag} makes every token {self.lag} updates old, and "
+                f"max_staleness is {self.staleness_limit}"
+            )
+        if groups < self.prompts_per_step:
+            raise ValueError(
+                f"in_flight is {groups}, and must be at least prompts_per_step "
+                f"({self.prompts_per_step})"
+            )
+        if groups > self._most_in_flight:
+            needed = math.ceil(groups / self.prompts_per_step) - 1 + self.lag
+            raise ValueError(
+                f"in_flight is {groups}, but steps of {self.prompts_per_step} prompts can train on "
+                f"only {self._most_in_flight} groups before one is older than max_staleness "
+                f"({self.staleness_limit}). Lower in_flight to that, or raise max_staleness to "
+                f"{needed}"
+            )
+        if self.round_tokens and (answers := groups * self.group_size) > MAX_ANSWERS:
+            raise ValueError(
+                f"in_flight times group_size is {answers:,}, and the limit is {MAX_ANSWERS:,}"
+            )
+        return self
+
+    @property
+    def staleness_limit(self) -> int:
+        """How many updates old a trained token may be, in partial rollouts."""
+        return self.lag + _STEPS_TO_FINISH if self.max_staleness is None else self.max_staleness
+
+    @property
+    def groups_in_flight(self) -> int:
+        if not self.round_tokens:
+            return self.prompts_per_step
+        return self.in_flight or min(2 * self.prompts_per_step, self._most_in_flight)
+
+    @property
+    def _most_in_flight(self) -> int:
+        return self.prompts_per_step * (self.staleness_limit - self.lag + 1)
+
+    @property
+    def is_off_policy(self) -> bool:
+        """Whether a step may train on tokens that older weights drew."""
+        return bool(self.lag or self.round_tokens)
 
     @property
     def uses_servers(self) -> bool:

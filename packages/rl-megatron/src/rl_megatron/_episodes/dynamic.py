@@ -61,12 +61,13 @@ def begin_selection(
             under_way = next_round()
         if not sampling.dynamic:
             return {source: Selection(groups, groups) for source, groups in drawn.items()}
-        return {source: _select(groups, wanted[source]) for source, groups in drawn.items()}
+        return {source: select(groups, wanted[source]) for source, groups in drawn.items()}
 
     return finish
 
 
-def _select(groups: list[Group], wanted: int) -> Selection:
+def select(groups: list[Group], wanted: int) -> Selection:
+    """The first so many groups whose rewards differ, and as few others as fill the step."""
     useful = [at for at, group in enumerate(groups) if differs(group)][:wanted]
     if len(useful) == wanted:
         return Selection([groups[at] for at in useful], groups[: useful[-1] + 1])

@@ -9,7 +9,7 @@ from rl_megatron._store.progress import Progress
 
 
 class Feed(ABC):
-    """All ranks make the same calls. What a feed draws depends only on their arguments."""
+    """All ranks make the same calls, for one step after another. No clock decides what is drawn."""
 
     has_held_out: bool
 
@@ -24,3 +24,6 @@ class Feed(ABC):
     def take_idle(self) -> float:
         """The seconds between one draw's end and the next one's start, since the last call."""
         return 0.0
+
+    def close(self) -> None:
+        return None

@@ -1,7 +1,7 @@
 """The feed that a run's algorithm needs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from rl_megatron._config import RunConfig
@@ -36,5 +36,6 @@ def open_feed(
     generator = together(
         lambda: choose_generator(config, policy, inputs, make_sampler, make_generator)
     )
-    with closing(generator):
-        yield SampledEpisodes(config, inputs, tasks, generator)
+    with ExitStack() as last, closing(generator):
+        # The feed closes after the generator, whose work may use the feed's process group.
+        yield last.enter_context(closing(SampledEpisodes(config, inputs, tasks, generator)))

@@ -55,15 +55,24 @@ class Mix:
             for name in prompts
         }
 
-    def shares(self, step: int) -> dict[str, int]:
-        """How many prompts each source gives this step. Remainders even out over the steps."""
-        before, after = (deal(self._weights, self._per_step * steps) for steps in (step - 1, step))
+    def shares(self, step: int, prompts: int | None = None) -> dict[str, int]:
+        """How many prompts each source gives this step. Remainders even out over the steps.
+
+        With `prompts`, it is how many each gives of the next so many, from this step on.
+        """
+        start = self._per_step * (step - 1)
+        before = deal(self._weights, start)
+        after = deal(self._weights, start + (self._per_step if prompts is None else prompts))
         return {name: after[name] - before[name] for name in after if after[name] > before[name]}
 
     def coming(self, source: str, progress: Progress) -> Iterator[Pick]:
         """The source's prompts from where it stands, without end."""
         start = progress.positions.get(source, 0)
         return self._orders[source].picks(start, progress.records.get(source, {}))
+
+    def pick_at(self, source: str, position: int) -> Pick:
+        """A prompt that was drawn before, whether or not it rests now."""
+        return next(self._orders[source].picks(position, {}))
 
     def take(self, step: int, progress: Progress) -> tuple[list[Pick], dict[str, Taken]]:
         """A step's prompts, for a feed that scores none."""

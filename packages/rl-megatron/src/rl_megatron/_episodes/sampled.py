@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from rl_envs import Episode, Task
@@ -12,7 +12,7 @@ from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.sources import source_configs
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all
-from rl_megatron._episodes.dynamic import Selection, begin_selection
+from rl_megatron._episodes.dynamic import Selection, begin_selection, select
 from rl_megatron._episodes.evaluation import (
     Evaluation,
     held_out_metrics,
@@ -22,8 +22,14 @@ from rl_megatron._episodes.evaluation import (
 )
 from rl_megatron._episodes.feed import Feed
 from rl_megatron._episodes.mix import Mix, Pick, record_of
+from rl_megatron._episodes.partial.rounds import PartialDraw, PartialRollouts
 from rl_megatron._episodes.rows import SAMPLE_COUNT, extra_of, origin
-from rl_megatron._episodes.step_metrics import mean_reward, overlong_penalty, step_metrics
+from rl_megatron._episodes.step_metrics import (
+    mean_reward,
+    overlong_penalty,
+    staleness,
+    step_metrics,
+)
 from rl_megatron._episodes.task import UNSCORED, Inputs
 from rl_megatron._episodes.worker import FinishedEpisode, Group, RolloutWorker, episodes_of
 from rl_megatron._errors import InputError
@@ -52,9 +58,18 @@ class SampledEpisodes(Feed):
         self._mix = Mix(config, inputs.prompts)
         self._worker = RolloutWorker(config, inputs, tasks, generator)
         self._useful_shares: dict[str, float] = {}  # of each source's groups, in dynamic sampling
+        self._partial: PartialRollouts | None = None
         self.has_held_out = bool(inputs.held_out)
 
     def draw(self, version: int, step: int, progress: Progress) -> Callable[[], StepData]:
+        self._worker.busy_seconds = 0.0
+        self._generator.take_metrics()  # those of an evaluation are dropped
+        # A checkpoint's unfinished groups are finished even if partial rollouts are now off.
+        if self._config.sampling.round_tokens or progress.unfinished:
+            return self._draw_partial(version, step, progress)
+        return self._draw_whole(version, step, progress)
+
+    def _draw_whole(self, version: int, step: int, progress: Progress) -> Callable[[], StepData]:
         config = self._config
         worker = self._worker
         shares = self._mix.shares(step)
@@ -68,14 +83,11 @@ class SampledEpisodes(Feed):
             return worker.start(version, picks, config.sampling.group_size, config.temperature)
 
         def drawn(selections: Mapping[str, Selection]) -> StepData:
-            taken = {
-                source: self._taken(begun[source], each.used, progress.positions.get(source, 0))
-                for source, each in selections.items()
-            }
-            return self._drawn(version, step, selections, taken)
+            # Picks past the groups that were used leave no trace, as their number may vary.
+            picks = {name: begun[name][: len(each.used)] for name, each in selections.items()}
+            used = {name: zip(picks[name], selections[name].used, strict=True) for name in picks}
+            return self._drawn(version, step, progress, selections, picks, used)
 
-        worker.busy_seconds = 0.0
-        self._generator.take_metrics()  # those of an evaluation are dropped
         finish = begin_selection(config.sampling, shares, begin, self._useful_shares)
         if not worker.runs_beside_training:
             selections = finish()  # now, since an update would change the weights between rounds
@@ -88,6 +100,42 @@ class SampledEpisodes(Feed):
             return drawn(selections)
 
         return wait
+
+    def _draw_partial(self, version: int, step: int, progress: Progress) -> Callable[[], StepData]:
+        inputs = self._inputs
+        self._partial = self._partial or PartialRollouts(
+            self._config,
+            list(inputs.prompts),
+            self._mix,
+            self._worker,
+            self._generator,
+            inputs.tokenizer,
+        )
+
+        def drawn(found: PartialDraw) -> StepData:
+            selections = {}
+            for name, source in found.sources.items():
+                if groups := [group for _, group in source.used]:
+                    each = Selection(groups, groups)
+                    if self._config.sampling.dynamic:
+                        each = dataclasses.replace(select(groups, source.share), used=groups)
+                    selections[name] = each
+            begun = {name: source.begun for name, source in found.sources.items()}
+            used = {name: source.used for name, source in found.sources.items()}
+            data = self._drawn(version, step, progress, selections, begun, used)
+            kept = [group for each in selections.values() for group in each.kept]
+            metrics = data.metrics | staleness(kept, step) | {"rounds": found.rounds}
+            return dataclasses.replace(data, metrics=metrics, unfinished=found.unfinished)
+
+        finish = self._partial.draw(version, step, progress)
+        if not self._worker.runs_beside_training:
+            found = finish()  # now, since an update would change the weights between rounds
+            return lambda: drawn(found)
+        return lambda: drawn(finish())
+
+    def close(self) -> None:
+        if self._partial is not None:
+            self._partial.close()
 
     def evaluate(self, step: int) -> Evaluation:
         started = time.perf_counter()
@@ -103,17 +151,29 @@ class SampledEpisodes(Feed):
         idle, self._worker.idle_seconds = self._worker.idle_seconds, 0.0
         return idle
 
-    def _taken(self, picks: Sequence[Pick], used: Sequence[Group], start: int) -> Taken:
-        """Picks past the groups that were used leave no trace, as their number may vary."""
+    def _taken(
+        self, begun: Sequence[Pick], used: Iterable[tuple[Pick, Group]], start: int
+    ) -> Taken:
         results = []
-        for pick, group in zip(picks, used if self._needs.rewards else (), strict=False):
+        for pick, group in used if self._needs.rewards else ():
             if rewards := rewards_of(group):
                 results.append((pick.key, record_of(pick, rewards, self._config.eval_pass_reward)))
-        return Taken(positions=picks[len(used) - 1].position + 1 - start, results=results)
+        return Taken(positions=begun[-1].position + 1 - start if begun else 0, results=results)
 
     def _drawn(
-        self, version: int, step: int, selections: Mapping[str, Selection], taken: dict[str, Taken]
+        self,
+        version: int,
+        step: int,
+        progress: Progress,
+        selections: Mapping[str, Selection],
+        begun: Mapping[str, Sequence[Pick]],
+        ended: Mapping[str, Iterable[tuple[Pick, Group]]],
     ) -> StepData:
+        """`begun` are each source's new prompts, and `ended` the groups that its selection used."""
+        taken = {
+            name: self._taken(picks, ended[name], progress.positions.get(name, 0))
+            for name, picks in begun.items()
+        }
         samplings = self._samplings
         kept = [group for each in selections.values() for group in each.kept]
         used = [group for each in selections.values() for group in each.used]
@@ -139,11 +199,11 @@ class SampledEpisodes(Feed):
                     f"{each.lacking} with equal rewards fill the step"
                 )
             if source and self._sources[source].data.skip_solved:
-                rested = taken[source]["positions"] - len(each.used)
+                rested = taken[source]["positions"] - len(begun[source])
                 metrics[f"source/{source}/rested_prompts"] = rested
         positions = sum(each["positions"] for each in taken.values())
         if any(source.data.skip_solved for source in self._sources.values()):
-            metrics["rested_prompts"] = positions - len(used)
+            metrics["rested_prompts"] = positions - sum(map(len, begun.values()))
         if not self._needs.rewards:
             metrics |= mean_reward(kept, "reward")
         metrics |= self._generator.take_metrics()
@@ -170,6 +230,8 @@ def episode_row(
     }
     if sampling is not None:
         row[SAMPLE_COUNT] = len(finished.samples)
+    if sampling is not None and finished.versions:
+        row["versions"] = [list(pair) for pair in finished.versions]
     if sampling is not None and sampling.overlong_tokens:
         row["overlong_penalty"] = overlong_penalty(finished, sampling)
     if len(episode.rewards) > 1:
@@ -195,7 +257,7 @@ def _samples(
         dataclasses.replace(
             sample,
             reward=reward,
-            extra=extra,
+            extra=(extra or {}) | dict(sample.extra) if sample.extra else extra,
             group_index=group,
             rollout_id=rollout if len(finished.samples) > 1 else None,
             loss_mask=[0] * sample.response_length if is_masked else sample.loss_mask,

@@ -45,6 +45,18 @@ def mean_reward(groups: Sequence[Group], name: str) -> dict[str, float]:
     return {name: statistics.fmean(rewards)} if rewards else {}
 
 
+def staleness(kept: Sequence[Group], step: int) -> dict[str, float]:
+    """How many updates old the sampled tokens of partial rollouts are, when `step` begins."""
+    pairs = (pair for group in kept for one in group for pair in one.versions)
+    if not (ages := [(step - 1 - version, tokens) for version, tokens in pairs]):
+        return {}
+    total = sum(tokens for _, tokens in ages)
+    return {
+        "staleness": sum(age * tokens for age, tokens in ages) / total,
+        "staleness_max": max(age for age, _ in ages),
+    }
+
+
 def _figures(
     kept: Sequence[Group], used: Sequence[Group], samplings: Mapping[str, Sampling]
 ) -> dict[str, float]:

@@ -2,10 +2,13 @@
 
 import asyncio
 import dataclasses
+import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
 
@@ -24,6 +27,17 @@ from rl_megatron._generate.driver import GeneratorDriver
 from rl_megatron._generate.interface import Answer, Request
 from rl_megatron._logs.console import say
 
+T = TypeVar("T")
+
+VERSIONS = "rollout_versions"  # in a sample's `extra`, with partial rollouts
+
+PlayEpisode = Callable[[Generate], Awaitable[None]]
+EpisodeDriver = Callable[[PlayEpisode], Awaitable[None]]  # see `Runner.play_each`
+
+
+class Answering(Protocol):
+    async def generate(self, request: Request) -> Sequence[Answer]: ...
+
 
 @dataclass(frozen=True)
 class FinishedEpisode:
@@ -35,6 +49,7 @@ class FinishedEpisode:
     is_truncated: bool  # whether some answer was cut off at its limit
     source: str
     has_turns: bool  # whether its source has an environment, tools or an agent
+    versions: list[tuple[int, int]]  # in partial rollouts, each with its number of tokens
 
 
 Group = list[FinishedEpisode]
@@ -74,7 +89,6 @@ class RolloutWorker:
         self, version: int, picks: Sequence[Pick], size: int, temperature: float
     ) -> Callable[[], list[Group]]:
         """Begin a group of `size` for each pick. The result gives them in the picks' order."""
-        started = time.perf_counter()
         ranks = dist.get_world_size()
         like = request_like(self._config.sampling, temperature)
 
@@ -82,28 +96,42 @@ class RolloutWorker:
             turns = has_turns(self._sources[pick.source])
             own = dataclasses.replace(like, affinity=pick.count)
             generate = as_generate(self._generator, own, 1 if turns else size)
-            episodes = await self._runners[pick.source].play(
-                pick.prompt, generate, count=pick.count, group_size=size
-            )
-            return [_finished(episode, pick.source, turns) for episode in episodes]
-
-        async def run_share() -> list[Group]:
-            share = await all_of(map(run_group, picks[dist.get_rank() :: ranks]))
-            self._idle_since = time.perf_counter()
-            self.busy_seconds += self._idle_since - started
-            return share
+            return await self.play(pick, [lambda play: play(generate)] * size)
 
         def gather() -> list[Group]:
             shares = from_all_large(wait())
             groups = [shares[at % ranks][at // ranks] for at in range(len(picks))]
-            # Here, on the main thread, since a reward model's pass takes all the ranks.
-            self._reward_models.score([one for group in groups for one in group])
+            self.add_model_rewards(groups)
             return groups
+
+        wait = self.run(version, lambda: all_of(map(run_group, picks[dist.get_rank() :: ranks])))
+        return gather
+
+    def run(self, version: int, work: Callable[[], Awaitable[T]]) -> Callable[[], T]:
+        """Begin `work`, which may use the generator. Call the result to wait for it."""
+        started = time.perf_counter()
+
+        async def timed() -> T:
+            result = await work()
+            self._idle_since = time.perf_counter()
+            self.busy_seconds += self._idle_since - started
+            return result
 
         self.idle_seconds += started - self._idle_since
         with memory_explained(self._config, sampling=True):
-            wait = self._generator.start(version, run_share)
-        return gather
+            return self._generator.start(version, timed)
+
+    async def play(self, pick: Pick, drivers: Sequence[EpisodeDriver]) -> Group:
+        """A group, with an episode for each driver. A reward model has not yet scored it."""
+        runner = self._runners[pick.source]
+        episodes = await runner.play_each(pick.prompt, drivers, count=pick.count)
+        turns = has_turns(self._sources[pick.source])
+        is_partial = self._config.sampling.round_tokens > 0
+        return [_finished(episode, pick.source, turns, is_partial) for episode in episodes]
+
+    def add_model_rewards(self, groups: Sequence[Group]) -> None:
+        """All ranks call it on their main threads, since a reward model's pass takes them all."""
+        self._reward_models.score([one for group in groups for one in group])
 
     def tell_faults(self, when: str, episodes: Sequence[Episode]) -> None:
         if errors := [episode.error for episode in episodes if episode.error is not None]:
@@ -124,17 +152,27 @@ def truncated_share(groups: Sequence[Group]) -> float:
     return sum(one.is_truncated for group in groups for one in group) / sum(map(len, groups))
 
 
-def _finished(episode: Episode, source: str, turns: bool) -> FinishedEpisode:
+def _finished(episode: Episode, source: str, turns: bool, is_partial: bool) -> FinishedEpisode:
     answers = episode.answers
-    segments = [] if episode.reward is None else episode.segments
+    versions = Counter(itertools.chain(*map(_versions, answers)) if is_partial else ())
+    samples = []
+    for segment in () if episode.reward is None else episode.segments:
+        extra = {VERSIONS: segment.spread(_versions, 0)} if is_partial else None
+        samples.append(dataclasses.replace(sample_of(segment, 0.0, 0, None), extra=extra))
     return FinishedEpisode(
         without_tokens(episode),
-        [sample_of(segment, 0.0, 0, None) for segment in segments],
+        samples,
         [len(answer.tokens) for answer in answers],
         any(answer.stop_reason == "length" for answer in answers),
         source,
         turns,
+        sorted(versions.items()),
     )
+
+
+def _versions(answer: Answer) -> Sequence[Any]:
+    count = len(answer.tokens)  # an agent's stop string may have cut them since
+    return answer.versions[:count] if answer.versions else [answer.version] * count
 
 
 def request_like(sampling: Sampling, temperature: float) -> Request:
@@ -143,7 +181,7 @@ def request_like(sampling: Sampling, temperature: float) -> Request:
     return Request((), (), 0, temperature, top_p, top_k, sampling.stop)
 
 
-def as_generate(generator: GeneratorDriver, like: Request, size: int = 1) -> Generate:
+def as_generate(generator: Answering, like: Request, size: int = 1) -> Generate:
     """The generator as rl-envs calls it.
 
     Each `size` calls are joined into one request, so a `Sampler` gets a prompt with all its seeds.

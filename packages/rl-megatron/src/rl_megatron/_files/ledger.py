@@ -32,6 +32,8 @@ _CHECKPOINT_FILES = (
     "episodes.json",
     "unlogged.json",
     "progress.json",
+    "unfinished.json",
+    "unfinished-?????.jsonl",
 )
 # The files that a reader goes by. Someone else's would be loaded in place of ours.
 _MAIN_FILES = {

@@ -1,9 +1,10 @@
 """Runs a `Generator` for the trainer: in turn with training, or beside it."""
 
+import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Executor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rl_megatron._dist.agree import together
 from rl_megatron._errors import InputError
@@ -13,6 +14,8 @@ from rl_megatron._generate.interface import Answer, Generator, Request, StopReas
 from rl_megatron._learner.learner import ShardedModel
 
 T = TypeVar("T")
+
+_CLOSING_SECONDS = 15  # for unfinished episodes to close their environments
 
 
 class GeneratorDriver:
@@ -24,6 +27,8 @@ class GeneratorDriver:
 
     Attributes:
         main_thread: If episodes run on another thread, it takes their work for the main one.
+        seeds_by_position: Whether a token's random numbers come from the seed and its position,
+            and not from a stream that starts anew with each request.
     """
 
     def __init__(
@@ -34,6 +39,8 @@ class GeneratorDriver:
         background: BackgroundLoop | None = None,
     ) -> None:
         self.generator = generator
+        self.seeds_by_position = isinstance(generator, Engine)
+        self._lasting: set[asyncio.Task[Any]] = set()
         self._policy = policy
         self._ends = ends
         self._version: int | None = None
@@ -76,8 +83,23 @@ class GeneratorDriver:
         """What the built-in engine has counted since the last call."""
         return self.generator.take_metrics() if isinstance(self.generator, Engine) else {}
 
+    def lasting_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """For the `work` of `start` to begin a task that outlives it. `close` cancels it."""
+        task = asyncio.create_task(work)
+        self._lasting.add(task)
+        task.add_done_callback(self._lasting.discard)
+        return task
+
     def close(self) -> None:
-        self._events.close(self.generator.close)
+        self._events.close(self._close)
+
+    async def _close(self) -> None:
+        if tasks := set(self._lasting):
+            for task in tasks:
+                if not task.cancelling():  # a second cancellation would cut its clean-up short
+                    task.cancel()
+            await asyncio.wait(tasks, timeout=_CLOSING_SECONDS)
+        await self.generator.close()
 
     def _send_weights(self, version: int) -> None:
         weights = passed = self._policy.weights()

@@ -168,7 +168,7 @@ class Health:
     def _of_gap(self, row: Row) -> Iterator[tuple[str, str]]:
         if (gap := row.get("sampler_gap")) is None:
             return
-        lag = row.get("lag", 0)
+        lag = row.get("staleness_max", row.get("lag", 0))  # the first is of partial rollouts
         earlier = self._gaps[lag]
         floor = 0 if self._settings.get("exact") and not lag else _GAP_FLOOR
         if earlier and gap > max(floor, _GAP_JUMP * (usual := statistics.median(earlier))):
