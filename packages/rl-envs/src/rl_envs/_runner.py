@@ -16,6 +16,7 @@ from rl_envs._episode import Ending, Episode, Generate, check_answer, env_seeds,
 from rl_envs._errors import CallError, InputError
 from rl_envs._loaded_task import record_fault
 from rl_envs._prompts.file import to_check
+from rl_envs._prompts.images import images_of
 from rl_envs._prompts.messages import Message, as_messages
 from rl_envs._prompts.prompt import Prompt
 from rl_envs._rewards.base import Attempt
@@ -154,6 +155,8 @@ class Runner:
             options = {**options, "tools": self._task.tools.schemas}
         try:
             template = self._codec.template(options)
+            if self._agent and self._codec.takes_images:
+                self._codec.check_images(images_of(content))
             if self._agent or hasattr(self._task.env, "reset"):
                 return _Opening(template, content, None)
             return _Opening(template, content, self._codec.encode(content, template))
@@ -234,7 +237,9 @@ class Runner:
         turn = 0
         while True:
             limit = min(self._max_new_tokens, conversation.room)
-            answer = await generate(conversation.context.copy(), seed_of(*place, turn), limit)
+            context = conversation.context.copy()
+            images = {"images": tuple(conversation.images)} if conversation.images else {}
+            answer = await generate(context, seed_of(*place, turn), limit, **images)
             turn += 1
             where = f"{episode.prompt.source}: turn {turn}"
             check_answer(answer, len(conversation.context), where)

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
 
-from rl_envs import Episode, Generate, Task
+from rl_envs import Episode, Generate, Image, Task
 from rl_envs.support import all_of
 from rl_megatron._config import RunConfig, Sampling
 from rl_megatron._config.sources import source_configs
@@ -189,7 +189,11 @@ def as_generate(generator: Answering, like: Request, size: int = 1) -> Generate:
     waiting: list[tuple[int, asyncio.Future[Answer]]] = []
 
     async def generate(
-        tokens: list[int], seed: int, max_new_tokens: int, stop: Sequence[str] = ()
+        tokens: list[int],
+        seed: int,
+        max_new_tokens: int,
+        stop: Sequence[str] = (),
+        images: Sequence[Image] = (),
     ) -> Answer:
         if len(waiting) < size - 1:
             waiting.append((seed, answer := asyncio.get_running_loop().create_future()))
@@ -201,6 +205,7 @@ def as_generate(generator: Answering, like: Request, size: int = 1) -> Generate:
             seeds=seeds,
             max_new_tokens=max_new_tokens,
             stop=(*like.stop, *stop),
+            images=images,
         )
         *others, own = await generator.generate(request)
         for (_, answer), other in zip(waiting, others, strict=True):

@@ -15,6 +15,7 @@ from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import together
 from rl_megatron._dist.folders import Files
 from rl_megatron._dist.large_values import from_all_large
+from rl_megatron._store.images import image_arrays, with_stored_images
 from rl_megatron._store.manifest import PENDING_LOG, damaged
 from rl_megatron._store.progress import Progress, Taken
 from rl_megatron._store.unfinished import UnfinishedGroup, unfinished_files
@@ -58,13 +59,14 @@ def episode_files(
 ) -> Files:
     """This rank's files. What they refer to is never changed, so it needs no copy."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, Any] = image_arrays(sample for drawn in steps for sample in drawn.samples)
     described = []
     number = 0
     for drawn in steps:
         samples = []
         for sample in drawn.samples:
             fields = vars(sample) | local_values(sample)
+            fields["images"] = [image.digest for image in sample.images or ()]
             names = [k for k, v in vars(sample).items() if isinstance(v, np.ndarray | RankLocal)]
             writer = number % ranks if (held := owner_rank(sample)) is None else held
             if writer == rank:
@@ -120,7 +122,8 @@ def _read_samples(folder: Path, share: Sequence[tuple[int, Any]]) -> list[Sample
         with np.load(folder / file, allow_pickle=False) as arrays:
             for number, name, fields in wanted:
                 fields[name] = arrays[f"{number}.{name}"]
-    return [Sample(**fields) for _, fields in share]
+    samples = [Sample(**fields) for _, fields in share]
+    return with_stored_images(samples, sorted(folder.glob("tokens-*.npz")))
 
 
 def _write_json(path: Path, content: object) -> None:
