@@ -72,7 +72,8 @@ class ModelRunner:
         for stage in network.stages:
             given = rows.tokens
             if not stage.pre_process:
-                shape = len(rows.tokens) // ops.tp, network.spec.width
+                extra = stage.decoder.layers[0].block.extra_inputs(ops.tp)
+                shape = len(rows.tokens) // ops.tp, network.spec.width + extra
                 given = torch.empty(shape, dtype=self._dtype, device=ranks.device)
                 dist.recv(given, pipeline[here - 1], ranks.pp)
             hidden = run_stage(stage, given, ops)
@@ -124,11 +125,13 @@ class _Rows:
         tables = step.page_tables.tolist()
         self._step = CacheStep(tables, step.starts.tolist(), step.counts.tolist(), PAGE, device)
 
-    def attend(self, pages: KVPages, q: Tensor, k: Tensor, v: Tensor, scale: Any) -> Tensor:
+    def attend(
+        self, pages: KVPages, q: Tensor, k: Tensor, v: Tensor, scale: Any, sinks: Any = None
+    ) -> Tensor:
         if not len(q):  # this rank is only here for the other EP ranks' tokens
-            return q
+            return q[:, :, : v.shape[2]]
         cache, slot = self._slots[pages]
-        return cached_attention(q, k, v, cache, slot, self._step, window=pages.window, scale=scale)
+        return cached_attention(q, k, v, cache, slot, self._step, scale, pages.window, sinks)
 
 
 def _cache_shapes(network: Network) -> dict[tuple[int, int], list[KVPages]]:
