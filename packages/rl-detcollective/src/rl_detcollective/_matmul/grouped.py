@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._bins.formats import Bins
+from .._runtime.threads import recorder
 from . import api
 
 
@@ -91,7 +92,8 @@ def _checked_bounds(bounds: Tensor, beside: Tensor, tokens: int) -> Tensor:
         raise TypeError("bounds must be an int32 or int64 tensor")
     if bounds.dim() != 1 or not len(bounds) or bounds.device != beside.device:
         raise ValueError(f"bounds must be a vector on {beside.device}")
-    if not bounds.is_cpu:
+    # A recorded call is repeated with other values, which no Python code then sees.
+    if not bounds.is_cpu or recorder() is not None:
         return bounds.long().clamp(0, tokens)  # no value can lead a kernel out of its tensors
     edges = bounds.tolist()
     if edges[0] != 0 or edges[-1] != tokens or edges != sorted(edges):

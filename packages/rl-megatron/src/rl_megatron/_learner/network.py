@@ -31,7 +31,12 @@ from rl_megatron._model.hf_files import load_weights
 from rl_megatron._model.ops import Binding, RankOps
 from rl_megatron._model.row import Row
 from rl_megatron._model.weights import Weight, WeightMaker
-from rl_megatron._model.without_blas import ArithmeticWithoutBlas, is_blas_slow
+from rl_megatron._model.without_blas import (
+    AmxArithmetic,
+    ArithmeticWithoutBlas,
+    has_amx,
+    is_blas_slow,
+)
 
 # From a micro-batch and its trained tokens' outputs, on the last stage, to their summed loss.
 Finish = Callable[[MicroBatch, Tensor], Tensor | None]
@@ -42,6 +47,8 @@ def _arithmetic(spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> Arithme
         return ExactArithmetic(ranks, spec.leaves, config.exact_chunk)
     if ranks.device.type == "cpu" and is_blas_slow():
         return ArithmeticWithoutBlas(ranks)
+    if ranks.device.type == "cpu" and config.dtype == "bfloat16" and has_amx():
+        return AmxArithmetic(ranks)
     return Arithmetic(ranks)
 
 

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rl_detcollective import add_grouped_products, matmul
+from rl_detcollective import add_grouped_products, grouped_matmul, matmul
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._model.weights import Weight
 from rl_ppo_fused import FixedOrder
 
 Chunks = Sequence[slice]
 # Up to this many rows, as in decoding, `matmul` is faster than a CPU's BLAS.
-_FEW_ROWS = 64
+FEW_ROWS = 64
 
 
 def main_grad(param: nn.Parameter) -> Tensor:
@@ -39,6 +39,7 @@ def owned_gradients(weights: Sequence[Weight], ranks: Ranks) -> list[Tensor]:
 
 class Arithmetic:
     exact_chunk: int | None = None
+    paired = False  # whether rl-detcollective's products use AVX-512's bfloat16 instruction
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -47,9 +48,17 @@ class Arithmetic:
 
     def product(self, a: Tensor, b: Tensor, parts: int = 0) -> Tensor:
         """`a @ b`, perhaps in float32. With `parts`, TP has cut the inner sum."""
-        if a.is_cpu and len(a) <= _FEW_ROWS:
-            return matmul(a, b)
+        if a.is_cpu and len(a) <= FEW_ROWS:
+            return matmul(a, b, dtype=self.result_dtype(a, parts))
         return widened(a) @ widened(b)
+
+    def result_dtype(self, a: Tensor, parts: int) -> torch.dtype:
+        """A product is rounded as it is stored, unless it is yet to be summed over TP."""
+        return torch.float32 if parts and self.ranks.tp.size() > 1 else a.dtype
+
+    def grouped_product(self, a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
+        """`product` for each of a rank's experts, over its own run of rows."""
+        return grouped_matmul(a, b, bounds, dtype=a.dtype, paired=self.paired)
 
     def head_order(self, weight: nn.Parameter, bounds: Sequence[int]) -> FixedOrder | None:
         """How rl-ppo-fused is to take the output layer's sums. The sampler gives no bounds."""
@@ -68,7 +77,7 @@ class Arithmetic:
 
     def add_groups(self, param: nn.Parameter, left: Tensor, right: Tensor, bounds: Tensor) -> None:
         """`add_outer` for each of a rank's experts, over its own run of rows."""
-        add_grouped_products(main_grad(param), left.T, right, bounds)
+        add_grouped_products(main_grad(param), left.T, right, bounds, paired=self.paired)
 
     def add_rows(self, param: nn.Parameter, terms: Tensor) -> None:
         """Add each row of `terms` to a vector's gradient."""

@@ -36,9 +36,8 @@ class ExactArithmetic(Arithmetic):
         self._sharded: set[nn.Parameter] = set()  # whose totals are kept only while they have terms
 
     def product(self, a: Tensor, b: Tensor, parts: int = 0) -> Tensor:
-        if not parts:
-            return matmul(a, b)
-        return matmul(a, b, leaves=self.leaves // self.ranks.tp.size(), parts=parts)
+        leaves = self.leaves // self.ranks.tp.size() if parts else 1
+        return matmul(a, b, leaves=leaves, parts=parts or 1, dtype=self.result_dtype(a, parts))
 
     def head_order(self, weight: nn.Parameter, bounds: Sequence[int]) -> FixedOrder:
         def add(grad_logits: Tensor, hidden: Tensor, bounds: list[int]) -> None:

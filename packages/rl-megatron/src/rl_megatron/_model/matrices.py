@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rl_detcollective import grouped_matmul, matmul
+from rl_detcollective import matmul
 from rl_megatron._errors import InputError
 from rl_megatron._model.arithmetic import Arithmetic
 from rl_megatron._model.row import Row
@@ -66,7 +66,7 @@ class RouterMatrix(Matrix):
         def accumulate(x: Tensor) -> None:
             self.arithmetic.add_outer(self.param, grad.float(), x.float(), row.share.chunks)
 
-        return matmul(grad, self.param).to(self.param.dtype), accumulate
+        return matmul(grad, self.param, dtype=self.param.dtype), accumulate
 
 
 class ColumnMatrix(Matrix):
@@ -127,13 +127,13 @@ class ExpertMatrices(Matrix):
     """This rank's experts, each whole, in one grouped product."""
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
-        return _as_dtype(grouped_matmul(x, self.param.mT, groups.bounds), x.dtype)
+        return self.arithmetic.grouped_product(x, self.param.mT, groups.bounds)
 
     def backward(self, grad: Tensor, groups: Groups) -> tuple[Tensor, Accumulate]:
         def accumulate(x: Tensor) -> None:
             self.arithmetic.add_groups(self.param, grad, x, groups.term_bounds)
 
-        return _as_dtype(grouped_matmul(grad, self.param, groups.bounds), grad.dtype), accumulate
+        return self.arithmetic.grouped_product(grad, self.param, groups.bounds), accumulate
 
 
 def _as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
