@@ -20,6 +20,7 @@ from rl_megatron._model.functions import apply
 from rl_megatron._model.matrices import Groups
 from rl_megatron._model.projection import Projection
 from rl_megatron._model.row import Row
+from rl_megatron._model.row_images import with_images
 from rl_megatron._model.weights import Weight, WeightMaker
 from rl_ppo_fused import portable
 
@@ -65,7 +66,7 @@ class RankOps:
     """
 
     def __init__(self, binding: Binding, row: Row, indices: Tensor) -> None:
-        """`indices` has each real token's index in its sample."""
+        """`indices` has each real token's index in its sample, or `[3, tokens]` beside images."""
         self.row = row
         self.tp = row.ranks.tp.size()
         self.is_exact = binding.arithmetic.exact_chunk is not None
@@ -80,7 +81,10 @@ class RankOps:
         self.positions = binding.spec.model.input.positions(indices)
         self._angles = {}
         for rotary, frequencies in binding.frequencies.items():
-            angles = self.positions[:, None].float() * frequencies
+            positions = self.positions[:, None]
+            if self.positions.ndim > 1 and (tower := binding.spec.model.input.tower):
+                positions = self.positions[tower.axes(len(frequencies))].T.contiguous()
+            angles = positions.float() * frequencies
             table = torch.cat([portable.cos(angles), portable.sin(angles)], -1)
             self._angles[rotary] = table.mul_(rotary.scale)
 
@@ -105,6 +109,9 @@ class RankOps:
         rows = ids - len(param) * self.row.ranks.tp.rank()
         out = apply(functions.Lookup, param, rows, self._arithmetic, self.row.chunks or ())
         return out if scale == 1 else out * _rounded(scale, param.dtype)
+
+    def with_images(self, x: Tensor, level: int) -> Tensor:
+        return with_images(x, self.row.images, level, self.row.ranks)
 
     def rms_norm(
         self, gain: WeightSpec | None, x: Tensor, eps: float, offset: float = 0.0, copies: int = 1

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._model.arithmetic import Chunks
 from rl_megatron._model.exchange import exchange
+from rl_megatron._model.row_images import ImagePiece
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Row:
         uses: Where the experts' load is counted, the number of samples that have each token.
         auxiliary_gradient: The balancing loss's, for a router's probabilities at one such use.
         loads: Each expert layer leaves here its experts' counts of this rank's tokens.
+        images: The features of the tokens that stand for images.
     """
 
     ranks: Ranks
@@ -39,6 +41,7 @@ class Row:
     uses: Tensor | None = None
     auxiliary_gradient: Tensor | None = None
     loads: dict[int, Tensor] = field(default_factory=dict)
+    images: Sequence[ImagePiece] = ()
 
     @functools.cached_property
     def share(self) -> "Share":

@@ -44,6 +44,9 @@ class Ops(Protocol):
     def embed(self, table: WeightSpec, ids: Tensor, scale: float = 1.0) -> Tensor:
         """The ids' rows, for this TP rank's share of the tokens."""
 
+    def with_images(self, x: Tensor, level: int) -> Tensor:
+        """Put a `Tower`'s features in images' tokens. Level 0 replaces them, and others add."""
+
     def rms_norm(
         self, gain: WeightSpec | None, x: Tensor, eps: float, offset: float = 0.0, copies: int = 1
     ) -> Tensor:
