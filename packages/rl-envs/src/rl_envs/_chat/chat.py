@@ -9,6 +9,7 @@ from typing import Any
 
 from rl_envs._chat.adapting import adapted_opening, function_of
 from rl_envs._chat.image_format import ImageFormat
+from rl_envs._chat.reasoning import with_think_tags
 from rl_envs._chat.template import A_QUESTION, A_TOOL, Template, with_date
 from rl_envs._chat.vocabulary import Vocabulary
 from rl_envs._errors import InputError, listed, shown
@@ -194,5 +195,7 @@ class Codec:
         """The text with its special tokens, and as rewards see it."""
         whole = self.vocabulary.decode(tokens, skip_special=False)
         if self._chat.skip_special_tokens and not self.vocabulary.special.keys().isdisjoint(tokens):
+            if "<|channel" in whole:
+                return whole, self.visible(with_think_tags(whole))
             return whole, self.vocabulary.decode(tokens, skip_special=True)
         return whole, whole
