@@ -7,7 +7,9 @@ from megatron_fixtures import MODELS, make_samples
 from transformers import AutoModelForCausalLM
 
 import rl_megatron
-from rl_megatron import Request
+from rl_megatron import Request, Sample
+from rl_megatron._commands.digests import digest_state
+from rl_megatron._logs.metrics import depends_on_machine
 
 SHAPE = {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
 EXPERTS = {"num_experts_per_tok": 3, "intermediate_size": 20}
@@ -79,6 +81,22 @@ def update_and_save(config, folder):
     metrics = trainer.update(samples)
     trainer.save_model(folder)
     return log_probs, [list(answer.tokens) for (answer,) in answers], metrics
+
+
+def digest(config):
+    """Of an update, of answers drawn after it, and of an update that leaves ranks empty."""
+    trainer = rl_megatron.Trainer(config)
+    metrics = [trainer.update(make_samples())]
+    requests = [Request(prompt, [1, 2], 9, 1.0, 1.0) for prompt in PROMPTS[:1]]
+    answers = trainer.sample(requests)[0]
+    drawn = [
+        Sample(PROMPTS[0] + list(x.tokens), len(x.tokens), reward, 0, rollout_log_probs=x.log_probs)
+        for reward, x in enumerate(answers)
+    ]
+    metrics.append(trainer.update(drawn))
+    assert metrics[1]["sampler_gap"] == 0
+    logged = [{key: row[key] for key in row if not depends_on_machine(key)} for row in metrics]
+    return digest_state(trainer) | {"metrics": logged, "answers": [x.tokens for x in drawn]}
 
 
 @functools.cache

@@ -7,9 +7,9 @@ import torch
 from megatron_families import (
     DENSE,
     MIXTURES,
-    PROMPTS,
     SHOWS_GRADIENT,
     assert_same_changes,
+    digest,
     greedy_answers,
     load_weights,
     update_and_save,
@@ -17,11 +17,6 @@ from megatron_families import (
 from megatron_fixtures import layout_id, make_config, make_samples, on_ranks, slow
 from megatron_reference import Reference, mask_of
 from safetensors import safe_open
-
-import rl_megatron
-from rl_megatron import Request, Sample
-from rl_megatron._commands.digests import digest_state
-from rl_megatron._logs.metrics import depends_on_machine
 
 ALL = [*DENSE, *MIXTURES]
 
@@ -66,22 +61,6 @@ def test_scores_answers_gradients_and_files_match_transformers(tiny, tmp_path, n
         assert metrics["grad_norm"] == pytest.approx(report["grad_norm"], rel=1e-4), name
         assert_same_changes(load_weights(tmp_path / name), weights, load_weights(tiny(name)))
         assert stored_names(tmp_path / name) == stored_names(tiny(name))
-
-
-def digest(config):
-    """Of an update, of answers drawn after it, and of an update that leaves ranks empty."""
-    trainer = rl_megatron.Trainer(config)
-    metrics = [trainer.update(make_samples())]
-    requests = [Request(prompt, [1, 2], 9, 1.0, 1.0) for prompt in PROMPTS[:1]]
-    answers = trainer.sample(requests)[0]
-    drawn = [
-        Sample(PROMPTS[0] + list(x.tokens), len(x.tokens), reward, 0, rollout_log_probs=x.log_probs)
-        for reward, x in enumerate(answers)
-    ]
-    metrics.append(trainer.update(drawn))
-    assert metrics[1]["sampler_gap"] == 0
-    logged = [{key: row[key] for key in row if not depends_on_machine(key)} for row in metrics]
-    return digest_state(trainer) | {"metrics": logged, "answers": [x.tokens for x in drawn]}
 
 
 def digests(folders, layout):

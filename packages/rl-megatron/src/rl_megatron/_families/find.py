@@ -13,7 +13,7 @@ from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._errors import InputError
 from rl_megatron._families.adapter import ADAPTER_CONFIG, with_adapter, with_new_adapter
-from rl_megatron._families.blocks.model import SCORE_BIAS, SCORE_WEIGHT
+from rl_megatron._families.blocks.model import SCORE_BIAS, SCORE_WEIGHT, Model
 from rl_megatron._families.classifiers import as_scorer, check_kind
 from rl_megatron._families.family import Family
 from rl_megatron._families.hf_config import read_config, read_json
@@ -120,6 +120,7 @@ def find_model(
     as_loaded = dataclasses.replace(spec, is_stored_as_loaded=True)
     if as_loaded.stored_shapes().keys() <= shapes.keys():
         spec = as_loaded
+    spec = _untied_if_unsaid(spec)
     undeclared = sorted(shapes.keys() - spec.stored_shapes().keys())
     carried = {x: shapes[x] for x in undeclared if _matches(x, spec.carried_patterns)}
     spec = dataclasses.replace(spec, carried=carried)
@@ -128,13 +129,29 @@ def find_model(
     return spec
 
 
+def _untied_if_unsaid(spec: ModelSpec) -> ModelSpec:
+    """Outer configs tie by default, and older ones with two tables do not say otherwise."""
+    model, head = spec.model, spec.model.head
+    output = (head.loaded_name if spec.is_stored_as_loaded else None) or head.name
+    names = output, spec.tensors[model.input.table].stored[0]
+    is_unsaid = spec.outer_hf and "tie_word_embeddings" not in spec.config
+    if not (head.tied and is_unsaid and set(names) <= spec.files.keys()) or _are_equal(
+        spec, *names
+    ):
+        return spec
+    head.tied = False
+    model = Model(model.input, model.layers, head, context_length=model.context_length)
+    config = {**spec.config, "tie_word_embeddings": False}
+    return dataclasses.replace(spec, model=model, config=config)
+
+
 def _check_tensors(spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> None:
     folder, files, expected = spec.folder, spec.files, spec.stored_shapes()
     if spec.classifier:
         expected[SCORE_WEIGHT] = (1, spec.width)
     if spec.classifier == "token" and SCORE_BIAS in shapes:
         expected[SCORE_BIAS] = (1,)
-    head, embedding = spec.model.head, spec.model.input.table.name
+    head, embedding = spec.model.head, spec.tensors[spec.model.input.table].stored[0]
     output = head.loaded_name if head.loaded_name and head.loaded_name in files else head.name
     for tensor, shape in expected.items():
         if shapes.get(tensor) != shape:

@@ -49,6 +49,7 @@ _USUAL_NAMES: dict[str, str | None] = {
     "value_bias": None,
     "query_norm": None,
     "key_norm": None,
+    "sinks": None,
     "attention_output": LAYER + "self_attn.o_proj.weight",
     "after_attention_norm": None,
     "mlp_norm": LAYER + "post_attention_layernorm.weight",
@@ -89,6 +90,8 @@ class Options:
     norm_offset: float = 0.0  # added to every norm's gain
     norm_all_heads: bool = False  # one query norm and one key norm over all heads together
     gated_attention: bool = False  # the queries' tensor has a gate after each head's query
+    query_scale: Callable[[Any], Any] | None = None  # from positions to a factor on the queries
+    without: tuple[str, ...] = ()  # named tensors, or biases, that this config lacks
     unrotated_layers: tuple[int, ...] = ()
     partial_rotary: bool = False  # the model honours `partial_rotary_factor`
     dense_layers: tuple[int, ...] = ()  # of a mixture
@@ -123,6 +126,7 @@ class LlamaLike:
         for option, parts in _BIASES.items():
             for part in parts if self._is_declared(option) and getattr(config, option) else ():
                 self._names[f"{part}_bias"] = self._names[part].removesuffix("weight") + "bias"
+        self._names = {x: name for x, name in self._names.items() if x not in self._options.without}
         self._sizes = self._read_sizes()
         self._width = self._sizes["width"]
 
@@ -191,6 +195,8 @@ class LlamaLike:
             norms=norms,
             norm_all_heads=options.norm_all_heads,
             gated=options.gated_attention,
+            sinks=_in_layer(self._names.get("sinks", ""), layer),
+            query_scale=options.query_scale,
         )
 
     def _feed_forward(self, layer: int) -> Block:

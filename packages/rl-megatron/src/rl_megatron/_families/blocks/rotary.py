@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from rl_megatron._config import portable
 from rl_megatron._errors import InputError
 
-_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
+_TYPES = ("default", "linear", "llama3", "longrope", "proportional", "yarn")
 
 
 class Rotary(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 
-from rl_megatron._families.built_in import qwen3
+from rl_megatron._families.built_in import ministral3, qwen3
 from rl_megatron._families.family import Family
 from rl_megatron._families.llama_like import LAYER
 
@@ -23,4 +23,10 @@ FAMILY = Family(
         "logit_cap": config.final_logit_softcapping,
         "norm_offset": 1.0,
     },
+)
+PUBLISHED = Family(
+    "gemma3",
+    "Gemma3ForConditionalGeneration",
+    nesting=ministral3.LLAVA,
+    carried_tensors=ministral3.LLAVA_VISION,
 )
