@@ -25,7 +25,7 @@ _OFF: dict[str, tuple[Any, ...]] = {
     # The others change the base model's weights, which an adapter's folder does not hold.
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
     **dict.fromkeys(("use_dora", "use_qalora", "lora_bias"), ()),
-    **dict.fromkeys(("fan_in_fan_out", "layer_replication", "alora_invocation_tokens"), ()),
+    **dict.fromkeys(("layer_replication", "alora_invocation_tokens"), ()),
     **dict.fromkeys(("modules_to_save", "trainable_token_indices", "arrow_config"), ()),
 }
 
@@ -79,6 +79,7 @@ def peft_config(spec: ModelSpec, adapter: AdapterSpec, base_model: str) -> dict[
     linear = frozenset(module for module, part in adapted.items() if not part.weight.is_bare)
     # A vision tower has projections with the same last names, so all outside these layers go.
     layers = "|".join(sorted({re.escape(re.split(r"\d+\.", module)[0]) for module in adapted}))
+    is_transposed = any(adapted[module].weight.is_transposed for module in linear)
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if spec.classifier else "CAUSAL_LM",
@@ -87,6 +88,7 @@ def peft_config(spec: ModelSpec, adapter: AdapterSpec, base_model: str) -> dict[
         "r": adapter.rank,
         "lora_alpha": adapter.alpha,
         "use_rslora": adapter.is_rank_stabilized,
+        **({"fan_in_fan_out": True} if is_transposed else {}),
         "target_modules": _shortest(linear, modules),
         **({"target_parameters": bare} if bare else {}),
         **({"exclude_modules": f"(?!{layers}).*"} if spec.outer_hf else {}),
@@ -108,6 +110,8 @@ def _shortest(chosen: frozenset[str], modules: Collection[str]) -> list[str]:
 def _targeted(spec: ModelSpec, targets: Collection[str] | None) -> frozenset[str]:
     modules = modules_of(spec)
     known = list(dict.fromkeys(map(_last_name, modules)))
+    if not known:
+        raise InputError("lora: the model has no plain linear layer to adapt")
     for target in targets or ():
         if target not in known:
             raise InputError(

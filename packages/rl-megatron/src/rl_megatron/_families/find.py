@@ -16,6 +16,7 @@ from rl_megatron._families.adapter import ADAPTER_CONFIG, with_adapter, with_new
 from rl_megatron._families.blocks.model import SCORE_BIAS, SCORE_WEIGHT, Model
 from rl_megatron._families.classifiers import as_scorer, check_kind
 from rl_megatron._families.family import Family
+from rl_megatron._families.generic_limits import check_generic, check_generic_policy
 from rl_megatron._families.hf_config import read_config, read_json
 from rl_megatron._families.layouts import check_layout, check_sharding
 from rl_megatron._families.spec import Classifier, ModelSpec
@@ -53,6 +54,8 @@ def find_policy(config: TrainerConfig, *, critic: bool = False, scorer: bool = F
     scorer = not critic and (scorer or needs_of(config.algorithm).scorer)
     kinds = _ANY_HEAD if critic else (None, "sequence") if scorer else (None,)
     spec = find_model(config.model, "--model", config, config.lora.adapter, kinds)
+    if spec.is_generic:
+        check_generic_policy(spec, config, scorer=scorer)
     check_layout(spec, config)
     if scorer:
         is_plain = isinstance(config, RunConfig) and not config.data.chat_template
@@ -108,6 +111,8 @@ def find_model(
     """
     spec = find_config(name, flag, config)  # first, so that a refusal comes before the download
     check_kind(spec, f"{flag} {name}", *kinds)
+    if spec.is_generic:
+        check_generic(spec, config)
     folder = spec.folder if Path(name).expanduser().is_dir() else _download(name, flag, _HUB_FILES)
     if (folder / ADAPTER_CONFIG).is_file() and adapter is None:
         raise InputError(
@@ -117,6 +122,10 @@ def find_model(
         )
     files, shapes = _read_headers(folder)
     spec = dataclasses.replace(spec, folder=folder, files=files, side_files=read_side_files(folder))
+    if spec.is_generic:
+        from rl_megatron._families.generic import with_files
+
+        return with_files(spec, shapes)
     as_loaded = dataclasses.replace(spec, is_stored_as_loaded=True)
     if as_loaded.stored_shapes().keys() <= shapes.keys():
         spec = as_loaded

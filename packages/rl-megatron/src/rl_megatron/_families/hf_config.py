@@ -42,6 +42,8 @@ def read_config(folder: Path, flag: str, own_family: Family | None) -> ModelSpec
     except Exception as error:  # its validators raise several unrelated types
         raise InputError(f"{path}: {' '.join(str(error).split())}") from None
     try:
+        if family is None:
+            return _generic(folder, raw, hf)
         spec = _nested(folder, raw, hf, family, known) if family.nesting else None
         spec = spec or _alone(folder, raw, hf, family)
         return replace(spec, classifier=classifier_in((raw.get("architectures") or [""])[0]))
@@ -53,6 +55,19 @@ def _alone(folder: Path, raw: dict[str, Any], hf: Any, family: Family) -> ModelS
     model = _build(family, raw, hf)
     _rename(model, {}, family.loaded_prefixes)
     return ModelSpec(folder, raw, hf, family, model, carried_patterns=_carried(family, hf))
+
+
+def _generic(folder: Path, raw: dict[str, Any], hf: Any) -> ModelSpec:
+    from rl_megatron._families.generic import GenericModel, generic_architecture
+
+    architecture: Any = generic_architecture(raw)
+    # `transformers` has this model itself, so any code in the folder is left alone.
+    family = Family(hf.model_type, architecture.__name__, only={"auto_map": (raw.get("auto_map"),)})
+    _check_options(family, raw, hf)
+    if raw.get("quantization_config"):
+        raise InputError("quantization_config needs a family, and this model has none")
+    model = GenericModel(architecture, hf)
+    return ModelSpec(folder, raw, hf.get_text_config(), family, model, outer_hf=hf, is_generic=True)
 
 
 def _nested(
@@ -120,16 +135,22 @@ def _special_float(table: dict[str, Any]) -> Any:
     return float(table["__float__"]) if table.keys() == {"__float__"} else table
 
 
-def _choose_family(path: Path, raw: dict[str, Any], known: Mapping[str, Family]) -> Family:
+def _choose_family(path: Path, raw: dict[str, Any], known: Mapping[str, Family]) -> Family | None:
+    """`None` stands for a model that only `transformers` knows."""
     model_type = str(raw.get("model_type"))
     family = known.get(model_type)
     named = raw.get("architectures") or [family.architecture if family else model_type]
-    if family is None or (named != [family.architecture] and not classifier_in(named[0])):
+    if family and (named == [family.architecture] or classifier_in(named[0])):
+        return family
+    from rl_megatron._families.generic import generic_architecture
+
+    if generic_architecture(raw) is None:
         raise InputError(
-            f"{path}: {named[0]} (model_type {model_type}) is not supported; these are: "
-            + ", ".join(each.architecture for each in known.values())
+            f"{path}: {named[0]} (model_type {model_type}) is not supported. It has no family, and "
+            "is none of the installed transformers' causal language models. A newer transformers "
+            "may have it; code in a model's folder is never run"
         )
-    return family
+    return None
 
 
 def _check_options(family: Family, raw: dict[str, Any], hf: Any) -> None:

@@ -52,6 +52,7 @@ class ModelSpec:
     adapter: AdapterSpec | None = None  # with LoRA, on the policy and its critic
     is_policy: bool = False  # the model that drew the samples, so their routing is its own
     classifier: Classifier | None = None  # then it has a head of one label, and no output matrix
+    is_generic: bool = False  # it has no family, and runs on `transformers`' own layers
     outer_hf: Any = None  # if the language model is nested in another, that one's config
     carried_patterns: tuple[str, ...] = ()
     # The stored tensors that no block declares and that exports keep, with their shapes.

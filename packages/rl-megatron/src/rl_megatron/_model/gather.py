@@ -10,6 +10,7 @@ from rl_detcollective import grouped_matmul
 from rl_megatron._dist.agree import from_all
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families.blocks.model import STORED_HEAD
+from rl_megatron._families.generic import GenericModel
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import TensorSpec
 from rl_megatron._model.weights import Weight
@@ -58,6 +59,17 @@ def stored_tensors(
     weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks
 ) -> Iterator[tuple[str, Tensor]]:
     """The tensors as the model's files have them, with any adapter merged in."""
+    tensors = _declared_tensors(weights, spec, ranks)
+    if isinstance(spec.model, GenericModel):
+        on_host = {name: tensor.cpu() for name, tensor in tensors}
+        stored = spec.model.as_stored(on_host, spec.files)
+        tensors = ((name, tensor.to(ranks.device)) for name, tensor in stored.items())
+    yield from tensors
+
+
+def _declared_tensors(
+    weights: Sequence[Weight], spec: ModelSpec, ranks: Ranks
+) -> Iterator[tuple[str, Tensor]]:
     added = added_tensors(weights, ranks)
     specs = {tensor.name: tensor for tensor in spec.tensors.values()}
     own = [weight for weight in weights if weight.pieces[0].tensor.stored]

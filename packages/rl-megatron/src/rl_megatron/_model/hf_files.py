@@ -47,7 +47,7 @@ def load_weights(weights: Sequence[Weight], spec: ModelSpec, seed: int) -> None:
             for piece in () if weight.is_borrowed else weight.pieces:
                 if piece.name in factors:
                     piece.write(weight.param, factors[piece.name]()[piece.box])
-                elif piece.tensor.stored and all(piece.shape):
+                elif piece.tensor.stored and all(piece.shape) and not spec.is_generic:
                     values = piece.tensor.read(
                         lambda x, box: read(spec.files[x], x, box), piece.box
                     )
