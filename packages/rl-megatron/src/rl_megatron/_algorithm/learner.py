@@ -12,6 +12,7 @@ from rl_megatron._families.find import find_frozen, find_policy
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tokenizer import load_tokenizer
 from rl_megatron._generate.engine import Engine
+from rl_megatron._generate.generic import make_engine
 from rl_megatron._generate.interface import Answer, Request
 from rl_megatron._learner.learner import ShardedModel, build_network, network_of, trained_network_of
 from rl_megatron._learner.network import Network
@@ -69,7 +70,7 @@ class Learner(ShardedModel):
         if self._engine is None:
             settings = config.sampling if isinstance(config, RunConfig) else Sampling()
             tokenizer = together(lambda: load_tokenizer(network.spec))
-            self._engine = Engine(network, settings, tokenizer)
+            self._engine = make_engine(network, settings, tokenizer)
         with memory_explained(config, sampling=True):
             return self._engine.sample(requests, self.steps if version is None else version)
 

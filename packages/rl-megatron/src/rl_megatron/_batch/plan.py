@@ -21,6 +21,9 @@ def plan_batch(
     samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ranks
 ) -> RankPlan:
     """This rank's share of the trained samples. A policy and its critic get the same one."""
+    if spec.is_generic:  # its layers cannot follow a tree
+        unshared = config.layout.model_copy(update={"share_prompts": False})
+        config = config.model_copy(update={"layout": unshared})
     key = (spec.cost, spec.vocab_size), config
     if key not in samples.plans:
         samples.plans[key] = _plan(samples, spec, config, ranks)

@@ -13,6 +13,7 @@ from rl_megatron._config.sources import source_configs
 from rl_megatron._errors import InputError
 from rl_megatron._families.adapter import with_adapter, with_new_adapter
 from rl_megatron._families.find import find_config
+from rl_megatron._families.generic_limits import needs_family
 from rl_megatron._families.layouts import check_layout, check_sharding
 from rl_megatron._families.spec import ModelSpec
 
@@ -79,6 +80,8 @@ def estimate(
 
 def find_workload(config: RunConfig, prompt_tokens: int | None, on_cpu: bool) -> Workload:
     policy = with_adapter(find_config(config.model, "--model", config), config.lora)
+    if policy.is_generic:
+        raise needs_family(policy, "estimate")
     frozen: dict[str, ModelSpec] = {}
     for role in needs_of(config.algorithm).frozen:
         name = getattr(config, f"{role}_model")

@@ -7,8 +7,8 @@ from rl_megatron._episodes.task import Inputs
 from rl_megatron._errors import InputError
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._generate.driver import GeneratorDriver
-from rl_megatron._generate.engine import Engine
 from rl_megatron._generate.event_loop import BackgroundLoop
+from rl_megatron._generate.generic import make_engine
 from rl_megatron._generate.interface import Generator, Sampler
 from rl_megatron._generate.users_sampler import SamplerAdapter
 from rl_megatron._learner.learner import ShardedModel, network_of
@@ -37,7 +37,9 @@ def choose_generator(
 
 
 def built_in_engine(config: RunConfig, policy: ShardedModel, inputs: Inputs) -> GeneratorDriver:
-    return _driver(Engine(network_of(policy), config.sampling, inputs.tokenizer), policy, inputs)
+    return _driver(
+        make_engine(network_of(policy), config.sampling, inputs.tokenizer), policy, inputs
+    )
 
 
 def _driver(

@@ -61,7 +61,7 @@ class GenericEngine(Engine):
 
 
 def make_engine(network: Network, settings: Sampling, tokenizer: Any | None) -> Engine:
-    return (GenericEngine if network.generic else Engine)(network, settings, tokenizer)
+    return (GenericEngine if network.spec.is_generic else Engine)(network, settings, tokenizer)
 
 
 class _BatchSampler:

@@ -11,8 +11,10 @@ from rl_megatron._dist.megatron import (
     TransformerConfig,
 )
 from rl_megatron._dist.ranks import Ranks
+from rl_megatron._families.generic import GenericModel
 from rl_megatron._families.layouts import stage_layers
 from rl_megatron._families.spec import ModelSpec
+from rl_megatron._model.generic import GenericModule
 from rl_megatron._model.modules import HeadModule, InputModule, LayerModule
 from rl_megatron._model.ops import Binding
 
@@ -41,15 +43,17 @@ def build_stages(binding: Binding, config: TrainerConfig, *, critic: bool) -> li
                 position_embedding_type="none",  # Megatron's own assumes padded zigzag chunks
                 vp_stage=virtual if layout.vpp > 1 else None,
             )
-        _replace_ends(stage, binding, critic)
+        _replace_ends(stage, binding, critic, layout.recompute)
         stages.append(stage)
     return stages
 
 
-def _replace_ends(stage: GPTModel, binding: Binding, is_critic: bool) -> None:
+def _replace_ends(stage: GPTModel, binding: Binding, is_critic: bool, recompute: bool) -> None:
     model = binding.spec.model
     value_head = binding.spec.value_head(critic=is_critic)
-    if stage.pre_process:
+    if isinstance(model, GenericModel):
+        stage.embedding = GenericModule(model, binding, recompute)
+    elif stage.pre_process:
         stage.embedding = InputModule(model.input, binding)
     if stage.post_process:
         stage.output_layer = HeadModule(value_head or model.head, binding)
