@@ -137,7 +137,7 @@ class _Service:
         self._scheduler = Scheduler(
             self._size,
             max_answers,
-            layout.max_tokens,
+            layout.token_limit,
             engine.endings,
             drafter,
             engine.counts,
