@@ -19,6 +19,7 @@ from rl_megatron._dist.megatron import (
 )
 from rl_megatron._dist.notices import warn_once
 from rl_megatron._dist.ranks import Ranks
+from rl_megatron._families.generic_limits import LIMITS
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._learner.expert_load import ExpertLoad
 from rl_megatron._learner.gradients import GradientReducer
@@ -27,6 +28,7 @@ from rl_megatron._model.arithmetic import Arithmetic
 from rl_megatron._model.build import build_stages
 from rl_megatron._model.carried import CarriedTensors
 from rl_megatron._model.exact import ExactArithmetic
+from rl_megatron._model.generic import GenericDecoder
 from rl_megatron._model.hf_files import load_weights
 from rl_megatron._model.ops import Binding, RankOps
 from rl_megatron._model.row import Row
@@ -90,6 +92,11 @@ class Network:
         self.all_weights: list[Weight] = make.weights
         self.weights = [weight for weight in make.weights if weight.param.requires_grad]
         together(lambda: load_weights(self.all_weights, spec, config.seed))
+        self.generic: GenericDecoder | None = None
+        if spec.is_generic:
+            warn_once(LIMITS, spec.family.architecture)
+            self.generic = generic = self.stages[0].embedding.generic
+            together(lambda: generic.load(self.all_weights, getattr(torch, config.dtype)))
         self.carried: CarriedTensors = beside.carried if beside else CarriedTensors(spec)
         if self.trains:  # it will be saved, perhaps once its folder is gone
             together(lambda: self.carried.own)
@@ -108,6 +115,7 @@ class Network:
             "order": self.arithmetic.head_order(weight, trained_bounds),
             "logit_scale": head.logit_scale,
             "soft_cap": head.logit_cap,
+            **(self.generic.head_arguments() if self.generic else {}),
         }
 
     def head_arguments(self, batch: MicroBatch) -> dict[str, Any]:
