@@ -7,6 +7,7 @@ from rl_megatron._algorithm.base import BaseAlgorithm
 from rl_megatron._config import (
     Algorithm,
     Data,
+    Images,
     Layout,
     Lora,
     Optimizer,
@@ -42,6 +43,7 @@ __all__ = [
     "Family",
     "Generator",
     "HubDataset",
+    "Images",
     "InputError",
     "Layout",
     "Learner",

@@ -33,6 +33,7 @@ from rl_megatron._store import checkpoint
 from rl_megatron._store.ahead import PendingLog, StepData, episode_files, read_episodes
 from rl_megatron._store.dependencies import Functions, other_arithmetic, record
 from rl_megatron._store.folder import RunFolder
+from rl_megatron._store.images import save_thumbnails
 from rl_megatron._store.manifest import settings_file
 from rl_megatron._store.progress import PROGRESS, Progress, read_progress
 from rl_megatron._store.retention import Retention
@@ -215,6 +216,7 @@ class Run:
             with self._undo.on_failure(has_unsaved_work=has_unsaved_work):
                 if isinstance(self._config, RunConfig) and self._config.save_rollouts:
                     save_rollouts(self.folder.path, self.trainer.step + 1, data.samples)
+                save_thumbnails(self.folder.path, data.rows, data.samples)
                 made = make_step(self.trainer, data)
                 cause = self._finite.after_update(made.metrics)
         except BaseException:
@@ -256,6 +258,7 @@ class Run:
 
     def report_held_out(self, metrics: Mapping[str, float], rows: list[dict[str, Any]]) -> None:
         """Log an evaluation of the present weights."""
+        save_thumbnails(self.folder.path, rows)
         self._held_out_rows = rows if self.pending_log else []  # step 0 has no row for a digest
         self._to_loggers(lambda logger: logger.log_held_out(self.trainer.step, metrics, rows))
 
