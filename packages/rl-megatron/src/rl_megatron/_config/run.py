@@ -40,9 +40,9 @@ class RunConfig(TrainerConfig):
     max_restarts: Whole = 0
 
     @model_validator(mode="after")
-    def _correct_for_a_lag(self) -> "RunConfig":
-        lags = self.sampling.lag and needs_of(self.algorithm).samples
-        if lags and "correction" not in self.algorithm.model_fields_set:
+    def _correct_off_policy_tokens(self) -> "RunConfig":
+        is_off_policy = self.sampling.is_off_policy and needs_of(self.algorithm).samples
+        if is_off_policy and "correction" not in self.algorithm.model_fields_set:
             vars(self)["algorithm"] = self.algorithm.model_copy(update={"correction": "truncate"})
         return self
 
