@@ -16,6 +16,7 @@ import rl_cp
 from rl_megatron._batch.fetching import fetched
 from rl_megatron._data.arrays import in_arrays
 from rl_megatron._data.checks import checked, no_samples, numbered
+from rl_megatron._data.images import images_by_digest
 from rl_megatron._data.rank_local import ROUTING, RankLocal
 from rl_megatron._data.routing import checked_routing, routing_keys
 from rl_megatron._data.sample import Sample, plain
@@ -46,6 +47,7 @@ class TokenBatch(Sequence[Sample]):
         self.trained = [index for index, count in enumerate(counts) if count]
         self.has_top_p = self._all_or_none("rollout_top_p_token_ids")
         self._is_routed = self._all_or_none(ROUTING)
+        self.images = images_by_digest(samples)
         self._keys: dict[int, np.ndarray] = {}
         self.routing_shape: tuple[int, int] | None = None
         self.plans: dict[object, Any] = {}
