@@ -19,6 +19,7 @@ from rl_megatron._families.family import Family
 from rl_megatron._families.generic_limits import check_generic, check_generic_policy
 from rl_megatron._families.hf_config import read_config, read_json
 from rl_megatron._families.layouts import check_layout, check_sharding
+from rl_megatron._families.processor import with_settings
 from rl_megatron._families.spec import Classifier, ModelSpec
 from rl_megatron._families.tokenizer import SIDE_FILES, has_tokenizer, read_side_files
 from rl_megatron._families.vocabulary import check_vocabulary
@@ -95,7 +96,7 @@ def find_config(name: str, flag: str, config: TrainerConfig) -> ModelSpec:
             f"{flag} {name}: this is a PEFT adapter. Give its base model here, and its folder "
             "as lora.adapter"
         )
-    return read_config(folder, flag, family)
+    return dataclasses.replace(read_config(folder, flag, family), images=config.images)
 
 
 def find_model(
@@ -121,7 +122,8 @@ def find_model(
             "or move it away"
         )
     files, shapes = _read_headers(folder)
-    spec = dataclasses.replace(spec, folder=folder, files=files, side_files=read_side_files(folder))
+    side_files = with_settings(read_side_files(folder), config.images)
+    spec = dataclasses.replace(spec, folder=folder, files=files, side_files=side_files)
     if spec.is_generic:
         from rl_megatron._families.generic import with_files
 

@@ -8,13 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from rl_megatron._config.images import Images
 from rl_megatron._errors import InputError
 from rl_megatron._families.blocks.block import Block, declared
 from rl_megatron._families.blocks.declarations import KVPages, WeightSpec
 from rl_megatron._families.blocks.feed_forward import Mixture
 from rl_megatron._families.blocks.model import SCORE_WEIGHT, Model, ScoreHead, ValueHead
 from rl_megatron._families.blocks.rotary import Rotary
+from rl_megatron._families.blocks.tower import Tower
 from rl_megatron._families.family import Family
+from rl_megatron._families.processor import Processor
 from rl_megatron._families.tensors import AdapterSpec, TensorSpec, place_weights
 
 # TP beyond the key-value heads ends at a host's GPUs in practice, and each leaf costs a little.
@@ -57,6 +60,7 @@ class ModelSpec:
     carried_patterns: tuple[str, ...] = ()
     # The stored tensors that no block declares and that exports keep, with their shapes.
     carried: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    images: Images = field(default_factory=Images)  # the settings
 
     def __post_init__(self) -> None:
         # Replayed routing and the load's counts are arrays of [layers, experts or top k].
@@ -74,6 +78,28 @@ class ModelSpec:
     @property
     def whole_hf(self) -> Any:
         return self.outer_hf or self.hf
+
+    @property
+    def tower(self) -> Tower | None:
+        return self.model.input.tower
+
+    @functools.cached_property
+    def processor(self) -> Processor:
+        if self.tower is None:
+            raise InputError(f"it has images, and {self.folder} takes only text")
+        return Processor(self.tower, self.side_files, self.images)
+
+    @functools.cached_property
+    def frozen(self) -> frozenset[WeightSpec]:
+        """Weights that no network trains, and that no checkpoint holds."""
+        if self.tower is None or self.images.train_tower:
+            return frozenset()
+        return frozenset(self.tower.weights.values())
+
+    @property
+    def reserved_ids(self) -> tuple[int, ...]:
+        """Those that are never drawn."""
+        return self.tower.reserved_ids if self.tower else ()
 
     @property
     def vocab_size(self) -> int:
@@ -175,7 +201,8 @@ class ModelSpec:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor, the adapter's too, under the name that it has in a checkpoint."""
-        tensors = [x for own in self.tensors.values() for x in (own, *self.factors(own))]
+        held = (tensor for weight, tensor in self.tensors.items() if weight not in self.frozen)
+        tensors = [x for own in held for x in (own, *self.factors(own))]
         head = {SCORE_WEIGHT: (1, self.width)} if self.classifier else {}
         return {tensor.name: tensor.shape for tensor in tensors} | head
 

@@ -107,7 +107,7 @@ class WeightMaker:
             return self.added(TensorSpec(weights[0].name, weights[0]))
         tensors = [self.spec.tensors[weight] for weight in weights]
         trains = self._trains and self.adapter is None and weights[0].trained
-        return self._make(tensors, slabs, trains)
+        return self._make(tensors, slabs, trains and weights[0] not in self.spec.frozen)
 
     def added(self, tensor: TensorSpec) -> Weight:
         """A tensor that the model's files lack, and that learns with or without LoRA."""
