@@ -4,7 +4,6 @@ Megatron's modules get a view of `torch` in which "cuda" means the CPU. The real
 which the caller and `transformers` use, changes only inside `cuda_tensor_methods`.
 """
 
-import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -16,10 +15,6 @@ from unittest import mock
 import torch
 
 from rl_megatron._dist.megatron import tensor_parallel
-
-# From glibc's malloc.h.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
 
 
 class _Overlay(ModuleType):
@@ -77,18 +72,6 @@ def adapt_megatron() -> None:
     # These two reach CUDA's generators by names that the module imported itself.
     random = tensor_parallel.random
     vars(random).update(_get_cuda_rng_state=_no_state, _set_cuda_rng_state=_nothing)
-
-
-def keep_freed_memory() -> None:
-    """Let glibc reuse activations' memory, as torch's allocator does on a GPU.
-
-    By default it returns that memory to the kernel after each micro-batch, and faulting it in again
-    takes up to a fifth of an update.
-    """
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt is not None and not torch.cuda.is_available():
-        mallopt(_M_TRIM_THRESHOLD, -1)
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
 
 
 @contextmanager

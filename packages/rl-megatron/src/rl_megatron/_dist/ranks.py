@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rl_megatron._config import Layout
-from rl_megatron._dist import cpu
+from rl_megatron._dist import cpu, heap
 from rl_megatron._dist.agree import from_all
 from rl_megatron._dist.compiling import watch_compiler
 from rl_megatron._dist.megatron import parallel_state, tensor_parallel
@@ -58,7 +58,7 @@ def join(layout: Layout) -> Ranks:
     if (stage := layout.world_size // layout.pp) % layout.ep:
         raise InputError(f"layout.ep is {layout.ep}, and must divide dp × tp × cp = {stage}")
     cpu.adapt_megatron()
-    cpu.keep_freed_memory()
+    heap.keep_freed_memory()
     imports_are_done()
     watch_compiler()
     on_gpu = torch.cuda.is_available()
