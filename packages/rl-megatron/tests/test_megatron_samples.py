@@ -209,7 +209,7 @@ def hand_round(config, spec, folder):
         batch = accept(samples, spec)
         plan = plan_batch(batch, spec, config, ranks).micro_batches
         found = [[x.tokens, x.positions, x.routed, *(x.kept or ())] for x in plan]
-        return found, batch.fingerprint(), [key.tolist() for key in batch.routing_keys()]
+        return found, batch.fingerprint(), [key.tolist() for key in batch.token_keys(spec)]
 
     expected, *facts = micro_batches(whole)
     for samples in (spread, from_file, read_episodes(folder, ["episodes.json"])[0][0].samples):

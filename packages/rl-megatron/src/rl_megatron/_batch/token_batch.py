@@ -5,8 +5,9 @@ import copy
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -35,6 +36,7 @@ class TokenBatch(Sequence[Sample]):
         routing_shape: The layers with experts and the top k, if the samples carry their routing.
         plans: Where learners of one shape keep the micro-batches that they share.
         groups: Samples that must lie in one micro-batch, if any must.
+        images: The samples' distinct ones, by digest. Another rank may have their pixels.
     """
 
     def __init__(self, samples: Sequence[Sample], names: Sequence[str] | None = None) -> None:
@@ -102,7 +104,7 @@ class TokenBatch(Sequence[Sample]):
         for sample in self:
             last = int(np.flatnonzero(np.asarray(sample.tokens) != pad).max(initial=0))
             tokens: Any = np.append(sample.tokens[: last + 1], sample.tokens[last])
-            samples.append(Sample.unscored(tokens, 1))
+            samples.append(Sample.unscored(tokens, 1, images=sample.images))
         return TokenBatch(samples, self._names)
 
     def replay_routing(self, spec: ModelSpec) -> None:
@@ -117,9 +119,24 @@ class TokenBatch(Sequence[Sample]):
         for keys in from_all_large(mine) if held else ():
             self._keys |= keys
 
-    def routing_keys(self) -> list[np.ndarray] | None:
-        """For each of `trained`, a key for every token, equal where the routing is."""
-        return [self._keys[index] for index in self.trained] if self._keys else None
+    def token_keys(self, spec: ModelSpec | None) -> list[np.ndarray] | None:
+        """For each of `trained`, a key for every token, equal where its routing and image are."""
+        routing = [self._keys[index] for index in self.trained] if self._keys else None
+        if not self.images:
+            return routing
+        processor = cast(ModelSpec, spec).processor
+        # Not the digests: the order of a tree's branches would then follow how a file was packed.
+        numbers = {digest: at for at, digest in enumerate(self.images, 1)}
+        keys = []
+        for index in self.trained:
+            sample = self[index]
+            keys.append(np.zeros(len(sample.tokens), np.int32))
+            if sample.images:
+                with _naming(self.name(index)):
+                    placement = processor.place(sample.tokens, sample.images)
+                own = [*(numbers[image.digest] for image in sample.images), 0]
+                keys[-1][:] = np.array(own)[placement.numbers]
+        return list(map(np.column_stack, zip(routing, keys, strict=True))) if routing else keys
 
     def check_finite(self, column: Tensor, subject: str) -> None:
         """Stop at log-probabilities that are not finite. Every rank has the same column."""
@@ -181,7 +198,8 @@ class TokenBatch(Sequence[Sample]):
     def fingerprint(self) -> int:
         """Differs, almost surely, between batches with other tokens, masks or rewards."""
         scores = [(float(plain(sample.reward)), str(sample.rollout_id)) for sample in self]
-        checksum = zlib.crc32(repr((scores, self._starts)).encode())
+        images = [image.digest for sample in self for image in sample.images or ()]
+        checksum = zlib.crc32(repr((scores, self._starts, images)).encode())
         for part in (self.lengths.loss_mask.numpy(), *(sample.tokens for sample in self)):
             checksum = zlib.crc32(np.ascontiguousarray(part).data, checksum)
         return checksum
@@ -221,10 +239,28 @@ def accept(samples: Sequence[Sample], spec: ModelSpec) -> TokenBatch:
 def prepared(named: Iterable[tuple[str, Sample]], spec: ModelSpec) -> Iterator[tuple[str, Sample]]:
     """Each sample in arrays, once it has been checked against the model."""
     for name, sample in checked(named, vocab_size=spec.vocab_size, max_length=spec.context_length):
-        try:
-            yield name, _with_checked_routing(in_arrays(sample), spec)
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from None
+        with _naming(name):
+            sample = _with_checked_images(_with_checked_routing(in_arrays(sample), spec), spec)
+        yield name, sample
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _with_checked_images(sample: Sample, spec: ModelSpec) -> Sample:
+    if sample.images is None or (isinstance(sample.images, list | tuple) and not sample.images):
+        # Another sampler may have drawn a placeholder, which is then a token like any other.
+        if spec.tower is not None:
+            spec.processor.place(sample.tokens[: len(sample.tokens) - sample.response_length], ())
+        return sample
+    images = spec.processor.read(sample.images)
+    spec.processor.place(sample.tokens, images)
+    return replace(sample, images=images)
 
 
 def _with_checked_routing(sample: Sample, spec: ModelSpec) -> Sample:

@@ -9,12 +9,18 @@ import rl_dpsched
 from rl_megatron._batch.token_batch import TokenBatch
 from rl_megatron._config import TrainerConfig
 from rl_megatron._dist.notices import warn_once
+from rl_megatron._families.spec import ModelSpec
 
 _BUNDLE_CHUNKS = 4
 
 
-def find_trees(batch: TokenBatch, config: TrainerConfig) -> rl_dpsched.PrefixTrees:
-    """The trees of the samples that are computed. Their sample `i` is `batch.trained[i]`."""
+def find_trees(
+    batch: TokenBatch, config: TrainerConfig, spec: ModelSpec | None = None
+) -> rl_dpsched.PrefixTrees:
+    """The trees of the samples that are computed. Their sample `i` is `batch.trained[i]`.
+
+    A batch with images needs `spec`, which says where they lie.
+    """
     samples = [_read_only(batch[index].tokens) for index in batch.trained]
     if config.exact and config.exact_tree_tokens and not config.layout.share_prompts:
         warn_once(
@@ -22,7 +28,7 @@ def find_trees(batch: TokenBatch, config: TrainerConfig) -> rl_dpsched.PrefixTre
             "Set exact_tree_tokens = 0 to share nothing."
         )
     if config.exact_tree_tokens if config.exact else config.layout.share_prompts:
-        return rl_dpsched.PrefixTrees(samples, keys=batch.routing_keys())
+        return rl_dpsched.PrefixTrees(samples, keys=batch.token_keys(spec))
     return rl_dpsched.PrefixTrees(samples, min_shared=max(map(len, samples), default=0) + 1)
 
 

@@ -10,7 +10,7 @@ from rl_envs.endpoint import serve as serve_routes
 from rl_megatron._commands.preflight import checked
 from rl_megatron._config import Algorithm, RunConfig
 from rl_megatron._config.files import anchored, anchored_path
-from rl_megatron._episodes.task import Inputs, required_tokenizer
+from rl_megatron._episodes.task import Inputs, image_format, required_tokenizer
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_policy
 from rl_megatron._store.manifest import read_manifest
@@ -36,7 +36,8 @@ def serve(config: RunConfig, checkpoint: Path | None, host: str, port: int) -> N
         tokenizer = required_tokenizer(config, spec)
         if not tokenizer.chat_template:
             raise InputError(f"{config.model}: serve needs a chat template, and there is none")
-        return Inputs(tokenizer, spec.context_length, spec.vocab_size)
+        images = image_format(spec, tokenizer)
+        return Inputs(tokenizer, spec.context_length, spec.vocab_size, images=images)
 
     inputs = checked(prepare)
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rl_envs import Chat, Prompt, Runner, Task
+from rl_envs import Chat, ImageFormat, Prompt, Runner, Task
 from rl_envs.support import to_check
 from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.algorithm import needs_of
@@ -42,13 +42,14 @@ class Inputs:
     notes: Sequence[str] = ()  # to tell the user
     longest_episode: int = 0  # in tokens, as far as that can be known
     tasks: Mapping[str, Task] | None = None  # only in the process that loaded them
+    images: ImageFormat | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A task may hold a model or a connection, so another process loads its own."""
         return vars(self) | {"tasks": None}
 
     def chat(self, source: RunConfig) -> Chat:
-        return make_chat(source, self.tokenizer, self.context_length, self.vocab_size)
+        return make_chat(source, self.tokenizer, self.context_length, self.vocab_size, self.images)
 
 
 def unscored(response: str) -> float:
@@ -141,7 +142,11 @@ def gather_inputs(
             f"is {MAX_ANSWERS:,}"
         )
     context = min(model.context_length for model in (spec, *frozen))
-    inputs = Inputs(required_tokenizer(config, spec), context, spec.vocab_size, tasks=tasks)
+    tokenizer = required_tokenizer(config, spec)
+    images = image_format(spec, tokenizer)
+    if images is not None and needs.samples and config.sampling.uses_servers:
+        images = replace(images, expand=_refused_with_servers)
+    inputs = Inputs(tokenizer, context, spec.vocab_size, tasks=tasks, images=images)
     for name, source in source_configs(config).items():
         with _naming(name):
             own = prompts.get(name, []), held_out.get(name, [])
@@ -225,6 +230,17 @@ def required_tokenizer(config: TrainerConfig, spec: ModelSpec) -> Any:
     return tokenizer
 
 
+def image_format(spec: ModelSpec, tokenizer: Any) -> ImageFormat | None:
+    return None if spec.tower is None else spec.processor.image_format(tokenizer)
+
+
+def _refused_with_servers(width: int, height: int) -> str:
+    raise InputError(
+        "images cannot go to servers, which are sent token ids: a server makes room for an image "
+        "itself, so its ids need not be those that are trained on. Use the built-in engine"
+    )
+
+
 def has_turns(source: RunConfig) -> bool:
     return any(getattr(source.data, key) is not None for key in TURN_KEYS)
 
@@ -251,9 +267,15 @@ def _keys_for_sampling(config: RunConfig) -> list[str]:
     return keys + [key_of(name, key) for name in tables for key in unused if key in tables[name]]
 
 
-def make_chat(config: TrainerConfig, tokenizer: Any, context_length: int, vocab_size: int) -> Chat:
+def make_chat(
+    config: TrainerConfig,
+    tokenizer: Any,
+    context_length: int,
+    vocab_size: int,
+    images: ImageFormat | None = None,
+) -> Chat:
     if not isinstance(config, RunConfig):
-        return Chat(tokenizer, max_length=context_length, vocab_size=vocab_size)
+        return Chat(tokenizer, max_length=context_length, vocab_size=vocab_size, images=images)
     data = config.data
     return Chat(
         tokenizer,
@@ -263,6 +285,7 @@ def make_chat(config: TrainerConfig, tokenizer: Any, context_length: int, vocab_
         chat_template_kwargs=data.chat_template_kwargs,
         date=data.date,
         skip_special_tokens=data.skip_special_tokens,
+        images=images,
     )
 
 

@@ -46,6 +46,9 @@ def load_tokenizer(spec: ModelSpec) -> Any | None:
             Path(copy, name).write_bytes(content)
         try:
             tokenizer = AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
+            if spec.tower is not None and (stored := files.get("chat_template.json")):
+                # An older folder has the processor's template there, and it alone may know images.
+                tokenizer.chat_template = json.loads(stored)["chat_template"]
         except Exception as error:  # transformers raises many unrelated types
             cause = str(error).replace(copy, str(spec.folder))
             raise InputError(f"--model {spec.folder}: cannot load its tokenizer: {cause}") from None

@@ -135,6 +135,8 @@ def _inputs(config: TrainerConfig, spec: ModelSpec) -> dict[str, tuple[Path, lis
         inputs[f"the {role}"] = frozen.folder, weights
     if spec.adapter:
         inputs = {_BASE: (spec.folder, _weights(spec)), **inputs}
+    elif spec.frozen:
+        inputs["the model that has the frozen tower"] = spec.folder, _weights(spec)
     code = {f"algorithm.{key}": [_code(x)] for key, x in config.algorithm if type(x) is str}
     files = code | {"family": [_code(config.family)]}
     for name, source in source_configs(config).items() if isinstance(config, RunConfig) else ():
