@@ -2,14 +2,15 @@
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ._backend import Backend
-from ._blocks import QueryBlocks, cut_evenly, make_blocks, ranges, upload
+from ._blocks import upload
+from ._cache_step import CacheStep as CacheStep
+from ._cache_step import StepBlocks
 from ._checks import (
     DTYPES,
     check_count,
@@ -80,78 +81,6 @@ class KVCache:
             raise ValueError(f"copy_pages got a page outside the cache's 0 to {self.pages - 1}")
         source, target = upload(both, self._memory.device, np.int64)
         self._memory.index_copy_(3, target, self._memory.index_select(3, source))
-
-
-class CacheStep:
-    """Where one forward pass's new tokens belong. Build it once and pass it to every layer.
-
-    Sequence `i` brings `counts[i]` tokens, for the positions from `starts[i]` on: a piece of its
-    prompt, or one token to decode. Its position `p` is in page `page_tables[i][p // page_size]`.
-    Sequences may share pages that are full by the end of this step, but only one writes to a slot.
-    """
-
-    def __init__(
-        self,
-        page_tables: Sequence[Sequence[int]],
-        starts: Sequence[int],
-        counts: Sequence[int],
-        page_size: int,
-        device: torch.device | str = "cpu",
-    ) -> None:
-        check_count("page_size", page_size)
-        first, count = read_integers("starts", starts), read_integers("counts", counts)
-        if not len(page_tables) == len(first) == len(count):
-            raise ValueError(
-                "each sequence needs a page table, a start and a count, but there are "
-                f"{len(page_tables)}, {len(first)} and {len(count)}"
-            )
-        table = read_integers("page_tables", np.array([*chain.from_iterable(page_tables)]))
-        if min(x.min(initial=0) for x in (first, count, table)) < 0:
-            raise ValueError("starts, counts and page numbers must not be negative")
-        self._page_size = int(page_size)
-        self._last_page = int(table.max(initial=0))
-        if self._last_page * self._page_size >= UNBOUNDED:
-            raise ValueError(f"page {self._last_page} is past the limit of {UNBOUNDED - 1} tokens")
-        sizes = np.array([len(pages) for pages in page_tables], np.int64)
-        for index in np.flatnonzero(count > sizes * page_size - first)[:1]:
-            raise ValueError(
-                f"sequence {index} reaches position {first[index] + count[index] - 1}, but its "
-                f"page table has only {sizes[index]} pages of {page_size}"
-            )
-        paths = sizes.cumsum() - sizes
-        positions = ranges(first, count)
-        pages = table[np.repeat(paths, count) + positions // page_size]
-        slots = pages * page_size + positions % page_size
-        if len(np.unique(slots)) != len(slots):
-            raise ValueError("two new tokens have the same slot; copy a shared page before writing")
-        self.tokens = len(slots)
-        self._slots = upload(slots, torch.device(device), np.int64)
-        self._table = upload(table, torch.device(device))
-        self._sequences = first, count, paths
-        self._calls: dict[Hashable, Callable[..., Tensor]] = {}
-
-
-class _StepBlocks:
-    """A step's query blocks, for the layers that look at most `before` positions back."""
-
-    def __init__(self, step: CacheStep, before: int) -> None:
-        self._sequences = step._sequences
-        self._table = step._table
-        self._page_size = step._page_size
-        self._before = before
-        self._blocks: dict[int, QueryBlocks] = {}
-
-    def blocks(self, size: int) -> QueryBlocks:
-        if size not in self._blocks:
-            starts, counts, paths = self._sequences
-            owners, depth, count = cut_evenly(starts, counts, size)
-            row = count.cumsum() - count
-            follows = np.zeros_like(count)
-            columns = [row, count, depth, paths[owners], depth + count, follows]
-            self._blocks[size] = make_blocks(
-                columns, self._table, self._page_size, None, self._before, 0
-            )
-        return self._blocks[size]
 
 
 @never_compiled
@@ -226,7 +155,7 @@ def _prepare(
     factor = positive_scale(q, scale)[1]
     kernels = cache._backend.kernels  # type: ignore[attr-defined]
     attend = kernels.prepare_step(
-        *tidied, keys, _StepBlocks(step, reach_of(window)), step._slots, factor, sinks
+        *tidied, keys, StepBlocks(step._tables, reach_of(window)), step._slots, factor, sinks
     )
     if all(map(operator.is_, tidied, (q, k, v))):
         return attend

@@ -1,7 +1,13 @@
-"""The forward kernel, for training, prefill and decoding alike."""
+"""The forward kernel, for training, prefill and decoding alike.
+
+A block of queries with one key-value head goes through three phases: its scores, its weighted sums
+over each part of the keys, and the sum of those. Usually one task does all three. Where there are
+too few such tasks for the threads, as when one long sequence is decoded, each is *split*: several
+tasks share out its parts in the first two phases. The sums and their order stay the same.
+"""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._order import PART
 from .._runtime import vectors
@@ -9,13 +15,47 @@ from .._runtime.jit import helper
 from .._runtime.memory import claim
 from .._runtime.vectors import multiply, subtract
 from . import simd, tiles
-from .job import NEXT_TASK, NEXT_WORKER, block_at, job_at
+from .job import FINISHED, NEXT_TASK, NEXT_WORKER, block_at, job_at
 from .simd import LANES, at, load, store
 from .tiles import STRIP, TILE, fill, gather, product, scatter, transpose, whole_vectors
 
+_MOST_SPLITS = 32
+_SCORE, _WEIGH, _FINISH = range(3)
+
+
+class _Task(NamedTuple):
+    """What a thread works on, and the memory that it does so in."""
+
+    block: int  # its number
+    queries: int
+    group: int
+    rows: int
+    first: int  # the depths that any of the rows sees
+    stop: int
+    split: int  # it takes every `splits`-th part from this one on
+    splits: int
+    # The thread's own:
+    keys: Any
+    tokens: Any
+    firsts: Any
+    stops: Any
+    q: Any
+    peaks: Any
+    sinks: Any
+    tile: Any
+    turned: Any
+    weights: Any
+    # Handed from one phase to the next:
+    split_peaks: Any
+    parts: Any  # for each, the rows' denominators in lanes and then their outputs
+    scores: Any
+
 
 def scratch_floats(rows: int, width: int, keys: int) -> int:
-    return 3 * rows * (width + LANES) + TILE * (2 * width + STRIP) + rows * (keys + 2 * TILE + 1)
+    """Of one thread's own memory, and of the area in which one block's phases meet."""
+    own = rows * (width + LANES + 1) + TILE * (2 * width + STRIP)
+    parts = keys // PART + 2
+    return own + rows * (_MOST_SPLITS + parts * (LANES + width) + keys + 2 * TILE)
 
 
 @helper
@@ -30,11 +70,185 @@ def _hide(scores: Any, left: int, right: int, first: int, stop: int, peaks: Any)
 
 
 @helper
-def _move_into(sums: Any, part: Any, count: int) -> None:
-    """Adds `part` to `sums`, and clears it."""
-    for index in range(0, count, LANES):
-        store(sums, index, vectors.add(load(sums, index), load(part, index)))
-        store(part, index, simd.vector(part, 0.0))
+def _part_count(task: Any) -> int:
+    return (task.stop - 1) // PART - task.first // PART + 1
+
+
+@helper
+def _tiles_of(task: Any, part: int) -> Any:
+    """Tiles start at multiples of 64, so a key's lane is its depth modulo 16."""
+    begin = (task.first // PART + part) * PART
+    return max(begin, task.first & -TILE), min(begin + PART, task.stop)
+
+
+@helper
+def _scores_at(task: Any, start: int) -> Any:
+    return at(task.scores, (start - (task.first & -TILE)) * task.rows)
+
+
+@helper
+def _score(job: Any, task: Any) -> None:
+    """Every score, and each row's largest.
+
+    An online softmax would rescale at each tile, which would make the bits depend on where the
+    tiles lie.
+    """
+    width = whole_vectors(job.q.dim)
+    rows = task.rows
+    block = block_at(job.blocks, task.block)
+    gather(job.q, task.tokens, task.queries, task.group, job.members, task.q)
+    fill(task.peaks, rows * LANES, -math.inf)
+    for part in range(task.split, _part_count(task), task.splits):
+        begin, end = _tiles_of(task, part)
+        for start in range(begin, end, TILE):
+            used = tiles.list_keys(job, block, start, task.first, task.stop, task.keys)[1]
+            gather(job.k, task.keys, whole_vectors(used), task.group, 1, task.tile)
+            transpose(task.turned, task.tile, whole_vectors(used), width)
+            scores = _scores_at(task, start)
+            for top in range(0, rows, STRIP):
+                bottom = min(top + STRIP, rows)
+                left, right = tiles.strip_columns(task.firsts, task.stops, top, bottom, start)
+                product(
+                    at(scores, top * TILE + left), TILE, at(task.q, top * width), width, 1,
+                    at(task.turned, left), TILE, bottom - top, whole_vectors(right) - left,
+                    job.q.dim, False,
+                )  # fmt: skip
+                for row in range(top, bottom):
+                    first, stop = task.firsts[row] - start, task.stops[row] - start
+                    peak = at(task.peaks, row * LANES)
+                    _hide(at(scores, row * TILE), left, right, first, stop, peak)
+    for row in range(rows):
+        task.split_peaks[task.split * rows + row] = vectors.lane_max(load(task.peaks, row * LANES))
+
+
+@helper
+def _find_peaks(job: Any, task: Any) -> None:
+    """Each row's largest score over all splits, or its sink if that is larger."""
+    has_sinks = job.sinks.address != 0
+    if has_sinks:
+        scale = simd.vector(task.q, job.scale)
+        tiles.gather_sinks(job, task.tokens, task.queries, task.group, scale, task.sinks)
+    for row in range(task.rows):
+        peak = task.split_peaks[row]
+        for split in range(1, task.splits):
+            peak = max(peak, task.split_peaks[split * task.rows + row])
+        task.peaks[row] = max(peak, task.sinks[row]) if has_sinks else peak
+
+
+@helper
+def _weigh(job: Any, task: Any) -> None:
+    """For each part: the weights, their sum, and their products with the values."""
+    width = whole_vectors(job.v.dim)
+    rows = task.rows
+    block = block_at(job.blocks, task.block)
+    scale = simd.vector(task.q, job.scale)
+    for part in range(task.split, _part_count(task), task.splits):
+        totals = at(task.parts, part * rows * (LANES + width))
+        out = at(totals, rows * LANES)
+        fill(totals, rows * (LANES + width), 0.0)
+        begin, end = _tiles_of(task, part)
+        for start in range(begin, end, TILE):
+            used = tiles.list_keys(job, block, start, task.first, task.stop, task.keys)[1]
+            gather(job.v, task.keys, used, task.group, 1, task.tile)
+            scores = _scores_at(task, start)
+            for top in range(0, rows, STRIP):
+                bottom = min(top + STRIP, rows)
+                left, right = tiles.strip_columns(task.firsts, task.stops, top, bottom, start)
+                if left >= right:
+                    continue
+                for row in range(top, bottom):
+                    largest = task.peaks[row]
+                    total = load(totals, row * LANES)
+                    for column in range(left, right, LANES):
+                        below = subtract(load(scores, row * TILE + column), largest)
+                        weight = simd.exp(multiply(below, scale))
+                        store(task.weights, (row - top) * TILE + column, weight)
+                        total = vectors.add(total, weight)
+                    store(totals, row * LANES, total)
+                product(
+                    at(out, top * width), width, at(task.weights, left), TILE, 1,
+                    at(task.tile, left * width), width, bottom - top, width, right - left, True,
+                )  # fmt: skip
+
+
+@helper
+def _finish(job: Any, task: Any) -> None:
+    """Adds the parts in their order, divides, and writes the rows out."""
+    width = whole_vectors(job.v.dim)
+    members = job.members
+    size = task.rows * (LANES + width)
+    totals = task.parts
+    out = at(totals, task.rows * LANES)
+    scale = simd.vector(task.q, job.scale)
+    for part in range(1, _part_count(task)):
+        for index in range(0, size, LANES):
+            later = load(totals, part * size + index)
+            store(totals, index, vectors.add(load(totals, index), later))
+    for row in range(task.rows):
+        denominator = vectors.lane_sum(load(totals, row * LANES))
+        if job.sinks.address:
+            denominator += tiles.sink_weight(task.sinks, row, task.peaks[row], scale)
+        totals[row] = 1 / denominator
+        for column in range(row * width, (row + 1) * width, LANES):
+            store(out, column, multiply(load(out, column), totals[row]))
+    scatter(job.out, task.tokens, task.queries, task.group, members, out)
+    for index in range(task.queries if job.stats else 0):
+        head = (task.tokens[index] * job.groups + task.group) * members
+        stats = at(simd.pointer_like(task.q, job.stats), 2 * head)
+        for member in range(members):
+            stats[2 * member] = task.peaks[index * members + member]
+            stats[2 * member + 1] = totals[index * members + member]
+
+
+@helper
+def _count_work(job: Any) -> Any:
+    """The number of blocks that have queries, and into how many tasks each is split.
+
+    The kernel works these out itself, as a recorded call runs on tables that change.
+    """
+    blocks = job.block_count
+    while blocks and not block_at(job.blocks, blocks - 1).count:
+        blocks -= 1
+    splits = 1
+    if job.workers > 1 and blocks * job.groups <= job.areas:
+        for index in range(blocks):
+            block = block_at(job.blocks, index)
+            last_part = (min(block.length, block.depth + block.count + job.after) - 1) // PART
+            splits = max(splits, last_part - max(0, block.depth - job.before) // PART + 1)
+    return blocks, min(splits, _MOST_SPLITS)
+
+
+@helper
+def _task(pointer: Any, number: int, group: int, split: int, splits: int, places: Any) -> Any:
+    """Lays out scratch memory as `scratch_floats` reserves it: the kernel allocates nothing."""
+    job = job_at(pointer)
+    block = block_at(job.blocks, number)
+    worker, area = places
+    width = whole_vectors(max(job.q.dim, job.v.dim))
+    most = job.most_rows
+    keys = simd.int64s(job.scratch + worker * job.scratch_bytes)
+    tokens = at(keys, TILE)
+    firsts = at(tokens, most)
+    stops = at(firsts, most)
+    tiles.list_queries(job, block, tokens, firsts, stops)
+    rows = block.count * job.members
+    first, stop = firsts[0], stops[rows - 1]
+
+    floats = job.scratch + 8 * (TILE + 3 * most)
+    q = simd.pointer_like(pointer, floats + worker * job.scratch_bytes)
+    peaks = at(q, most * width)
+    sinks = at(peaks, most * LANES)
+    tile = at(sinks, most)
+    turned = at(tile, TILE * width)
+    weights = at(turned, TILE * width)
+    own = most * (width + LANES + 1) + TILE * (2 * width + STRIP)
+    split_peaks = at(simd.pointer_like(pointer, floats + area * job.scratch_bytes), own)
+    parts = at(split_peaks, most * _MOST_SPLITS)
+    scores = at(parts, ((stop - 1) // PART - first // PART + 1) * rows * (LANES + width))
+    return _Task(
+        number, int(block.count), group, rows, first, stop, split, splits, keys, tokens, firsts,
+        stops, q, peaks, sinks, tile, turned, weights, split_peaks, parts, scores,
+    )  # fmt: skip
 
 
 def kernel(pointer: Any) -> None:
@@ -43,121 +257,32 @@ def kernel(pointer: Any) -> None:
     # The whole team of threads comes, but only this many have scratch memory.
     if worker >= job.workers:
         return
-    members = job.members
-    width = whole_vectors(job.q.dim)
-    value_width = whole_vectors(job.v.dim)
-    room = max(width, value_width)
-    most = job.most_rows
-    scratch = job.scratch + worker * job.scratch_bytes
-    # The kernel allocates nothing. These arrays must fit in what `scratch_floats` reserves.
-    keys = simd.int64s(scratch)
-    tokens = at(keys, TILE)
-    firsts = at(keys, TILE + most)
-    stops = at(keys, TILE + 2 * most)
-    q = simd.pointer_like(pointer, scratch + 8 * (TILE + 3 * most))
-    out = at(q, most * room)
-    peaks = at(out, most * room)
-    totals = at(peaks, most * LANES)
-    earlier_out = at(totals, most * LANES)
-    earlier_totals = at(earlier_out, most * room)
-    tile = at(earlier_totals, most * LANES)
-    turned = at(tile, TILE * room)
-    weights = at(turned, TILE * room)
-    sinks = at(weights, STRIP * TILE)
-    all_scores = at(sinks, most)
-    has_sinks = job.sinks.address != 0
-    scale = simd.vector(q, job.scale)
-
+    blocks, splits = _count_work(job)
+    is_split = splits > 1
+    wholes = blocks * job.groups
+    each_phase = wholes * splits
+    tasks = 2 * each_phase + wholes if is_split else wholes
     while True:
-        task = claim(pointer, NEXT_TASK)
-        if task >= job.block_count * job.groups:
+        number = claim(pointer, NEXT_TASK)
+        if number >= tasks:
             return
+        phase = number // each_phase
+        whole = number % wholes
         # Late queries see the most keys, and long tasks should start first.
-        block = block_at(job.blocks, job.block_count - 1 - task // job.groups)
-        group = task % job.groups
-        rows = block.count * members
-        tiles.list_queries(job, block, tokens, firsts, stops)
-        gather(job.q, tokens, block.count, group, members, q)
-        first, stop = firsts[0], stops[rows - 1]
-        # A key's lane is then its depth modulo 16, and no tile lies in two parts.
-        origin = first & -TILE
-        has_parts = origin // PART != (stop - 1) // PART
-
-        # First pass: every score, and each row's largest. An online softmax would rescale at each
-        # tile, which would make the bits depend on where the tiles lie.
-        fill(peaks, rows * LANES, -math.inf)
-        for start in range(origin, stop, TILE):
-            used = whole_vectors(tiles.list_keys(job, block, start, first, stop, keys)[1])
-            gather(job.k, keys, used, group, 1, tile)
-            transpose(turned, tile, used, width)
-            scores = at(all_scores, (start - origin) * rows)
-            for top in range(0, rows, STRIP):
-                bottom = min(top + STRIP, rows)
-                left, right = tiles.strip_columns(firsts, stops, top, bottom, start)
-                product(
-                    at(scores, top * TILE + left), TILE, at(q, top * width), width, 1,
-                    at(turned, left), TILE, bottom - top, whole_vectors(right) - left,
-                    job.q.dim, False,
-                )  # fmt: skip
-                for row in range(top, bottom):
-                    line = at(scores, row * TILE)
-                    peak = at(peaks, row * LANES)
-                    _hide(line, left, right, firsts[row] - start, stops[row] - start, peak)
-
-        for row in range(rows):
-            peaks[row] = vectors.lane_max(load(peaks, row * LANES))
-        if has_sinks:
-            tiles.gather_sinks(job, tokens, block.count, group, scale, sinks)
-            for row in range(rows):
-                peaks[row] = max(peaks[row], sinks[row])
-        # Second pass: the weights, their sum, and their products with the values.
-        fill(totals, rows * LANES, 0.0)
-        fill(out, rows * value_width, 0.0)
-        if has_parts:
-            fill(earlier_totals, rows * LANES, 0.0)
-            fill(earlier_out, rows * value_width, 0.0)
-        for start in range(origin, stop, TILE):
-            if start % PART == 0 and start > origin:
-                _move_into(earlier_totals, totals, rows * LANES)
-                _move_into(earlier_out, out, rows * value_width)
-            used = tiles.list_keys(job, block, start, first, stop, keys)[1]
-            gather(job.v, keys, used, group, 1, tile)
-            scores = at(all_scores, (start - origin) * rows)
-            for top in range(0, rows, STRIP):
-                bottom = min(top + STRIP, rows)
-                left, right = tiles.strip_columns(firsts, stops, top, bottom, start)
-                if left >= right:
-                    continue
-                for row in range(top, bottom):
-                    largest = peaks[row]
-                    total = load(totals, row * LANES)
-                    for column in range(left, right, LANES):
-                        below = subtract(load(scores, row * TILE + column), largest)
-                        weight = simd.exp(multiply(below, scale))
-                        store(weights, (row - top) * TILE + column, weight)
-                        total = vectors.add(total, weight)
-                    store(totals, row * LANES, total)
-                product(
-                    at(out, top * value_width), value_width, at(weights, left), TILE, 1,
-                    at(tile, left * value_width), value_width, bottom - top, value_width,
-                    right - left, True,
-                )  # fmt: skip
-
-        if has_parts:
-            _move_into(totals, earlier_totals, rows * LANES)
-            _move_into(out, earlier_out, rows * value_width)
-        for row in range(rows):
-            denominator = vectors.lane_sum(load(totals, row * LANES))
-            if has_sinks:
-                denominator += tiles.sink_weight(sinks, row, peaks[row], scale)
-            totals[row] = 1 / denominator
-            for column in range(row * value_width, (row + 1) * value_width, LANES):
-                store(out, column, multiply(load(out, column), totals[row]))
-        scatter(job.out, tokens, block.count, group, members, out)
-        if job.stats:
-            for index in range(block.count):
-                head = (tokens[index] * job.groups + group) * members
-                stats = at(simd.pointer_like(q, job.stats), 2 * head)
-                for member in range(members):
-                    stats[2 * member] = peaks[index * members + member]
-                    stats[2 * member + 1] = totals[index * members + member]
+        block = blocks - 1 - whole // job.groups
+        places = worker, whole if is_split else worker
+        split = number % each_phase // wholes
+        task = _task(pointer, block, whole % job.groups, split, splits, places)
+        if is_split:
+            # Tasks are claimed in order, so those that this waits for are all under way.
+            simd.wait_for(simd.counter(pointer, FINISHED), phase * each_phase)
+        if phase == _SCORE:
+            _score(job, task)
+        if phase != _SCORE or not is_split:
+            _find_peaks(job, task)
+        if phase == _WEIGH or not is_split:
+            _weigh(job, task)
+        if phase == _FINISH or not is_split:
+            _finish(job, task)
+        if is_split:
+            simd.count_up(simd.counter(pointer, FINISHED))

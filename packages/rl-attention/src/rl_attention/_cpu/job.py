@@ -27,7 +27,7 @@ _TENSOR_NAMES = "q k v out sinks d_out dq dk dv d_sinks"
 TENSORS = len(_TENSOR_NAMES.split())
 _JOB = np.dtype(
     [
-        *_fields("next_task next_worker workers scratch scratch_bytes"),
+        *_fields("next_task next_worker finished workers areas scratch scratch_bytes"),
         *_fields("scale", np.float64),
         *_fields("blocks block_count table page_size key_rows before after"),
         *_fields("groups members most_rows stats progress"),
@@ -35,10 +35,10 @@ _JOB = np.dtype(
     ]
 )
 _BLOCK = np.dtype(_fields(" ".join(BLOCK_FIELDS), np.int32))
-_PACKED = struct.Struct(f"5qd{_JOB.itemsize // 8 - 6}q")
+_PACKED = struct.Struct(f"7qd{_JOB.itemsize // 8 - 8}q")
 _Words = ctypes.c_int64 * (_JOB.itemsize // 8)
 ABSENT = (0, 0, 0, 0, 0)
-NEXT_TASK, NEXT_WORKER, _WORKERS = range(3)
+NEXT_TASK, NEXT_WORKER, FINISHED, _WORKERS = range(4)
 
 
 def describe(x: Tensor) -> tuple[int, ...]:
@@ -71,8 +71,8 @@ def compiled(kernel: Callable[[Any], None], wide: torch.dtype) -> Any:
 
 
 def pack(workers: int, *fields: float) -> Any:
-    """A job for `workers` threads, as an array of int64. `fields` are those from `scratch` on."""
-    return _Words.from_buffer_copy(_PACKED.pack(0, 0, workers, *fields))
+    """A job for `workers` threads, as an array of int64. `fields` are those from `areas` on."""
+    return _Words.from_buffer_copy(_PACKED.pack(0, 0, 0, workers, *fields))
 
 
 def word_of(tensor: str) -> int:
@@ -80,7 +80,7 @@ def word_of(tensor: str) -> int:
     return _JOB.fields[tensor][1] // 8  # type: ignore[index]
 
 
-def run(kernel: Any, job: Any) -> None:
+def run(kernel: Any, job: Any, keep: object) -> None:
     # A decoding step runs one job for every layer, so the counters start again.
-    job[NEXT_TASK] = job[NEXT_WORKER] = 0
-    threads.run(kernel, job, job[_WORKERS])
+    job[NEXT_TASK] = job[NEXT_WORKER] = job[FINISHED] = 0
+    threads.run(kernel, job, job[_WORKERS], keep)

@@ -1,22 +1,18 @@
 """From tensors to the kernels' jobs."""
 
 from collections.abc import Callable
-from functools import cache
 from types import ModuleType
-from typing import Any
 
-import numba
 import torch
 from torch import Tensor
 
 from .._backend import SavedQueries
 from .._blocks import BlockSource
-from .._runtime import jit
-from .._runtime.memory import copy_bytes
+from .._order import PART
 from . import backward as backward_kernel
 from . import forward as forward_kernel
 from .job import ABSENT, TENSORS, compiled, describe, pack, run, word_of
-from .simd import LANES, int64s
+from .simd import LANES
 from .tiles import TILE
 
 # A task copies each key that it sees, which this many query rows repay. Their scores fit in L2.
@@ -49,13 +45,17 @@ class _Launch:
         keys = _whole_vectors(blocks.most_keys)
         self.tasks = blocks.count * groups
         worthwhile = 1 + tokens * heads * keys * width // _WORK_OF_A_THREAD
-        self._workers = min(torch.get_num_threads(), self.tasks, worthwhile)
+        # The forward kernel can split a few tasks by the parts of their keys. Each then needs an
+        # area of scratch memory, as its phases run on several threads.
+        splits = -(-keys // PART) if module is forward_kernel else 1
+        self._workers = min(torch.get_num_threads(), self.tasks * splits, worthwhile)
+        areas = max(self._workers, min(self.tasks, 4 * self._workers) if splits > 1 else 0)
         size = 8 * (TILE + 3 * rows) + wide.itemsize * module.scratch_floats(rows, width, keys)
-        self._scratch = q.new_empty(self._workers * size, dtype=torch.uint8)
+        self._scratch = q.new_empty(areas * size, dtype=torch.uint8)
         self._kernel = compiled(module.kernel, wide)
         key_rows = 0 if blocks.key_rows is None else blocks.key_rows.data_ptr()
         self._fields = (
-            self._scratch.data_ptr(), size, scale, blocks.queries.data_ptr(), blocks.count,
+            areas, self._scratch.data_ptr(), size, scale, blocks.queries.data_ptr(), blocks.count,
             blocks.table.data_ptr(), blocks.page_size, key_rows, blocks.before, blocks.after,
             groups, members, rows,
         )  # fmt: skip
@@ -67,7 +67,7 @@ class _Launch:
         self.words = pack(self._workers, *self._fields, stats, progress, *described)
 
     def run(self) -> None:
-        run(self._kernel, self.words)
+        run(self._kernel, self.words, self)
 
 
 def forward(
@@ -122,17 +122,13 @@ def prepare_step(
     scale: float,
     sinks: Tensor | None = None,
 ) -> Callable[..., Tensor]:
+    from .store import store  # which training need not compile
+
     job = _Launch(forward_kernel, work, scale, q, v)
-    store = _compiled_store()
     shape = *q.shape[:2], v.shape[2]
     job.bind(0, 0, q, stored, stored[..., : v.shape[2]], q.new_empty(shape), sinks)
     words = job.words
     q_word, k_word, v_word, out_word, sinks_word = map(word_of, ("q", "k", "v", "out", "sinks"))
-    sizes = slots.data_ptr(), k.shape[0], k.shape[1]
-    k_layout, v_layout = (
-        (*describe(stored)[1:3], *describe(x)[1:3], *sizes, x.shape[2] * x.element_size())
-        for x in (k, v)
-    )
 
     def attend(
         q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
@@ -145,25 +141,8 @@ def prepare_step(
         words[v_word] = values.data_ptr()
         if sinks is not None:
             words[sinks_word] = sinks.data_ptr()
-        store(words[k_word], k.data_ptr(), *k_layout)
-        store(words[v_word], v.data_ptr(), *v_layout)
+        store(k, v, keys, values, slots)
         job.run()
         return out
 
     return attend
-
-
-def _store(
-    target: int, source: int, target_token: int, target_head: int, source_token: int,
-    source_head: int, slots: int, tokens: int, heads: int, size: int,
-) -> None:  # fmt: skip
-    """`target[slots] = source`, which takes torch several times as long."""
-    for token in range(tokens):
-        for head in range(heads):
-            place = target + int64s(slots)[token] * target_token + head * target_head
-            copy_bytes(place, source + token * source_token + head * source_head, size)
-
-
-@cache
-def _compiled_store() -> Any:
-    return jit.kernel(_store, numba.void(*[numba.int64] * 10))

@@ -63,6 +63,17 @@ def publish(b: Any, counter: Any, value: Any) -> None:
     b.store_atomic(value, counter, "release", 8)
 
 
+@operation(types.CPointer(types.int64))
+def counter(b: Any, job: Any, word: Any) -> Any:
+    return b.gep(b.bitcast(job, I64.as_pointer()), [word])
+
+
+@operation()
+def count_up(b: Any, counter: Any) -> None:
+    """`publish` one more than the counter holds, which other threads raise too."""
+    b.atomic_rmw("add", counter, I64(1), "acq_rel")
+
+
 @operation()
 def wait_for(b: Any, counter: Any, value: Any) -> None:
     """Return once another thread has published at least `value`."""

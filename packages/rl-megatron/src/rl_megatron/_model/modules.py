@@ -57,9 +57,8 @@ def run_stage(stage: Any, given: Tensor, ops: RankOps) -> Tensor:
     It goes from token ids, or the previous stage's hidden states, to the next stage's, or to what
     the output matrix takes.
     """
-    # Inference mode halves the cost of a view, but gloo's threads cannot write its tensors.
-    is_alone = ops.tp == ops.row.ranks.ep.size() == 1
-    with torch.inference_mode(is_alone), torch.no_grad():
+    # Not inference mode, where a recorder would see `reshape` and the like whole, as no kernels.
+    with torch.inference_mode(False), torch.no_grad():
         hidden = stage.embedding.block.forward(given, ops) if stage.pre_process else given
         for layer in stage.decoder.layers:
             hidden = layer.block.forward(hidden, ops)

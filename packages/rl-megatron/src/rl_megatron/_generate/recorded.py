@@ -1,0 +1,85 @@
+"""Short steps, padded to a few sizes, each of which is recorded once and then replayed."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_megatron._dist.notices import warn_once
+from rl_megatron._generate.rows import LayerCaches, PaddedRows
+from rl_megatron._generate.step import EngineStep
+from rl_megatron._learner.network import Network
+from rl_megatron._model.recording import Recorded, memory_pool
+
+# Above these many tokens, a step's kernels take so long that Python's share is small.
+_MOST_TOKENS = {"cpu": 256, "cuda": 1024}
+# Why a stage cannot be recorded, or None once a recording of it has been checked.
+_OBSTACLES: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+
+
+def padded_size(tokens: int, device_type: str, tp: int) -> int | None:
+    """The rows that a step of this many tokens is padded to, or None if it is not recorded."""
+    if not 0 < tokens <= _MOST_TOKENS[device_type]:
+        return None
+    power = 1 << (tokens - 1).bit_length()
+    # A CPU pays for every row beyond its vectors' 16. A GPU pays more for another graph.
+    multiple = min(power, 16) if device_type == "cpu" else max(min(power, 16), power // 8)
+    size = tokens + -tokens % multiple
+    return size + -size % tp
+
+
+class RecordedSteps:
+    """The recordings over one set of caches. All ranks of a model group pad a step alike."""
+
+    def __init__(self, network: Network, caches: LayerCaches) -> None:
+        self._network = network
+        self._caches = caches
+        self._pool = memory_pool(network.ranks.device)
+        self._rows: dict[int, PaddedRows] = {}
+        self.recordings: dict[tuple[PaddedRows, Any], Recorded] = {}
+
+    def rows_for(self, step: EngineStep) -> PaddedRows | None:
+        """The fixed rows, filled with this step, if it is of a kind that is recorded."""
+        ranks = self._network.ranks
+        size = padded_size(len(step.tokens), ranks.device.type, ranks.tp.size())
+        # With EP, the host must learn in each layer how many rows to send.
+        if size is None or ranks.ep.size() > 1 or step.media or step.positions.ndim > 1:
+            return None
+        if size not in self._rows:
+            self._rows[size] = PaddedRows(size, self._network, self._caches)
+        self._rows[size].refill(step)
+        return self._rows[size]
+
+    def forward(self, rows: PaddedRows, stage: Any, step: EngineStep) -> Tensor:
+        """`rows.forward(stage)`. The next step may overwrite the result."""
+        if _OBSTACLES.get(stage) is not None:
+            return rows.forward(stage)
+        if (recorded := self.recordings.get((rows, stage))) is None:
+            function = functools.partial(rows.forward, stage)
+            recorded = Recorded(function, self._network.ranks.device, self._pool)
+            self.recordings[rows, stage] = recorded
+            return recorded()
+        hidden = recorded()
+        if stage not in _OBSTACLES:
+            hidden = hidden.clone()
+            rows.refill_with_padding()
+            obstacle = _OBSTACLES[stage] = _find_obstacle(recorded)
+            rows.refill(step)  # for this rank's other stages
+            if obstacle is not None:
+                warn_once("sampling is slower, as its steps cannot be recorded: %s", obstacle)
+        return hidden
+
+
+def _find_obstacle(recorded: Recorded) -> str | None:
+    """A block may have kernels or state that no recorder sees, so a replay is tried on new rows.
+
+    Both passes run whatever has been found, since the other TP ranks may have found nothing.
+    """
+    replayed, plain = (
+        run().contiguous().view(torch.uint8).clone() for run in (recorded, recorded.function)
+    )
+    if recorded.obstacle is not None:
+        return f"the model uses {recorded.obstacle}"
+    return None if torch.equal(replayed, plain) else "a replay differs from the model's own result"

@@ -1,0 +1,146 @@
+"""torch's commonest operators as native calls with the same bits. Others replay through torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_megatron._model.recording import cpu_elements as elements
+from rl_megatron._model.recording.cpu_calls import NativeCall
+from rl_megatron._model.recording.cpu_elements import FLOATS, elementwise
+
+Calls = list[NativeCall | None]
+_ARITHMETIC = {
+    "add": (elements.ADD, elements.ADD_INTEGERS),
+    "sub": (elements.SUBTRACT, elements.SUBTRACT_INTEGERS),
+    "mul": (elements.MULTIPLY, None),
+    "div": (elements.DIVIDE, None),
+}
+
+
+def native_calls(
+    func: Any, args: Any, kwargs: dict[str, Any], out: Any, fault: Tensor
+) -> list[NativeCall] | None:
+    """The calls that put the operator's result in `out`, if we have them.
+
+    A call that meets an index out of range sets `fault`.
+    """
+    if not isinstance(out, Tensor) or out.is_complex() or "out" in kwargs:
+        return None
+    name = func.__name__.partition(".")[0].strip("_")
+    calls: Calls = [None]
+    if name in _ARITHMETIC and len(args) == 2 and not kwargs:
+        calls = [_arithmetic(name, out, *args)]
+    elif name in ("index", "index_select"):
+        calls = [_pick_rows(out, fault, *args)]
+    elif name in _TRANSLATIONS:
+        calls = _TRANSLATIONS[name](out, *args)
+    found = [call for call in calls if call is not None]
+    return found if len(found) == len(calls) else None
+
+
+def copy(out: Tensor, x: Tensor) -> NativeCall | None:
+    if x.is_neg():
+        return None
+    if x.dtype == out.dtype:
+        return elementwise(elements.COPY, out, x)
+    is_float = x.dtype in FLOATS or (x.dtype, out.dtype) == (torch.int64, torch.float32)
+    return elementwise(elements.CONVERT, out, x) if is_float and out.dtype in FLOATS else None
+
+
+def _with_number(
+    kind: int, out: Tensor, x: Tensor, number: Any, dtype: torch.dtype
+) -> NativeCall | None:
+    constant = torch.tensor(number, dtype=dtype)
+    call = elementwise(kind, out, x, constant)
+    return call and call._replace(keep=constant)
+
+
+def _arithmetic(name: str, out: Tensor, x: Any, y: Any) -> NativeCall | None:
+    on_floats, on_integers = _ARITHMETIC[name]
+    if not isinstance(x, Tensor):
+        return None
+    if on_integers is not None and out.dtype == torch.int64:
+        return _on_integers(on_integers, out, x, y)
+    if x.dtype not in FLOATS or out.dtype not in FLOATS:
+        return None
+    if isinstance(y, Tensor):
+        # torch may first round a tensor without axes to the other's dtype.
+        is_plain = x.dtype == y.dtype or (y.dtype in FLOATS and x.dim() and y.dim())
+        return elementwise(on_floats, out, x, y) if is_plain else None
+    # torch multiplies bfloat16 by a float32 number, but rounds one that it adds.
+    is_wide = x.dtype == torch.bfloat16 and name in ("mul", "div")
+    return _with_number(on_floats, out, x, y, torch.float32 if is_wide else x.dtype)
+
+
+def _on_integers(kind: int, out: Tensor, x: Tensor, y: Any) -> NativeCall | None:
+    if x.dtype != torch.int64:
+        return None
+    if isinstance(y, Tensor):
+        return elementwise(kind, out, x, y) if y.dtype == torch.int64 else None
+    return _with_number(kind, out, x, y, torch.int64) if type(y) is int else None
+
+
+def _pick_rows(out: Tensor, fault: Tensor, table: Tensor, *how: Any) -> NativeCall | None:
+    match how:
+        case (0, Tensor() as picks):  # `index_select`
+            wraps = False
+        case ([Tensor() as picks],):  # `table[picks]`
+            wraps = True
+        case _:
+            return None
+    if picks.dtype != torch.int64 or picks.stride() != (1,) or table.dim() != 2:
+        return None
+    return elements.pick_rows(out, table, picks, wraps, fault)
+
+
+def _cat(out: Tensor, parts: list[Tensor], axis: int = 0) -> Calls:
+    parts = [part for part in parts if part.dim() == out.dim()]  # torch lets `[]` join any shape
+    places = out.split([part.shape[axis] for part in parts], axis)
+    return list(map(copy, places, parts))
+
+
+def _pad(out: Tensor, x: Tensor, pads: list[int], value: float = 0) -> Calls:
+    if min(pads, default=0) < 0:
+        return [None]
+    inside = out
+    for axis, before in enumerate(pads[::2], 1):
+        inside = inside.narrow(-axis, before, x.shape[-axis])
+    return [_fill(out, value), copy(inside, x)]
+
+
+def _fill(out: Tensor, value: Any) -> NativeCall | None:
+    constant = torch.full((), value, dtype=out.dtype)
+    call = copy(out, constant)
+    return call and call._replace(keep=constant)
+
+
+def _clamp(out: Tensor, x: Tensor, least: Any = None, most: Any = None) -> Calls:
+    return [
+        _on_integers(elements.AT_LEAST, out, x, least),
+        _on_integers(elements.AT_MOST, out, out, most),
+    ]
+
+
+def _masked_fill(out: Tensor, x: Tensor, mask: Tensor, value: Any) -> Calls:
+    is_zero = repr(value) in ("0", "0.0")  # and not -0.0
+    return [elementwise(elements.ZERO_WHERE, out, x, mask) if is_zero else None]
+
+
+_TRANSLATIONS: dict[str, Callable[..., Calls]] = {
+    "cat": _cat,
+    "clamp": _clamp,
+    "clone": lambda out, x: [copy(out, x)],
+    "constant_pad_nd": _pad,
+    "copy": lambda out, _, x, *__: [copy(out, x) if isinstance(x, Tensor) else None],
+    "masked_fill": _masked_fill,
+    "ne": lambda out, x, y: [_on_integers(elements.DIFFERS, out, x, y)],
+    "new_ones": lambda out, *_: [_fill(out, 1)],
+    "new_zeros": lambda out, *_: [_fill(out, 0)],
+    "ones_like": lambda out, *_: [_fill(out, 1)],
+    "to_copy": lambda out, x: [copy(out, x)],
+    "zero": lambda out, *_: [_fill(out, 0)],
+    "zeros": lambda out, *_: [_fill(out, 0)],
+    "zeros_like": lambda out, *_: [_fill(out, 0)],
+}
