@@ -1,4 +1,4 @@
-"""Run a command, and end every process that it started when it, or its episode, is over.
+"""Run a command, and end every process that it started when it, or its parent, is over.
 
 This is a script, run as `python -I -S supervisor.py PARENT_PID COMMAND...`. Killing a process group
 would miss the children that start sessions of their own, as agents' shell tools do. It would also
@@ -9,9 +9,18 @@ import ctypes
 import os
 import signal
 import sys
+from collections.abc import Sequence
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+
+
+def supervised(command: Sequence[str]) -> list[str]:
+    """The command line that runs `command` under this script. SIGTERM ends it all.
+
+    So does the end of the thread that starts it, which is how Linux knows a parent.
+    """
+    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
 
 
 def main(parent: int, command: list[str]) -> int:
