@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rl_envs._agents.supervisor import supervised
 from rl_envs._calls import all_of, outside_any_loop
 from rl_envs._chat.adapting import adapted_opening
 from rl_envs._chat.chat import Codec
@@ -66,6 +67,7 @@ __all__ = [
     "read_pairs",
     "shown",
     "suggestion",
+    "supervised",
     "to_check",
     "tool_schemas",
     "with_column",

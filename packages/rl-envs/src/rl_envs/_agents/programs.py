@@ -6,15 +6,14 @@ import inspect
 import json
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import IO, Any
 from urllib.parse import urlsplit
 
 from rl_envs._agents.api import HIDDEN_KEY, MODEL
+from rl_envs._agents.supervisor import supervised
 from rl_envs._calls import Caller, CallSite
 from rl_envs._errors import CallTimeout, InputError, escaped, listed, shown
 from rl_envs._prompts.images import for_chat_api
@@ -28,7 +27,6 @@ from rl_envs._user_code import (
     row_keywords,
 )
 
-_SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _VENDORS_SECRET = re.compile(r"(OPENAI|ANTHROPIC)_\w*(KEY|TOKEN|SECRET|HEADERS)$")
 _LONGEST_RESULT = 2**20
 _LONGEST_COMPLAINT = 1000
@@ -128,7 +126,7 @@ class CommandAgent:
 
     async def _exit_code(self, environment: dict[str, str], files: dict[str, Any]) -> int:
         start = asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", "-S", _SUPERVISOR, str(os.getpid()), *self._command),
+            *supervised(self._command),
             env=environment,
             start_new_session=True,
             **files,
