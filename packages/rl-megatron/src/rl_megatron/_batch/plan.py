@@ -32,7 +32,7 @@ def plan_batch(
 
 def _plan(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> RankPlan:
     layout = config.layout
-    trees = find_trees(samples, config)
+    trees = find_trees(samples, config, spec)
     limits = rl_dpsched.Layout(
         dp=layout.dp,
         cp=layout.cp,
