@@ -32,6 +32,15 @@ def saved(folder, seed, names=("embed", "head")):
     return folder
 
 
+def adapter(folder, seed):
+    """Its tensors are added to those of `weights(0)`, which makes them those of `weights(seed)`."""
+    folder.mkdir(parents=True)
+    change = {name: values - weights(0)[name] for name, values in weights(seed).items()}
+    save_file(change, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text("{}")
+    return folder
+
+
 def log_softmax(logits):
     return logits - np.logaddexp.reduce(logits)
 
@@ -75,6 +84,7 @@ class FakeServer:
     async def start(self, seed=0):
         self.tensors, self.label, self.cache = weights(seed), "default", {}
         self.running, self.aborts, self.groups, self.session = 0, 0, {}, False
+        self.adapters, self.is_asleep = {}, False
         self.unpaused = asyncio.Event()
         self.unpaused.set()
         self.runner = web.ServerRunner(
@@ -108,11 +118,11 @@ class FakeServer:
         reply = await route(**(await request.json() if request.body_exists else {}))
         return reply if isinstance(reply, web.Response) else web.json_response(reply)
 
-    async def sample(self, prompt, limit, seed, temperature, top_p, top_k, stop, end_ids):
+    async def sample(self, prompt, limit, seed, temperature, top_p, top_k, stop, end_ids, lora):
         """Return the tokens, their kept ids, the tensors used, the spans, and why it ended."""
         await self.unpaused.wait()
         self.prompts.append(prompt)
-        tensors = self.cache.setdefault(tuple(prompt), self.tensors)
+        tensors = self.cache.setdefault(tuple(prompt), self.adapted(lora))
         rng, aborts = np.random.default_rng(seed), self.aborts
         tokens, kept, spans, finish = [], [], [], None
         self.running += 1
@@ -142,6 +152,30 @@ class FakeServer:
             self.running -= 1
         return tokens, kept, tensors, spans, finish
 
+    def adapted(self, name):
+        change = self.adapters[name] if name else {}
+        return {key: values + change.get(key, 0) for key, values in self.tensors.items()}
+
+    async def on_load_lora_adapter(self, lora_name, lora_path):
+        if lora_name in self.adapters:
+            return refusal(400, "it is already loaded")
+        self.adapters[lora_name] = load_file(Path(lora_path) / "adapter_model.safetensors")
+        return {"success": True}
+
+    async def on_unload_lora_adapter(self, lora_name):
+        return {"success": True} if self.adapters.pop(lora_name, None) else refusal(404, "unknown")
+
+    async def receive(self, group_name, names, dtypes, shapes):
+        import torch
+
+        if not self.session or group_name not in self.groups:
+            return refusal(400, "no session or no group")
+        for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+            await asyncio.to_thread(self.groups[group_name].broadcast([tensor]).wait)
+            self.tensors = self.tensors | {name: tensor.float().numpy()}
+        return {"success": True}
+
     def stop_sampling(self):
         self.unpaused.clear()
         self.aborts += 1
@@ -170,7 +204,16 @@ class FakeVLLM(FakeServer):
         "enable_return_routed_experts": False,
         "speculative_config": None,
         "watermark_config": None,
+        "lora_config": None,
+        "parallel_config": {
+            "worker_extension_cls": "rl_clients_vllm.WeightReceiver",
+            "tensor_parallel_size": 1,
+            "pipeline_parallel_size": 1,
+            "data_parallel_size": 1,
+        },
     }
+    on_v1_load_lora_adapter = FakeServer.on_load_lora_adapter
+    on_v1_unload_lora_adapter = FakeServer.on_unload_lora_adapter
 
     def key_for(self, path):
         return self.api_key if path == self.generate_path else None
@@ -183,11 +226,13 @@ class FakeVLLM(FakeServer):
 
     async def on_server_info(self):
         model = dict(self.settings)
-        config = {name: model.pop(name) for name in ("speculative_config", "watermark_config")}
+        config = {name: model.pop(name) for name in self.settings if name.endswith("_config")}
         experts = {"enable_return_routed_experts": model.pop("enable_return_routed_experts")}
         return {"vllm_config": config | {"model_config": model, "aux_output_config": experts}}
 
-    async def on_inference_v1_generate(self, token_ids, sampling_params):
+    async def on_inference_v1_generate(self, token_ids, sampling_params, model=None):
+        if model and model not in self.adapters:
+            return refusal(404, "the model does not exist")
         option, masks = sampling_params.get, self.settings["return_sampling_mask"]
         temperature, top_k = option("temperature", 1.0), option("top_k") or None
         if max(token_ids) >= VOCABULARY or len(token_ids) >= CONTEXT:
@@ -196,7 +241,7 @@ class FakeVLLM(FakeServer):
             return web.json_response({"error": {"message": "replay needs top_k"}}, status=400)
         tokens, kept, tensors, spans, (finish, matched) = await self.sample(
             *(token_ids, option("max_tokens"), option("seed"), temperature, option("top_p", 1)),
-            *(top_k, option("stop", []), option("stop_token_ids", [])),
+            *(top_k, option("stop", []), option("stop_token_ids", []), model),
         )
         values = scores(tensors, token_ids, tokens, temperature or 1, kept if top_k else None)
         choice = {
@@ -216,7 +261,9 @@ class FakeVLLM(FakeServer):
         rows = None
         if option("prompt_logprobs") is not None:
             pairs = zip(
-                token_ids[1:], scores(self.tensors, token_ids[:1], token_ids[1:]), strict=True
+                token_ids[1:],
+                scores(self.adapted(model), token_ids[:1], token_ids[1:]),
+                strict=True,
             )
             rows = [None, *({str(token): {"logprob": value}} for token, value in pairs)]
         return {"choices": [choice], "prompt_logprobs": rows}
@@ -226,9 +273,28 @@ class FakeVLLM(FakeServer):
         return {"status": "paused"}
 
     async def on_collective_rpc(self, method, kwargs):
-        if method != "reload_weights" or not self.read(kwargs["weights_path"]):
+        if method == "rl_receive":
+            return await self.receive(**kwargs)
+        if method == "rl_join":
+            name, _ = kwargs.pop("group_name"), kwargs.pop("seconds")
+            self.groups[name] = await asyncio.to_thread(join, name, **kwargs)
+        elif method == "rl_leave":
+            self.groups.pop(kwargs["group_name"], None)
+        elif method in ("rl_begin", "rl_end"):
+            self.session = method == "rl_begin"
+        elif method != "reload_weights" or not self.read(kwargs["weights_path"]):
             return web.json_response({"error": {"message": "no weights"}}, status=500)
         return {"results": [None]}
+
+    async def on_sleep(self):
+        self.stop_sampling()
+        self.is_asleep = True
+        return {"status": "sleeping", "level": 1}
+
+    async def on_wake_up(self):
+        self.is_asleep = False
+        self.unpaused.set()
+        return {"status": "awake"}
 
     async def on_reset_prefix_cache(self):
         self.cache.clear()
@@ -278,6 +344,8 @@ class FakeSGLang(FakeServer):
         if max(wants.get("token_ids_logprob", [0])) >= VOCABULARY:
             message = f"an id is out of the vocabulary; valid range is [0, {VOCABULARY})."
             return web.json_response({"error": {"message": message}}, status=400)
+        if "lora_path" in wants and wants["lora_path"] not in self.adapters:
+            return refusal(400, "the adapter has never been loaded")
         if max(input_ids) >= VOCABULARY:
             await asyncio.shield(self.kill())
         if wants.get("return_sampling_mask") and top_k > 4096:
@@ -287,6 +355,7 @@ class FakeSGLang(FakeServer):
         tokens, kept, tensors, spans, (finish, matched) = await self.sample(
             *(input_ids, limit, option("sampling_seed"), temperature, option("top_p", 1)),
             *(None if top_k == -1 else top_k, option("stop", []), option("stop_token_ids", [])),
+            wants.get("lora_path"),
         )
         shown = 1 if self.original_log_probs else temperature or 1
 
@@ -343,16 +412,14 @@ class FakeSGLang(FakeServer):
     async def on_destroy_weights_update_group(self, group_name):
         return {"success": True} if self.groups.pop(group_name, None) else refusal(400, "no group")
 
-    async def on_update_weights_from_distributed(self, names, dtypes, shapes, group_name, **_):
-        import torch
+    async def on_update_weights_from_distributed(self, flush_cache, **description):
+        return await self.receive(**description)
 
-        if not self.session or group_name not in self.groups:
-            return refusal(400, "no session or no group")
-        for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
-            tensor = torch.empty(shape, dtype=getattr(torch, dtype))
-            await asyncio.to_thread(self.groups[group_name].broadcast([tensor]).wait)
-            self.tensors = self.tensors | {name: tensor.float().numpy()}
-        return {"success": True}
+    async def on_release_memory_occupation(self):
+        self.is_asleep = True
+
+    async def on_resume_memory_occupation(self):
+        self.is_asleep = False
 
 
 def join(name, master_address, master_port, rank_offset, world_size, backend):

@@ -225,7 +225,7 @@ async def test_weights_arrive_by_each_way_and_the_cache_is_cleared(server, tmp_p
         await check_sampling(client, second, 1)
         await client.send_weights(third.buckets(), version=2, probe=third.probe, folder=tmp_path)
         await check_sampling(client, third, 2)
-        if server.engine == "sglang":
+        if server.engine == "sglang":  # rl-megatron's tests stream to a vLLM that it starts.
             for version, model in ((3, first), (4, second)):
                 await client.send_weights(model.buckets(), version=version, probe=model.probe)
                 await check_sampling(client, model, version)

@@ -246,7 +246,7 @@ async def test_a_trainer_that_fails_in_mid_update_leaves_nothing_half_done_in_us
 @pytest.mark.parametrize(
     ("engine", "settings", "options", "error", "text"),
     [
-        ("vllm", {}, {}, ValueError, "only through a shared folder"),
+        ("vllm", {"parallel_config": {}}, {}, ServerError, "through a folder"),
         ("sglang", {"dp_size": 2}, {}, ServerError, "Send them through a folder"),
         ("sglang", {}, {"version": -1}, ValueError, "version must be at least 0"),
         ("sglang", {}, {"probe": [1, 2]}, TypeError, "probe must be a Probe"),

@@ -16,7 +16,13 @@ from rl_clients._server import Server, TargetWeights
 from rl_clients._sglang import SGLang
 from rl_clients._updates import compare, load, stream
 from rl_clients._vllm import VLLM
-from rl_clients._weights import Bucket, checked_buckets, checked_folder, write_buckets
+from rl_clients._weights import (
+    Bucket,
+    checked_adapter,
+    checked_buckets,
+    checked_folder,
+    write_buckets,
+)
 
 _ENGINES: dict[str, type[Engine]] = {"vllm": VLLM, "sglang": SGLang}
 
@@ -38,7 +44,11 @@ class Client:
         context_length: The most tokens, of prompt and answer together, that you will ask for.
             A server with a shorter context is refused, since it would cut answers short.
         require_float32: Refuse a server that holds its weights in a narrower type, which would
-            round away small updates such as a merged LoRA adapter's.
+            round away small updates such as a merged LoRA adapter's. One that takes adapters is
+            refused only if it is sent whole weights.
+        key: For all calls, in place of those in the environment.
+        wait_for_all: For servers that you have just started. Entering then waits for every one,
+            for up to `patience` seconds.
     """
 
     def __init__(
@@ -53,6 +63,8 @@ class Client:
         experts_per_token: int | None = None,
         context_length: int | None = None,
         require_float32: bool = False,
+        key: str | None = None,
+        wait_for_all: bool = False,
     ) -> None:
         if engine not in _ENGINES:
             # Not quoted: with the arguments swapped it is a URL, which may hold a password.
@@ -68,6 +80,8 @@ class Client:
         if context_length is not None:
             context_length = integer("context_length", context_length, least=2)
         self._required = Requirements(experts_per_token, context_length, require_float32)
+        self._key = key
+        self._wait_for_all = wait_for_all
         self._pool: Pool | None = None
 
     async def __aenter__(self) -> Self:
@@ -81,12 +95,12 @@ class Client:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._remove_written)
             session = await stack.enter_async_context(new_session())
-            endpoints = (Endpoint(url, session, self._timeout) for url in self._urls)
+            endpoints = (Endpoint(url, session, self._timeout, self._key) for url in self._urls)
             engines = (self._engine(http, self._required) for http in endpoints)
             servers = [Server(engine, self._max_concurrency) for engine in engines]
             pool = Pool(servers, self._retries, self._patience)
             stack.push_async_callback(pool.close)
-            await pool.open()
+            await pool.open(all_are_starting=self._wait_for_all)
             self._pool = pool
             self._cleanup = stack.pop_all()
         return self
@@ -146,6 +160,23 @@ class Client:
         async with self._exclusive() as pool:
             await self._load(pool, weights, checked_folder(folder))
 
+    @property
+    def takes_adapters(self) -> bool:
+        """Whether any server that has been reached was started with LoRA."""
+        return any(server.engine.takes_adapters for server in self._open_pool().servers)
+
+    async def load_adapter(
+        self, folder: str | os.PathLike[str], *, version: int, probe: Probe | None = None
+    ) -> None:
+        """Like `load_weights`, for the folder of a LoRA adapter in PEFT's format.
+
+        The servers keep the weights that they have, and later requests go through the adapter.
+        """
+        weights = _weights(version, probe, is_sender=True)
+        weights.is_adapter = True
+        async with self._exclusive() as pool:
+            await self._load(pool, weights, checked_adapter(folder))
+
     async def send_weights(
         self,
         buckets: Iterable[Bucket],
@@ -153,6 +184,7 @@ class Client:
         version: int,
         probe: Probe | None = None,
         folder: str | os.PathLike[str] | None = None,
+        copies: Iterable[Bucket] | None = None,
     ) -> None:
         """Like `load_weights`, from tensors under Hugging Face's names, a bucket at a time.
 
@@ -161,17 +193,17 @@ class Client:
                 loop's thread, and to their end even if this fails, since other ranks may be
                 helping to gather them. A bucket's memory may be reused for the next.
             folder: A shared folder, in which the client writes the buckets and later removes
-                them. Without one they are broadcast over a process group, which needs SGLang.
+                them. Without one they are broadcast over a process group.
+            copies: The same buckets on the host, such as a list that drawing them fills. A server
+                that restarts after a broadcast is sent these, and else waits for the next update.
         """
         source = iter(buckets)
         try:
             weights = _weights(version, probe, is_sender=True)
-            if folder is None and not self._engine.streams:
-                raise ValueError("vLLM takes weights only through a shared folder: give `folder`")
             async with self._exclusive() as pool:
                 if folder is None:
                     await self._wait_until_idle()
-                    await stream(pool, weights, checked_buckets(source))
+                    await stream(pool, weights, checked_buckets(source), copies)
                 else:  # Earlier requests go on while the files are written.
                     self._written.append(
                         await write_buckets(checked_buckets(source), folder, version)
@@ -182,9 +214,10 @@ class Client:
                 pass
             raise
 
-    async def expect_weights(self, *, version: int) -> None:
+    async def expect_weights(self, *, version: int, adapter: bool = False) -> None:
         """Accept only this version from now on, where another process's client sends it."""
         weights = _weights(version, None, is_sender=False)
+        weights.is_adapter = adapter
         async with self._exclusive() as pool:
             await self._wait_until_idle()
             pool.expect(weights)
@@ -201,6 +234,21 @@ class Client:
         _check_probe(probe)
         async with self._exclusive() as pool:
             return await compare(pool, probe)
+
+    async def sleep(self) -> None:
+        """Make the servers give up their GPUs' memory, for a trainer on the same ones.
+
+        It waits for earlier requests, and for any server that is coming back. Ask for nothing
+        else before `wake`.
+        """
+        async with self._exclusive() as pool:
+            await self._wait_until_idle()
+            await pool.sleep()
+
+    async def wake(self) -> None:
+        """Put the servers back in service, with the weights that they had."""
+        async with self._exclusive() as pool:
+            await pool.wake()
 
     def _open_pool(self) -> Pool:
         if self._pool is None:

@@ -15,9 +15,13 @@ from rl_clients._messages import Answer, Request, StopReason
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from rl_clients._stream import Action, WeightGroup
+
 # A server reports its weights' version as a label, which is ours to set. It has this one from
 # before it is paused until it has passed the probe, so that no client trusts it in between.
 UNCHECKED = "unchecked"
+
+ADAPTER = "rl-clients-policy"  # The name under which a server holds the trainer's adapter.
 
 # JSON has no NaN or infinity, so vLLM sends this in their place. No token that was really sampled
 # is as unlikely.
@@ -37,11 +41,21 @@ def version_of(label: str | None) -> int | None:
     return int(label) if label and label.isdecimal() else None
 
 
+@contextlib.contextmanager
+def unless_refused() -> Iterator[None]:
+    """For a call that undoes something which the server may not have done."""
+    try:
+        yield
+    except Unavailable:
+        raise
+    except ServerError:
+        pass
+
+
 class Engine(abc.ABC):
     """Translates the client's calls into one server's HTTP routes."""
 
     needs: ClassVar[str]  # What the server must be, for a user whose server is something else.
-    streams: ClassVar[bool] = False
     context_flags: ClassVar[str]  # The server's flags that give it a longer context.
 
     def __init__(self, http: Endpoint, required: Requirements) -> None:
@@ -49,6 +63,13 @@ class Engine(abc.ABC):
         self.url = http.url
         self.required = required
         self.context_length: int | None = None  # The server's own, once it has stated one.
+        self.takes_adapters = False
+        self.uses_adapter = False  # Whether requests are for the trainer's adapter.
+        self._dtype: str | None = None
+        self._stream_ranks = 0
+        self._why_no_stream: str | None = None
+        self._group: WeightGroup | None = None
+        self._is_receiving = False
 
     @abc.abstractmethod
     async def label(self) -> str | None:
@@ -77,16 +98,53 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     async def load(self, folder: Path) -> None: ...
 
+    @abc.abstractmethod
+    async def load_adapter(self, folder: Path) -> None:
+        """Put it in the place of any earlier one."""
+
     async def receive(self, bucket: "Mapping[str, Tensor]") -> None:
-        """Take some of the weights over a process group, if the engine `streams`."""
-        raise NotImplementedError
+        """Take some of the weights over a process group."""
+        from rl_clients._stream import WeightGroup
+
+        if self._why_no_stream:
+            raise ServerError(
+                f"{self.url} cannot take weights over a process group: {self._why_no_stream}. "
+                "Send them through a folder"
+            )
+        cuda = next(iter(bucket.values())).is_cuda
+        if self._group is not None and self._group.cuda != cuda:  # It caught up from the host.
+            await self.close()
+        if self._group is None:
+            self._group = WeightGroup(self.http, self._stream_ranks, self._ask_group, cuda=cuda)
+        if not self._is_receiving:
+            await self._begin_receiving()
+            self._is_receiving = True
+        await self._group.send(bucket)
+
+    @abc.abstractmethod
+    async def _begin_receiving(self) -> None: ...
+
+    @abc.abstractmethod
+    async def _ask_group(self, action: "Action", body: dict[str, Any], seconds: float) -> None: ...
 
     @abc.abstractmethod
     async def resume(self) -> None:
         """Clear the prefix cache, and go on."""
 
-    async def close(self) -> None:  # noqa: B027
+    @abc.abstractmethod
+    async def sleep(self) -> None:
+        """Pause, move the weights to the host, and free the KV cache."""
+
+    @abc.abstractmethod
+    async def wake(self) -> None:
+        """It does no harm to a server that is awake."""
+
+    async def close(self) -> None:
         """Free whatever the server holds for this client."""
+        group, self._group = self._group, None
+        if group is not None:
+            with contextlib.suppress(ServerError):
+                await group.close()
 
     @contextlib.contextmanager
     def explain_errors(self) -> Iterator[None]:
@@ -111,13 +169,27 @@ class Engine(abc.ABC):
         self.context_length = context_length
         needed = self.required.context_length
         too_short = context_length and needed and context_length < needed
-        too_narrow = dtype and dtype.removeprefix("torch.") not in ("float", "float32")
         self.refuse(
             {
                 f"its context of {context_length} tokens would cut answers short, since {needed} "
                 f"are needed, so raise its {self.context_flags}": too_short,
+            }
+        )
+        self._dtype = dtype
+        if not self.takes_adapters:  # Else it may never get whole weights.
+            self.check_takes(adapter=False)
+
+    def check_takes(self, *, adapter: bool) -> None:
+        """Refuse a server that cannot hold an adapter, or whole weights as they are required."""
+        dtype = self._dtype
+        too_narrow = dtype and dtype.removeprefix("torch.") not in ("float", "float32")
+        self.refuse(
+            {
                 f"its dtype {self.http.quote(str(dtype))} would round the weights, so start it "
-                "with --dtype float32": self.required.float32 and too_narrow,
+                "with --dtype float32": not adapter and self.required.float32 and too_narrow,
+                "it takes no adapter, so start it with --enable-lora": (
+                    adapter and not self.takes_adapters
+                ),
             }
         )
 

@@ -82,18 +82,21 @@ def _key(variable: str) -> str:
 class Endpoint:
     """Makes HTTP calls to one server, and tells failures worth a retry from the others."""
 
-    def __init__(self, url: str, session: aiohttp.ClientSession, timeout: float) -> None:
+    def __init__(
+        self, url: str, session: aiohttp.ClientSession, timeout: float, key: str | None = None
+    ) -> None:
         self.url = url
         self.timeout = timeout
         self._session = session
-        self._keys = {API_KEY: _key(API_KEY), ADMIN_KEY: _key(ADMIN_KEY) or _key(API_KEY)}
+        sampling_key = key or _key(API_KEY)
+        self._keys = {API_KEY: sampling_key, ADMIN_KEY: key or _key(ADMIN_KEY) or sampling_key}
 
     async def ping(self, path: str) -> Any:
         return await self.call(path, method="GET", seconds=min(self.timeout, _QUICK_SECONDS))
 
-    async def control(self, path: str, body: object = None) -> Any:
+    async def control(self, path: str, body: object = None, seconds: float | None = None) -> Any:
         """Make a call that changes the server. It may report a failure with status 200."""
-        reply = await self.call(path, body, key=ADMIN_KEY)
+        reply = await self.call(path, body, key=ADMIN_KEY, seconds=seconds)
         if isinstance(reply, dict) and reply.get("success") is False:
             raise ServerError(f"{self.url} failed at {path}: {self.quote(json.dumps(reply))}")
         return reply

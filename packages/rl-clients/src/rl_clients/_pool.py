@@ -41,14 +41,46 @@ class Pool:
         self._server_of_key: OrderedDict[Hashable, Server] = OrderedDict()
         self._choices = itertools.count(1)
         self._changed = asyncio.Event()
+        self._is_asleep = False
+        self._expects_failures = False
         self._watchers = [asyncio.create_task(self._watch(server)) for server in servers]
 
-    async def open(self) -> None:
-        """Return when every server has been tried, and one is there."""
+    async def open(self, *, all_are_starting: bool) -> None:
+        """Return when every server has been tried, and one is there, or else all that started."""
+        if all_are_starting:
+            self._expects_failures = True
+            await self._wait_for_all(lambda server: server.serving, stop_at_refusal=True)
+            self._expects_failures = False
         while not all(server.serving or server.failure for server in self.servers):
             await self._changed.wait()
         await self.wait_for(lambda server: server.reachable or server.refused)
         raise_refusals(self.servers)
+
+    async def sleep(self) -> None:
+        # One that is still coming back would keep its memory.
+        await self._wait_for_all(lambda server: server.serving or server.refused)
+        self._is_asleep = True
+        serving = [server for server in self.servers if server.serving]
+        for server in serving:
+            self.withdraw(server)
+
+        async def sleep(server: Server) -> None:
+            async with server.changing:
+                await server.sleep()
+
+        await self.on_each(serving, sleep)
+        raise_refusals(serving)
+
+    async def wake(self) -> None:
+        async def wake(server: Server) -> None:
+            await server.wake()
+            await self._look_for_restart(server)
+            self.admit(server)
+
+        try:
+            await self.on_each([server for server in self.servers if server.is_asleep], wake)
+        finally:
+            self._is_asleep = False
 
     async def close(self) -> None:
         for watcher in self._watchers:
@@ -106,6 +138,7 @@ class Pool:
         self._server_of_key.clear()  # New weights empty the caches, so the load can spread afresh.
         for server in self.servers:
             server.failed_loads = 0
+            server.engine.uses_adapter = weights.is_adapter
             if server.refused:
                 server.failure = Unavailable(str(server.failure))  # It gets another chance.
 
@@ -125,7 +158,8 @@ class Pool:
         await asyncio.gather(*map(attempt, servers))
 
     def mark_failed(self, server: Server, error: ServerError) -> None:
-        if server.failure is None or type(error) is not type(server.failure):
+        is_news = server.failure is None or type(error) is not type(server.failure)
+        if is_news and not self._expects_failures:
             log.warning("%s. It gets no work for now.", error)
         server.failure = error
         self.withdraw(server)
@@ -140,7 +174,9 @@ class Pool:
                         failures = 0
                         await self._changed.wait()
             async with server.changing:
-                if not server.serving:
+                if self._is_asleep:
+                    pass  # It could not answer.
+                elif not server.serving:
                     await self.on_each([server], self._restore)
                 elif self.weights.is_sender:
                     await self.on_each([server], self._look_for_restart)
@@ -158,6 +194,7 @@ class Pool:
         """Check a server, give it the current weights if it lacks them, and put it in service."""
         weights = self.weights
         try:
+            await server.wake()  # If that failed when the others woke.
             label = await server.engine.label()
             if server.reachable and (server.refused or server.failed_loads > self._retries):
                 return  # Only a restart or other weights can help.
@@ -169,9 +206,9 @@ class Pool:
         server.reachable = True
         if server.holds(weights, label):
             await server.verify(weights)
-        elif weights.folder is not None:
+        elif weights.can_be_sent_again:
             server.failed_loads += 1
-            await server.load(weights, weights.folder)
+            await server.load(weights)
         else:
             wanted = "new weights" if weights.version is None else f"version {weights.version}"
             has = server.engine.http.quote(str(label))
@@ -180,7 +217,7 @@ class Pool:
             self.admit(server)
 
     def admit(self, server: Server) -> None:
-        if server.failure is not None:
+        if server.failure is not None and not self._expects_failures:
             log.warning("%s is in service again.", server.url)
         server.serving = True
         server.failure = None
@@ -211,3 +248,15 @@ class Pool:
                 server.failure or f"{server.url} is being checked" for server in self.servers
             )
             raise NoServerError("no server is left:" + "".join(f"\n  {why}" for why in reasons))
+
+    async def _wait_for_all(
+        self, condition: Callable[[Server], bool], *, stop_at_refusal: bool = False
+    ) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._patience):
+                while not all(map(condition, self.servers)):
+                    raise_refusals(self.servers if stop_at_refusal else ())
+                    await self._changed.wait()
+        if late := [server for server in self.servers if not condition(server)]:
+            reasons = "".join(f"\n  {server.failure or server.url}" for server in late)
+            raise NoServerError(f"not every server was ready in {self._patience:g} s:{reasons}")

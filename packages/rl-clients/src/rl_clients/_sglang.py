@@ -1,32 +1,30 @@
 """SGLang's routes."""
 
 import base64
-import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rl_clients._engine import UNCHECKED, Engine
-from rl_clients._errors import ServerError, Unavailable
+from rl_clients._engine import ADAPTER, UNCHECKED, Engine, unless_refused
+from rl_clients._errors import ServerError
 from rl_clients._messages import Answer, Request
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from rl_clients._stream import Action
 
-    from rl_clients._stream import WeightGroup
+_GROUP_ROUTES = {
+    "join": "/init_weights_update_group",
+    "receive": "/update_weights_from_distributed",
+    "leave": "/destroy_weights_update_group",
+}
 
 
 class SGLang(Engine):
     needs = "SGLang 1.0, at its own address and not a router's"
-    streams = True
     context_flags = "--context-length or --max-total-tokens"
 
     _vocabulary = 0
-    _ranks = 0
-    _can_join = False
-    _group: "WeightGroup | None" = None
-    _receiving = False
 
     async def label(self) -> str | None:
         label = (await self.http.ping("/model_info"))["weight_version"]
@@ -53,10 +51,14 @@ class SGLang(Engine):
                 ),
             }
         )
+        self.takes_adapters = bool(info.get("enable_lora"))
         # The lesser of its context and its KV cache. Its dtype "auto" never means float32.
         self.check_model(info["max_req_len"], info.get("dtype"))
-        self._ranks = info["tp_size"]
-        self._can_join = info["dp_size"] == info["pp_size"] == 1
+        self._stream_ranks = info["tp_size"]
+        is_plain = info["dp_size"] == info["pp_size"] == 1
+        self._why_no_stream = (
+            None if is_plain else "it has data-parallel replicas or pipeline stages"
+        )
 
     async def check_sampling(self) -> None:
         self._vocabulary = await self._find_vocabulary()
@@ -132,6 +134,8 @@ class SGLang(Engine):
                 f"{self.url} has a model with {self._vocabulary} tokens, so no id {max(tokens)}"
             )
         body = {"input_ids": tokens, "sampling_params": sampling, "return_logprob": True}
+        if self.uses_adapter:
+            body["lora_path"] = ADAPTER
         return await self.http.call("/generate", body | more)
 
     async def set_label(self, label: str) -> None:
@@ -140,44 +144,40 @@ class SGLang(Engine):
 
     async def pause(self) -> None:
         await self.http.control("/pause_generation", {"mode": "abort"})
-        self._receiving = False
-        try:  # A trainer that died in mid-update has left one open.
+        self._is_receiving = False
+        with unless_refused():  # A trainer that died in mid-update has left one open.
             await self.http.control("/end_weight_update", {})
-        except Unavailable:
-            raise
-        except ServerError:
-            pass
 
     async def load(self, folder: Path) -> None:
         body = {"model_path": str(folder), "flush_cache": False}
         await self.http.control("/update_weights_from_disk", body)
 
-    async def receive(self, bucket: "Mapping[str, Tensor]") -> None:
-        from rl_clients._stream import WeightGroup
+    async def load_adapter(self, folder: Path) -> None:
+        name = {"lora_name": ADAPTER}
+        with unless_refused():
+            await self.http.control("/unload_lora_adapter", name)
+        await self.http.control("/load_lora_adapter", name | {"lora_path": str(folder)})
 
-        if not self._can_join:
-            raise ServerError(
-                f"{self.url} has data-parallel replicas or pipeline stages, which cannot take "
-                "weights over a process group. Send them through a folder"
-            )
-        if self._group is None:
-            self._group = WeightGroup(self.http, self._ranks)
-        if not self._receiving:
-            await self.http.control("/begin_weight_update", {})
-            self._receiving = True
-        await self._group.send(bucket)
+    async def _begin_receiving(self) -> None:
+        await self.http.control("/begin_weight_update", {})
+
+    async def _ask_group(self, action: "Action", body: dict[str, Any], seconds: float) -> None:
+        more = {"flush_cache": False} if action == "receive" else {}
+        await self.http.control(_GROUP_ROUTES[action], body | more, seconds)
 
     async def resume(self) -> None:
-        if self._receiving:
+        if self._is_receiving:
             await self.http.control("/end_weight_update", {})
         await self.http.control("/flush_cache")
         await self.http.control("/continue_generation", {})
 
-    async def close(self) -> None:
-        group, self._group = self._group, None
-        if group is not None:
-            with contextlib.suppress(ServerError):
-                await group.close()
+    async def sleep(self) -> None:
+        await self.pause()  # A request that came meanwhile would crash it.
+        await self.http.control("/release_memory_occupation", {})
+
+    async def wake(self) -> None:
+        await self.http.control("/resume_memory_occupation", {})
+        await self.http.control("/continue_generation", {})
 
 
 def _experts(encoded: str, rows: int, per_token: int) -> Any:

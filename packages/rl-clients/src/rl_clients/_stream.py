@@ -1,4 +1,4 @@
-"""Broadcasts weights to one SGLang server's ranks, over a process group.
+"""Broadcasts weights to one server's ranks, over a process group.
 
 Each server has a group of its own, so one that dies in a broadcast holds up no other.
 """
@@ -8,23 +8,29 @@ import concurrent.futures
 import socket
 import threading
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 
 from rl_clients._errors import ServerError, Unavailable
-from rl_clients._http import ADMIN_KEY, Endpoint
+from rl_clients._http import Endpoint
 
 _LEAVE_SECONDS = 5
 
+Action = Literal["join", "receive", "leave"]
+# Has the server do its half of an action, with these arguments and within so many seconds.
+Ask = Callable[[Action, dict[str, Any], float], Awaitable[object]]
+
 
 class WeightGroup:
-    def __init__(self, http: Endpoint, server_ranks: int) -> None:
+    def __init__(self, http: Endpoint, server_ranks: int, ask: Ask, *, cuda: bool) -> None:
+        self.cuda = cuda
         self._http = http
+        self._ask = ask
         self._size = 1 + server_ranks
         self._name = f"rl-clients-{uuid.uuid4().hex}"
         self._timeout = timedelta(seconds=http.timeout)
@@ -33,7 +39,7 @@ class WeightGroup:
     async def send(self, bucket: Mapping[str, torch.Tensor]) -> None:
         tensors = list(bucket.values())
         if self._backend is None:
-            await self._join(tensors[0].is_cuda)
+            await self._join(self.cuda)
         backend = self._backend
 
         def broadcast() -> None:
@@ -44,10 +50,9 @@ class WeightGroup:
             "names": list(bucket),
             "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors],
             "shapes": [list(tensor.shape) for tensor in tensors],
-            "flush_cache": False,
         }
         # The server reads the description over HTTP, and only then joins the broadcasts.
-        await self._with_server(broadcast, "/update_weights_from_distributed", description)
+        await self._with_server(broadcast, "receive", description)
 
     async def _join(self, cuda: bool) -> None:
         try:
@@ -83,13 +88,16 @@ class WeightGroup:
             "world_size": self._size,
             "backend": "nccl" if cuda else "gloo",
         }
-        self._backend = await self._with_server(connect, "/init_weights_update_group", invitation)
+        self._backend = await self._with_server(connect, "join", invitation)
 
-    async def _with_server(self, ours: Callable[[], Any], path: str, body: dict[str, Any]) -> Any:
+    async def _with_server(
+        self, ours: Callable[[], Any], action: Action, body: dict[str, Any]
+    ) -> Any:
         """Do our half of a collective while the server does its own."""
+        body = body | {"group_name": self._name}
         halves = [
             asyncio.wrap_future(_in_a_thread(ours)),
-            asyncio.create_task(self._http.control(path, body | {"group_name": self._name})),
+            asyncio.ensure_future(self._ask(action, body, self._http.timeout)),
         ]
         try:
             return (await asyncio.gather(*halves))[0]
@@ -106,9 +114,7 @@ class WeightGroup:
         backend, self._backend = self._backend, None
         if backend is not None:
             _in_a_thread(backend.shutdown)  # NCCL's ranks must leave at the same time.
-        body = {"group_name": self._name}
-        path = "/destroy_weights_update_group"
-        await self._http.call(path, body, key=ADMIN_KEY, seconds=_LEAVE_SECONDS)
+        await self._ask("leave", {"group_name": self._name}, _LEAVE_SECONDS)
 
 
 def _listen_towards(url: str) -> socket.socket:

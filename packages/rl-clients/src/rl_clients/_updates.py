@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from rl_clients._errors import Unavailable
 from rl_clients._messages import Probe
 from rl_clients._pool import Pool, ServerAction, raise_refusals
 from rl_clients._server import Server, TargetWeights
+from rl_clients._weights import Bucket
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,21 +19,26 @@ if TYPE_CHECKING:
 async def load(pool: Pool, weights: TargetWeights, folder: Path) -> None:
     weights.folder = folder
     async with _updating(pool, weights) as on_each:
-        await on_each(lambda server: server.load(weights, folder))
+        await on_each(lambda server: server.load(weights))
     await pool.wait_for_service()
 
 
 async def stream(
-    pool: Pool, weights: TargetWeights, buckets: "Iterator[Mapping[str, Tensor]]"
+    pool: Pool,
+    weights: TargetWeights,
+    buckets: "Iterator[Mapping[str, Tensor]]",
+    copies: Iterable[Bucket] | None,
 ) -> None:
     bucket = next(buckets, None)  # First, so that a faulty source leaves the servers as they are.
     async with _updating(pool, weights) as on_each:
-        await on_each(Server.begin_update)
+        await on_each(lambda server: server.begin_update(weights))
         while bucket is not None:
             await on_each(functools.partial(_send, bucket))
             bucket = next(buckets, None)
+        weights.copies = copies  # Only now, as the caller may have been making them.
         await on_each(lambda server: server.finish_update(weights))
-    await pool.wait_for(lambda server: server.serving, seconds=0)  # None can catch up later.
+    # Without copies, none can catch up later.
+    await pool.wait_for(lambda server: server.serving, seconds=0 if copies is None else None)
 
 
 async def _send(bucket: "Mapping[str, Tensor]", server: Server) -> None:

@@ -4,15 +4,21 @@ import base64
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rl_clients._engine import Engine
+from rl_clients._engine import ADAPTER, Engine, unless_refused
 from rl_clients._errors import ServerError
 from rl_clients._messages import Answer, Request
 
+if TYPE_CHECKING:
+    from rl_clients._stream import Action
+
 
 class VLLM(Engine):
-    needs = "vLLM 0.32, started with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out"
+    needs = (
+        "vLLM 0.32, started with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out, and for an adapter "
+        "with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+    )
     context_flags = "--max-model-len"
 
     _returns_kept_ids = False
@@ -43,9 +49,20 @@ class VLLM(Engine):
                 ),
             }
         )
+        self.takes_adapters = config.get("lora_config") is not None
+        self._read_layout(config.get("parallel_config") or {})
         self.check_model(model.get("max_model_len"), model.get("dtype"))
         self._returns_kept_ids = model["return_sampling_mask"]
         self._has_tokenizer = not model["skip_tokenizer_init"]
+
+    def _read_layout(self, layout: dict[str, Any]) -> None:
+        self._why_no_stream = None
+        if not layout.get("worker_extension_cls", "").endswith(".WeightReceiver"):
+            self._why_no_stream = "it lacks the --worker-extension-cls of ServerCommand"
+        elif layout["data_parallel_size"] > 1:
+            self._why_no_stream = "it has data-parallel replicas"
+        else:
+            self._stream_ranks = layout["tensor_parallel_size"] * layout["pipeline_parallel_size"]
 
     async def check_sampling(self) -> None:
         await self.score([0, 0])  # Shows that the route is there, and that the key opens it.
@@ -98,6 +115,8 @@ class VLLM(Engine):
 
     async def _generate(self, tokens: Sequence[int], sampling: dict[str, Any]) -> Any:
         body = {"token_ids": tokens, "sampling_params": sampling}
+        if self.uses_adapter:
+            body["model"] = ADAPTER
         return await self.http.call("/inference/v1/generate", body)
 
     async def set_label(self, label: str) -> None:
@@ -105,12 +124,39 @@ class VLLM(Engine):
 
     async def pause(self) -> None:
         await self.http.control("/pause?mode=abort")
+        self._is_receiving = False
 
     async def load(self, folder: Path) -> None:
-        call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        await self.http.control("/collective_rpc", call)
+        await self._on_workers("reload_weights", {"weights_path": str(folder)})
+
+    async def load_adapter(self, folder: Path) -> None:
+        # Not `load_inplace`, with which it would read the folder again for every request.
+        name = {"lora_name": ADAPTER}
+        with unless_refused():  # Routes under /v1 take the key for sampling.
+            await self.http.call("/v1/unload_lora_adapter", name)
+        await self.http.call("/v1/load_lora_adapter", name | {"lora_path": str(folder)})
+
+    async def _begin_receiving(self) -> None:
+        await self._on_workers("rl_begin", {})
+
+    async def _ask_group(self, action: "Action", body: dict[str, Any], seconds: float) -> None:
+        more = {"seconds": seconds} if action == "join" else {}
+        await self._on_workers(f"rl_{action}", body | more, seconds)
+
+    async def _on_workers(
+        self, method: str, arguments: dict[str, Any], seconds: float | None = None
+    ) -> None:
+        await self.http.control("/collective_rpc", {"method": method, "kwargs": arguments}, seconds)
+
+    async def sleep(self) -> None:
+        await self.http.control("/sleep?level=1")
+
+    async def wake(self) -> None:
+        await self.http.control("/wake_up")
 
     async def resume(self) -> None:
+        if self._is_receiving:
+            await self._on_workers("rl_end", {})
         await self.http.control("/reset_prefix_cache?reset_external=true")
         await self.http.control("/resume")
 

@@ -1,6 +1,7 @@
 """Weights on their way to the servers: folders, and buckets of tensors."""
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
@@ -61,25 +62,54 @@ def checked_buckets(buckets: Iterator[Bucket]) -> "Iterator[dict[str, Tensor]]":
         raise ValueError("the buckets hold no tensor")
 
 
+def checked_adapter(folder: str | os.PathLike[str]) -> Path:
+    path = Path(folder).absolute()
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        if not (path / name).is_file():  # A server would look for it on the hub.
+            raise FileNotFoundError(f"{path} is not a PEFT adapter's folder: it lacks {name}")
+    return path
+
+
+def write_weights(
+    buckets: Iterable[Bucket], folder: str | os.PathLike[str], *, version: int
+) -> Path:
+    """Write the buckets into a new folder inside `folder`, for `load_weights`, and return that.
+
+    Unlike `send_weights` it needs no server to be awake, and removing the folder is left to you.
+    """
+    with _new_folder(folder, version) as new:
+        for number, bucket in enumerate(checked_buckets(iter(buckets))):
+            _write(bucket, new, number)
+    return new
+
+
 async def write_buckets(
     buckets: "Iterable[dict[str, Tensor]]", parent: str | os.PathLike[str], version: int
 ) -> Path:
-    """Write a file for each bucket into a new folder, whose name no file system has cached."""
+    """As `write_weights`, while the event loop goes on."""
+    with _new_folder(parent, version) as new:
+        for number, bucket in enumerate(buckets):
+            await asyncio.to_thread(_write, bucket, new, number)
+    return new
+
+
+@contextlib.contextmanager
+def _new_folder(parent: str | os.PathLike[str], version: int) -> Iterator[Path]:
+    """One whose name no file system has cached. It is removed if it cannot be filled."""
     folder = Path(parent).absolute() / f"version-{version}-{uuid.uuid4().hex[:8]}"
     folder.mkdir(parents=True)
     try:
-        for number, bucket in enumerate(buckets):
-            await asyncio.to_thread(_write, bucket, folder / f"model-{number:05}.safetensors")
+        yield folder
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    return folder
 
 
-def _write(bucket: "dict[str, Tensor]", file: Path) -> None:
+def _write(bucket: "dict[str, Tensor]", folder: Path, number: int) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
+    file = folder / f"model-{number:05}.safetensors"
     # Copied, since safetensors refuses tensors that share memory, as tied ones do.
     tensors = {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items()}
     try:
