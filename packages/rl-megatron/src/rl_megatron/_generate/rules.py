@@ -54,7 +54,12 @@ class RequestRules:
         signed = [(seed + 2**63) % 2**64 - 2**63 for seed in seeds]
         if top_k is not None and top_k >= self.vocab_size:
             top_k = None  # it keeps every id, so there is no list of them to replay
-        return dataclasses.replace(request, prompt=prompt, seeds=signed, stop=stop, top_k=top_k)
+        images = spec.processor.read(request.images) if request.images else ()
+        if spec.tower is not None:
+            spec.processor.place(prompt, images)
+        return dataclasses.replace(
+            request, prompt=prompt, seeds=signed, stop=stop, top_k=top_k, images=images
+        )
 
     def stop_reason(self, request: Request, tokens: list[int]) -> StopReason | None:
         """Why an answer ends with the last of `tokens`, which start with the prompt, if it does."""
