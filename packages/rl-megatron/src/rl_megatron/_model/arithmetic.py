@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rl_detcollective import add_grouped_products, grouped_matmul, matmul
 from rl_megatron._dist.ranks import Ranks
+from rl_megatron._model.recording import as_one_call
 from rl_megatron._model.weights import Weight
 from rl_ppo_fused import FixedOrder
 
@@ -90,17 +91,19 @@ class Arithmetic:
         main_grad(param).index_add_(0, nearest, held)
 
     def gather_tokens(self, share: Tensor) -> Tensor:
-        if (size := self.ranks.tp.size()) == 1:
-            return share
-        tokens = share.new_empty(len(share) * size, *share.shape[1:])
+        return share if self.ranks.tp.size() == 1 else as_one_call(self._gather_over_tp, share)
+
+    def _gather_over_tp(self, share: Tensor) -> Tensor:
+        tokens = share.new_empty(len(share) * self.ranks.tp.size(), *share.shape[1:])
         dist.all_gather_into_tensor(tokens, share.contiguous(), group=self.ranks.tp)
         return tokens
 
     def scatter_tokens(self, partial: Tensor) -> Tensor:
         """The sum over TP ranks, for this rank's share of the tokens."""
-        if (size := self.ranks.tp.size()) == 1:
-            return partial
-        share = partial.new_empty(len(partial) // size, *partial.shape[1:])
+        return partial if self.ranks.tp.size() == 1 else as_one_call(self._sum_over_tp, partial)
+
+    def _sum_over_tp(self, partial: Tensor) -> Tensor:
+        share = partial.new_empty(len(partial) // self.ranks.tp.size(), *partial.shape[1:])
         dist.reduce_scatter_tensor(share, partial.contiguous(), group=self.ranks.tp)
         return share
 

@@ -64,15 +64,13 @@ class ExactArithmetic(Arithmetic):
             picks = distinct.to(rows.device, non_blocking=True)[:, None] == rows[chunk]
             self._total(param).add(matmul(picks.to(terms.dtype), terms[chunk]), rows=distinct)
 
-    def scatter_tokens(self, partial: Tensor) -> Tensor:
-        if (size := self.ranks.tp.size()) == 1:
-            return partial
+    def _sum_over_tp(self, partial: Tensor) -> Tensor:
         if partial.is_cpu:
             return reduce_scatter(partial, self.ranks.tp)
         # The same tree. The collective would first compare the ranks' calls, and so wait for CUDA.
         parts = partial.new_empty(partial.shape)
         dist.all_to_all_single(parts, partial.contiguous(), group=self.ranks.tp)
-        return tree_sum(parts.chunk(size))
+        return tree_sum(parts.chunk(self.ranks.tp.size()))
 
     def reduce(
         self,
