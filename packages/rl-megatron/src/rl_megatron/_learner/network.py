@@ -24,6 +24,7 @@ from rl_megatron._families.spec import ModelSpec
 from rl_megatron._learner.expert_load import ExpertLoad
 from rl_megatron._learner.gradients import GradientReducer
 from rl_megatron._learner.optimizer import ShardedAdam
+from rl_megatron._learner.vision import RowImages, Vision
 from rl_megatron._model.arithmetic import Arithmetic
 from rl_megatron._model.build import build_stages
 from rl_megatron._model.carried import CarriedTensors
@@ -97,6 +98,11 @@ class Network:
             warn_once(LIMITS, spec.family.architecture)
             self.generic = generic = self.stages[0].embedding.generic
             together(lambda: generic.load(self.all_weights, getattr(torch, config.dtype)))
+        trains_tower = config.images.train_tower
+        # Networks with one frozen tower share its features too.
+        self.vision: Vision = Vision(self.binding, self.stages, trains=self.trains and trains_tower)
+        if beside and not trains_tower:
+            self.vision = beside.vision
         self.carried: CarriedTensors = beside.carried if beside else CarriedTensors(spec)
         if self.trains:  # it will be saved, perhaps once its folder is gone
             together(lambda: self.carried.own)
@@ -128,7 +134,13 @@ class Network:
             "vocab_size": self.spec.vocab_size if batch.vocab_sizes is None else batch.vocab_sizes,
         }
 
-    def _ops(self, batch: MicroBatch, load: ExpertLoad | None, auxiliary: Tensor | None) -> RankOps:
+    def _ops(
+        self,
+        batch: MicroBatch,
+        images: RowImages,
+        load: ExpertLoad | None,
+        auxiliary: Tensor | None,
+    ) -> RankOps:
         row = Row(
             self.ranks,
             len(batch.positions),
@@ -138,8 +150,10 @@ class Network:
             uses=None if load is None else batch.uses,
             auxiliary_gradient=auxiliary,
             loads={} if load is None else load.new_row(),
+            images=images.pieces,
         )
-        return RankOps(self.binding, row, batch.positions)
+        positions = batch.positions if images.positions is None else images.positions
+        return RankOps(self.binding, row, positions)
 
     def _run_schedule(
         self,
@@ -149,6 +163,7 @@ class Network:
         auxiliary: Tensor | None = None,
     ) -> None:
         spent: list[Tensor] = []
+        images = dict(zip(micro_batches, self.vision.for_pass(micro_batches), strict=True))
 
         def forward_step(batches: Iterator[MicroBatch], stage: Any) -> tuple[Tensor, Callable]:
             # Megatron still holds the last loss. Its graph's nodes would keep the freed activations
@@ -158,7 +173,7 @@ class Network:
             batch = next(batches)
             # Megatron hands this object to every layer, and to its recomputation.
             packed = PackedSeqParams()
-            ops = packed.ops = self._ops(batch, load, auxiliary)
+            ops = packed.ops = self._ops(batch, images[batch], load, auxiliary)
             output = stage(batch.tokens[None], ops, None, packed_seq_params=packed)
             return output, lambda output: last_stage(batch, ops, output)
 
@@ -232,6 +247,7 @@ class TrainedNetwork(Network):
             auxiliary = self._auxiliary_gradient(micro_batches)
         with self._reducer.during_pass(micro_batches, is_first=is_first), torch.enable_grad():
             self._run_schedule(micro_batches, finish, load, auxiliary)
+        self.vision.finish_pass(micro_batches)
         return {} if load is None else load.metrics()
 
     def step(self, lr: float | None = None) -> float:
@@ -239,6 +255,7 @@ class TrainedNetwork(Network):
         self.has_gradients = False
         self._reducer.finish()
         self.on_gradient()
+        self.vision.weights_changed()
         if not math.isfinite(norm := self.optimizer.step(lr)):
             self.on_skip()
         return norm
