@@ -1,8 +1,9 @@
 """What stands behind a `Learner`: this rank's stages of a model, on Megatron's schedule."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -66,6 +67,8 @@ class Network:
     """
 
     trains = False
+    # All in this process, which give up their memory while servers use the same devices.
+    alive: ClassVar["weakref.WeakSet[Network]"] = weakref.WeakSet()
 
     def __init__(
         self,
@@ -76,6 +79,7 @@ class Network:
         critic: bool = False,
         beside: "Network | None" = None,
     ) -> None:
+        self.alive.add(self)
         self.spec = spec
         self.config = config
         self.ranks = ranks
