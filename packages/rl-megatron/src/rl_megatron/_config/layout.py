@@ -2,7 +2,6 @@
 
 from rl_megatron._config.section import Count, Section
 
-
 #: The most tokens of a micro-batch or of a step of the sampler, unless `max_tokens` says otherwise.
 MOST_TOKENS = 2048
 
@@ -20,6 +19,7 @@ class Layout(Section):
     recompute: bool = False
     share_prompts: bool = True
     ep: Count = 1  # of the ranks that the other sizes give
+    etp: Count = 1  # of the TP ranks, those that share one expert
 
     @property
     def token_limit(self) -> int:
