@@ -28,7 +28,7 @@ from rl_megatron._dist.agree import from_all, together
 from rl_megatron._dist.memory import memory_explained, peak_gib
 from rl_megatron._dist.ranks import join
 from rl_megatron._episodes.rows import Row, with_advantages
-from rl_megatron._episodes.task import make_chat, required_tokenizer
+from rl_megatron._episodes.task import image_format, make_chat, required_tokenizer
 from rl_megatron._errors import InputError, shown
 from rl_megatron._families.find import find_frozen, find_policy
 from rl_megatron._generate.interface import Answer, Request
@@ -78,7 +78,8 @@ class Trainer:
         @functools.cache
         def chat() -> Chat:
             tokenizer = required_tokenizer(config, spec)
-            return make_chat(config, tokenizer, spec.context_length, spec.vocab_size)
+            images = image_format(spec, tokenizer)
+            return make_chat(config, tokenizer, spec.context_length, spec.vocab_size, images)
 
         self.algorithm: BaseAlgorithm = together(
             lambda: kind(settings, self.policy, self.critic, frozen, chat)
