@@ -10,11 +10,13 @@ from rl_attention import CacheStep, KVCache, cached_attention
 from rl_megatron._families.blocks.block import declared
 from rl_megatron._families.blocks.declarations import KVPages
 from rl_megatron._generate.pages import PAGE, pages_for
+from rl_megatron._generate.prompts import image_pieces
 from rl_megatron._generate.step import CacheSize, EngineStep
 from rl_megatron._learner.network import Network
 from rl_megatron._model.modules import run_stage
 from rl_megatron._model.ops import RankOps
 from rl_megatron._model.row import Row
+from rl_megatron._model.row_images import ImagePiece
 
 
 def cache_shapes(network: Network) -> dict[tuple[int, int], list[KVPages]]:
@@ -69,6 +71,7 @@ class Rows:
         self._positions = positions
         self._cache_step = cache_step
         self._hidden: dict[Any, Tensor] = {}
+        self._images: list[ImagePiece] = []
 
     @classmethod
     def of(cls, step: EngineStep, network: Network, caches: LayerCaches) -> "Rows":
@@ -80,7 +83,9 @@ class Rows:
         given = torch.from_numpy(joined).to(device, non_blocking=True)
         tokens, positions = given.split([len(step.tokens) + len(filler), step.positions.size])
         cache_step = CacheStep(step.page_tables, step.starts, step.counts, PAGE, device)
-        return cls(network, caches, tokens, positions.view(step.positions.shape), cache_step)
+        rows = cls(network, caches, tokens, positions.view(step.positions.shape), cache_step)
+        rows._images = image_pieces(step.media)
+        return rows
 
     def input_of(self, stage: Any) -> Tensor:
         """The token ids, or where the previous stage's hidden states are to be put."""
@@ -98,7 +103,7 @@ class Rows:
 
     def forward(self, stage: Any) -> Tensor:
         network = self._network
-        row = Row(network.ranks, self._cache_step.tokens, self._attend)
+        row = Row(network.ranks, self._cache_step.tokens, self._attend, images=self._images)
         ops = RankOps(network.binding, row, self._positions)
         return run_stage(stage, self.input_of(stage), ops)
 

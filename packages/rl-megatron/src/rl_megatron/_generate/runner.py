@@ -75,6 +75,7 @@ class ModelRunner:
             top_p=_per_row(step.top_p),
             top_k=_per_row(step.top_k),
             vocab_size=self._vocab_size,
+            never=self._network.spec.reserved_ids,
             **self._network.head(()),
         )
         # All goes to the host in one copy, so the number of kept ids has to be guessed.
