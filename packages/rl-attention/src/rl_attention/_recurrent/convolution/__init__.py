@@ -1,0 +1,1 @@
+"""The short causal convolution, over each channel alone. Read `reference.py` first."""
