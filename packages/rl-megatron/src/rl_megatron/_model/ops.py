@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_megatron._families.blocks.block import Block, declared
-from rl_megatron._families.blocks.declarations import KVPages, WeightSpec
+from rl_megatron._families.blocks.declarations import KVPages, RecurrentState, WeightSpec
 from rl_megatron._families.blocks.feed_forward import Mixture
 from rl_megatron._families.blocks.linear import Linear
 from rl_megatron._families.blocks.rotary import Rotary
@@ -19,6 +19,7 @@ from rl_megatron._model.exchange import Narrow, ShareOut, Widen
 from rl_megatron._model.functions import apply
 from rl_megatron._model.matrices import Groups
 from rl_megatron._model.projection import Projection
+from rl_megatron._model.recurrence import Gate, Recurrence
 from rl_megatron._model.row import Row
 from rl_megatron._model.row_images import with_images
 from rl_megatron._model.weights import Weight, WeightMaker
@@ -34,6 +35,7 @@ class Binding:
         self.weights: dict[WeightSpec, Weight] = {}
         self.projections: dict[Linear, Projection] = {}
         self.frequencies: dict[Rotary, Tensor] = {}
+        self.recurrences: dict[RecurrentState, Recurrence] = {}
         self.mixture_numbers = {mixture: at for at, mixture in enumerate(make.spec.mixtures)}
         self._make = make
 
@@ -47,6 +49,8 @@ class Binding:
         for weight in declared(block, WeightSpec):
             if weight not in in_products:
                 self.bind_weight(weight)
+        for state in declared(block, RecurrentState):
+            self.recurrences[state] = Recurrence(state, self.arithmetic)
         for rotary in declared(block, Rotary):
             frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32)
             self.frequencies[rotary] = frequencies.to(self.arithmetic.ranks.device)
@@ -99,6 +103,9 @@ class RankOps:
         if torch.is_grad_enabled():
             return functions.GateAndProject.apply(x, self._projections[linear], row, activation)
         return self._projections[linear].forward(kernels.gate(x, activation), row)[0]
+
+    def gate(self, x: Tensor, activation: str) -> Tensor:
+        return apply(Gate, x, activation)
 
     def unstack(self, stack: Linear, x: Tensor) -> Sequence[Tensor]:
         projection = self._projections[stack]
@@ -169,6 +176,20 @@ class RankOps:
             return self.row.attend(pages, q, k, v, scale, *extra)
         out = self.row.attend(pages, q[:real], k[:real], v[:real], scale, *extra)
         return F.pad(out, (0, 0, 0, 0, 0, self._filler))
+
+    def recur(
+        self,
+        state: RecurrentState,
+        x: Tensor,
+        weight: WeightSpec,
+        bias: WeightSpec | None,
+        *gates: Tensor,
+    ) -> Tensor:
+        convolution = self._weights[weight].param, self._weights[bias].param if bias else None
+        if self._filler:
+            x, *gates = (each[: self.row.tokens] for each in (x, *gates))  # type: ignore[assignment]
+        out = self._binding.recurrences[state].apply(x, convolution, gates, self.row.recurrence)
+        return F.pad(out, (0, 0) * 3 + (0, self._filler)) if self._filler else out
 
     def widen(self, x: Tensor, ranks: int, is_partial: bool = False) -> Tensor:
         return apply(Widen, x.flatten(1), self._arithmetic, ranks, is_partial)

@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ class Row:
         auxiliary_gradient: The balancing loss's, for a router's probabilities at one such use.
         loads: Each expert layer leaves here its experts' counts of this rank's tokens.
         images: The features of the tokens that stand for images.
+        recurrence: For recurrent layers, the batch's `Packing` or the sampler's `StepStates`.
     """
 
     ranks: Ranks
@@ -42,6 +44,7 @@ class Row:
     auxiliary_gradient: Tensor | None = None
     loads: dict[int, Tensor] = field(default_factory=dict)
     images: Sequence[ImagePiece] = ()
+    recurrence: Any = None
 
     @functools.cached_property
     def share(self) -> "Share":

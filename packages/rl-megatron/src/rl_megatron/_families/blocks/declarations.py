@@ -85,6 +85,7 @@ class RecurrentState:
         heads: Over all TP ranks.
         groups: The heads of a group share a query and a key. TP and CP share out whole groups.
         conv_size: How many tokens the convolution sees, its own included.
+        copies: Each run of this many groups is one group in the model's files.
     """
 
     rule: Literal["delta", "mamba2"]
@@ -93,6 +94,7 @@ class RecurrentState:
     key_dim: int
     value_dim: int
     conv_size: int
+    copies: int = 1
 
     def __post_init__(self) -> None:
         if self.rule not in ("delta", "mamba2"):
@@ -104,9 +106,15 @@ class RecurrentState:
             raise InputError(f"{self.heads} recurrent heads do not fall into {self.groups} groups")
 
     @property
-    def group_widths(self) -> tuple[int, int, int]:
-        """The columns of a group's query, key and values."""
-        return self.key_dim, self.key_dim, self.heads // self.groups * self.value_dim
+    def shared_parts(self) -> tuple[bool, ...]:
+        """Which parts of the input all heads of a group share: `q, k, v`, or `x, B, C`."""
+        return (True, True, False) if self.rule == "delta" else (False, True, True)
+
+    @property
+    def group_widths(self) -> tuple[int, ...]:
+        """A group's columns of each of those parts."""
+        values = self.heads // self.groups * self.value_dim
+        return tuple(self.key_dim if is_shared else values for is_shared in self.shared_parts)
 
     @property
     def numbers(self) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rl_megatron._families.blocks.declarations import KVPages, WeightSpec
+    from rl_megatron._families.blocks.declarations import KVPages, RecurrentState, WeightSpec
     from rl_megatron._families.blocks.rotary import Rotary
 
 
@@ -37,6 +37,9 @@ class Ops(Protocol):
 
         The activation is "silu", or "gelu" for GELU's tanh form.
         """
+
+    def gate(self, x: Tensor, activation: str) -> Tensor:
+        """`activation(gate) * up` alone, as `gated_linear` takes it."""
 
     def unstack(self, stack: Any, x: Tensor) -> Sequence[Tensor]:
         """Views of each part of a `Stack`'s output. `flatten(1)` gives a part's columns."""
@@ -94,6 +97,25 @@ class Ops(Protocol):
         """Each token's attention to those before it: in its tree, on CP ranks or in the cache.
 
         `v` may be narrower than `k`. `sinks` is `[tokens, heads]`, as `expand` gives it.
+        """
+
+    def recur(
+        self,
+        state: RecurrentState,
+        x: Tensor,
+        weight: WeightSpec,
+        bias: WeightSpec | None,
+        *gates: Tensor,
+    ) -> Tensor:
+        """A short convolution with SiLU, then a scan: in trees, on CP ranks or on a kept state.
+
+        Args:
+            x: `[tokens, groups, columns]`, with the parts of `state.group_widths` in each group.
+            weight, bias: The convolution's, replicated, with all channels of one part together.
+            gates: `[tokens, heads]`: the log decays and the strengths, and Mamba-2's skips.
+
+        Returns:
+            `[tokens, groups, heads in a group, value_dim]`.
         """
 
     def widen(self, x: Tensor, ranks: int, is_partial: bool = False) -> Tensor:
