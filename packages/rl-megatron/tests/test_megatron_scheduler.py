@@ -28,7 +28,7 @@ LETTERS = SimpleNamespace(decode=lambda ids, **_: "".join(chr(ord("A") + at) for
 
 def toy_rules(tokenizer=LETTERS):
     rules = object.__new__(RequestRules)
-    vars(rules).update(ends=frozenset({END}), _tokenizer=tokenizer)
+    vars(rules).update(ends=frozenset({END}), _tokenizer=tokenizer, vocab_size=300)
     return rules
 
 
@@ -112,7 +112,7 @@ def plain_answer(answer, noise):
     while reason is None:
         token, log_prob = choose(digest, tokens[-1], answer.seed, len(tokens), noise)
         digest = absorb(digest, token, following + len(log_probs))
-        kept.append([token, len(tokens)])
+        kept.append((token, len(tokens)))
         tokens.append(token)
         log_probs.append(log_prob)
         reason = toy_rules().stop_reason(request, tokens)
@@ -138,7 +138,7 @@ class Rig:
         self.counts = Counter()
         self.overlap = overlap
         self.under_way = deque()
-        drafter = Drafter(12) if drafts else None
+        drafter = Drafter(lambda rows: 12 + rows) if drafts else None
         endings = Endings(toy_rules(), LETTERS)
         self.scheduler = Scheduler(size, answers, tokens, endings, drafter, self.counts, overlap)
 
@@ -290,11 +290,11 @@ def test_no_token_that_completes_a_stop_string_is_passed_over(make):
     ids = [inner.token_to_id(piece) for piece in pieces]
     rng = random.Random(0)
     found = 0
-    for stop in ["ab", " a", "b ", "b a", "aé", "ca", "c c"] * 40:
+    for stop in ["ab", " a", "b ", "b a", "aé", "ca", "c c", "\n", "\na"] * 40:
         tokens = rng.choices(ids, k=12)
         ends = (at for at in range(12) if ends_with_stop(tokenizer, [stop], tokens, 0, at + 1))
         if (at := next(ends, None)) is not None:
-            assert endings._may_complete((stop,), tokens[at]), (stop, tokens[: at + 1])
+            assert endings.may_complete([stop], np.array(tokens))[at], (stop, tokens[: at + 1])
             found += 1
     assert found > 60
-    assert not endings._may_complete(("ab",), inner.token_to_id("c"))
+    assert not endings.may_complete(["ab"], np.array([inner.token_to_id("c")]))

@@ -29,7 +29,7 @@ class PendingAnswer:
     request: Request
     prompt: PromptInput
     seed: int
-    kept_ids: list[list[int]] | None = None
+    kept_ids: list[tuple[int, ...]] | None = None
     tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
     log_probs: Floats = field(default_factory=lambda: np.zeros(0, np.float32))
     lane: int = NO_LANE
@@ -56,7 +56,7 @@ class Lanes:
         state: The slot that has the state after `stored` tokens: that one, or one more it holds.
         is_busy: It is in a step whose result has not come yet.
         is_prefilling: It has not drawn since it got its lane.
-        has_stop_strings, lists_kept_ids: It needs a look of its own after each step.
+        stop_hash: Equal for equal stop strings, and 0 for none.
     """
 
     def __init__(self, size: int) -> None:
@@ -80,7 +80,7 @@ class Lanes:
         self.temperature = column(np.float64)
         self.is_busy = column(bool)
         self.is_prefilling = column(bool)
-        self.has_stop_strings = column(bool)
+        self.stop_hash = column()
         self.lists_kept_ids = column(bool)
         self._is_used = column(bool)
         self._arrival = column()
@@ -114,7 +114,7 @@ class Lanes:
         self.top_k[lane] = request.top_k or 0
         self.top_p[lane] = request.top_p
         self.temperature[lane] = request.temperature
-        self.has_stop_strings[lane] = bool(request.stop)
+        self.stop_hash[lane] = hash(request.stop) | 1 if request.stop else 0
         self.lists_kept_ids[lane] = answer.kept_ids is not None
         self.is_prefilling[lane] = self._is_used[lane] = True
         self._arrival[lane] = self._arrivals

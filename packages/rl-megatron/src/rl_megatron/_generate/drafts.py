@@ -5,13 +5,14 @@ drafted token as it always would, and a draft is kept for as long as it equals w
 No draft can change a result, and nothing here reads a clock.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from rl_megatron._generate.answers import Lanes, PendingAnswer
 
 _LONGEST_DRAFT = 15
 _MOST_ANSWERS = 64  # in a step that drafts; a fuller one has little to gain
+_LEAST_CHANCE = 0.25  # a margin, since a step's cost is only estimated
 _CONTEXTS = (4, 2)  # how many last tokens are looked up
 _LONGEST_MATCH = 32  # a longer one is no better evidence
 _MEMORY = 512  # guesses, about as many as the odds follow
@@ -25,14 +26,17 @@ class _Index:
     """Where each short run of keys last occurred with something after it."""
 
     def __init__(self) -> None:
-        self.sources: dict[tuple[int, ...], _Source] = {}
+        # By the run's hash. A collision does no harm, as a source's text is always compared.
+        self.sources: dict[int, _Source] = {}
 
     def add(self, text: list[int], first: int) -> None:
         """Take in the places from `first` on."""
         sources = self.sources
-        for size in _CONTEXTS:
-            for at in range(max(first, size), len(text)):
-                sources[tuple(text[at - size : at])] = text, at
+        for at in range(first, len(text)):
+            source = text, at
+            for size in _CONTEXTS:
+                if size <= at:
+                    sources[hash(tuple(text[at - size : at]))] = source
 
 
 @dataclass
@@ -91,11 +95,11 @@ class Drafter:
     current while nothing is drafted, and backing off costs no trial steps.
 
     Args:
-        fixed_rows: What a step costs before its first row, in rows: it reads all the weights.
+        cost: The time of a step with so many rows, in that of one more row in a large step.
     """
 
-    def __init__(self, fixed_rows: float) -> None:
-        self._fixed_rows = fixed_rows
+    def __init__(self, cost: Callable[[int], float]) -> None:
+        self._cost = cost
         self._groups: dict[Hashable, _Group] = {}
         self._writers: dict[PendingAnswer, _Writer] = {}
         self._prompt_odds = _Odds(_TEXT_PRIORS)
@@ -114,15 +118,17 @@ class Drafter:
         if not group.members:
             del self._groups[_group_name(answer)]
 
-    def drafts(self, table: Lanes, lanes: Sequence[int], rows: int) -> dict[int, list[int]]:
-        """The drafts for some of the lanes that draw in a step, at most `rows` tokens in all."""
-        if not 0 < len(lanes) <= _MOST_ANSWERS or rows <= 0:
+    def drafts(
+        self, table: Lanes, lanes: Sequence[int], rows: int, most_rows: int
+    ) -> dict[int, list[int]]:
+        """The drafts for some of the lanes that draw in a step, which has `rows` without them."""
+        if not 0 < len(lanes) <= _MOST_ANSWERS or rows >= most_rows:
             return {}
         writers = [self._caught_up(table, lane) for lane in lanes]
-        # A drafted token costs a row, and gives a token if it and all before it are right. It pays
-        # if that chance is above the tokens that the step gives for each row of its cost.
-        tokens = float(len(lanes))
-        cost = self._fixed_rows + len(lanes)
+        # A drafted token gives a token if it and all before it are right. The aim is the most
+        # tokens for the step's cost. A prompt's tokens count too, as they would have cost as much.
+        tokens = float(rows)
+        best = tokens / self._cost(rows)
         offers = []
         for lane, writer in zip(lanes, writers, strict=True):
             if (guesses := table.answers[lane].guesses) is None:
@@ -132,15 +138,19 @@ class Drafter:
                 writer.matched = 0
                 writer.odds = self._head_odds
             most = min(_LONGEST_DRAFT, int(table.limit[lane] - table.length[lane]) - 1)
-            offers += [(*offer, lane) for offer in self._offers(writer, most, tokens / cost)]
-        drafts: dict[int, list[int]] = {}
+            least = max(best, _LEAST_CHANCE)
+            offers += [(*offer, lane) for offer in self._offers(writer, most, least)]
         # The sort is stable and an answer's chances never rise, so its tokens stay in order.
-        for chance, token, lane in sorted(offers, key=lambda offer: -offer[0])[:rows]:
-            if chance <= tokens / cost:
-                break
-            drafts.setdefault(lane, []).append(token)
+        offers.sort(key=lambda offer: -offer[0])
+        taken = 0
+        for count, (chance, _, _) in enumerate(offers[: most_rows - rows], 1):
             tokens += chance
-            cost += 1
+            if (rate := tokens / self._cost(rows + count)) > best:
+                best = rate
+                taken = count
+        drafts: dict[int, list[int]] = {}
+        for _, token, lane in offers[:taken]:
+            drafts.setdefault(lane, []).append(token)
         return drafts
 
     def _caught_up(self, table: Lanes, lane: int) -> _Writer:
@@ -182,7 +192,7 @@ class Drafter:
         group = writer.group
         origins = (group.prompts, self._prompt_odds), (group.answers, self._answer_odds)
         for size in _CONTEXTS:
-            context = tuple(text[-size:])
+            context = hash(tuple(text[-size:]))
             for index, odds in origins:
                 source = index.sources.get(context)
                 if source and (matched := _match_length(text, source)) > writer.matched:

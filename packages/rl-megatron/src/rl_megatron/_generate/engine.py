@@ -7,6 +7,7 @@ answers. Where EP spans model groups, all of those step together.
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import zlib
 from collections import Counter, deque
@@ -18,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from rl_envs.support import described
-from rl_megatron._config import Sampling
+from rl_megatron._config import Layout, Sampling
 from rl_megatron._dist.agree import RankError, from_all, together
 from rl_megatron._dist.ranks import message_group
 from rl_megatron._errors import InputError, RunError
@@ -30,6 +31,7 @@ from rl_megatron._generate.endings import Endings
 from rl_megatron._generate.event_loop import EventLoop, settle
 from rl_megatron._generate.interface import Answer, Generator, Request, StopReason
 from rl_megatron._generate.prompts import read_prompts
+from rl_megatron._generate.recorded import padded_size
 from rl_megatron._generate.rules import RequestRules
 from rl_megatron._generate.runner import ModelRunner
 from rl_megatron._generate.scheduler import ScheduledStep, Scheduler
@@ -37,9 +39,10 @@ from rl_megatron._learner.network import Network
 
 _IDLE_SECONDS = 0.002  # between looks for another rank's requests
 
-# Reading the weights once takes about as long as this many rows' arithmetic. It is a constant, and
-# no measurement, so that what is drafted follows from counts alone.
-_FIXED_ROWS = {"cpu": 12, "cuda": 64}
+_FIXED_ROWS = {"cpu": 12, "cuda": 64}  # their arithmetic takes as long as reading the weights
+_HEAD_SHARE = (
+    0.4  # of a row's cost, which is for drawing and attention, and so not paid for padding
+)
 
 
 class Engine(Generator):
@@ -97,7 +100,8 @@ class Engine(Generator):
 
         with contextlib.closing(EventLoop()) as events:
             shares = from_all(together(lambda: events.run(my_share())))
-        return [shares[index % ranks][index // ranks] for index in range(len(checked))]
+        groups = (shares[index % ranks][index // ranks] for index in range(len(checked)))
+        return [list(map(_with_lists, group)) for group in groups]
 
     def take_metrics(self) -> dict[str, float]:
         """Of all ranks' work since the last call, which they make together."""
@@ -125,15 +129,9 @@ class _Service:
         max_answers = engine.settings.batch_size * group.size()
         self._size = cache_size(network, engine.settings.cache_gib, max_answers, group)
         self.longest_sequence = min(network.spec.context_length, longest_sequence(self._size))
-        # Each stage works on a step of its own. With virtual stages a step comes back to the first
-        # rank, which therefore stays with it.
-        self._overlap = layout.pp if layout.vpp == 1 else 1
-        drafter = None
-        if engine.settings.speculate:
-            # With recurrent states, the kept part of a failed draft is computed twice.
-            drafter = Drafter(
-                _FIXED_ROWS[network.ranks.device.type] / (1 + bool(self._size.states))
-            )
+        self._overlap = _overlap(layout)
+        cost = functools.cache(functools.partial(_step_cost, network, self._size.states > 0))
+        drafter = Drafter(cost) if engine.settings.speculate else None
         self._scheduler = Scheduler(
             self._size,
             max_answers,
@@ -275,3 +273,26 @@ class _Service:
             future.set_result(
                 Answer(tokens, log_probs, answer.kept_ids, reason, self._version, size)
             )
+
+
+def _with_lists(answer: Answer) -> Answer:
+    if answer.kept_ids is None:
+        return answer
+    return dataclasses.replace(answer, kept_ids=list(map(list, answer.kept_ids)))
+
+
+def _step_cost(network: Network, has_states: bool, rows: int) -> float:
+    """A step's time in that of one row. It is no measurement, so drafts follow from counts."""
+    device = network.ranks.device.type
+    # With recurrent states, the kept part of a failed draft is computed twice.
+    fixed = _FIXED_ROWS[device] / (2 if has_states else 1)
+    padded = padded_size(rows, device, network.ranks.tp.size()) or rows
+    return fixed + (1 - _HEAD_SHARE) * padded + _HEAD_SHARE * rows
+
+
+def _overlap(layout: Layout) -> int:
+    """How many steps are under way at once: one for each pipeline stage.
+
+    With virtual stages a step comes back to the first rank, which therefore stays with it.
+    """
+    return layout.pp if layout.vpp == 1 else 1

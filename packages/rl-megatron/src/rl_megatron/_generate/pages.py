@@ -1,8 +1,9 @@
 """Who holds which page or state of the cache, and which prefixes are stored there."""
 
 import bisect
+import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from rl_megatron._generate.step import NO_STATE, CacheSize, Ints
@@ -12,6 +13,7 @@ PAGE = 16  # tokens
 # Runs of keys are handled as bytes, which Python slices, hashes and orders fast.
 _KEY_BYTES = 8
 _PAGE_BYTES = PAGE * _KEY_BYTES
+_RUN = operator.attrgetter("run")
 
 
 def pages_for(tokens: int) -> int:
@@ -26,9 +28,7 @@ class SlotPool:
         forget: Removes that entry, when the slot is needed. The longest unused goes first.
     """
 
-    def __init__(
-        self, size: int, contents: dict[int, "_Node"], forget: Callable[[int], None]
-    ) -> None:
+    def __init__(self, size: int, contents: Container[int], forget: Callable[[int], None]) -> None:
         self._size = size
         self._contents = contents
         self._forget = forget
@@ -87,31 +87,36 @@ class _Node:
 
     Attributes:
         run: The keys of the tokens that it holds.
-        runs: Those of its children, sorted.
-        snapshots: The slot of the recurrent state after this page and some further keys.
+        children: Sorted by their runs.
     """
 
-    __slots__ = ("children", "page", "parent", "run", "runs", "snapshots")
+    __slots__ = ("children", "page", "parent", "run")
 
     def __init__(self, parent: "_Node | None", run: bytes, page: int) -> None:
         self.parent: _Node = parent or self
         self.run = run
         self.page = page
-        self.children: dict[bytes, _Node] = {}
-        self.runs: list[bytes] = []
-        self.snapshots: dict[bytes, int] = {}
+        self.children: list[_Node] = []
+
+    def index(self, run: bytes) -> int:
+        return bisect.bisect_left(self.children, run, key=_RUN)
+
+    def child(self, run: bytes) -> "_Node | None":
+        children = self.children
+        at = self.index(run) if len(children) > 1 else 0
+        return children[at] if at < len(children) and children[at].run == run else None
 
     def nearest(self, run: bytes) -> tuple["_Node | None", int]:
         """The child that begins most like `run`, and with how many equal keys."""
         best = None
         most = 0
-        at = bisect.bisect(self.runs, run)
-        for other in self.runs[max(0, at - 1) : at + 1]:  # in sorted order it is a neighbour
-            size = min(len(run), len(other))
-            difference = int.from_bytes(run[:size]) ^ int.from_bytes(other[:size])
+        at = self.index(run)
+        for child in self.children[max(0, at - 1) : at + 1]:  # in sorted order it is a neighbour
+            size = min(len(run), len(child.run))
+            difference = int.from_bytes(run[:size]) ^ int.from_bytes(child.run[:size])
             equal = (8 * size - difference.bit_length()) // (8 * _KEY_BYTES)
             if equal > most:
-                best = self.children[other]
+                best = child
                 most = equal
         return best, most
 
@@ -149,10 +154,10 @@ class PrefixCache:
         self.has_states = size.states > 0
         self._root = _Node(None, b"", -1)
         self._page_nodes: dict[int, _Node] = {}
-        self._snapshot_nodes: dict[int, _Node] = {}
-        self._snapshot_runs: dict[int, bytes] = {}
+        self._snapshots: dict[_Node, dict[bytes, int]] = {}  # the slot at each place
+        self._snapshot_places: dict[int, Place] = {}
         self.pages = SlotPool(size.pages, self._page_nodes, self._forget_page)
-        self.states = SlotPool(size.states, self._snapshot_nodes, self._forget_snapshot)
+        self.states = SlotPool(size.states, self._snapshot_places, self._forget_snapshot)
 
     def find(self, keys: Ints) -> Prefix:
         """The longest stored prefix, short of the last token, whose output is wanted."""
@@ -175,7 +180,7 @@ class PrefixCache:
         node = self._root
         for at, page in zip(range(0, len(text), _PAGE_BYTES), pages, strict=False):
             run = text[at : at + _PAGE_BYTES]
-            child = node.children.get(run)
+            child = node.child(run)
             if child is None or child.page != page:
                 child = self._link(node, run, page)
             if len(run) == _PAGE_BYTES:
@@ -187,16 +192,15 @@ class PrefixCache:
         text = keys.tobytes()
         path = self._path(text)
         run = text[(len(path) - 1) * _PAGE_BYTES :]
-        if run not in path[-1].snapshots and slot not in self._snapshot_nodes:
-            path[-1].snapshots[run] = slot
-            self._snapshot_nodes[slot] = path[-1]
-            self._snapshot_runs[slot] = run
+        if run not in self._snapshots.get(path[-1], ()) and slot not in self._snapshot_places:
+            self._snapshots.setdefault(path[-1], {})[run] = slot
+            self._snapshot_places[slot] = path[-1], run
 
     def _path(self, text: bytes) -> list[_Node]:
         """The root, and the full pages with which the text begins."""
         path = [self._root]
         for at in range(0, len(text) - _PAGE_BYTES + 1, _PAGE_BYTES):
-            if (child := path[-1].children.get(text[at : at + _PAGE_BYTES])) is None:
+            if (child := path[-1].child(text[at : at + _PAGE_BYTES])) is None:
                 break
             path.append(child)
         return path
@@ -204,9 +208,9 @@ class PrefixCache:
     def _link(self, parent: _Node, run: bytes, page: int) -> _Node:
         if page in self._page_nodes:  # as it was when it held fewer tokens
             self._forget_page(page)
-        if (node := parent.children.get(run)) is None:
-            node = parent.children[run] = _Node(parent, run, page)
-            bisect.insort(parent.runs, run)
+        if (node := parent.child(run)) is None:
+            node = _Node(parent, run, page)
+            bisect.insort(parent.children, node, key=_RUN)
         else:  # of two equal pages, the newer will be kept longer
             del self._page_nodes[node.page]
             node.page = page
@@ -215,17 +219,17 @@ class PrefixCache:
 
     def _forget_page(self, page: int) -> None:
         node = self._page_nodes.pop(page)
-        parent = node.parent
-        del parent.children[node.run]
-        del parent.runs[bisect.bisect_left(parent.runs, node.run)]
+        del node.parent.children[node.parent.index(node.run)]
 
     def _forget_snapshot(self, slot: int) -> None:
-        del self._snapshot_nodes.pop(slot).snapshots[self._snapshot_runs.pop(slot)]
+        node, run = self._snapshot_places.pop(slot)
+        del self._snapshots[node][run]
+        if not self._snapshots[node]:
+            del self._snapshots[node]
 
-    @staticmethod
-    def _last_snapshot(path: list[_Node], text: bytes) -> tuple[int, int]:
+    def _last_snapshot(self, path: list[_Node], text: bytes) -> tuple[int, int]:
         for depth in reversed(range(len(path))):
-            if snapshots := path[depth].snapshots:
+            if snapshots := self._snapshots.get(path[depth]):
                 run = text[depth * _PAGE_BYTES : (depth + 1) * _PAGE_BYTES]
                 for count in range(len(run) // _KEY_BYTES, -1, -1):
                     if (slot := snapshots.get(run[: count * _KEY_BYTES])) is not None:

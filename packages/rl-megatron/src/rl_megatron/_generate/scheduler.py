@@ -1,5 +1,6 @@
 """Which tokens each step of the engine computes. The ranks of a model group decide alike."""
 
+import functools
 import math
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -224,7 +225,7 @@ class Scheduler:
         table = self._table
         starts = table.stored[lanes]
         spares = self._snapshot_slots(lanes, starts + certain)
-        drafted = self._draft(lanes, is_drawing, self._max_tokens - int(certain.sum()), spares)
+        drafted = self._draft(lanes, is_drawing, int(certain.sum()), spares)
         counts = certain + drafted
         draws = drafted + is_drawing
         ends = counts.cumsum()
@@ -288,7 +289,8 @@ class Scheduler:
         drafted = np.zeros_like(lanes)
         if self._drafter is None:
             return drafted
-        for lane, draft in self._drafter.drafts(table, lanes[is_drawing].tolist(), rows).items():
+        drafts = self._drafter.drafts(table, lanes[is_drawing].tolist(), rows, self._max_tokens)
+        for lane, draft in drafts.items():
             start = int(table.length[lane])
             end = start + len(draft)
             if (cache.has_states and not cache.states.available) or not self._grow(lane, end):
@@ -353,7 +355,8 @@ class Scheduler:
         is_listed = self._table.lists_kept_ids[lanes]
         if draws.kept_offsets is None or draws.kept_ids is None or not is_listed.any():
             return
-        ids = draws.kept_ids.tolist()
+        # Tuples, as the garbage collector would go through a step's million lists again and again.
+        ids = tuple(_int_objects(int(draws.kept_ids.max()).bit_length())[draws.kept_ids].tolist())
         offsets = draws.kept_offsets.tolist()
         for lane, row in zip(lanes[is_listed].tolist(), rows[is_listed].tolist(), strict=True):
             answers[lane].kept_ids.append(ids[offsets[row] : offsets[row + 1]])  # type: ignore[union-attr]
@@ -424,6 +427,15 @@ def _awaited(prefix: Prefix, length: int) -> list[Place]:
     if prefix.length == length - 1:
         return []
     return [prefix.next_page, prefix.end] if _fork(prefix) else [prefix.next_page]
+
+
+@functools.cache
+def _int_objects(bits: int) -> np.ndarray:
+    """Ids that share these take a fifth of the memory, and are faster to make.
+
+    The last entry is -1, which a row that keeps all ids lists.
+    """
+    return np.array([*range(1 << bits), -1], object)
 
 
 def _ranges(starts: Ints, counts: Ints) -> Ints:
