@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from rl_megatron._algorithm.learner import Learner
     from rl_megatron._algorithm.losses import LossInputs
     from rl_megatron._algorithm.update import MiniBatch, Update
+    from rl_megatron._commands.remote import Pending, RemoteLearner, RemoteTrainer, launch
     from rl_megatron._commands.step import step
     from rl_megatron._commands.train import train
     from rl_megatron._learner.learner import PassResult
@@ -55,6 +56,9 @@ __all__ = [
     "Optimizer",
     "Outputs",
     "PassResult",
+    "Pending",
+    "RemoteLearner",
+    "RemoteTrainer",
     "Request",
     "RunConfig",
     "RunError",
@@ -65,6 +69,7 @@ __all__ = [
     "Trainer",
     "TrainerConfig",
     "Update",
+    "launch",
     "load_config",
     "read_rollouts",
     "step",
@@ -79,8 +84,12 @@ _SLOW = {
     "MiniBatch": "_algorithm.update",
     "Outputs": "_learner.token_loss",
     "PassResult": "_learner.learner",
+    "Pending": "_commands.remote",
+    "RemoteLearner": "_commands.remote",
+    "RemoteTrainer": "_commands.remote",
     "Trainer": "_run.trainer",
     "Update": "_algorithm.update",
+    "launch": "_commands.remote",
     "step": "_commands.step",
     "train": "_commands.train",
 }

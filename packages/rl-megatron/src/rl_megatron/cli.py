@@ -63,7 +63,9 @@ def _train(arguments: argparse.Namespace) -> int:
     from rl_megatron._commands.train import train
 
     config = checked(lambda: _run_settings(arguments))
-    train(config, resume=arguments.resume, overwrite=arguments.overwrite)
+    train(
+        config, resume=arguments.resume, overwrite=arguments.overwrite, launcher=arguments.launcher
+    )
     return 0
 
 
@@ -230,6 +232,12 @@ def _parser() -> argparse.ArgumentParser:
     flags = MODEL_FLAGS | LAYOUT_FLAGS
     train = command("train", _train, "sample, score, update; repeat", flags | RUN_FLAGS)
     train.add_argument("config", type=Path, metavar="CONFIG.toml")
+    train.add_argument(
+        "--launcher",
+        choices=["local", "ray"],
+        default="local",
+        help="start the ranks on this host, or on a running Ray cluster; default: local",
+    )
 
     step = command("step", _step, "one update from rollouts made elsewhere", flags)
     step.add_argument("--out", dest="folder", type=Path, required=True, help="the run's folder")

@@ -15,6 +15,7 @@ from rl_megatron._config.files import anchored, anchored_path, stored_settings
 from rl_megatron._config.run import DASHBOARDS
 from rl_megatron._config.sources import key_of, prompt_files, source_configs
 from rl_megatron._data.sample import Sample
+from rl_megatron._dist.shipping import Shipment
 from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._episodes.prompt_files import check_held_out_apart, with_revisions
 from rl_megatron._episodes.task import Inputs, gather_inputs, load_tasks, read_sources
@@ -31,9 +32,11 @@ from rl_megatron._store.manifest import settings_file
 
 if TYPE_CHECKING:
     from rl_megatron._algorithm.losses import CustomLoss
+    from rl_megatron._dist.launcher import LauncherName
     from rl_megatron._run.run import Run
 
 _LOWEST_SERVER_TEMPERATURE = 0.01
+_RAY_UPLOADS = "working_dir_files"  # where `ray job submit --working-dir` unpacks
 
 
 def train(
@@ -45,12 +48,13 @@ def train(
     loss: "CustomLoss | None" = None,
     make_sampler: Callable[[], Sampler] | None = None,
     make_generator: Callable[[], Generator] | None = None,
+    launcher: "LauncherName" = "local",
 ) -> list[dict[str, float]]:
     """Train until `config.steps` updates are made, and return the metrics of the new ones.
 
     Ranks and `resume` are as for `step`. `reward` replaces the configured one.
     `make_generator`, or its plain form `make_sampler`, is called on each rank for a source of
-    answers to replace the built-in engine.
+    answers to replace the built-in engine. With `launcher="ray"` the ranks are on a Ray cluster.
     """
     # A reward may call os.chdir.
     config = anchored(config)
@@ -59,6 +63,11 @@ def train(
     _check_settings(config, [name for name, make in makers.items() if make is not None])
 
     def prepare() -> tuple[RunConfig, Inputs]:
+        if _RAY_UPLOADS in config.out.parts:
+            raise InputError(
+                f"--out {config.out}: Ray deletes a job's working directory, and the run with it. "
+                "Give an absolute path on a file system that all nodes share"
+            )
         check_code(config)
         for name in set(config.loggers) & set(DASHBOARDS):
             check_dashboard(name)
@@ -77,11 +86,13 @@ def train(
     with guarding_user_code():
         config, inputs = checked(prepare)
 
-    from rl_megatron._dist.launch import default_launcher, launch_with_restarts
+    from rl_megatron._dist.launch import find_launcher, launch_with_restarts
 
-    work = _Training(config, inputs, resume, overwrite, loss, {"reward": reward, **makers})
     # A lone rank is usually this process, which could not start itself again.
-    ranks = default_launcher(isolated=config.max_restarts > 0)
+    ranks = find_launcher(launcher, isolated=config.max_restarts > 0)
+    shipment = Shipment.of(config) if ranks.is_remote else Shipment()
+    functions = {"reward": reward, **makers}
+    work = _Training(config, inputs, resume, overwrite, loss, functions, shipment)
     return launch_with_restarts(ranks, config.layout, work.on_rank, config.max_restarts)
 
 
@@ -157,16 +168,22 @@ class _Training:
     overwrite: bool
     loss: "CustomLoss | None"
     functions: dict[str, Any]
+    shipment: Shipment
     signature: Signature = field(default_factory=Signature)
 
     def on_rank(self, layout: Layout, restart: int) -> list[dict[str, float]]:
-        from rl_megatron._dist.agree import on_first_rank
+        from rl_megatron._dist.agree import from_all, on_first_rank
         from rl_megatron._dist.ranks import join
         from rl_megatron._logs.console import say
         from rl_megatron._run.run import start_run
 
         config = self.config.model_copy(update={"layout": layout})
         join(layout)
+        if not all(from_all(self.shipment.is_here())):
+            # In the run's folder, so that its stored settings work for `eval` and `replay` later.
+            copies = config.out / "shipped"
+            on_first_rank(lambda: self.shipment.write(copies))
+            config = self.shipment.applied(config, copies)
         before = None
         if restart:
             say(f"restart {restart} of {config.max_restarts}, at --dp {layout.dp}")

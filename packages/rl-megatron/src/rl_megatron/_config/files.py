@@ -102,10 +102,15 @@ def anchored_path(path: PathT) -> PathT:
 
 def anchored(config: ConfigT) -> ConfigT:
     """The settings with every path absolute, since the user's code may call `os.chdir`."""
-    config = _anchored("", config, anchored_path)
+    config = with_paths(config, anchored_path)
     if isinstance(config, RunConfig):  # unlike an input, it never counts from a file's folder
         return config.model_copy(update={"out": anchored_path(config.out)})
     return config
+
+
+def with_paths(config: ConfigT, change: Callable[[Any], Any]) -> ConfigT:
+    """The settings with `change` applied to each input's path, or its `file.py:name`."""
+    return _anchored("", config, change)
 
 
 def with_python_reward(config: ConfigT, reward: object) -> ConfigT:

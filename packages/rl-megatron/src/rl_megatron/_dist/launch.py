@@ -1,6 +1,7 @@
 """Run a command's work on the ranks of a layout, and again if one of them is lost."""
 
 import functools
+import importlib.util
 import math
 import signal
 import sys
@@ -12,10 +13,10 @@ import torch.distributed as dist
 
 from rl_megatron._config import Layout
 from rl_megatron._dist import torchrun
-from rl_megatron._dist.launcher import JoinedJob, Launcher, NoRoom, RankLost, Starter
+from rl_megatron._dist.launcher import JoinedJob, Launcher, LauncherName, NoRoom, RankLost, Starter
 from rl_megatron._dist.local import LocalLauncher
 from rl_megatron._dist.terminal import terminal_optional
-from rl_megatron._errors import RunError, Stopped, add_line
+from rl_megatron._errors import InputError, RunError, Stopped, add_line, shown
 
 T = TypeVar("T")
 
@@ -25,9 +26,30 @@ def is_in_job() -> bool:
     return dist.is_initialized() or bool(torchrun.launched_size())
 
 
-def default_launcher(*, isolated: bool = False) -> Launcher:
-    """The job's ranks if there are any, and else new ones on this host."""
-    return JoinedJob() if is_in_job() else LocalLauncher(isolated=isolated)
+def find_launcher(name: LauncherName = "local", *, isolated: bool = False) -> Launcher:
+    """The job's ranks if there are any, and else the launcher of that name."""
+    if not is_in_job():
+        return named_launcher(name, isolated=isolated)
+    if name != "local":
+        raise InputError(
+            f"--launcher {name}: this process is a rank already; run one command alone"
+        )
+    return JoinedJob()
+
+
+def named_launcher(
+    name: LauncherName, *, isolated: bool = False, shares_script: bool = True
+) -> Starter:
+    """The options are `LocalLauncher`'s."""
+    if name == "local":
+        return LocalLauncher(isolated=isolated, shares_script=shares_script)
+    if name != "ray":
+        raise InputError(f"launcher: {shown(name)} is neither 'local' nor 'ray'")
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("--launcher ray needs Ray, which rl-megatron's `ray` extra installs")
+    from rl_megatron._dist.ray_cluster import RayLauncher
+
+    return RayLauncher()
 
 
 def launch(
@@ -44,7 +66,7 @@ def launch(
     """
     calls = [functools.partial(work, share) for share in shares or ()]
     with _as_command():
-        return default_launcher(isolated=isolated).run(layout, calls or [work])
+        return find_launcher(isolated=isolated).run(layout, calls or [work])
 
 
 def launch_with_restarts(

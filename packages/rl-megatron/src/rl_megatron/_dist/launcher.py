@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from rl_megatron._config import Layout
 from rl_megatron._dist import signals
 from rl_megatron._dist.messages import pack
 from rl_megatron._errors import InputError, RunError, Stopped
 
+LauncherName = Literal["local", "ray"]
 # One for each rank, or one that all ranks make.
 Calls = Sequence[Callable[[], Any]]
 
@@ -48,7 +49,13 @@ class Report:
 
 
 class Launcher(ABC):
-    """Runs work on the ranks of a layout."""
+    """Runs work on the ranks of a layout.
+
+    Attributes:
+        is_remote: Whether the ranks may lack files that this process has.
+    """
+
+    is_remote = False
 
     @abstractmethod
     def run(self, layout: Layout, calls: Calls) -> Any:
@@ -103,7 +110,7 @@ class RankGroup(ABC):
 
     @abstractmethod
     def send(self, messages: Sequence[bytes]) -> None:
-        """Begin a call, with a packed function for each rank."""
+        """Begin a call, with a packed function for each rank, or one for all."""
 
     @abstractmethod
     def receive(self) -> dict[int, Report]:
@@ -119,7 +126,7 @@ class RankGroup(ABC):
 
     def call_packed(self, messages: Sequence[bytes]) -> Any:
         self.is_in_step = False
-        self.send(list(messages) * (self.size // len(messages)))
+        self.send(messages)
         reports = self._reports()
         self.is_in_step = len(reports) == self.size and _ended_alike(list(reports.values()))
         if any(report.error is not None for report in reports.values()):

@@ -1,12 +1,16 @@
 """Work and its results, as the bytes that pass between a command and the ranks that it started."""
 
 import io
+import marshal
+import pickle
 import types
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
+
+from rl_megatron._errors import InputError
 
 
 def pack(value: Any, *, shares_script: bool = False) -> bytes:
@@ -16,7 +20,12 @@ def pack(value: Any, *, shares_script: bool = False) -> bytes:
     go by name, and may use globals that cannot be pickled.
     """
     buffer = io.BytesIO()
-    _Pickler(buffer, shares_script).dump(value)
+    try:
+        _Pickler(buffer, shares_script).dump(value)
+    except (TypeError, pickle.PicklingError) as error:
+        raise InputError(
+            f"what goes to the ranks must be pickled, and this failed: {error}"
+        ) from None
     return buffer.getvalue()
 
 
@@ -29,9 +38,12 @@ class _Pickler(cloudpickle.Pickler):
         # torch's own form names a device that the reader may lack, and with some versions of
         # Megatron it cannot be read back at all.
         if type(value) is torch.Tensor and value.layout == torch.strided:
-            flat = value.detach().cpu().contiguous().view(-1)
+            # Not `view`, which keeps a lone element's stride, and bytes need a stride of 1.
+            flat = value.detach().cpu().contiguous().as_strided([value.numel()], [1])
             raw = flat.view(torch.uint8).numpy() if len(flat) else None
             return _tensor, (raw, value.dtype, tuple(value.shape))
+        if isinstance(value, types.CodeType):  # cloudpickle drops the file, which errors must name
+            return marshal.loads, (marshal.dumps(value),)
         if self._shares_script and _is_named_in_script(value):
             return NotImplemented
         return super().reducer_override(value)

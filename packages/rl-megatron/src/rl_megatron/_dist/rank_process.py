@@ -38,6 +38,14 @@ from rl_megatron._errors import InputError, RunError
 _FAULT = re.compile(r"gloo|nccl|CUDA error|timed out|Connection (reset|closed)", re.IGNORECASE)
 
 
+_folder: list[Path] = []
+
+
+def scratch_folder() -> Path:
+    """On a rank that a launcher has started: a folder of its host's, which goes when it ends."""
+    return _folder[0]
+
+
 class HostRanks(RankGroup):
     """Some of a job's ranks, or all, as processes that end when this one does.
 
@@ -75,6 +83,7 @@ class HostRanks(RankGroup):
 
     def send(self, messages: Sequence[bytes]) -> None:
         self._busy = set(self._ranks)
+        messages = list(messages) * (self.size // len(messages))
         for process, message in zip(self._ranks.values(), messages, strict=True):
             with contextlib.suppress(OSError):  # it has died, which `receive` tells
                 process.pipe.send_bytes(message)
@@ -170,6 +179,7 @@ def _serve(
     """A rank's life. Even after a failure it stays, as another may still be reading from it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes Ctrl-C on
     os.environ.update(environment)
+    _folder.append(folder)
     quiet_libraries()
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed rank would leak
     torch.set_num_threads(threads)

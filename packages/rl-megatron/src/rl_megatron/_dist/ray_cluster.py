@@ -1,0 +1,225 @@
+"""The launcher of ranks and servers on a Ray cluster that is already running."""
+
+import functools
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+import torch.distributed as dist
+from ray._private.state import available_resources_per_node  # a developer API, with no other name
+from ray.exceptions import RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rl_megatron._config import Layout
+from rl_megatron._dist import signals
+from rl_megatron._dist.launcher import POLL_SECONDS, NoRoom, RankGroup, RankLost, Report, Starter
+from rl_megatron._dist.ray_host import RayHost
+from rl_megatron._dist.ray_nodes import Bundle, Demand
+from rl_megatron._dist.world import group_timeout, start_process_group
+from rl_megatron._errors import InputError, RunError
+
+# The command's variables that its ranks get. They travel as an argument: Ray shows a runtime
+# environment in its dashboard, and some of these are keys.
+_PASSED_ON = ("RL_", "NCCL_", "GLOO_", "HF_", "WANDB_", "MLFLOW_")
+# After a loss, how long to wait for devices that others hold, before going on with fewer.
+_BUSY_SECONDS = 60
+_RESERVE_SECONDS = 5
+_CLOSE_SECONDS = 10
+_LARGE_BYTES = 100 << 10  # from here on, Ray stores an argument anew for each call
+
+_stores: list[dist.Store] = []  # on rank 0, between `_open_store` and `_meet`
+
+
+class RayLauncher(Starter):
+    """It finds the cluster as `ray.init("auto")` does, unless the caller is connected already."""
+
+    is_remote = True
+
+    def __init__(self) -> None:
+        _connect()
+        # Chosen once, so that a run which loses its last GPU does not go on on the head's CPUs.
+        self._kind = "GPU" if ray.cluster_resources().get("GPU") else "CPU"
+        self._patience = group_timeout().total_seconds()
+
+    def after_loss(self, layout: Layout, lost: RankLost) -> None:
+        self._patience = _BUSY_SECONDS
+
+    @contextmanager
+    def start(self, layout: Layout) -> Iterator[RankGroup]:
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        per_rank = max(1, int(threads)) if self._kind == "CPU" and threads.isdecimal() else 1
+        with ExitStack() as cleanup:
+            group, bundles, _ = self._reserve(Demand(self._kind, layout, per_rank), cleanup)
+            nodes = {node["NodeID"]: node for node in ray.nodes()}
+            environment = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
+            hosts: list[_Host] = []
+            for index, bundle in enumerate(bundles):
+                node = nodes[bundle.node]
+                first = hosts[-1].ranks.stop if hosts else 0
+                own = range(first, first + bundle.devices // per_rank)
+                cores = node["Resources"].get("CPU", 0) * per_rank // node["Resources"][self._kind]
+                actor = self._actor(RayHost, group, index, bundle)
+                handle = actor.remote(own, max(1, int(cores)), environment)
+                hosts.append(_Host(handle, own, node["NodeManagerAddress"]))
+            ranks = _RayRanks(hosts)
+            cleanup.callback(ranks.close)
+            address = hosts[0].address
+            port = ranks.call([functools.partial(_open_store, address), *[int] * (ranks.size - 1)])
+            meet = functools.partial(_meet, address, port, ranks.size)
+            ranks.call(
+                [functools.partial(meet, x, host.ranks) for host in hosts for x in host.ranks]
+            )
+            yield ranks
+
+    def _reserve(
+        self, demand: Demand, cleanup: ExitStack
+    ) -> tuple[PlacementGroup, list[Bundle], list[Bundle]]:
+        """All devices or none, so that two jobs cannot each hold half and wait for the other.
+
+        It asks again and again, because Ray goes on listing a dead node for some seconds.
+        """
+        began = time.monotonic()
+        has_told = False
+        while True:
+            alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+            demand.place(self._devices(alive))
+            waited = time.monotonic() - began
+            try:
+                ranks, servers = demand.place(
+                    self._devices(available_resources_per_node()), " free"
+                )
+            except NoRoom as busy:
+                if waited > self._patience:
+                    raise
+                if waited > _RESERVE_SECONDS and not has_told:
+                    has_told = True
+                    print(f"rl-megatron: {busy}; waiting", file=sys.stderr, flush=True)
+                time.sleep(POLL_SECONDS)
+                continue
+            group = placement_group(
+                [{self._kind: bundle.devices} for bundle in ranks + servers],
+                bundle_label_selector=[{"ray.io/node-id": x.node} for x in ranks + servers],
+            )
+            with ExitStack() as attempt:
+                attempt.callback(remove_placement_group, group)
+                if group.wait(_RESERVE_SECONDS):
+                    cleanup.enter_context(attempt.pop_all())
+                    return group, ranks, servers
+            if waited > group_timeout().total_seconds():
+                raise RunError("Ray lists enough free devices, but does not hand them out")
+
+    def _devices(self, nodes: dict[str, dict[str, float]]) -> dict[str, int]:
+        return {node: int(resources.get(self._kind, 0)) for node, resources in nodes.items()}
+
+    def _actor(self, kind: type, group: PlacementGroup, index: int, bundle: Bundle) -> Any:
+        return ray.remote(kind).options(
+            **{"num_cpus": 0, f"num_{self._kind.lower()}s": bundle.devices},
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+        )
+
+
+def _connect() -> None:
+    """The connection stays until Python ends, as other launchers of this script may share it."""
+    if ray.is_initialized():
+        return
+    # Ray would replace our handler with one that exits at once, without a save.
+    with signals.handling((signal.SIGTERM,), signal.getsignal(signal.SIGTERM)):
+        try:
+            ray.init("auto", log_to_driver=False, logging_level=logging.ERROR)
+        except ConnectionError as error:
+            raise InputError(
+                f"--launcher ray: no running cluster was found; name one in RAY_ADDRESS ({error})"
+            ) from None
+
+
+@dataclass
+class _Host:
+    """The command's handle on a `RayHost`. `busy` are its ranks that are still in a call."""
+
+    actor: Any
+    ranks: range
+    address: str
+    busy: set[int] = field(default_factory=set)
+
+
+class _RayRanks(RankGroup):
+    # The victims of a lost node report sooner than Ray does.
+    grace = 3.0
+
+    def __init__(self, hosts: list[_Host]) -> None:
+        super().__init__(hosts[-1].ranks.stop)
+        self._hosts = hosts
+        self._asked: dict[Any, _Host] = {}
+
+    def send(self, messages: Sequence[bytes]) -> None:
+        is_common = len(messages) == 1
+        common: Any = (
+            ray.put(messages) if is_common and len(messages[0]) > _LARGE_BYTES else messages
+        )
+        for host in self._hosts:
+            host.busy = set(host.ranks)
+            own = common if is_common else messages[host.ranks.start : host.ranks.stop]
+            self._asked[host.actor.exchange.remote(own)] = host
+
+    def receive(self) -> dict[int, Report]:
+        reports: dict[int, Report] = {}
+        for answer in ray.wait(list(self._asked), timeout=POLL_SECONDS)[0]:
+            host = self._asked.pop(answer)
+            reports |= self._news(host, answer)
+            host.busy -= reports.keys()
+            if host.busy:
+                self._asked[host.actor.exchange.remote()] = host
+        return reports
+
+    def signal(self, number: int) -> None:
+        for host in self._hosts:
+            host.actor.signal.remote(number)
+
+    def close(self) -> None:
+        """The placement group's end kills the actors. This frees the devices before that."""
+        closings = [host.actor.close.remote() for host in self._hosts]
+        with suppress(RayError):
+            ray.wait(closings, num_returns=len(closings), timeout=_CLOSE_SECONDS)
+
+    def _news(self, host: _Host, answer: Any) -> dict[int, Report]:
+        try:
+            reports, stdout, stderr = ray.get(answer)
+        except RayTaskError:
+            raise
+        except RayError as error:
+            if getattr(error, "actor_init_failed", False):
+                raise RunError(f"cannot start ranks on the node {host.address}: {error}") from None
+            first, last = host.ranks[0], host.ranks[-1]
+            who = f"rank {first} was" if first == last else f"ranks {first} to {last} were"
+            cause = str(error).strip().splitlines()[-1]
+            lost = RankLost(f"{who} lost on the node {host.address}: {cause}")
+            lost.was_killed = True
+            return dict.fromkeys(host.busy, Report(time.time(), error=lost, has_died=True))
+        for stream, text in ((sys.stdout, stdout), (sys.stderr, stderr)):
+            if text:
+                print(text, end="", file=stream, flush=True)
+        return reports
+
+
+def _open_store(address: str) -> int:
+    """On a free port of the node's own address. By itself the store would listen on all of them."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    _stores.append(dist.TCPStore(address, port, is_master=True, **options))
+    return port
+
+
+def _meet(address: str, port: int, size: int, rank: int, neighbours: range) -> None:
+    store = _stores.pop() if rank == 0 else dist.TCPStore(address, port, timeout=group_timeout())
+    start_process_group(store, rank, size, device=neighbours.index(rank))
