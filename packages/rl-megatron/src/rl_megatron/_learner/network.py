@@ -227,6 +227,7 @@ class TrainedNetwork(Network):
             self.weights, self.arithmetic, head, sharded=self.optimizer.is_sharded
         )
         self.has_gradients = False
+        self._is_settled = True  # unless a gradient is under way, or was given up
         # Called on every rank after a step that was skipped, while the gradient is still there.
         self.on_skip: Callable[[], None] = lambda: None
         # For `replay`. The first two get some tokens' `Outputs`, on the ranks that hold results,
@@ -242,7 +243,10 @@ class TrainedNetwork(Network):
         Returns the experts' load, if there are any.
         """
         is_first = not self.has_gradients
+        if is_first and not self._is_settled:
+            self.arithmetic.forget_gradients()
         self.has_gradients = True
+        self._is_settled = False
         for stage in self._scheduled if is_first else ():
             stage.zero_grad_buffer()
         load = ExpertLoad(self.spec, self.ranks.device) if self.spec.experts else None
@@ -258,6 +262,7 @@ class TrainedNetwork(Network):
         """One optimizer step on the sum of all ranks' gradients. Returns that sum's norm."""
         self.has_gradients = False
         self._reducer.finish()
+        self._is_settled = True
         self.on_gradient()
         self.vision.weights_changed()
         if not math.isfinite(norm := self.optimizer.step(lr)):

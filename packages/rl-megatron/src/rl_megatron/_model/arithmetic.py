@@ -129,6 +129,10 @@ class Arithmetic:
         grad = main_grad(weight.param).view(-1)
         grad[: weight.owned.start] = grad[weight.owned.stop :] = 0
 
+    def forget_gradients(self) -> None:
+        """Drop what is kept beside `main_grad` of a gradient that was never settled."""
+        return
+
     def settle(self, weight: Weight) -> None:
         """Leave the gradient in `main_grad`, as float32."""
         return

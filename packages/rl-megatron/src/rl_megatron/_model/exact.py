@@ -95,6 +95,9 @@ class ExactArithmetic(Arithmetic):
         if weight.owned.start == weight.owned.stop and weight.param in self._totals:
             self._totals[weight.param].zero_()
 
+    def forget_gradients(self) -> None:
+        self._totals.clear()
+
     def settle(self, weight: Weight) -> None:
         if (total := self._totals.get(weight.param)) is None:
             main_grad(weight.param).zero_()  # it may hold the stale counts of a dropped total
