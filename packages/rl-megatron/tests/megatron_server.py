@@ -60,10 +60,12 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 64
 
-    def __init__(self, model, dies_at=None, key=None):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, model, dies_at=None, key=None, port=0):
         self.model, self.lock = AutoModelForCausalLM.from_pretrained(model), threading.Lock()
+        super().__init__(("127.0.0.1", port), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.takes_adapters, self.receiver, self.paths = False, None, []
+        self.base = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
         self.label, self.dies_at, self.key, self.is_dead = "default", dies_at, key, False
         self.requests, self.returns_kept_ids, self.skips = [], False, ()
         self.routes_otherwise, self.nan_at = False, None
@@ -88,7 +90,14 @@ class Server(ThreadingHTTPServer):
             )
 
     def reply(self, path, body):
+        self.paths.append(body.get("method", path))
+        if path == "/v1/load_lora_adapter":
+            self.merge(Path(body["lora_path"]))
+        if path == "/collective_rpc" and body["method"] != "reload_weights":
+            return self.receiver(body["method"], body["kwargs"])
         if path == "/inference/v1/generate":
+            if "seed" in body["sampling_params"]:
+                assert ("model" in body) == ("/v1/load_lora_adapter" in self.paths)
             return self.generate(body["token_ids"], **body["sampling_params"])
         if path == "/update_weight_version":
             self.label = body["new_version"]
@@ -101,7 +110,20 @@ class Server(ThreadingHTTPServer):
         model |= {"max_model_len": self.context, "dtype": self.dtype}
         config = {"model_config": model, "speculative_config": None, "watermark_config": None}
         config["aux_output_config"] = {"enable_return_routed_experts": self.routes_otherwise}
+        config["lora_config"] = {} if self.takes_adapters else None
+        sizes = {f"{kind}_parallel_size": 1 for kind in ("tensor", "pipeline", "data")}
+        extension = "rl_clients_vllm.WeightReceiver" if self.receiver else ""
+        config["parallel_config"] = sizes | {"worker_extension_cls": extension}
         return {"weight_version": self.label, "vllm_config": config}
+
+    def merge(self, adapter):
+        config = json.loads((adapter / "adapter_config.json").read_text())
+        tensors, merged = load_file(adapter / "adapter_model.safetensors"), dict(self.base)
+        for name in (name for name in tensors if "lora_A" in name):
+            change = tensors[name.replace("lora_A", "lora_B")].float() @ tensors[name].float()
+            own = name.removeprefix("base_model.model.").replace(".lora_A", "")
+            merged[own] = merged[own] + change * config["lora_alpha"] / config["r"]
+        self.model.load_state_dict(merged)
 
     @torch.no_grad()
     def generate(self, prompt, max_tokens, top_k, seed=None, temperature=1.0, **more):

@@ -71,6 +71,17 @@ def test_a_mixture_s_routing_is_replayed_and_its_adapter_reaches_the_server(conf
     assert not server.model.state_dict()[name].equal(fused.state_dict()[name])
 
 
+def test_a_server_with_lora_gets_the_adapter_alone_in_any_dtype(config, serve, tmp_path):
+    vars(server := serve()).update(takes_adapters=True, dtype="torch.bfloat16")
+    flags = ("--lr", 0.05, "--tp", 2, *settings(lora__rank=2))
+    status, _, error = train(config, tmp_path, [server.url], *flags, ranks=2)
+    assert status == 0, error
+    metrics = read_metrics(tmp_path)
+    assert [row["sampler_gap"] < 1e-4 < row["grad_norm"] for row in metrics] == [True] * 3
+    assert (server.paths.count("/v1/load_lora_adapter"), "reload_weights" in server.paths) == (3, 0)
+    assert not list(tmp_path.glob("server-weights/*"))
+
+
 def wait_for(file):
     deadline = time.monotonic() + 100
     while not file.exists():
@@ -118,9 +129,14 @@ def test_with_no_server_left_the_run_saves_and_can_go_on(config, serve, tmp_path
     assert status == 1
     assert f"{server.url} did not answer" in error
     assert "Step 2 is saved" in error
+    status, _, error = train(config, tmp_path, [server.url], *lag, "--resume", "--steps", 4)
+    assert status == 1  # which must not cost it the lost draw's weights
     status, _, error = train(config, tmp_path, [serve().url], *lag, "--resume", "--steps", 4)
     assert status == 0, error
-    assert [row["lag"] for row in read_metrics(tmp_path)] == [0, 1, 0, 1]
+    assert not list(tmp_path.glob("server-weights/*"))
+    train(config, whole := tmp_path / "whole", [serve().url], *lag, "--steps", 4)
+    assert read_metrics(tmp_path) == read_metrics(whole)
+    assert [row["lag"] for row in read_metrics(tmp_path)] == [0, 1, 1, 1]
     labels = [row["label"] for row in read_lines(tmp_path / "samples.jsonl")[::4]]
     assert len(set(labels[:7])) == 7  # no prompt of the epoch was lost
 
@@ -181,7 +197,7 @@ VLLM = {"sampling.engine": "vllm", "sampling.urls": ["http://127.0.0.1:1"]}
         ({"sampling.engine": "vllm"}, "needs the servers' addresses"),
         ({"sampling.urls": ["http://127.0.0.1:1"]}, "urls needs engine"),
         (VLLM | {"sampling.urls": ["127.0.0.1:1"]}, "sampling.urls: .* http://host:port"),
-        (VLLM | {"sampling.stream_weights": True}, "stream_weights needs"),
+        ({"sampling.stream_weights": True}, "stream_weights needs"),
         (VLLM | {"sampling.top_p": 0.9}, "top_p needs a top_k"),
         (VLLM | {"temperature": 0.001}, "servers need at least 0.01"),
     ],

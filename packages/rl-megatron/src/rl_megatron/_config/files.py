@@ -25,7 +25,13 @@ _HUB_KEYS = (
     *("model", "reference_model", "teacher_model", "critic_model", "data.reward_model"),
     *("data.prompts.dataset", "data.eval_prompts.dataset"),
 )
-_FILE_KEYS = ("data.prompts", "data.eval_prompts", "lora.adapter", "sampling.weights_folder")
+_FILE_KEYS = (
+    "data.prompts",
+    "data.eval_prompts",
+    "lora.adapter",
+    "sampling.weights_folder",
+    "sampling.server_python",
+)
 # These may be `file.py` or `file.py:name`.
 _CODE_KEYS = (
     *("algorithm.name", "algorithm.advantage", "algorithm.loss"),

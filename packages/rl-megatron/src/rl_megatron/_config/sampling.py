@@ -1,6 +1,7 @@
 """The `[sampling]` table."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -35,6 +36,11 @@ class Sampling(Section):
     max_staleness: Annotated[Whole, Field(le=1024)] | None = None
     engine: Literal["built-in", "vllm", "sglang"] = "built-in"
     urls: tuple[str, ...] = ()
+    servers: Annotated[Whole, Field(le=4096)] = 0
+    server_python: Path | None = None
+    server_tp: Annotated[Count, Field(le=64)] = 1
+    server_args: tuple[str, ...] = ()
+    share_devices: bool = False
     weights_folder: Path | None = None
     stream_weights: bool = False
     probe_tolerance: Positive | None = None
@@ -58,6 +64,14 @@ class Sampling(Section):
             )
         return urls
 
+    @field_validator("server_args", mode="before")
+    @classmethod
+    def _args_are_not_ours(cls, words: Any) -> Any:
+        """As for `urls`, this comes before any check that would quote a key."""
+        if found := re.search(r"--(host|port|(admin[-_])?api[-_]key)(?![\w-])", str(words)):
+            raise ValueError(f"the run sets {found[0]} itself, and makes a fresh key")
+        return words
+
     @model_validator(mode="after")
     def _settings_agree(self) -> "Sampling":
         if (answers := self.prompts_per_step * self.group_size) > MAX_ANSWERS:
@@ -65,12 +79,6 @@ class Sampling(Section):
                 f"prompts_per_step times group_size is {answers:,}, and the limit is "
                 f"{MAX_ANSWERS:,} answers a step"
             )
-        if self.uses_servers and not self.urls:
-            raise ValueError(f"engine = {self.engine!r} needs the servers' addresses in urls")
-        if self.urls and not self.uses_servers:
-            raise ValueError('urls needs engine = "vllm" or "sglang"')
-        if self.stream_weights and self.engine != "sglang":
-            raise ValueError('stream_weights needs engine = "sglang"')
         if self.uses_servers and self.top_p < 1 and self.top_k is None:
             raise ValueError(
                 "on servers top_p needs a top_k too, such as 1024, or they do not return the ids "
@@ -80,6 +88,28 @@ class Sampling(Section):
             raise ValueError("overlong_tokens is the last part of max_new_tokens, and is above it")
         if self.dynamic and self.group_size == 1:
             raise ValueError("dynamic keeps groups whose rewards differ, and group_size is 1")
+        return self
+
+    @model_validator(mode="after")
+    def _servers_agree(self) -> "Sampling":
+        if self.uses_servers and not (self.urls or self.servers):
+            raise ValueError(
+                f"engine = {self.engine!r} needs the servers' addresses in urls, or in servers how "
+                "many the run is to start"
+            )
+        if self.urls and self.servers:
+            raise ValueError("urls names running servers and servers starts new ones; give one")
+        for key in ("urls", "servers", "stream_weights"):
+            if getattr(self, key) and not self.uses_servers:
+                raise ValueError(f'{key} needs engine = "vllm" or "sglang"')
+        for key in ("server_python", "server_tp", "server_args", "share_devices"):
+            if getattr(self, key) != type(self).model_fields[key].default and not self.servers:
+                raise ValueError(f"{key} is for servers that the run starts, and servers is 0")
+        if self.share_devices and self.stream_weights:
+            raise ValueError(
+                "stream_weights cannot go with share_devices, as NCCL takes one process for each "
+                "GPU. To keep the weights off the disk, put weights_folder in /dev/shm"
+            )
         return self
 
     @model_validator(mode="after")

@@ -21,6 +21,10 @@ class Feed(ABC):
     def evaluate(self, step: int) -> Evaluation:
         """Score the held-out prompts."""
 
+    def recall_weights(self, version: int) -> bool:
+        """Whether the next `draw` can be given this earlier version, which it then must be."""
+        return False
+
     def take_idle(self) -> float:
         """The seconds between one draw's end and the next one's start, since the last call."""
         return 0.0

@@ -7,7 +7,6 @@ from rl_megatron._episodes.task import Inputs
 from rl_megatron._errors import InputError
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._generate.driver import GeneratorDriver
-from rl_megatron._generate.event_loop import BackgroundLoop
 from rl_megatron._generate.generic import make_engine
 from rl_megatron._generate.interface import Generator, Sampler
 from rl_megatron._generate.users_sampler import SamplerAdapter
@@ -22,11 +21,9 @@ def choose_generator(
     make_generator: Callable[[], Generator] | None,
 ) -> GeneratorDriver:
     if config.sampling.uses_servers:
-        from rl_megatron._generate.servers import Servers  # aiohttp is slow to import
+        from rl_megatron._generate.server_driver import server_driver  # aiohttp is slow to import
 
-        loop = BackgroundLoop()
-        servers = Servers(config, policy, inputs.tokenizer, inputs.longest_episode, loop)
-        return _driver(servers, policy, inputs, loop)
+        return server_driver(config, policy, inputs.tokenizer, inputs.longest_episode)
     if make_sampler is not None:
         return _driver(SamplerAdapter(make_sampler()), policy, inputs)
     if make_generator is None:
@@ -42,8 +39,6 @@ def built_in_engine(config: RunConfig, policy: ShardedModel, inputs: Inputs) -> 
     )
 
 
-def _driver(
-    generator: Generator, policy: ShardedModel, inputs: Inputs, loop: BackgroundLoop | None = None
-) -> GeneratorDriver:
+def _driver(generator: Generator, policy: ShardedModel, inputs: Inputs) -> GeneratorDriver:
     ends = end_tokens(network_of(policy).spec, inputs.tokenizer.eos_token_id)
-    return GeneratorDriver(generator, policy, ends, loop)
+    return GeneratorDriver(generator, policy, ends)

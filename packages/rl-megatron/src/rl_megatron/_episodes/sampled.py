@@ -133,6 +133,9 @@ class SampledEpisodes(Feed):
             return lambda: drawn(found)
         return lambda: drawn(finish())
 
+    def recall_weights(self, version: int) -> bool:
+        return self._generator.recall_weights(version)
+
     def close(self) -> None:
         if self._partial is not None:
             self._partial.close()

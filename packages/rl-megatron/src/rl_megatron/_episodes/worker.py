@@ -80,7 +80,7 @@ class RolloutWorker:
         self.busy_seconds = 0.0
         self.idle_seconds = 0.0
         self._idle_since = time.perf_counter()
-        self.runs_beside_training = generator.main_thread is not None
+        self.runs_beside_training = generator.runs_beside_training
         # Each rank's endpoint would say this itself, so `tell_faults` says it for them all.
         logging.getLogger("rl_envs.endpoint").setLevel(logging.ERROR)
         self._told_ignored: set[str] = set()

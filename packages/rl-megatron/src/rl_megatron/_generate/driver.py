@@ -2,9 +2,11 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Executor
 from typing import Any, TypeVar
+
+from torch import Tensor
 
 from rl_megatron._dist.agree import together
 from rl_megatron._errors import InputError
@@ -23,7 +25,6 @@ class GeneratorDriver:
 
     Args:
         ends: The ids that end an answer.
-        background: The loop for a generator that overlaps with training, if it has one already.
 
     Attributes:
         main_thread: If episodes run on another thread, it takes their work for the main one.
@@ -31,23 +32,18 @@ class GeneratorDriver:
             and not from a stream that starts anew with each request.
     """
 
-    def __init__(
-        self,
-        generator: Generator,
-        policy: ShardedModel,
-        ends: frozenset[int],
-        background: BackgroundLoop | None = None,
-    ) -> None:
+    def __init__(self, generator: Generator, policy: ShardedModel, ends: frozenset[int]) -> None:
         self.generator = generator
         self.seeds_by_position = isinstance(generator, Engine)
         self._lasting: set[asyncio.Task[Any]] = set()
         self._policy = policy
         self._ends = ends
+        self._is_open = False
         self._version: int | None = None
         self._events: EventLoop | BackgroundLoop
         self.main_thread: Executor | None = None
         if generator.overlaps_training:
-            self._events = self.main_thread = background or BackgroundLoop()
+            self._events = self.main_thread = BackgroundLoop()
         else:
             self._events = EventLoop()
 
@@ -55,10 +51,9 @@ class GeneratorDriver:
         """Begin `work` with the policy's current weights. Call the result to wait for it."""
         generator = self.generator
         events = self._events
-        if self._version is None:
-            together(lambda: events.run(generator.open()))
+        self._ensure_open()
         if generator.needs_weights and self._version != version:
-            together(lambda: self._send_weights(version))
+            self._send_weights(version)
         self._version = version
 
         async def served() -> T:
@@ -78,6 +73,15 @@ class GeneratorDriver:
         if len(answers) != len(request.seeds):
             raise InputError("the sampler must return one answer for each seed of each request")
         return [self._completed(answer, request) for answer in answers]
+
+    @property
+    def runs_beside_training(self) -> bool:
+        """Whether the work of `start` goes on after that has returned."""
+        return self.main_thread is not None
+
+    def recall_weights(self, version: int) -> bool:
+        """Whether it still has these earlier weights. If so, the next `start` must name them."""
+        return False
 
     def take_metrics(self) -> dict[str, float]:
         """What the built-in engine has counted since the last call."""
@@ -101,13 +105,26 @@ class GeneratorDriver:
             await asyncio.wait(tasks, timeout=_CLOSING_SECONDS)
         await self.generator.close()
 
+    def _ensure_open(self) -> None:
+        if not self._is_open:
+            self._open()
+            self._is_open = True
+
+    def _open(self) -> None:
+        together(lambda: self._events.run(self.generator.open()))
+
     def _send_weights(self, version: int) -> None:
+        together(lambda: self._stream(lambda each: self.generator.load_weights(each, version)))
+
+    def _stream(
+        self, take: Callable[[Iterable[tuple[str, Tensor]]], Coroutine[Any, Any, None]]
+    ) -> None:
         weights = passed = self._policy.weights()
         if (main_thread := self.main_thread) is not None:
             # Gathering a tensor is a collective, which belongs on the main thread.
             passed = iter(lambda: main_thread.submit(next, weights, None).result(), None)
         try:
-            self._events.run(self.generator.load_weights(passed, version))
+            self._events.run(take(passed))
         finally:
             for _ in weights:  # the other ranks need this one, whatever its generator read
                 pass

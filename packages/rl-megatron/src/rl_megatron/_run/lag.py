@@ -42,7 +42,10 @@ class Schedule:
                 self._finish()
                 progress = with_unfinished(run.progress.moved(map(_taken, run.ahead)), run.ahead)
                 step = version + 1 + len(run.ahead)
-                self._under_way = self._episodes.draw(version, step, progress)
+                # An older version is due only if a stop has cost the run the draw under way.
+                due = max(0, step - 1 - self._lag)
+                is_kept = due < version and self._episodes.recall_weights(due)
+                self._under_way = self._episodes.draw(due if is_kept else version, step, progress)
             if not run.ahead:
                 self._finish()
         drawn = run.ahead.pop(0)
