@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_attention import CacheStep, KVCache, cached_attention
+from rl_attention import CacheStep, KVCache, StateStep, cached_attention
 from rl_megatron._families.blocks.block import declared
 from rl_megatron._families.blocks.declarations import KVPages
 from rl_megatron._generate.pages import PAGE, pages_for
@@ -17,6 +17,7 @@ from rl_megatron._model.modules import run_stage
 from rl_megatron._model.ops import RankOps
 from rl_megatron._model.row import Row
 from rl_megatron._model.row_images import ImagePiece
+from rl_megatron._model.states import StateCache
 
 
 def cache_shapes(network: Network) -> dict[tuple[int, int], list[KVPages]]:
@@ -30,7 +31,7 @@ def cache_shapes(network: Network) -> dict[tuple[int, int], list[KVPages]]:
 
 
 class LayerCaches:
-    """The keys and values of this rank's layers.
+    """The keys, values and recurrent states of this rank's layers.
 
     Attributes:
         spare_page: One beyond the scheduler's, for the rows that only pad a step.
@@ -48,6 +49,8 @@ class LayerCaches:
             )
             self._caches.append(cache)
             self.places |= {user: (cache, layer) for layer, user in enumerate(users)}
+        states, ranks = list(network.binding.recurrences), network.ranks
+        self.states = StateCache(states, size.states, ranks.tp.size(), ranks.device)
 
     def copy_pages(self, copies: np.ndarray) -> None:
         for cache in self._caches if len(copies) else ():
@@ -64,12 +67,14 @@ class Rows:
         tokens: Tensor,
         positions: Tensor,
         cache_step: CacheStep,
+        state_step: StateStep | None,
     ) -> None:
         self._network = network
         self._caches = caches
         self._tokens = tokens
         self._positions = positions
         self._cache_step = cache_step
+        self._state_step = state_step
         self._hidden: dict[Any, Tensor] = {}
         self._images: list[ImagePiece] = []
 
@@ -83,7 +88,11 @@ class Rows:
         given = torch.from_numpy(joined).to(device, non_blocking=True)
         tokens, positions = given.split([len(step.tokens) + len(filler), step.positions.size])
         cache_step = CacheStep(step.page_tables, step.starts, step.counts, PAGE, device)
-        rows = cls(network, caches, tokens, positions.view(step.positions.shape), cache_step)
+        state_step = None
+        if network.binding.recurrences:
+            state_step = StateStep(step.state_from, step.counts, step.state_to, device)
+        positions = positions.view(step.positions.shape)
+        rows = cls(network, caches, tokens, positions, cache_step, state_step)
         rows._images = image_pieces(step.media)
         return rows
 
@@ -103,7 +112,9 @@ class Rows:
 
     def forward(self, stage: Any) -> Tensor:
         network = self._network
-        row = Row(network.ranks, self._cache_step.tokens, self._attend, images=self._images)
+        tokens = self._cache_step.tokens
+        states = self._state_step and self._caches.states.at(self._state_step)
+        row = Row(network.ranks, tokens, self._attend, images=self._images, recurrence=states)
         ops = RankOps(network.binding, row, self._positions)
         return run_stage(stage, self.input_of(stage), ops)
 
@@ -124,17 +135,23 @@ class PaddedRows(Rows):
         self._most_pages = min(pages_for(network.spec.context_length), caches.spare_page)
         self._numbers = torch.zeros(2, size, dtype=torch.int64, device=device)
         step = CacheStep.refillable(size, self._most_pages, PAGE, caches.spare_page, device)
-        super().__init__(network, caches, *self._numbers.unbind(), step)
+        state_step = StateStep.refillable(size, device) if network.binding.recurrences else None
+        tokens, positions = self._numbers.unbind()
+        super().__init__(network, caches, tokens, positions, step, state_step)
 
     def refill(self, step: EngineStep) -> None:
         self._set_numbers(step.tokens, step.positions)
         self._cache_step.refill(step.page_tables[:, : self._most_pages], step.starts, step.counts)
+        if self._state_step is not None:
+            self._state_step.refill(step.state_from, step.counts, step.state_to)
 
     def refill_with_padding(self) -> None:
         """Rows on which a pass changes nothing that a sequence will read, and unlike a step's."""
         numbers = np.arange(self._cache_step.tokens)[::-1] % 7 + 1
         self._set_numbers(numbers, numbers)
         self._cache_step.refill([], [], [])
+        if self._state_step is not None:
+            self._state_step.refill([], [], [])
 
     def _set_numbers(self, tokens: np.ndarray, positions: np.ndarray) -> None:
         numbers = np.zeros(self._numbers.shape, np.int64)

@@ -13,6 +13,7 @@ from rl_megatron._generate.recorded import RecordedSteps
 from rl_megatron._generate.rows import LayerCaches, Rows, cache_shapes
 from rl_megatron._generate.step import NO_DRAWS, CacheSize, Draws, EngineStep
 from rl_megatron._learner.network import Network
+from rl_megatron._model.states import slot_bytes
 
 
 def page_bytes(network: Network) -> int:
@@ -24,7 +25,7 @@ def page_bytes(network: Network) -> int:
 
 def state_bytes(network: Network) -> int:
     """What one sequence's recurrent state takes on this rank."""
-    return 0
+    return slot_bytes(list(network.binding.recurrences), network.ranks.tp.size())
 
 
 class ModelRunner:
