@@ -152,6 +152,8 @@ def _check_servers(config: RunConfig) -> None:
     engine: Any = config.sampling.engine
     if config.temperature < _LOWEST_SERVER_TEMPERATURE:
         raise InputError(f"temperature: servers need at least {_LOWEST_SERVER_TEMPERATURE}")
+    if config.sampling.servers:  # the run gives these their addresses
+        return
     try:
         Client(engine, config.sampling.urls)
     except ValueError as error:
