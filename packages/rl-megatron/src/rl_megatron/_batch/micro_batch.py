@@ -35,6 +35,7 @@ class MicroBatch:
         images: Those of the whole batch.
         tokens: The row that the model reads: one token for each of `positions`, then filler.
         positions: Each token's position in its samples.
+        packing: Which tokens each of them follows, across CP ranks.
         targets: The trained tokens here, in the order of the rows that score them.
         places: Where each of them lies in a column of the `TokenBatch`.
         kept, vocab_sizes: The ids that each of them was drawn from.
@@ -67,7 +68,7 @@ class MicroBatch:
             rl_cp.Layout.from_group(ranks.cp, alignment=self._exact_chunk or 1),
             pad=False,
         )
-        self._packing = Packing(
+        self.packing = Packing(
             shard.cu_seqlens,
             positions=shard.positions,
             group=ranks.cp,
@@ -130,7 +131,7 @@ class MicroBatch:
     ) -> Tensor:
         """Each token's attention to its ancestors, across CP ranks."""
         options = {"window": pages.window, "scale": scale, "sinks": sinks}
-        return attention(q, k, v, self._packing, exact_chunk=self._exact_chunk, **options)
+        return attention(q, k, v, self.packing, exact_chunk=self._exact_chunk, **options)
 
     @functools.cached_property
     def uses(self) -> Tensor:
