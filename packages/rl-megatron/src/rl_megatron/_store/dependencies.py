@@ -1,6 +1,5 @@
 """What a run reads beside its settings and its checkpoint, and whether that has changed."""
 
-import ast
 import functools
 import importlib.metadata
 import importlib.util
@@ -23,6 +22,7 @@ from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_frozen, find_reward_model
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._files import checksum
+from rl_megatron._files.code import imported_beside
 from rl_megatron._learner.network import Network
 from rl_megatron._model.exact import ARITHMETIC_VERSION
 from rl_megatron._store.manifest import NOT_GIVEN, Dependencies, Fingerprint
@@ -39,7 +39,10 @@ Functions = Mapping[str, Callable[..., Any] | None]
 def record(policy: Network, functions: Functions) -> Dependencies:
     """Checksums of the run's inputs. All ranks call it, and share the reading."""
     inputs = on_first_rank(lambda: _inputs(policy.config, policy.spec))
-    found = checksums({path for _, paths in inputs.values() for path in paths})
+    files = {path for _, paths in inputs.values() for path in paths}
+    weights = {path for path in files if path.suffix == ".safetensors"}
+    # Under Ray only the weights need be on every host.
+    found = checksums(weights) | checksums(files - weights, readers=1)
     code = {f"the argument {key}": _described(value) for key, value in functions.items()}
     for name in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
@@ -104,11 +107,12 @@ def other_arithmetic(version: int) -> str | None:
     )
 
 
-def checksums(paths: Iterable[Path]) -> dict[Path, int]:
-    """All ranks call it, and share the reading."""
+def checksums(paths: Iterable[Path], readers: int | None = None) -> dict[Path, int]:
+    """All ranks call it, and share the reading, unless only the first few are `readers`."""
+    readers = readers or dist.get_world_size()
 
     def of_share() -> dict[Path, int]:
-        share = sorted(paths)[dist.get_rank() :: dist.get_world_size()]
+        share = sorted(paths)[dist.get_rank() :: readers] if dist.get_rank() < readers else []
         try:
             return {path: checksum(path) for path in share}
         except OSError as error:
@@ -146,7 +150,7 @@ def _inputs(config: TrainerConfig, spec: ModelSpec) -> dict[str, tuple[Path, lis
     # A pipe cannot be read again. Not Path.is_file, which raises for a long argument of a command.
     found = {role: [x for x in paths if x and os.path.isfile(x)] for role, paths in files.items()}
     programs = [path for paths in found.values() for path in paths if path.suffix == ".py"]
-    found |= {f"the module {path.name}": [path] for path in _imported_beside(programs)}
+    found |= {f"the module {path.name}": [path] for path in imported_beside(programs)}
     return inputs | {
         role: (Path(os.path.commonpath([path.absolute() for path in paths])), paths)
         for role, paths in found.items()
@@ -184,20 +188,6 @@ def _code(name: str | None) -> Path | None:
         if "." in module and (found := importlib.util.find_spec(module)) and found.origin:
             return Path(found.origin)
     return None
-
-
-def _imported_beside(programs: list[Path]) -> list[Path]:
-    """The files that these import from their own folders, directly or not."""
-    found = list(programs)
-    for program in found:  # which grows
-        with suppress(OSError, SyntaxError, ValueError):
-            for node in ast.walk(ast.parse(program.read_bytes())):
-                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-                if isinstance(node, ast.ImportFrom) and node.module:
-                    names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-                paths = {program.parent / f"{name.replace('.', '/')}.py" for name in names}
-                found += sorted(path for path in paths if path.is_file() and path not in found)
-    return found[len(programs) :]
 
 
 def _described(function: Any) -> str:
