@@ -1,5 +1,6 @@
 """`serve`: a model or a checkpoint, on the routes that agents train through."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -54,6 +55,7 @@ def _on_rank(
     from rl_megatron._commands.policy import load_policy
     from rl_megatron._episodes.generators import built_in_engine
     from rl_megatron._episodes.worker import as_generate, request_like
+    from rl_megatron._generate.engine import Engine
     from rl_megatron._logs.console import say
 
     policy, step = load_policy(config, checkpoint)
@@ -61,8 +63,12 @@ def _on_rank(
 
     async def listen() -> None:
         if dist.get_rank() == 0:  # the others step their engines for as long as this one does
+            # A small cache acts as a short context: a longer prompt is refused to its own client.
+            longest = inputs.context_length
+            if isinstance(engine := generator.generator, Engine):
+                longest = engine.longest_sequence
             await serve_routes(
-                inputs.chat(config),
+                dataclasses.replace(inputs, context_length=longest).chat(config),
                 as_generate(generator, request_like(config.sampling, config.temperature)),
                 host=host,
                 port=port,
