@@ -40,6 +40,7 @@ def stored_names(folder):
         # More TP ranks than key-value heads, in the families whose heads have norms.
         (["gemma3", "olmo2", "qwen3_moe"], {"tp": 4}),
         (list(MIXTURES), {"dp": 2, "ep": 2, "max_tokens": 40, "recompute": True}),
+        (list(MIXTURES), {"tp": 2, "etp": 2}),
         slow(ALL, {"tp": 2, "cp": 2}),
         slow(ALL, {"dp": 2, "pp": 2, "distributed_optimizer": True}),
         slow(list(MIXTURES), {"dp": 2, "tp": 2, "ep": 2, "distributed_optimizer": True}),
@@ -91,6 +92,7 @@ def on_one_rank(tiny):
         slow(ALL, {"dp": 2, "pp": 3, "distributed_optimizer": True}),
         slow(list(MIXTURES), {"dp": 4, "ep": 2, "max_tokens": 20}),
         slow(list(MIXTURES), {"dp": 2, "tp": 2, "cp": 2, "ep": 4}),
+        slow(list(MIXTURES), {"tp": 4, "etp": 4}),
         slow(["granitemoe"], {"dp": 3, "tp": 2, "ep": 3}),
         slow(["mixtral"], {"dp": 2, "tp": 2, "cp": 2, "pp": 2, "ep": 4}),
     ],

@@ -65,6 +65,7 @@ def update_and_save(config, folder):
         slow(ALL, {"tp": 2, "pp": 2}, {}),
         slow(ALL, {"tp": 4}, {"rank": 3}),
         slow(MIXTURES, {"dp": 2, "ep": 2, "recompute": True}, {"rank": 3}),
+        slow(MIXTURES, {"tp": 2, "etp": 2}, {"rank": 3}),
     ],
     ids=layout_id,
 )
@@ -180,6 +181,9 @@ def on_one_rank(published):
     ("names", "layout"),
     [
         (["deepseek_v3", "gpt_oss", "gemma4"], {"tp": 2, "pp": 2}),
+        (["glm4_moe", "gpt_oss"], {"tp": 2, "etp": 2}),
+        slow(MIXTURES, {"dp": 2, "tp": 2, "ep": 2, "etp": 2}),
+        slow(MIXTURES, {"cp": 2, "tp": 2, "etp": 2, "distributed_optimizer": True}),
         slow(ALL[:-1], {"tp": 4}),
         slow(ALL[:-1], {"cp": 2, "pp": 2, "recompute": True, "max_tokens": 40}),
         slow(MIXTURES, {"dp": 2, "tp": 2, "ep": 2, "distributed_optimizer": True}),

@@ -30,6 +30,7 @@ LAYOUT_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "--pp": ("layout.pp", {"type": int, "help": "pipeline stages"}),
     "--vpp": ("layout.vpp", {"type": int, "help": "virtual stages on each pipeline rank"}),
     "--ep": ("layout.ep", {"type": int, "help": "ranks that the experts are spread over"}),
+    "--etp": ("layout.etp", {"type": int, "help": "TP ranks that share one expert"}),
     "--max-tokens": ("layout.max_tokens", {"type": int, "help": "per device in a micro-batch"}),
     "--distributed-optimizer": (
         "layout.distributed_optimizer",

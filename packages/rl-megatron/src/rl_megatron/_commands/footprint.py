@@ -13,7 +13,9 @@ from rl_megatron._config.run import needs_undo_copy
 from rl_megatron._config.sources import source_configs
 from rl_megatron._families.blocks.block import declared
 from rl_megatron._families.blocks.declarations import KVPages, Sharding, WeightSpec
+from rl_megatron._families.blocks.linear import Linear
 from rl_megatron._families.layouts import stage_layers
+from rl_megatron._families.quantized import ELEMENT_BYTES
 from rl_megatron._families.spec import SHARD_BYTES, ModelSpec
 
 _MIB = 1 << 20
@@ -83,9 +85,9 @@ class Footprint:
     def __init__(self, work: Workload) -> None:
         self._work = work
         self._size = 2 if work.config.dtype == "bfloat16" else 4  # bytes of a weight
-        self._policy = _Elements(work.policy)
-        self._critic = _Elements(work.critic) if work.critic else self._policy
-        self._frozen = {role: _Elements(spec) for role, spec in work.frozen.items()}
+        self._policy = _Elements(work.policy, self._size)
+        self._critic = _Elements(work.critic, self._size) if work.critic else self._policy
+        self._frozen = {role: _Elements(spec, self._size) for role, spec in work.frozen.items()}
 
     def fullest(self, layout: Layout) -> dict[str, float]:
         """The bytes of each part, on the pipeline stage that needs the most."""
@@ -112,9 +114,9 @@ class Footprint:
             trained = held.adapter if config.lora.is_on else held.model
             state = trained.sharded if layout.distributed_optimizer else trained.whole
             borrows = role == "critic" and config.lora.is_on and work.critic is None
+            frozen = held.frozen_bytes if config.lora.is_on and not borrows else 0
             own = {
-                "weights": size
-                * (trained.whole if borrows else held.model.whole + held.adapter.whole),
+                "weights": size * trained.whole + frozen,
                 "gradients": 4 * trained.whole + (_EXACT_SUM * state if config.exact else 0),
                 "optimizer": (8 if size == 4 else 12) * state,
             }
@@ -123,7 +125,7 @@ class Footprint:
         if needs_undo_copy(config):
             parts[UNDO] = copy - self._model_files(layout)
         for role, elements in self._frozen.items():
-            parts[role] = size * elements.held(layout, stage, has_head=True).model.whole
+            parts[role] = elements.held(layout, stage, has_head=True).frozen_bytes
         return parts | {
             ACTIVATIONS: self._activations(layout, stage) + self._head(layout, stage),
             CACHE: self._cache(layout, stage),
@@ -187,15 +189,17 @@ class _Count:
 class _StageCounts:
     model: _Count
     adapter: _Count
+    frozen_bytes: float  # of the model, if it is not trained
 
 
 class _Elements:
     """A model's elements, by where they lie and how ranks share them out."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, size: int) -> None:
         self._spec = spec
         self._model: Counter[tuple[int | str, str]] = Counter()
         self._adapter: Counter[tuple[int | str, str]] = Counter()
+        self._frozen_bytes: Counter[tuple[int | str, str]] = Counter()
         # The search asks for the same stages thousands of times.
         self._layers: dict[tuple[int, ...], list[int]] = {}
         self._sums: dict[tuple[int, ...], list[list[int]]] = {}
@@ -211,7 +215,18 @@ class _Elements:
         factors: dict[str, tuple[int | str, WeightSpec]] = {}
         for weight, tensor in spec.tensors.items():
             self._model[places[weight], weight.sharding] += math.prod(weight.shape)
+            each = ELEMENT_BYTES[spec.packed[weight]] if weight in spec.packed else size
+            self._frozen_bytes[places[weight], weight.sharding] += int(
+                each * math.prod(weight.shape)
+            )
             factors |= {x.name: (places[weight], x.weight) for x in spec.factors(tensor)}
+        # Each stage unpacks its quantised matrices in room for the largest.
+        stacks = (x.weights for x in declared(model, Linear) if x.weights[0] in spec.packed)
+        self._room: Counter[str] = Counter()
+        for stack in stacks:
+            self._room |= Counter(
+                {stack[0].sharding: size * sum(math.prod(x.shape) for x in stack)}
+            )
         for place, factor in factors.values():
             self._adapter[place, factor.sharding] += math.prod(factor.shape)
         self.total = self._model.total()
@@ -238,12 +253,17 @@ class _Elements:
                 }
             self._sums[key] = [
                 [sum(elements[at, sharding] for at in places) for sharding in get_args(Sharding)]
-                for elements in (self._model, self._adapter)
+                for elements in (self._model, self._adapter, self._frozen_bytes)
             ]
 
         def count(replicated: int, column: int, row: int, by_ep: int) -> _Count:
             dense = replicated + (column + row) / layout.tp
             replicas = layout.dp * layout.cp
-            return _Count(dense + by_ep / layout.ep, (dense + by_ep / layout.tp) / replicas)
+            return _Count(
+                dense + by_ep / layout.ep / layout.etp, (dense + by_ep / layout.tp) / replicas
+            )
 
-        return _StageCounts(*itertools.starmap(count, self._sums[key]))
+        model, adapter, frozen = itertools.starmap(count, self._sums[key])
+        kinds = get_args(Sharding)
+        room = max(count(*(self._room[x] * (x == kind) for x in kinds)).whole for kind in kinds)
+        return _StageCounts(model, adapter, frozen.whole + room)

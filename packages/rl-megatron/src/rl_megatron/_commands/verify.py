@@ -68,7 +68,7 @@ def default_layouts(config: TrainerConfig) -> list[str]:
 
     spec = find_policy(config)
     layouts = ["dp=1", "max_tokens=1"]
-    for axes in (["dp"], ["tp"], ["cp"], ["pp"], ["dp", "ep"]):
+    for axes in (["dp"], ["tp"], ["cp"], ["pp"], ["dp", "ep"], ["tp", "etp"]):
         for size in range(2, 1 + (torch.cuda.device_count() or 8)):
             layout = Layout.model_validate(dict.fromkeys(axes, size))
             with contextlib.suppress(InputError):

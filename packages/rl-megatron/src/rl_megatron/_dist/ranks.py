@@ -32,9 +32,9 @@ class Ranks:
     replicas: dist.ProcessGroup  # DP × CP: the ranks that hold the same weights
     model: dist.ProcessGroup  # TP × PP: the ranks that hold one copy of the model between them
     embedding: dist.ProcessGroup | None  # the first and last stage, on those two
-    ep: dist.ProcessGroup  # the ranks of a stage that hold one copy of its experts between them
+    ep: dist.ProcessGroup  # EP × ETP: the ranks that hold one copy of a stage's experts together
+    etp: dist.ProcessGroup  # neighbours among those, which share the same experts
     expert_replicas: dist.ProcessGroup  # the ranks that hold the same experts
-    has_whole_experts: bool  # unless a caller's own groups cut each over TP
 
     @property
     def holds_results(self) -> bool:
@@ -55,8 +55,10 @@ def join(layout: Layout) -> Ranks:
         check_world_size(layout, launched_size() or 1)
         connect()
     check_world_size(layout, dist.get_world_size())
-    if (stage := layout.world_size // layout.pp) % layout.ep:
-        raise InputError(f"layout.ep is {layout.ep}, and must divide dp × tp × cp = {stage}")
+    if layout.tp % layout.etp:
+        raise InputError(f"layout.etp is {layout.etp}, and must divide tp = {layout.tp}")
+    if (stage := layout.world_size // layout.pp // layout.etp) % layout.ep:
+        raise InputError(f"layout.ep is {layout.ep}, and must divide dp × tp × cp / etp = {stage}")
     cpu.adapt_megatron()
     heap.keep_freed_memory()
     imports_are_done()
@@ -70,7 +72,7 @@ def join(layout: Layout) -> Ranks:
                 virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
                 context_parallel_size=layout.cp,
                 expert_model_parallel_size=layout.ep,
-                expert_tensor_parallel_size=1,  # an expert is whole on its rank, whatever TP is
+                expert_tensor_parallel_size=layout.etp,
                 distributed_timeout_minutes=group_timeout().total_seconds() / 60,
             )
         # Megatron's own generators need a seed, and giving it would reseed the caller's too.
@@ -85,12 +87,13 @@ def join(layout: Layout) -> Ranks:
         replicas=parallel_state.get_data_parallel_group(with_context_parallel=True),
         model=parallel_state.get_model_parallel_group(),
         embedding=parallel_state.get_embedding_group(check_initialized=False),
-        ep=parallel_state.get_expert_model_parallel_group(),
+        ep=parallel_state.get_expert_tensor_and_model_parallel_group(),
+        etp=parallel_state.get_expert_tensor_parallel_group(),
         expert_replicas=parallel_state.get_expert_data_parallel_group(),
-        has_whole_experts=parallel_state.get_expert_tensor_parallel_group().size() == 1,
     )
     # The caller may have made Megatron's groups before us, with other sizes.
-    found = {name: getattr(ranks, name).size() for name in ("tp", "cp", "pp", "ep")}
+    found = {name: getattr(ranks, name).size() for name in ("tp", "cp", "pp")}
+    found["ep"] = ranks.ep.size() // ranks.etp.size()
     found["vpp"] = parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1
     for name, size in found.items():
         if size != getattr(layout, name):

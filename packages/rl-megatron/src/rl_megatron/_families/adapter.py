@@ -12,7 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from rl_megatron._config import Lora
 from rl_megatron._errors import InputError, listed, shown, suggestion
+from rl_megatron._families.generic_limits import needs_family
 from rl_megatron._families.hf_config import read_json
+from rl_megatron._families.quantized import FORMATS_BY_BITS
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import AdapterSpec, ModuleAdapter, TensorSpec
 
@@ -31,6 +33,10 @@ _OFF: dict[str, tuple[Any, ...]] = {
 
 
 def with_adapter(spec: ModelSpec, lora: Lora) -> ModelSpec:
+    if lora.quantize:
+        if spec.is_generic:
+            raise needs_family(spec, "lora.quantize")
+        spec = dataclasses.replace(spec, quantize_to=FORMATS_BY_BITS[lora.quantize])
     if lora.adapter is not None:
         return dataclasses.replace(
             spec, adapter=_stored_adapter(spec, lora, lora.adapter.expanduser())
@@ -45,7 +51,8 @@ def with_adapter(spec: ModelSpec, lora: Lora) -> ModelSpec:
 
 def with_new_adapter(spec: ModelSpec, like: AdapterSpec, lora: Lora) -> ModelSpec:
     """For a second trained model. It takes the policy's rank, which may have come from a file."""
-    return with_adapter(spec, Lora(rank=like.rank, alpha=like.alpha, targets=lora.targets))
+    own = Lora(rank=like.rank, alpha=like.alpha, targets=lora.targets, quantize=lora.quantize)
+    return with_adapter(spec, own)
 
 
 def modules_of(spec: ModelSpec) -> dict[str, list[TensorSpec]]:

@@ -20,6 +20,7 @@ from rl_megatron._families.generic_limits import check_generic, check_generic_po
 from rl_megatron._families.hf_config import read_config, read_json
 from rl_megatron._families.layouts import check_layout, check_sharding
 from rl_megatron._families.processor import with_settings
+from rl_megatron._families.quantized import find_quantized
 from rl_megatron._families.spec import Classifier, ModelSpec
 from rl_megatron._families.tokenizer import SIDE_FILES, has_tokenizer, read_side_files
 from rl_megatron._families.vocabulary import check_vocabulary
@@ -58,6 +59,12 @@ def find_policy(config: TrainerConfig, *, critic: bool = False, scorer: bool = F
     if spec.is_generic:
         check_generic_policy(spec, config, scorer=scorer)
     check_layout(spec, config)
+    if spec.quantized and isinstance(config, RunConfig) and config.sampling.uses_servers:
+        raise InputError(
+            f"--model {config.model}: it is quantised, and servers that hold it so cannot take the "
+            "plain weights that training sends. Write a plain copy with Trainer.save_model, and "
+            "start both the servers and the run from that"
+        )
     if scorer:
         is_plain = isinstance(config, RunConfig) and not config.data.chat_template
         spec = as_scorer(spec, chat_template=not is_plain)
@@ -128,6 +135,7 @@ def find_model(
         from rl_megatron._families.generic import with_files
 
         return with_files(spec, shapes)
+    spec = dataclasses.replace(spec, quantized=find_quantized(spec.config, files, shapes))
     as_loaded = dataclasses.replace(spec, is_stored_as_loaded=True)
     if as_loaded.stored_shapes().keys() <= shapes.keys():
         spec = as_loaded

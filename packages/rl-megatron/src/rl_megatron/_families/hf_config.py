@@ -16,13 +16,13 @@ from rl_megatron._families.classifiers import classifier_in
 from rl_megatron._families.config_keys import WatchedConfig, unaccounted_keys
 from rl_megatron._families.family import Family, Nesting, built_in_families
 from rl_megatron._families.llama_like import LlamaLike
+from rl_megatron._families.quantized import quantization_in
 from rl_megatron._families.spec import ModelSpec
 
 # What `transformers` reads for every model, outside the model's own file, and the values we take.
 _LIBRARY_OPTIONS: dict[str, tuple[Any, ...]] = {
     "auto_map": (),
     "is_causal": (True,),
-    "quantization_config": (),
 }
 
 
@@ -42,6 +42,7 @@ def read_config(folder: Path, flag: str, own_family: Family | None) -> ModelSpec
     except Exception as error:  # its validators raise several unrelated types
         raise InputError(f"{path}: {' '.join(str(error).split())}") from None
     try:
+        quantization_in(raw)
         if family is None:
             return _generic(folder, raw, hf)
         spec = _nested(folder, raw, hf, family, known) if family.nesting else None
@@ -64,7 +65,7 @@ def _generic(folder: Path, raw: dict[str, Any], hf: Any) -> ModelSpec:
     # `transformers` has this model itself, so any code in the folder is left alone.
     family = Family(hf.model_type, architecture.__name__, only={"auto_map": (raw.get("auto_map"),)})
     _check_options(family, raw, hf)
-    if raw.get("quantization_config"):
+    if quantization_in(raw):
         raise InputError("quantization_config needs a family, and this model has none")
     model = GenericModel(architecture, hf)
     return ModelSpec(folder, raw, hf.get_text_config(), family, model, outer_hf=hf, is_generic=True)

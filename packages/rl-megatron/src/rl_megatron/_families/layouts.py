@@ -5,19 +5,22 @@ import math
 
 from rl_megatron._config import Layout, TrainerConfig
 from rl_megatron._errors import InputError
+from rl_megatron._families.blocks.block import declared
+from rl_megatron._families.blocks.linear import Linear
 from rl_megatron._families.spec import ModelSpec
 
 
 def check_layout(policy: ModelSpec, config: TrainerConfig) -> None:
-    if config.layout.ep > 1 and not policy.experts:
-        raise InputError(f"--ep {config.layout.ep}: the model has no experts. This works: --ep 1")
+    for axis in ("ep", "etp"):
+        if (size := getattr(config.layout, axis)) > 1 and not policy.experts:
+            raise InputError(f"--{axis} {size}: the model has no experts. This works: --{axis} 1")
     if config.expert_balance_coef and not policy.experts:
         raise InputError("expert_balance_coef: the model has no experts")
     check_sharding(policy, config)
 
 
 def check_sharding(spec: ModelSpec, config: TrainerConfig) -> None:
-    """For any model of a run. A dense one beside a mixture ignores `ep`."""
+    """For any model of a run. A dense one beside a mixture ignores `ep` and `etp`."""
     layout = config.layout
     _check_tp(spec, layout.tp, config.exact)
     if layout.pp > spec.layers:
@@ -31,11 +34,18 @@ def check_sharding(spec: ModelSpec, config: TrainerConfig) -> None:
             f"--vpp {layout.vpp}: it needs --pp 2 or more, and a layer for each virtual stage. "
             f"At --pp {layout.pp} these work: {_choices('--vpp', list(range(1, most + 1)))}"
         )
-    ranks = layout.world_size // layout.pp
+    linears = (x for mixture in spec.mixtures for x in declared(mixture.experts, Linear))
+    widths = sorted({size for linear in linears for size in (linear.inputs, *linear.outputs)})
+    if layout.etp not in (sizes := _divisors(math.gcd(layout.tp, *widths))):
+        raise InputError(
+            f"--etp {layout.etp}: it must divide --tp {layout.tp}, and the experts' widths "
+            f"({', '.join(map(str, widths))}). These work: {_choices('--etp', sizes)}"
+        )
+    ranks = layout.world_size // layout.pp // layout.etp
     if layout.ep not in (sizes := _divisors(math.gcd(spec.experts, ranks))):
         raise InputError(
             f"--ep {layout.ep}: it adds no rank, so it must divide a stage's {ranks} "
-            f"(dp × tp × cp), and the model's {spec.experts} experts. "
+            f"(dp × tp × cp{' / etp' * (layout.etp > 1)}), and the model's {spec.experts} experts. "
             f"These work: {_choices('--ep', sizes)}"
         )
 

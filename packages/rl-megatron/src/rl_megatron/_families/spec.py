@@ -13,11 +13,13 @@ from rl_megatron._errors import InputError
 from rl_megatron._families.blocks.block import Block, declared
 from rl_megatron._families.blocks.declarations import KVPages, WeightSpec
 from rl_megatron._families.blocks.feed_forward import Mixture
+from rl_megatron._families.blocks.linear import Linear
 from rl_megatron._families.blocks.model import SCORE_WEIGHT, Model, ScoreHead, ValueHead
 from rl_megatron._families.blocks.rotary import Rotary
 from rl_megatron._families.blocks.tower import Tower
 from rl_megatron._families.family import Family
 from rl_megatron._families.processor import Processor
+from rl_megatron._families.quantized import Format, Quantized, quantization_in
 from rl_megatron._families.tensors import AdapterSpec, TensorSpec, place_weights
 
 # TP beyond the key-value heads ends at a host's GPUs in practice, and each leaf costs a little.
@@ -57,6 +59,8 @@ class ModelSpec:
     classifier: Classifier | None = None  # then it has a head of one label, and no output matrix
     is_generic: bool = False  # it has no family, and runs on `transformers`' own layers
     outer_hf: Any = None  # if the language model is nested in another, that one's config
+    quantized: Mapping[str, Quantized] = field(default_factory=dict)  # by their plain names
+    quantize_to: Format | None = None  # for frozen projections that the files hold plain
     carried_patterns: tuple[str, ...] = ()
     # The stored tensors that no block declares and that exports keep, with their shapes.
     carried: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
@@ -185,6 +189,31 @@ class ModelSpec:
         if self.classifier and not self.model.head.tied:
             weights.remove(self.model.output)
         return place_weights(weights, self.is_stored_as_loaded)
+
+    @functools.cached_property
+    def packed(self) -> dict[WeightSpec, Format]:
+        """The matrices that are held quantised while they are frozen."""
+        found: dict[WeightSpec, Format] = {}
+        for linear in declared(self.model, Linear):
+            is_projection = all(weight.lora == "default" for weight in linear.weights)
+            form = self._stored_format(linear) or (self.quantize_to if is_projection else None)
+            found |= dict.fromkeys(linear.weights, form) if form else {}
+        return found
+
+    def _stored_format(self, linear: Linear) -> Format | None:
+        """The parts of a `Stack` are one matrix in memory, so all must have the same."""
+        first = linear.weights[0]
+        if not self.files:  # `estimate` has only the config, so it goes by what is usual
+            method = quantization_in(self.config).get("quant_method")
+            is_usual = first.lora == "default" and (method == "fp8" or first.sharding == "expert")
+            return method if is_usual else None
+        names = (name for weight in linear.weights for name in self.tensors[weight].stored)
+        kinds = {x and (x.format, x.block) for x in map(self.quantized.get, names)}
+        kind = kinds.pop()
+        # Blocks must run along the inputs, as those of MXFP4 do in a transposed tensor.
+        return (
+            kind[0] if kind and not kinds and (kind[0] == "mxfp4") == first.is_transposed else None
+        )
 
     def value_head(self, *, critic: bool) -> ValueHead | ScoreHead | None:
         """What stands in for the output matrix, in a critic or a classifier.

@@ -232,10 +232,10 @@ def _adapter_files(network: Network) -> Files:
 
 def build_network(spec: ModelSpec, config: TrainerConfig, frozen: bool, **role: Any) -> Network:
     ranks = join(config.layout)
-    if spec.experts and not ranks.has_whole_experts:
+    if spec.experts and ranks.etp.size() != config.layout.etp:
         raise InputError(
-            "Megatron's process groups in this job cut each expert over TP; make them with "
-            "expert_tensor_parallel_size=1"
+            f"layout.etp is {config.layout.etp}, but Megatron's process groups in this job were "
+            f"made with expert_tensor_parallel_size={ranks.etp.size()}"
         )
     with without_notices():
         return (Network if frozen else TrainedNetwork)(spec, config, ranks, **role)

@@ -4,10 +4,10 @@ import functools
 import math
 
 import torch.distributed as dist
-from safetensors import safe_open
 from torch import Tensor
 
 from rl_megatron._families.spec import SHARD_BYTES, ModelSpec
+from rl_megatron._model.stored import StoredTensors
 
 
 class CarriedTensors:
@@ -29,8 +29,12 @@ class CarriedTensors:
     def own(self) -> dict[str, Tensor]:
         """Copies on the host, so that the folder may be edited or removed once they are read."""
         found = {}
-        for name, number in self.file_numbers.items():
-            if number % dist.get_world_size() == dist.get_rank():
-                with safe_open(self._spec.files[name], framework="pt") as file:
-                    found[name] = file.get_tensor(name).clone()
+        spec, ranks, rank = self._spec, dist.get_world_size(), dist.get_rank()
+        with StoredTensors(spec) as stored:
+            for name in (x for x, number in self.file_numbers.items() if number % ranks == rank):
+                if name in spec.quantized:  # an export has no quantization_config to explain it
+                    whole = tuple(slice(0, size) for size in spec.carried[name])
+                    found[name] = stored.read(name, whole).bfloat16().contiguous()
+                else:
+                    found[name] = stored.opened(spec.files[name]).get_tensor(name).clone()
         return found

@@ -62,12 +62,15 @@ def scale_rows(x: Tensor, factors: Tensor) -> Tensor:
 class Dispatch:
     """An expert gets its rows by sender and then by token, so each chunk's lie together.
 
-    Only with EP does the host wait for the device, to learn how many rows each rank gets.
+    Only with EP does the host wait for the device, to learn how many rows each rank gets. Where
+    `etp` ranks share an expert, each of them gets its share of the columns of all those rows.
     """
 
     def __init__(self, chosen: Tensor, experts: int, row: Row) -> None:
         self._ep = row.ranks.ep
+        self._etp = etp = row.ranks.etp.size()
         size = self._ep.size()
+        held = experts * etp // size  # the experts of one rank
         order = chosen.flatten().argsort(stable=True)
         self._tokens = order // chosen.shape[1]
         self._places = _inverse(order).view_as(chosen)
@@ -77,13 +80,19 @@ class Dispatch:
             keys, chunks = chosen * numbers[1] + numbers[0][:, None], numbers[1]
         counts = chosen.new_zeros(experts * chunks)  # `bincount` would wait for the device
         counts.index_add_(0, keys.flatten(), torch.ones_like(order))
-        counts = counts.view(size, experts // size, chunks)
+        counts = counts.view(-1, held, chunks)
+        if etp > 1:
+            counts = counts.repeat_interleave(etp, 0)
+            first_ranks = chosen.flatten()[order] // held * etp
+            ranks = first_ranks[:, None] + torch.arange(etp, device=chosen.device)
+            self._by_rank = ranks.flatten().argsort(stable=True)
+            self._by_row = _inverse(self._by_rank)
         if size > 1:
             sent, counts = counts, torch.empty_like(counts)
             dist.all_to_all_single(counts, sent, group=self._ep)
             self._sent, self._received = torch.stack([sent, counts]).sum((2, 3)).tolist()
             # Rows arrive sender by sender, and the grouped product wants them expert by expert.
-            runs = torch.arange(experts, device=chosen.device) % (experts // size)
+            runs = torch.arange(size * held, device=chosen.device) % held
             owners = runs.repeat_interleave(
                 counts.sum(2).flatten(), output_size=sum(self._received)
             )
@@ -98,6 +107,9 @@ class Dispatch:
         rows = apply(_Spread, x, self._tokens, self._places)
         if self._ep.size() == 1:
             return rows
+        if self._etp > 1:
+            shares = rows.view(len(self._by_rank), x.shape[1] // self._etp)
+            rows = apply(_Reorder, shares, self._by_rank, self._by_row)
         rows = exchange(rows, self._sent, self._received, self._ep)
         return apply(_Reorder, rows, self._by_expert, self._by_sender)
 
@@ -106,6 +118,9 @@ class Dispatch:
         if self._ep.size() > 1:
             rows = apply(_Reorder, rows, self._by_sender, self._by_expert)
             rows = exchange(rows, self._received, self._sent, self._ep)
+        if self._etp > 1:
+            shares = apply(_Reorder, rows, self._by_row, self._by_rank)
+            rows = shares.view(len(self._tokens), shares.shape[1] * self._etp)
         return apply(_Combine, rows, weights, self._places)
 
 

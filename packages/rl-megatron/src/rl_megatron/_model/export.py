@@ -103,6 +103,7 @@ def adapter_files(
 def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     config = config | {"dtype": str(dtype).removeprefix("torch.")}
     config.pop("torch_dtype", None)
+    config.pop("quantization_config", None)
     if config.get("text_config"):
         config["text_config"] = _with_dtype(config["text_config"], dtype)
     return config

@@ -74,7 +74,7 @@ def _declared_tensors(
     specs = {tensor.name: tensor for tensor in spec.tensors.values()}
     own = [weight for weight in weights if weight.pieces[0].tensor.stored]
     fused: dict[int, Tensor] = {}  # parts of one tensor, which come one after the other
-    for name, values in whole_tensors(own, ranks, export_dtype(weights, spec), lambda x: x.param):
+    for name, values in whole_tensors(own, ranks, export_dtype(weights, spec), Weight.values):
         tensor = specs[name]
         fused[tensor.first_row] = _merged(values, tensor, spec, added)
         if sum(map(Tensor.numel, fused.values())) == tensor.stored_size:

@@ -1,6 +1,6 @@
 """Filling a rank's parameters from the model's files, and from an adapter's."""
 
-import contextlib
+import dataclasses
 import functools
 import math
 import zlib
@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from rl_megatron._errors import InputError
 from rl_megatron._families.adapter import ADAPTER_HEAD, modules_of, peft_prefixes
 from rl_megatron._families.blocks.model import SCORE_WEIGHT, STORED_HEAD
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import AdapterSpec, TensorSpec
-from rl_megatron._model.weights import Weight
+from rl_megatron._model.packed import PackedMatrix
+from rl_megatron._model.stored import StoredTensors
+from rl_megatron._model.weights import Piece, Weight
 
 # From a file, a tensor's name there and a box of it, to its values.
 Read = Callable[[Path, str, Any], Tensor]
@@ -26,19 +26,8 @@ Read = Callable[[Path, str, Any], Tensor]
 
 def load_weights(weights: Sequence[Weight], spec: ModelSpec, seed: int) -> None:
     """Read this rank's boxes, and no more. Padding, and a head that no file has, stay zero."""
-    with contextlib.ExitStack() as stack:
-        opened = functools.cache(lambda path: stack.enter_context(safe_open(path, framework="pt")))
-
-        def read(path: Path, name: str, box: Any) -> Tensor:
-            values = opened(path).get_slice(name)[box]
-            if not values.is_floating_point() or values.itemsize < 2:
-                raise InputError(
-                    f"{path}: {name} is {values.dtype}; quantised weights are not read"
-                )
-            if not all(end.isfinite() for end in values.aminmax()):
-                raise InputError(f"{path}: {name} holds a value that is not finite")
-            return values
-
+    with StoredTensors(spec) as stored:
+        read, opened = stored.read_plain, stored.opened
         factors = _first_factors(spec, spec.adapter, seed, read) if spec.adapter else {}
         head = {name: (spec.files[name], name) for name in spec.files.keys() & STORED_HEAD.values()}
         if spec.adapter and (file := spec.adapter.file) and ADAPTER_HEAD in opened(file).keys():  # noqa: SIM118
@@ -47,13 +36,29 @@ def load_weights(weights: Sequence[Weight], spec: ModelSpec, seed: int) -> None:
             for piece in () if weight.is_borrowed else weight.pieces:
                 if piece.name in factors:
                     piece.write(weight.param, factors[piece.name]()[piece.box])
-                elif piece.tensor.stored and all(piece.shape) and not spec.is_generic:
-                    values = piece.tensor.read(
-                        lambda x, box: read(spec.files[x], x, box), piece.box
+                elif weight.packed_format:
+                    _pack_into(
+                        weight, piece, stored.pack(piece.tensor, piece.box, weight.packed_format)
                     )
-                    piece.write(weight.param, values)
+                elif piece.tensor.stored and all(piece.shape) and not spec.is_generic:
+                    piece.write(weight.param, piece.tensor.read(stored.read, piece.box))
                 elif place := head.get(STORED_HEAD.get(piece.name, "")):
                     piece.write(weight.param, read(*place, slice(None)))
+    if packed := [weight.param for weight in weights if weight.packed]:
+        room = packed[0].new_empty(max(param.numel() for param in packed))
+        for param in packed:
+            param.data = room[: param.numel()].view(param.shape)
+
+
+def _pack_into(weight: Weight, piece: Piece, part: PackedMatrix) -> None:
+    if weight.packed is None:
+        rows, device = weight.param.shape[:-1], weight.param.device
+        codes, scales = (
+            x.new_empty(*rows, x.shape[-1], device=device) for x in (part.codes, part.scales)
+        )
+        weight.packed = dataclasses.replace(part, codes=codes, scales=scales)
+    piece.write(weight.packed.codes, part.codes)
+    piece.write(weight.packed.scales, part.scales)
 
 
 def _first_factors(

@@ -9,10 +9,12 @@ from torch import Tensor
 from rl_megatron._families.blocks.linear import Linear
 from rl_megatron._families.blocks.routers import Router
 from rl_megatron._model.arithmetic import Arithmetic
+from rl_megatron._model.cut_experts import CutAdapterDown, CutAdapterUp, CutExperts
 from rl_megatron._model.matrices import (
     Accumulate,
     ColumnMatrix,
     ExpertMatrices,
+    Groups,
     Matrix,
     RouterMatrix,
     RowMatrix,
@@ -45,7 +47,10 @@ class Projection:
             self.slabs = lcm(linear.groups, leaves) // tp
             parts = 1
 
-        def matrix(weight: Weight, parts: int = 1) -> Matrix:
+        def matrix(weight: Weight, parts: int = 1, cut: type[Matrix] = ExpertMatrices) -> Matrix:
+            """`cut` is the kind for experts that `etp` cuts."""
+            if weight.sharding == "expert" and arithmetic.ranks.etp.size() > 1:
+                return cut(weight, arithmetic)
             if weight.sharding == "column":
                 return ColumnMatrix(weight, arithmetic, parts)
             whole = RouterMatrix if isinstance(linear, Router) else Matrix
@@ -54,7 +59,8 @@ class Projection:
 
         weight = make.of_blocks(linear.weights, self.slabs)
         self.widths = [piece.rows.stop - piece.rows.start for piece in weight.pieces]
-        self._matrix = matrix(weight, parts)
+        self._weight = weight
+        self._matrix = matrix(weight, parts, CutExperts)
         bias = make.of_blocks(linear.biases, self.slabs) if linear.biases else None
         # Each expert's bias is a matrix of one column, which multiplies a column of ones.
         self._expert_biases = matrix(bias) if bias and bias.is_matrix else None
@@ -67,13 +73,15 @@ class Projection:
                 a, b = make.adapter.factors(piece.tensor)
                 if module not in adapters:  # the parts of a fused module share their A
                     scale = make.adapter.modules[module].scale
-                    adapters[module] = _Adapter(matrix(make.added(a)), [], scale)
-                adapters[module].ups.append((piece.rows, matrix(make.added(b))))
+                    down = matrix(make.added(a, etp_dim=2), cut=CutAdapterDown)
+                    adapters[module] = _Adapter(down, [], scale)
+                adapters[module].ups.append((piece.rows, matrix(make.added(b), cut=CutAdapterUp)))
         self._adapters = list(adapters.values())
         self.needs_input = weight.param.requires_grad or bool(adapters)
 
     def forward(self, x: Tensor, row: Any) -> tuple[Tensor, list[Tensor]]:
         """The output, and each adapter's narrow activations, which `backward` takes."""
+        self._unpack(row)
         out = self._matrix.forward(x, row)
         if self._bias is not None:
             out += self._bias
@@ -89,6 +97,7 @@ class Projection:
     def backward(
         self, grad: Tensor, row: Any, narrow: Sequence[Tensor]
     ) -> tuple[Tensor, Accumulate]:
+        self._unpack(row)
         grad_x, accumulate = self._matrix.backward(grad, row)
         waiting = [(self._matrix, accumulate)] if self._matrix.param.requires_grad else []
         if self._bias is not None and self._bias.requires_grad:
@@ -105,6 +114,10 @@ class Projection:
             grad_x += through
             waiting.append((down, accumulate))
         return grad_x, lambda x: self._finish(waiting, x)
+
+    def _unpack(self, row: Any) -> None:
+        if (packed := self._weight.packed) is not None:
+            packed.unpack(self._weight.param, row.bounds if isinstance(row, Groups) else None)
 
     def _finish(self, waiting: list[tuple[Matrix, Accumulate]], x: Tensor) -> None:
         for matrix, accumulate in waiting:

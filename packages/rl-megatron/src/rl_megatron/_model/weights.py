@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families.blocks.declarations import Sharding, WeightSpec
+from rl_megatron._families.quantized import Format
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import TensorSpec
+from rl_megatron._model.packed import PackedMatrix
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,11 @@ class Piece:
 
 @dataclass
 class Weight:
-    """A parameter. It is trained if it `requires_grad`."""
+    """A parameter. It is trained if it `requires_grad`.
+
+    With a `packed_format`, the values are in `packed`. `param` is then only room to unpack them in,
+    which all such weights of a network share.
+    """
 
     param: nn.Parameter
     pieces: list[Piece]
@@ -59,6 +65,8 @@ class Weight:
     is_borrowed: bool = False  # from another network, which loads it
     is_tied_across_stages: bool = False
     is_tied_copy: bool = False
+    packed_format: Format | None = None
+    packed: PackedMatrix | None = None
     # The flat range of the summed gradient that this replica adds to the norm.
     owned: slice = field(default_factory=lambda: slice(0, 0))
 
@@ -70,6 +78,10 @@ class Weight:
     @property
     def decays(self) -> bool:
         return self.pieces[0].tensor.weight.kind != "vector"
+
+    def values(self) -> Tensor:
+        """Those of a packed weight last only until another is unpacked."""
+        return self.param if self.packed is None else self.packed.unpack(self.param)
 
     def is_counted_here(self, ranks: Ranks) -> bool:
         """True on exactly one of the TP and PP ranks that hold the same elements."""
@@ -97,7 +109,7 @@ class WeightMaker:
         self._dtype = dtype
         self._trains = trains
         self.weights: list[Weight] = []
-        self._lent = {w.pieces[0].name: w.param for w in lender if not w.param.requires_grad}
+        self._lent = {w.pieces[0].name: w for w in lender if not w.param.requires_grad}
         # A new adapter adds zero, so a frozen network needs none.
         self.adapter = spec.adapter if spec.adapter and (trains or spec.adapter.file) else None
 
@@ -109,27 +121,39 @@ class WeightMaker:
         trains = self._trains and self.adapter is None and weights[0].trained
         return self._make(tensors, slabs, trains and weights[0] not in self.spec.frozen)
 
-    def added(self, tensor: TensorSpec) -> Weight:
-        """A tensor that the model's files lack, and that learns with or without LoRA."""
-        return self._make([tensor], 1, self._trains)
+    def added(self, tensor: TensorSpec, etp_dim: int = 1) -> Weight:
+        """A tensor that the model's files lack, and that learns with or without LoRA.
 
-    def _make(self, tensors: Sequence[TensorSpec], slabs: int, trains: bool) -> Weight:
+        `etp_dim` is the dimension that is cut if it is an expert's: its outputs, or its inputs.
+        """
+        return self._make([tensor], 1, self._trains, etp_dim)
+
+    def _make(
+        self, tensors: Sequence[TensorSpec], slabs: int, trains: bool, etp_dim: int = 1
+    ) -> Weight:
         ranks, first = self._ranks, tensors[0].weight
         is_expert = first.sharding == "expert"
-        group = ranks.ep if is_expert else ranks.tp
+        # Each dimension that is cut, with the number of its shares and this rank's among them.
+        cuts = [(first.split_dim, ranks.tp.size(), ranks.tp.rank())] * (
+            first.sharding != "replicated"
+        )
+        if is_expert:
+            etp = ranks.etp
+            cuts = [(0, ranks.ep.size() // etp.size(), ranks.ep.rank() // etp.size())]
+            cuts.append((etp_dim, etp.size(), etp.rank()))
         # A vocabulary need not divide, so the last rank's share of a table may end in padding.
         table_rows = 0
         if first.kind == "table":
-            table_rows = self.spec.padded_vocab(group.size()) // group.size()
+            table_rows = self.spec.padded_vocab(ranks.tp.size()) // ranks.tp.size()
         pieces = []
         row = 0
         for tensor in tensors:
             box = [slice(0, size) for size in tensor.shape]
-            if first.sharding != "replicated":
-                size = tensor.shape[first.split_dim]
-                share = table_rows or size // group.size()
-                start = share * group.rank()
-                box[first.split_dim] = slice(min(start, size), min(start + share, size))
+            for dim, shares, own in cuts:
+                size = tensor.shape[dim]
+                share = table_rows or size // shares
+                start = share * own
+                box[dim] = slice(min(start, size), min(start + share, size))
             shape = [side.stop - side.start for side in box]
             held = slice(row, row + shape[first.row_dim] // slabs)
             pieces.append(Piece(tensor, tuple(box), slabs, held))
@@ -138,8 +162,14 @@ class WeightMaker:
         # Experts' biases are held as matrices of one column, so their gradient is a product too.
         is_matrix = first.kind != "vector" or is_expert
         shape += [1] * (is_expert and first.kind == "vector")
-        param = borrowed = self._lent.get(tensors[0].name)
-        if param is None:
+        lent = self._lent.get(tensors[0].name)
+        packed_format = None if trains else self.spec.packed.get(first)
+        if packed_format:
+            nothing = torch.empty((), dtype=self._dtype, device=ranks.device)
+            param = nn.Parameter(nothing.expand(shape), False)  # loading gives it its room
+        elif lent is not None:
+            param = lent.param
+        else:
             dtype = self._dtype if first.trained else torch.float32
             param = nn.Parameter(torch.zeros(shape, dtype=dtype, device=ranks.device), trains)
             vars(param)["allreduce"] = not is_expert  # else Megatron takes the experts' groups
@@ -149,7 +179,9 @@ class WeightMaker:
             first.sharding,
             is_matrix=is_matrix,
             replicas=ranks.expert_replicas if is_expert else ranks.replicas,
-            is_borrowed=borrowed is not None,
+            is_borrowed=lent is not None,
+            packed_format=packed_format,
+            packed=lent.packed if lent else None,
         )
         self.weights.append(weight)
         return weight

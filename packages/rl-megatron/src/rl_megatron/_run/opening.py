@@ -19,6 +19,7 @@ def describe_run(config: TrainerConfig, device: torch.device) -> str:
         + f" on {config.model}: {device.type}, {config.dtype}, "
         f"dp {layout.dp} tp {layout.tp} cp {layout.cp} pp {layout.pp}"
         + (f" ep {layout.ep}" if layout.ep > 1 else "")
+        + (f" etp {layout.etp}" if layout.etp > 1 else "")
         + (", exact" if config.exact else "")
         + f"\nlog-probability kernel: {rl_ppo_fused.kernel_name(device)}"
     )

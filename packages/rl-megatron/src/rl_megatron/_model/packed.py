@@ -1,0 +1,61 @@
+"""Frozen matrices that stay quantised in memory, and are unpacked just before each product.
+
+An element unpacks to its code's value times its block's scale, rounded once. So every layout, the
+sampler and the trainer all multiply by the same numbers, with the same kernels.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rl_megatron._families.quantized import BLOCKS, Format
+
+# Half way between the sizes that four bits can have: 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
+_FP4_EDGES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+
+
+@dataclass
+class PackedMatrix:
+    """`[rows, columns]`, or one such for each expert. Each run of `block` columns has a scale.
+
+    Attributes:
+        codes: A byte for each element, or with "mxfp4" for each two, the lower half first.
+        scales: For each row and block: float32, or with "mxfp4" a byte that is an exponent.
+        offset: The columns to skip. TP may cut inside a block, and then a rank keeps all of it.
+    """
+
+    format: Format
+    codes: Tensor
+    scales: Tensor
+    block: int
+    offset: int = 0
+
+    @classmethod
+    def quantize(cls, values: Tensor, form: Format, offset: int) -> Self:
+        """To the nearest code, with scales that clip nothing. IEEE 754 fixes each step's bits."""
+        block, width = BLOCKS[form], values.shape[-1]
+        blocks = F.pad(values.float(), (0, -width % block)).unflatten(-1, (-1, block))
+        largest = blocks.abs().amax(-1, keepdim=True)
+        if form == "int8":
+            scales = (largest / 127).clamp_(min=torch.finfo(torch.float32).tiny)
+            codes = (blocks / scales).round_().to(torch.int8).view(torch.uint8)
+            return cls(form, codes.flatten(-2)[..., :width], scales[..., 0], block, offset)
+        # The least power of two that is at least a sixth of the largest.
+        exponents = ((largest / 6).view(torch.int32) + (1 << 23) - 1 >> 23).clamp_(1, 254)
+        sizes = blocks.abs() / (exponents << 23).view(torch.float32)
+        codes = torch.bucketize(sizes, torch.tensor(_FP4_EDGES), out_int32=True) + 8 * (blocks < 0)
+        pairs = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
+        return cls(form, pairs.flatten(-2), exponents[..., 0].to(torch.uint8), block, offset)
+
+    def unpack(self, out: Tensor, bounds: Tensor | None = None) -> Tensor:
+        """Fill `out`, and return it. With their rows' `bounds`, idle experts are left out."""
+        if out.is_cuda:
+            from rl_megatron._model.kernels.unpack_cuda import unpack
+        else:
+            from rl_megatron._model.kernels.unpack_cpu import unpack
+        bounds = torch.arange(2, device=out.device) if bounds is None else bounds.contiguous()
+        unpack(self.format, out.detach(), self.codes, self.scales, bounds, self.block, self.offset)
+        return out
