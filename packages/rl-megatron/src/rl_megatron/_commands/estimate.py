@@ -155,11 +155,17 @@ def _layouts(work: Workload, devices: int) -> Iterator[list[Layout]]:
     caps = dict.fromkeys(
         max(own.max_tokens >> shift, min(256, own.max_tokens)) for shift in (0, 1, 3)
     )
-    for tp, cp, pp, ep in itertools.product(tps, cps, pps, eps):
+    for tp, cp, pp, ep, cut in itertools.product(tps, cps, pps, eps, (False, True)):
         dp, left = divmod(devices, tp * cp * pp)
         if left:
             continue
-        split = own.model_copy(update={"dp": dp, "tp": tp, "cp": cp, "pp": pp, "vpp": 1, "ep": ep})
+        # Cutting an expert costs more than spreading them, so it is for ranks that EP cannot use.
+        etp = math.gcd(tp, dp * tp * cp // ep) if ep == spec.experts and cut else 1
+        if cut and etp == 1:
+            continue
+        split = own.model_copy(
+            update={"dp": dp, "tp": tp, "cp": cp, "pp": pp, "vpp": 1, "ep": ep, "etp": etp}
+        )
         with suppress(InputError):
             _check(work, split)
             keys = "max_tokens", "recompute", "distributed_optimizer"
@@ -180,6 +186,7 @@ def _time(work: Workload, layout: Layout) -> float:
             1 + 0.1 * math.log2(layout.tp) + (layout.tp > _NODE),
             1 + 0.08 * math.log2(layout.cp),
             1 + 0.03 * math.log2(layout.ep) + 0.1 * (layout.ep > _NODE),
+            1 + 0.2 * math.log2(layout.etp),
             1 + 128 / layout.max_tokens,  # small products
             4 / 3 if layout.recompute else 1,
             1.01 if layout.distributed_optimizer else 1,
