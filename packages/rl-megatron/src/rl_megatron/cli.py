@@ -97,7 +97,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 
     def at(layout: str) -> Any:
         # From one rank, as the file's own sizes would keep an axis from ever varying.
-        keys = ["dp=1", "tp=1", "cp=1", "pp=1", "vpp=1", "ep=1", *layout.split(",")]
+        keys = ["dp=1", "tp=1", "cp=1", "pp=1", "vpp=1", "ep=1", "etp=1", *layout.split(",")]
         extra = [f"layout.{key}" for key in keys]
         if rollouts is None:
             return _run_settings(arguments, extra=extra)

@@ -112,6 +112,6 @@ def _smaller(layout: Layout, shortage: NoRoom) -> Layout:
     if not most:
         raise RunError(f"the run cannot go on, even at --dp 1: {shortage}\nGo on with --resume")
     # EP must divide a stage's ranks. A smaller EP gives each more experts, so it comes last.
-    stage = layout.tp * layout.cp
+    stage = layout.tp // layout.etp * layout.cp
     dp = next((dp for dp in range(most, 0, -1) if dp * stage % layout.ep == 0), most)
     return layout.model_copy(update={"dp": dp, "ep": math.gcd(layout.ep, dp * stage)})
