@@ -76,10 +76,8 @@ def emit_product(
             block(row, height, column, width)
 
 
-@operation()
-def transpose_square(b: Any, out: Any, out_row: Any, source: Any, source_row: Any) -> None:
+def emit_transposed(b: Any, rows: list[Any]) -> list[Any]:
     """Transposes 16 rows of 16, by swapping one bit of the row and the column at a time."""
-    rows = [emit_load(b, source, b.mul(source_row, I64(row))) for row in range(LANES)]
     for bit in (8, 4, 2, 1):
         low = [LANES + (lane ^ bit) if lane & bit else lane for lane in range(LANES)]
         high = [LANES + lane if lane & bit else lane | bit for lane in range(LANES)]
@@ -87,7 +85,13 @@ def transpose_square(b: Any, out: Any, out_row: Any, source: Any, source_row: An
             llvm.shuffle(b, rows[row & ~bit], rows[row | bit], high if row & bit else low)
             for row in range(LANES)
         ]
-    for row, values in enumerate(rows):
+    return rows
+
+
+@operation()
+def transpose_square(b: Any, out: Any, out_row: Any, source: Any, source_row: Any) -> None:
+    rows = [emit_load(b, source, b.mul(source_row, I64(row))) for row in range(LANES)]
+    for row, values in enumerate(emit_transposed(b, rows)):
         llvm.write(b, out, values, b.mul(out_row, I64(row)))
 
 
