@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 import shutil
 import socket
 import subprocess
@@ -38,7 +39,8 @@ _HIGHEST_SERVED_RANK = 512
 # A server has ranks of its own, and must not take these for theirs.
 _OF_OUR_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 _POLL_SECONDS = 0.2
-_FAILED_RESTARTS = 3  # in a row, after which it is given up
+# A server is given up if it dies this often in a row, each time before it has served for a while.
+_EARLY_DEATHS, _A_WHILE_SECONDS = 3, 60
 
 
 def served_adapter(spec: ModelSpec, engine: str) -> tuple[int, list[str]] | None:
@@ -180,22 +182,23 @@ class ServerProcess:
         self._log.close()
 
     def _keep_running(self) -> None:
-        # A first start that fails has a wrong flag or too little memory, which no second one mends.
-        tries = 1
+        has_ever_listened = False
+        early_deaths = 0
         while not self._is_closed.is_set():
-            if self.may_start:
-                code, has_listened = self._run()
-                if code is not None:
-                    self._note(f"the server ended with status {code}")
-                    tries = _FAILED_RESTARTS if has_listened else tries - 1
-                if not tries:
-                    self._refuse_all(f"the server ended with status {code} as it started")
+            code, served = self._run() if self.may_start else (None, None)
+            has_ever_listened |= served is not None
+            if code is not None:
+                self._note(f"the server ended with status {code}")
+                early_deaths = 0 if (served or 0) >= _A_WHILE_SECONDS else early_deaths + 1
+                # A first start fails for a wrong flag or too little memory, as a second one would.
+                if not has_ever_listened or early_deaths == _EARLY_DEATHS:
+                    self._refuse_all(f"the server ended with status {code}, and is given up")
             self._is_closed.wait(_POLL_SECONDS)
 
-    def _run(self) -> tuple[int | None, bool]:
-        """Its exit status unless we ended it, and whether it ever listened."""
-        self._note(f"starting {subprocess.list2cmdline(self._words)}")
-        has_listened = False
+    def _run(self) -> tuple[int | None, float | None]:
+        """Its exit status unless we ended it, and for how many seconds it listened, if it did."""
+        self._note(f"starting {shlex.join(self._words)}")
+        since = None
         # In a session of its own, so that a signal to the run's group leaves the run time to save,
         # and a SIGKILL to that group leaves the supervisor, which ends the rest.
         with subprocess.Popen(
@@ -206,12 +209,15 @@ class ServerProcess:
             stderr=self._log,
             start_new_session=True,
         ) as process:
-            while process.poll() is None:
-                if self._is_closed.wait(_POLL_SECONDS) or not (has_listened or self.may_start):
+            while (code := process.poll()) is None:
+                is_closed = self._is_closed.wait(_POLL_SECONDS)
+                # Read first: a server that is asleep by now was listening before.
+                is_held = not self.may_start
+                since = since or (time.monotonic() if self._is_listening() else None)
+                if is_closed or (is_held and since is None):
                     process.terminate()
-                    return None, has_listened
-                has_listened = has_listened or self._is_listening()
-        return process.returncode, has_listened
+                    break
+        return code, since and time.monotonic() - since
 
     def _is_listening(self) -> bool:
         with suppress(OSError), socket.create_connection(self._address, _POLL_SECONDS):

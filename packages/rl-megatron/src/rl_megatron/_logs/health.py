@@ -166,9 +166,10 @@ class Health:
             )
 
     def _of_gap(self, row: Row) -> Iterator[tuple[str, str]]:
-        if (gap := row.get("sampler_gap")) is None:
+        lag = row.get("lag", 0)
+        # In partial rollouts the gap follows whichever old tokens a step happens to have.
+        if (gap := row.get("sampler_gap")) is None or row.get("staleness_max", lag) > lag:
             return
-        lag = row.get("staleness_max", row.get("lag", 0))  # the first is of partial rollouts
         earlier = self._gaps[lag]
         floor = 0 if self._settings.get("exact") and not lag else _GAP_FLOOR
         if earlier and gap > max(floor, _GAP_JUMP * (usual := statistics.median(earlier))):
