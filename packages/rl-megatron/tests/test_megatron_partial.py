@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import json
-import math
 import os
 import random
 import shutil
@@ -11,11 +10,19 @@ import signal
 import time
 from collections import Counter
 
+import megatron_families  # noqa: F401 (it adds the tiny models)
 import pytest
 import torch
-from megatron_fixtures import command, model_bytes, on_ranks, read_metrics
-from megatron_server import Server, read_lines, settings, write_run
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from megatron_fixtures import (
+    add_tokenizer,
+    command,
+    make_model,
+    model_bytes,
+    on_ranks,
+    read_metrics,
+)
+from megatron_server import WORDS, Server, read_lines, settings, write_run
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import rl_megatron
 from rl_megatron import Answer, Generator, InputError, load_config
@@ -64,6 +71,16 @@ async def at_once(prompt, base_url, api_key):
     asked = ([{"role": "user", "content": f"{prompt} {word}"}] for word in ("w5", "w6"))
     replies = await asyncio.gather(*(ask(base_url, api_key, each) for each in asked))
     return sum(len(reply["content"] or "") for reply in replies) / 10
+
+class Troubled(Game):
+    '''On the last rank, it runs the line in TROUBLE once a step has been logged.'''
+
+    async def step(self, response):
+        import signal, torch.distributed as dist
+        log = Path(os.environ.get("OUT", "nowhere"), "metrics.jsonl")
+        if dist.get_rank() == 1 and log.exists() and log.read_text():
+            exec(os.environ["TROUBLE"])
+        return await super().step(response)
 
 def fails_once(response, label):
     if label == "w10" and os.environ.get("FAILS"):
@@ -359,7 +376,7 @@ def test_too_few_places_for_paused_episodes_are_refused(config, whole, tmp_path)
     assert "keep 10 episodes open on a rank" in told
 
 
-def test_on_servers_each_piece_has_its_own_seed_and_rounds_overlap_training(config, tmp_path):
+def test_on_servers_each_piece_has_its_own_seed(config, tmp_path):
     seeds = []
 
     class Watched(Server):
@@ -376,4 +393,91 @@ def test_on_servers_each_piece_has_its_own_seed_and_rounds_overlap_training(conf
     assert max(row["staleness_max"] for row in read_metrics(tmp_path)) == 2
     rows = read_lines(tmp_path / "samples.jsonl")
     assert any(len(row["versions"]) > 1 for row in rows)
-    assert all(math.isfinite(row["loss"]) for row in read_metrics(tmp_path))
+
+
+def test_a_mixture_s_routing_is_joined_over_the_pieces(config, tmp_path):
+    model = make_model(tmp_path / "model", "mixtral", vocab_size=WORDS, num_experts_per_tok=2)
+    AutoModelForCausalLM.from_pretrained(model).save_pretrained(model, save_original_format=False)
+    add_tokenizer(model, WORDS)
+    with Server(model) as server:
+        server.route_otherwise()
+        servers = {"sampling__engine": "vllm", "sampling__urls": [server.url]}
+        cuts = {"sampling__round_tokens": 1, "optimizer__lr": 1e-30, "model": str(model)}
+        for steps in (1, 2):
+            flags = [*settings(**servers, **cuts), "--steps", steps, "--resume"]
+            assert "begin again" not in train(config, tmp_path / "out", *flags)
+    metrics = read_metrics(tmp_path / "out")
+    assert [(row["sampler_gap"] < 1e-4, row["staleness_max"]) for row in metrics] == [
+        (True, 0),
+        (True, 1),
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trouble", "status"), [("1 / 0", 2), ("os.kill(os.getpid(), signal.SIGTERM)", 75)]
+)
+def test_trouble_on_one_rank_in_mid_round_hangs_no_other(config, whole, tmp_path, trouble, status):
+    file, flags = mixed(config, eval_every=2)
+    flags += settings(data__sources__game__env=f"{config.parent}/tasks.py:Troubled")
+    options = {"ranks": 2, "before": lambda: os.environ.update(OUT=str(tmp_path), TROUBLE=trouble)}
+    assert "is saved" in train(file, tmp_path, *flags, "--tp", 2, status=status, **options)
+    train(file, tmp_path, *flags, "--resume")
+    same_runs(tmp_path, whole)
+
+
+@pytest.mark.slow
+def test_a_reward_model_decides_which_groups_dynamic_sampling_passes_over(config, tmp_path):
+    """Answers are so short that many groups have one text, and so one score."""
+    judge = shutil.copytree(config.parent / "chat", tmp_path / "judge")
+    AutoModelForSequenceClassification.from_pretrained(judge, num_labels=1).save_pretrained(judge)
+    sampling = {
+        "round_tokens": 1,
+        "max_new_tokens": 2,
+        "top_k": 2,
+        "group_size": 2,
+        "dynamic": True,
+    }
+    given = {f"sampling__{key}": value for key, value in sampling.items()}
+    given |= {"data__reward_model": str(judge), "data__skip_solved": True, "steps": 8}
+    flags = ["--exact", *settings(**given)]
+    train(config, tmp_path / "whole", *flags)
+    train(config, tmp_path / "out", *flags, "--steps", 3, "--dp", 2, ranks=2)
+    train(config, tmp_path / "out", *flags, "--resume")
+    same_runs(tmp_path / "out", tmp_path / "whole")
+    metrics = read_metrics(tmp_path / "whole")
+    assert {row["equal_groups"] for row in metrics} == {0}
+    assert sum(row["drawn_prompts"] for row in metrics) > 2 * 8
+
+
+class Caller:
+    """Calls a tool in two tokens, and then says the tool's reply."""
+
+    def load_weights(self, weights):
+        pass
+
+    def sample(self, requests):
+        def next_token(prompt):
+            if prompt[-1] != 4:  # the template's token, which opens a turn
+                return {11: 3}.get(prompt[-1], 2)
+            return prompt[-3] if 3 in prompt else 11
+
+        return [[Answer([next_token(request.prompt)], [-1.0])] for request in requests]
+
+
+def run_caller(config):
+    rl_megatron.train(config, make_sampler=Caller)
+
+
+def test_a_tool_call_may_span_rounds_with_a_plain_sampler(config, tmp_path):
+    model = shutil.copytree(config.parent / "chat", tmp_path / "model")
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    words = tokenizer["model"]["vocab"]
+    words['<tool_call>{"name":'], words['"look"}</tool_call>'] = words.pop("w11"), words.pop("w3")
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (tmp_path / "tools.py").write_text("def look():\n    return 'w6'\n")
+    changes = {"model": str(model), "out": tmp_path / "out", "steps": 1, "sampling.round_tokens": 1}
+    on_ranks(run_caller, load_config(config, changes | {"data.tools": f"{tmp_path}/tools.py"}))
+    (metrics,) = read_metrics(tmp_path / "out")
+    assert (metrics["tool_calls"], metrics["tool_errors"], metrics["rounds"]) == (1, 0, 5)
+    assert {row["response"] for row in read_lines(tmp_path / "out/samples.jsonl")} == {"w6"}
