@@ -7,11 +7,15 @@ which it and all before it are done, and the next one follows a tile behind.
 import math
 from typing import Any
 
+import numpy as np
+
 from .._runtime import vectors
+from .._runtime.jit import helper
 from .._runtime.memory import claim
 from .._runtime.vectors import multiply, subtract
 from . import simd, tiles
 from .job import NEXT_TASK, NEXT_WORKER, block_at, job_at
+from .matrices import pair_columns, pair_rows, paired_product
 from .simd import LANES, at, load, store
 from .tiles import STRIP, TILE, fill, gather, product, scatter, transpose, whole_vectors
 
@@ -19,10 +23,25 @@ _ALL_DONE = 2**62
 
 
 def scratch_floats(rows: int, width: int, keys: int) -> int:
-    return rows * (3 * width + 4) + TILE * (5 * width + 2 * STRIP)
+    return rows * (5 * width + 4) + TILE * (5 * width + 3 * STRIP)
 
 
 def kernel(pointer: Any) -> None:
+    _work(pointer, None)
+
+
+def paired_kernel(pointer: Any) -> None:
+    """For bfloat16 tensors. The weights and their gradients are rounded, as on tensor cores."""
+    _work(pointer, True)
+
+
+@helper
+def _work(pointer: Any, pairs: Any) -> None:
+    # numba compiles only one side of each test for None, so a kernel has no code of the other.
+    if pairs is None:
+        times, shift = product, 0
+    else:
+        times, shift = paired_product, 1  # from a step of a chain to its place
     job = job_at(pointer)
     worker = claim(pointer, NEXT_WORKER)
     # The whole team of threads comes, but only this many have scratch memory.
@@ -51,6 +70,12 @@ def kernel(pointer: Any) -> None:
     shares = at(peaks, most)
     deltas = at(peaks, 2 * most)
     sinks = at(peaks, 3 * most)
+    # The left operands whose steps run along their rows. In pairs they need a copy.
+    left_q, left_d_out, left_d_scores = q, d_out, d_scores
+    if pairs is not None:
+        left_q = at(peaks, 4 * most)
+        left_d_out = at(left_q, most * room)
+        left_d_scores = at(left_d_out, most * room)
     scale = simd.vector(q, job.scale)
     of_queries = job.dq.address != 0
     of_keys = job.dk.address != 0
@@ -90,6 +115,11 @@ def kernel(pointer: Any) -> None:
                     d_sinks = simd.pointer_like(q, job.d_sinks.address)
                     d_sinks[head + member] = -(weight_of_sink * deltas[row])
         fill(dq, rows * width, 0.0)
+        if pairs is not None:
+            pair_columns(left_q, q, width, rows, width)
+            pair_columns(left_d_out, d_out, value_width, rows, value_width)
+            pair_rows(q, width, rows, width)
+            pair_rows(d_out, value_width, rows, value_width)
 
         first, stop = firsts[0], stops[rows - 1]
         for start in range(first, stop, TILE):
@@ -102,6 +132,10 @@ def kernel(pointer: Any) -> None:
             transpose(v_turned, k, used, value_width)
             gather(job.k, keys, used, group, 1, k)
             transpose(k_turned, k, used, width)
+            if pairs is not None:
+                pair_rows(v_turned, np.int64(TILE), value_width, used)
+                pair_rows(k_turned, np.int64(TILE), width, used)
+                pair_rows(k, width, used, width)
             if follows:
                 simd.wait_for(previous, start + TILE)
             if of_keys:
@@ -119,14 +153,12 @@ def kernel(pointer: Any) -> None:
                 columns = whole_vectors(right) - left
                 # The weights are worked out again, since storing them would take a square of
                 # memory.
-                own_q = at(q, top * width)
-                own_d_out = at(d_out, top * value_width)
-                product(
-                    at(weights, left), TILE, own_q, width, 1,
+                times(
+                    at(weights, left), TILE, at(left_q, top * width), width, 1,
                     at(k_turned, left), TILE, height, columns, job.q.dim, False,
                 )  # fmt: skip
-                product(
-                    at(d_scores, left), TILE, own_d_out, value_width, 1,
+                times(
+                    at(d_scores, left), TILE, at(left_d_out, top * value_width), value_width, 1,
                     at(v_turned, left), TILE, height, columns, job.v.dim, False,
                 )  # fmt: skip
                 for row in range(top, bottom):
@@ -143,19 +175,26 @@ def kernel(pointer: Any) -> None:
                         slope = multiply(subtract(load(d_scores, place), delta), scale)
                         store(weights, place, weight)
                         store(d_scores, place, multiply(weight, slope))
+                if pairs is not None:
+                    line = np.int64(TILE)
+                    pair_columns(at(left_d_scores, left), at(d_scores, left), line, height, columns)
+                    pair_rows(at(d_scores, left), line, height, columns)
+                    pair_rows(at(weights, left), line, height, columns)
                 if of_keys:
-                    product(
+                    own_q = at(q, (top >> shift) * width)
+                    own_d_out = at(d_out, (top >> shift) * value_width)
+                    times(
                         at(dv, left * value_width), value_width, at(weights, left), 1, TILE,
                         own_d_out, value_width, right - left, value_width, height, True,
                     )  # fmt: skip
-                    product(
+                    times(
                         at(dk, left * width), width, at(d_scores, left), 1, TILE,
                         own_q, width, right - left, width, height, True,
                     )  # fmt: skip
                 if of_queries:
-                    product(
-                        at(dq, top * width), width, at(d_scores, left), TILE, 1,
-                        at(k, left * width), width, height, width, right - left, True,
+                    times(
+                        at(dq, top * width), width, at(left_d_scores, left), TILE, 1,
+                        at(k, (left >> shift) * width), width, height, width, right - left, True,
                     )  # fmt: skip
 
             if of_keys:

@@ -1,4 +1,4 @@
-"""Products, transposes and conversions of small matrices, written as LLVM loops."""
+"""Products, transposes and conversions of small matrices."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,8 +9,9 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from .._runtime import llvm
+from .._runtime.jit import helper
 from .._runtime.llvm import BFLOAT16, F32, FLOAT16, FLOAT32, FLOAT64, I64, operation
-from .simd import LANES, emit_load
+from .simd import LANES, emit_load, load, vector
 
 
 @contextmanager
@@ -46,9 +47,8 @@ def _widths(lane: Any) -> Sequence[int]:
     return (64, 48, 32, 16) if llvm.HAS_AVX512 and lane == F32 else (16,)
 
 
-@operation()
-def emit_product(
-    b: Any, out: Any, out_row: Any, left: Any, left_row: Any, left_step: Any,
+def _product(
+    add: Any, b: Any, out: Any, out_row: Any, left: Any, left_row: Any, left_step: Any,
     right: Any, right_row: Any, rows: Any, columns: Any, steps: Any, resume: Any,
 ) -> None:  # fmt: skip
     def block(row: Any, height: int, column: Any, width: int) -> None:
@@ -67,13 +67,37 @@ def emit_product(
             for totals, factor in zip(sums, factors, strict=True):
                 own = llvm.splat(b, b.load(b.gep(factor, [b.mul(step, left_step)])), LANES)
                 for total, other in zip(totals, shared, strict=True):
-                    b.store(llvm.fma(b, own, other, b.load(total)), total)
+                    b.store(add(b, own, other, b.load(total)), total)
         for total, place in zip(chain(*sums), places, strict=True):
             llvm.write(b, out, b.load(total), place)
 
     for column, width in _cover(b, columns, _widths(out.type.pointee)):
         for row, height in _cover(b, rows, (6, 4, 3, 1)):
             block(row, height, column, width)
+
+
+@operation()
+def emit_product(b: Any, *arguments: Any) -> None:
+    _product(llvm.fma, b, *arguments)
+
+
+@operation()
+def emit_paired_product(b: Any, *arguments: Any) -> None:
+    _product(llvm.add_pairs, b, *arguments)
+
+
+@operation()
+def store_pairs(b: Any, out: Any, index: Any, first: Any, second: Any) -> None:
+    """Round two vectors to bfloat16, and store each lane's two numbers in a float32's place."""
+    halves = llvm.to_bfloat16(b, first), llvm.to_bfloat16(b, second)
+    picks = (lane + half for lane in range(LANES) for half in (0, LANES))
+    llvm.write(b, out, llvm.shuffle(b, *halves, picks), index)
+
+
+@operation()
+def store_halves(b: Any, out: Any, index: Any, x: Any) -> None:
+    """Round a vector to bfloat16, and store it in the place of half as many float32 numbers."""
+    llvm.write(b, out, llvm.to_bfloat16(b, x), index)
 
 
 def emit_transposed(b: Any, rows: list[Any]) -> list[Any]:
@@ -121,3 +145,35 @@ def write_row(b: Any, source: Any, address: Any, dtype: Any, count: Any) -> None
         x = llvm.read(b, source, ir.VectorType(wide, lanes), start)
         # A hidden key's term can turn -0 into 0, so every zero becomes 0.
         llvm.write_floats(b, place, b.fadd(x, llvm.like(x, 0.0)), code)
+
+
+@helper
+def paired_product(
+    out: Any, out_row: int, left: Any, left_row: int, left_step: int,
+    right: Any, right_row: int, rows: int, columns: int, steps: int, resume: bool,
+) -> None:  # fmt: skip
+    """`tiles.product`, in which each place of an operand holds two steps' bfloat16 numbers."""
+    pairs = (steps + 1) // 2
+    emit_paired_product(
+        out, out_row, left, left_row, left_step, right, right_row, rows, columns, pairs, resume
+    )
+
+
+@helper
+def pair_rows(matrix: Any, row_length: int, rows: int, columns: int) -> None:
+    """Puts rows `2i` and `2i + 1` into row `i`. An odd last row is paired with zeros."""
+    for row in range(0, rows, 2):
+        first = row * row_length
+        for column in range(0, columns, LANES):
+            second = vector(matrix, 0.0)
+            if row + 1 < rows:
+                second = load(matrix, first + row_length + column)
+            store_pairs(matrix, (first >> 1) + column, load(matrix, first + column), second)
+
+
+@helper
+def pair_columns(out: Any, matrix: Any, row_length: int, rows: int, columns: int) -> None:
+    """Puts columns `2j` and `2j + 1` into column `j` of `out`, whose rows are as far apart."""
+    for first in range(0, rows * row_length, row_length):
+        for column in range(0, columns, LANES):
+            store_halves(out, first + (column >> 1), load(matrix, first + column))

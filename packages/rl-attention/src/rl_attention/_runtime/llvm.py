@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
@@ -20,6 +20,10 @@ from numba.extending import intrinsic
 # Of the processor that numba compiles for, which `NUMBA_CPU_FEATURES` can override.
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 HAS_AVX512 = "+avx512f" in _FEATURES
+#: Whether it has VDPBF16PS, which adds the products of a pair of bfloat16 numbers to each lane.
+#: Such a pair lies where a float32 would, so a kernel's tiles are otherwise the same. Only on AMD's
+#: processors, which alone have SSE4a, is it faster than two fused multiply-adds.
+HAS_PAIRS = HAS_AVX512 and "+avx512bf16" in _FEATURES and "+sse4a" in _FEATURES
 # Without F16C, LLVM would convert float16 through a library that numba does not link.
 _CONVERTS_FLOAT16 = "+f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -151,6 +155,30 @@ def vector_call(b: Any, name: str, x: Any, *others: Any) -> Any:
 def fma(b: Any, x: Any, y: Any, z: Any) -> Any:
     """`x * y + z`, rounded once on every processor. One without the instruction calls libm."""
     return vector_call(b, "fma", x, y, z)
+
+
+class _BFloat16(ir.Type):
+    """LLVM has the type, and llvmlite has no class for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+# Before LLVM 16 these instructions had integers in its place.
+_HALF = _BFloat16() if binding.llvm_version_info[0] >= 16 else I16
+
+
+def add_pairs(b: Any, x: Any, y: Any, z: Any) -> Any:
+    """`fma` for 16 pairs in `x` and in `y`. It needs `HAS_PAIRS`, and flushes subnormals."""
+    pairs = ir.VectorType(I32, 16) if _HALF is I16 else ir.VectorType(_HALF, 32)
+    operands = b.bitcast(x, pairs), b.bitcast(y, pairs)
+    return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", z.type, z, *operands)
+
+
+def to_bfloat16(b: Any, x: Any) -> Any:
+    """The bits of 16 floats, rounded. It needs `HAS_PAIRS`, and flushes subnormals."""
+    halves = call(b, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_HALF, 16), x)
+    return b.bitcast(halves, ir.VectorType(I16, 16))
 
 
 def larger(b: Any, x: Any, y: Any) -> Any:

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from .._bins.formats import Bins
-from .._runtime.llvm import HAS_AVX512
+from .._runtime.llvm import HAS_AVX512, HAS_PAIRS
 from .._runtime.threads import run
 from . import cpu_jobs as jobs
 from . import cpu_loops as loops
 from . import cpu_steps as steps
 from .cpu_jobs import GroupedJob, Job
 from .cpu_loops import SLAB
-from .cpu_tiles import HAS_PAIRS, LANES, PANEL, ROWS, SLOT, THIN_ROWS
+from .cpu_tiles import LANES, PANEL, ROWS, SLOT, THIN_ROWS
 
 # Numbers in the packed panels, which should fill about half of the second-level cache.
 _PACKED = (120 if HAS_AVX512 else 48) << 10

@@ -4,13 +4,24 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 
 from .._bins.cpu_compact import LANES, at, vectors_then_tail
 from .._runtime import llvm
-from .._runtime.llvm import F32, HAS_AVX512, I16, I32, I64, cases, loop, operation, read, write
+from .._runtime.llvm import (
+    F32,
+    HAS_AVX512,
+    HAS_PAIRS,
+    I16,
+    I32,
+    I64,
+    cases,
+    loop,
+    operation,
+    read,
+    write,
+)
 
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 # A tile of outputs fills three quarters of the registers.
@@ -21,9 +32,6 @@ VECTOR_BYTES = 4 * LANES
 THIN_ROWS = (1, 2, 4, 8) if HAS_AVX512 else (1, 2, 4)
 SLOT_ROW = 4 * PANEL
 SLOT = ROWS * SLOT_ROW
-#: Whether the processor has VDPBF16PS, which adds two products of bfloat16 numbers to each lane.
-#: Such a pair lies where a float32 would, so packing and tiles are otherwise the same.
-HAS_PAIRS = HAS_AVX512 and "+avx512bf16" in cpu_target.target_context.codegen().magic_tuple()[2]
 #: In place of a number's size: two bfloat16 numbers that lie apart, and are read as one word.
 PAIR = 0
 _PAIRINGS = (0, 1) if HAS_PAIRS else (0,)
@@ -61,25 +69,9 @@ def _row_starts(b: Any, first: Any, stride: Any, present: Any, count: int) -> li
 
 def _add(b: Any, sums: list[Any], number: Any, vectors: list[Any], is_paired: int) -> None:
     spread = llvm.splat(b, number, LANES)
-    add = _add_pairs if is_paired else llvm.fma
+    add = llvm.add_pairs if is_paired else llvm.fma
     for total, vector in zip(sums, vectors, strict=True):
         b.store(add(b, spread, vector, b.load(total)), total)
-
-
-class _BFloat16(ir.Type):
-    """LLVM has the type, and llvmlite has no class for it."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-# LLVM 16 changed the instruction's operands from 32-bit integers to bfloat16 numbers.
-_PAIRS = ir.VectorType(_BFloat16(), 2 * LANES) if binding.llvm_version_info[0] >= 16 else INTS
-
-
-def _add_pairs(b: Any, x: Any, y: Any, total: Any) -> Any:
-    pairs = b.bitcast(x, _PAIRS), b.bitcast(y, _PAIRS)
-    return llvm.call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
 
 
 @operation()
