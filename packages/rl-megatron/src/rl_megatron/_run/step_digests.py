@@ -18,10 +18,11 @@ from rl_megatron._data.rank_local import LARGE_FIELDS, local_values, owner_rank
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import from_all
 from rl_megatron._learner.network import TrainedNetwork
+from rl_megatron._model.kernels.cpu_rows import row_kernel, row_of
 from rl_megatron._run.chain import tags_of
 
 _BITS = 48  # so that the number survives as a float, in any reader of JSON
-_CPU_CHUNK = 1 << 16  # elements whose int64 products stay in the cache
+_CHUNK = 1 << 24  # elements whose int64 products are held at once
 
 
 def step_digests(
@@ -109,9 +110,24 @@ def _weighted_sum(bits: Tensor, box: Sequence[slice]) -> Tensor:
     for dim, side in reversed(list(enumerate(box))):
         factors = _factors(dim, side.start, side.stop, bits.device)
         rows = bits.reshape(-1, len(factors))
-        at_once = max(1, _CPU_CHUNK * (256 if rows.is_cuda else 1) // len(factors))
-        bits = torch.cat([some.long().mul_(factors).sum(1) for some in rows.split(at_once)])
+        # All but the first sum are small, and so not worth a second kernel.
+        if rows.is_cpu and rows.dtype == torch.int32:
+            bits = factors.new_empty(len(rows))
+            _row_sums(len(rows), (rows, factors, bits))
+        else:
+            at_once = max(1, _CHUNK // len(factors))
+            bits = torch.cat([some.long().mul_(factors).sum(1) for some in rows.split(at_once)])
     return bits.sum()
+
+
+@row_kernel
+def _row_sums(first: int, end: int, rows: np.ndarray, factors: np.ndarray, out: np.ndarray) -> None:
+    for at in range(first, end):
+        row = row_of(rows, at, len(factors))
+        total = 0
+        for i in range(len(factors)):
+            total += row[i] * factors[i]
+        out[at] = total
 
 
 @functools.cache
