@@ -42,7 +42,7 @@ def reserving(size: int) -> Iterator[None]:
     if not _applies():
         yield
         return
-    # Linux would refuse to fork a process with more address space in one piece than there is memory.
+    # Linux would refuse to fork a process whose heap is larger than the machine's memory.
     size = min(size, psutil.virtual_memory().total // 4)
     _libc.mallopt(_M_MMAP_MAX, 0)
     try:
@@ -67,7 +67,10 @@ def zeros_like(tensors: Sequence[Tensor]) -> list[Tensor]:
     if not all(x.is_cpu for x in tensors):
         return [torch.zeros_like(x) for x in tensors]
     starts = [0, *itertools.accumulate(x.nbytes + -x.nbytes % _LINE for x in tensors)]
-    pages = mmap.mmap(-1, starts[-1] + 1, mmap.MAP_PRIVATE)
+    try:
+        pages = mmap.mmap(-1, starts[-1] + 1, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {starts[-1]:,} bytes") from error
     with contextlib.suppress(OSError):  # a kernel without huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
     return [

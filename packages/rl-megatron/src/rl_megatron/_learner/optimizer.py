@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rl_megatron._config import TrainerConfig, portable
 from rl_megatron._config.optimizer import rate
-from rl_megatron._dist import cpu
+from rl_megatron._dist import cpu, heap
 from rl_megatron._dist.megatron import OptimizerConfig, get_megatron_optimizer
 from rl_megatron._model import kernels
 from rl_megatron._model.arithmetic import Arithmetic, main_grad
@@ -38,7 +38,12 @@ class Shard:
 
 
 class ShardedAdam:
-    """Megatron keeps the master weights and shards them; `_Adam` stands where Apex's would."""
+    """Megatron keeps the master weights and shards them; `_Adam` stands where Apex's would.
+
+    Attributes:
+        follower: An optimizer whose steps are held back, and applied with the next of this one.
+        holds_back: Whether it is such an optimizer.
+    """
 
     def __init__(
         self,
@@ -64,16 +69,18 @@ class ShardedAdam:
                 list(stages),
             )
         self.steps = 0
+        self.follower: ShardedAdam | None = None
+        self.holds_back = False
+        self._has_held_step = False
+        self._has_moments = False  # they take no memory until they are first written
         self._adams = []
         # Megatron makes one optimizer for each kind of replica: a second for experts.
-        shards = {weight.param: _shard(weight, slice(0, 0)) for weight in weights}
+        shards = {x.weight.param: x for x in _shards([(weight, slice(0, 0)) for weight in weights])}
         for inner in self._megatron.chained_optimizers:
             if inner.optimizer is None:  # a rank may own nothing of a small model
                 continue
             spans = self._spans(inner)
-            own = [
-                _shard(weight, spans[weight.param]) for weight in weights if weight.param in spans
-            ]
+            own = _shards([(x, spans[x.param]) for x in weights if x.param in spans])
             shards |= {shard.weight.param: shard for shard in own}
             inner.optimizer = _Adam(own, inner.optimizer.param_groups, config)
             self._adams.append(inner.optimizer)
@@ -89,6 +96,8 @@ class ShardedAdam:
         """
         settings = self._settings
         norm = self._arithmetic.gradient_norm(self._weights)
+        if self.follower is not None:
+            self.follower.apply_held_step()
         if not math.isfinite(norm):
             return norm
         is_clipped = 0 < settings.max_grad_norm < norm + 1e-6
@@ -97,8 +106,22 @@ class ShardedAdam:
             adam.steps = self.steps
             adam.grad_scale = settings.max_grad_norm / (norm + 1e-6) if is_clipped else 1.0
             adam.lr = self._lr * rate(settings, self.steps) if lr is None else lr
-        self._megatron.step_with_ready_grads()
+        self._has_held_step = True
+        if not self.holds_back:
+            self.apply_held_step()
         return norm
+
+    def apply_held_step(self) -> None:
+        if self._has_held_step:
+            self._has_held_step = False
+            if not self._has_moments:
+                heap.release()  # which makes room for them
+                self._has_moments = True
+            self._megatron.step_with_ready_grads()
+
+    def drop_held_step(self) -> None:
+        self.steps -= self._has_held_step
+        self._has_held_step = False
 
     def _spans(self, inner: Any) -> dict[Tensor, slice]:
         """The parameters that one of Megatron's optimizers updates here, and which elements."""
@@ -119,13 +142,16 @@ def _without_dynamo() -> AbstractContextManager[Any]:
     return mock.patch.object(torch.optim.Optimizer, "add_param_group", plain)
 
 
-def _shard(weight: Weight, span: slice) -> Shard:
-    param = weight.param
+def _shards(spans: Sequence[tuple[Weight, slice]]) -> list[Shard]:
+    masters = [_master(weight.param, span) for weight, span in spans]
+    states = zip(masters, heap.zeros_like(masters), heap.zeros_like(masters), strict=True)
+    return [Shard(*owned, *state) for owned, state in zip(spans, states, strict=True)]
+
+
+def _master(param: Tensor, span: slice) -> Tensor:
     if param.dtype == torch.float32 or span.start == span.stop:
-        master = param.detach().view(-1)[span].float()
-    else:
-        master = vars(param)["main_param"].detach().view(-1)
-    return Shard(weight, span, master, torch.zeros_like(master), torch.zeros_like(master))
+        return param.detach().view(-1)[span].float()
+    return vars(param)["main_param"].detach().view(-1)
 
 
 class _Adam:
