@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import get_args
 
+from rl_megatron._batch.budget import micro_batch_tokens
 from rl_megatron._config import Layout, RunConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.run import needs_undo_copy
@@ -62,14 +63,21 @@ class Workload:
     def sample_tokens(self) -> int:
         return self.prompt_tokens + self.response_tokens
 
+    def max_tokens(self, layout: Layout) -> int:
+        dtype = self.config.dtype
+        return micro_batch_tokens(
+            self.policy, layout, dtype, self.sample_tokens, on_cpu=self.on_cpu
+        )
+
     def micro_batches(self, layout: Layout) -> tuple[int, int]:
         """How many a rank has in an optimizer step, and the most tokens that it holds of one."""
         samples = math.ceil(self.answers / self.config.algorithm.mini_batches / layout.dp)
-        room = max(1, layout.max_tokens * layout.cp // self.sample_tokens)
+        room = max(1, self.max_tokens(layout) * layout.cp // self.sample_tokens)
         count = math.ceil(samples / room)
         tokens = math.ceil(samples / count) * self.sample_tokens
         if self.group_size > 1 and layout.share_prompts and samples > room > 1:
-            tokens = layout.max_tokens * layout.cp  # shared prompts leave room for more answers
+            # Shared prompts leave room for more answers.
+            tokens = self.max_tokens(layout) * layout.cp
         tokens = max(tokens, self.prompt_tokens + self.kept_together * self.response_tokens)
         return count, math.ceil(tokens / layout.cp)
 
@@ -96,10 +104,10 @@ class Footprint:
 
     def peak(self, parts: dict[str, float]) -> float:
         """The activations' memory then serves a CPU's copy, or a GPU's cache."""
-        undo = parts.get(UNDO, 0.0)
         if self._work.on_cpu:
-            return sum(parts.values()) - min(parts[ACTIVATIONS] + undo, parts[COPY])
-        return sum(parts.values()) - parts[COPY] - undo - min(parts[ACTIVATIONS], parts[CACHE])
+            return sum(parts.values()) - min(parts[ACTIVATIONS], parts[COPY])
+        on_host = parts[COPY] + parts.get(UNDO, 0.0)
+        return sum(parts.values()) - on_host - min(parts[ACTIVATIONS], parts[CACHE])
 
     def parts(self, layout: Layout, stage: int) -> dict[str, float]:
         work = self._work
@@ -122,7 +130,7 @@ class Footprint:
             }
             parts |= own if role == "policy" else {role: sum(own.values())}
             copy += 12 * trained.sharded
-        if needs_undo_copy(config):
+        if needs_undo_copy(config) and not work.on_cpu:  # where it is a file
             parts[UNDO] = copy - self._model_files(layout)
         for role, elements in self._frozen.items():
             parts[role] = elements.held(layout, stage, has_head=True).frozen_bytes

@@ -39,9 +39,11 @@ def memory_explained(config: TrainerConfig, *, sampling: bool = False) -> Iterat
 
 def _remedies(config: TrainerConfig, sampling: bool) -> list[str]:
     layout = config.layout
+    tokens = layout.max_tokens
+    fewer_tokens = f"--max-tokens below {tokens}" if tokens else "a low --max-tokens, such as 256"
     helps = {
         "a lower sampling.batch_size or sampling.cache_gib": sampling,
-        f"--max-tokens below {layout.max_tokens}": not sampling,
+        fewer_tokens: not sampling,
         "--recompute": not (sampling or layout.recompute),
         "--distributed-optimizer": layout.dp * layout.cp > 1 and not layout.distributed_optimizer,
         "--dtype bfloat16": config.dtype == "float32",

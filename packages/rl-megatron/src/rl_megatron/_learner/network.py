@@ -3,13 +3,16 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from rl_megatron._batch.budget import state_bytes, token_bytes
 from rl_megatron._batch.micro_batch import MicroBatch
 from rl_megatron._config import TrainerConfig
+from rl_megatron._dist import heap
 from rl_megatron._dist.agree import together
 from rl_megatron._dist.megatron import (
     DistributedDataParallel,
@@ -92,7 +95,8 @@ class Network:
         lender = beside.all_weights if beside else ()
         make = WeightMaker(spec, ranks, getattr(torch, config.dtype), self.trains, lender)
         self.binding = Binding(make, self.arithmetic)
-        self.stages = build_stages(self.binding, config, critic=critic)
+        with self._on_huge_pages():
+            self.stages = build_stages(self.binding, config, critic=critic)
         self._scheduled: list[Any] = self.stages
         self.all_weights: list[Weight] = make.weights
         self.weights = [weight for weight in make.weights if weight.param.requires_grad]
@@ -137,6 +141,10 @@ class Network:
             "validate": False,  # the samples are checked, and this would wait for the device
             "vocab_size": self.spec.vocab_size if batch.vocab_sizes is None else batch.vocab_sizes,
         }
+
+    def _on_huge_pages(self) -> AbstractContextManager[None]:
+        """For making the weights, or their gradients and masters: at most half of the state."""
+        return heap.reserving(state_bytes(self.spec) // 2 // self.ranks.model.size())
 
     def _ops(
         self,
@@ -216,11 +224,12 @@ class TrainedNetwork(Network):
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=config.layout.distributed_optimizer,
         )
-        self._scheduled = [
-            DistributedDataParallel(stage.config, buffers, stage) for stage in self.stages
-        ]
         lr = config.optimizer.critic_lr if self.is_critic else config.optimizer.lr
-        self.optimizer = ShardedAdam(self._scheduled, self.weights, self.arithmetic, config, lr)
+        with self._on_huge_pages():
+            self._scheduled = [
+                DistributedDataParallel(stage.config, buffers, stage) for stage in self.stages
+            ]
+            self.optimizer = ShardedAdam(self._scheduled, self.weights, self.arithmetic, config, lr)
         has_head = self.stages[-1].post_process and not (spec.model.head.tied or self.gives_values)
         head = self.stages[-1].output_layer.weight if has_head else None
         self._reducer = GradientReducer(
@@ -253,7 +262,13 @@ class TrainedNetwork(Network):
         auxiliary = None
         if self.config.expert_balance_coef and self.spec.experts:
             auxiliary = self._auxiliary_gradient(micro_batches)
-        with self._reducer.during_pass(micro_batches, is_first=is_first), torch.enable_grad():
+        tokens = max(len(batch.positions) for batch in micro_batches)
+        activations = tokens * token_bytes(self.spec, self.config.dtype)
+        with (
+            heap.reserving(2 * activations // self.ranks.model.size()),  # with gaps between them
+            self._reducer.during_pass(micro_batches, is_first=is_first),
+            torch.enable_grad(),
+        ):
             self._run_schedule(micro_batches, finish, load, auxiliary)
         self.vision.finish_pass(micro_batches)
         return {} if load is None else load.metrics()

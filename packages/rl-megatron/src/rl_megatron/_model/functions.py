@@ -33,7 +33,9 @@ class Project(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, projection: Projection, row: Any) -> Tensor:
         out, narrow = projection.forward(x, row)
-        ctx.save_for_backward(x if projection.needs_input else None, *narrow)
+        # A norm keeps its input anyway, and is cheap to run again: that saves a sixth of a layer.
+        ctx.norm = x.grad_fn if hasattr(x.grad_fn, "is_norm") else None
+        ctx.save_for_backward(x if projection.needs_input and ctx.norm is None else None, *narrow)
         ctx.call = projection, row
         return out
 
@@ -42,6 +44,8 @@ class Project(Function):
         x, *narrow = ctx.saved_tensors
         projection, row = ctx.call
         grad_x, accumulate = projection.backward(grad, row, narrow)
+        if projection.needs_input and ctx.norm is not None:
+            x = Normalize.again(ctx.norm)
         accumulate(x)
         return grad_x, None, None
 
@@ -118,7 +122,14 @@ class Normalize(Function):
         gain = param.float() + offset if offset else param
         ctx.save_for_backward(x)
         ctx.call = param, gain, eps, copies, arithmetic
+        ctx.is_norm = True
         return kernels.normalize(x, gain, eps)
+
+    @staticmethod
+    def again(ctx: Any) -> Tensor:
+        """The output, for a backward pass that comes before the norm's own frees the input."""
+        _, gain, eps, *_ = ctx.call
+        return kernels.normalize(*ctx.saved_tensors, gain, eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,6 +1,8 @@
 """Allocating large buffers."""
 
+import contextlib
 import ctypes
+import math
 import mmap
 import sys
 
@@ -25,3 +27,20 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
             mmap.MADV_HUGEPAGE,
         )
     return buffer
+
+
+def workspace(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`allocate` for a buffer that no caller sees. A large one stays out of the C heap.
+
+    There it would leave a hole between the activations, which the next one just fails to fit.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if sys.platform != "linux" or device.type != "cpu" or size < 8 * _HUGE_PAGE:
+        return torch.empty(shape, dtype=dtype, device=device)
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes") from error
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._common.arguments import Settings
 from .._common.devices import kernels_for
 from .._common.group import size_of, tree_sum
-from .._common.memory import allocate
+from .._common.memory import allocate, workspace
 from .._common.rows import Rows
 from .._log_probs.api import partials_of
 from .grads import HeadGrads
@@ -163,7 +163,7 @@ class BatchInvariantProjection:
         self.bias = bias
         self.settings = settings
         self.product = product
-        self.workspace = allocate((rows, len(weight)), torch.float32, weight.device)
+        self.workspace = workspace((rows, len(weight)), torch.float32, weight.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.workspace[: len(hidden)]
@@ -238,7 +238,7 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def _room_for_gradient(logits: Tensor, dtype: torch.dtype) -> Tensor:
-    return logits if dtype == logits.dtype else allocate(tuple(logits.shape), dtype, logits.device)
+    return logits if dtype == logits.dtype else workspace(tuple(logits.shape), dtype, logits.device)
 
 
 def _length(span: slice) -> int:
