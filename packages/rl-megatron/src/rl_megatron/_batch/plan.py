@@ -4,6 +4,7 @@ import itertools
 from typing import NamedTuple
 
 import rl_dpsched
+from rl_megatron._batch.budget import micro_batch_tokens
 from rl_megatron._batch.micro_batch import MicroBatch
 from rl_megatron._batch.token_batch import TokenBatch
 from rl_megatron._batch.trees import exact_sequences, find_trees
@@ -33,12 +34,14 @@ def plan_batch(
 def _plan(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> RankPlan:
     layout = config.layout
     trees = find_trees(samples, config, spec)
+    longest = int(samples.lengths.total_lengths[samples.trained].max()) if samples.trained else 0
+    on_cpu = ranks.device.type == "cpu"
     limits = rl_dpsched.Layout(
         dp=layout.dp,
         cp=layout.cp,
         tp=layout.tp,
         micro_batch_group=layout.pp if layout.vpp > 1 else 1,
-        max_tokens_per_gpu=layout.max_tokens,
+        max_tokens_per_gpu=micro_batch_tokens(spec, layout, config.dtype, longest, on_cpu=on_cpu),
         # Nothing is padded, but whole chunks can put more than its share on one CP rank.
         chunk=config.exact_chunk if config.exact and layout.cp > 1 else 1,
     )
