@@ -83,6 +83,8 @@ class BatchInvariantAttention(torch.autograd.Function):
         of_q = ctx.needs_input_grad[0]
         of_kv = any(ctx.needs_input_grad[1:3])
         backward = backend.kernels.backward
+        if mirror is None:  # then its bits may depend on the processor
+            backward = getattr(backend.kernels, "quick_backward", backward)
         sinks = sinks if ctx.needs_input_grad[3] else None
         dq, dk, dv, d_sinks = backward(
             queries, k, v, pairing, scale, of_q, of_kv and not own, sinks
