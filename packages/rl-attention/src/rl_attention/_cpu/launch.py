@@ -1,5 +1,6 @@
 """From tensors to the kernels' jobs."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from .._backend import SavedQueries
 from .._blocks import BlockSource
 from .._order import PART
+from .._runtime.llvm import HAS_PAIRS
 from . import backward as backward_kernel
 from . import forward as forward_kernel
 from .job import ABSENT, TENSORS, compiled, describe, pack, run, word_of
@@ -33,7 +35,13 @@ class _Launch:
     """A kernel with its tables and scratch memory, for tensors shaped like `q` and `v`."""
 
     def __init__(
-        self, module: ModuleType, work: BlockSource, scale: float, q: Tensor, v: Tensor
+        self,
+        module: ModuleType,
+        work: BlockSource,
+        scale: float,
+        q: Tensor,
+        v: Tensor,
+        paired: bool = False,
     ) -> None:
         tokens, heads, head_dim = q.shape
         groups = v.shape[1]
@@ -52,7 +60,7 @@ class _Launch:
         areas = max(self._workers, min(self.tasks, 4 * self._workers) if splits > 1 else 0)
         size = 8 * (TILE + 3 * rows) + wide.itemsize * module.scratch_floats(rows, width, keys)
         self._scratch = q.new_empty(areas * size, dtype=torch.uint8)
-        self._kernel = compiled(module.kernel, wide)
+        self._kernel = compiled(module.paired_kernel if paired else module.kernel, wide)
         key_rows = 0 if blocks.key_rows is None else blocks.key_rows.data_ptr()
         self._fields = (
             areas, self._scratch.data_ptr(), size, scale, blocks.queries.data_ptr(), blocks.count,
@@ -97,10 +105,12 @@ def backward(
     of_q: bool,
     of_kv: bool,
     sinks: Tensor | None = None,
+    is_exact: bool = True,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `q`, `k`, `v` and any `sinks`. The others need only `stats` of those."""
     q, out, d_out, stats = queries
-    job = _Launch(backward_kernel, work, scale, q, v)
+    paired = HAS_PAIRS and not is_exact and q.dtype == d_out.dtype == torch.bfloat16
+    job = _Launch(backward_kernel, work, scale, q, v, paired)
     dq = q.new_empty(q.shape) if of_q else None
     # Tasks hand their chains on through these, which half precision would round each time.
     dk, dv = (x.new_zeros(x.shape, dtype=_wide(x)) if of_kv else None for x in (k, v))
@@ -110,6 +120,9 @@ def backward(
     job.bind(stats.data_ptr(), progress.data_ptr(), q, k, v, out, sinks, d_out, dq, dk, dv, d_sinks)
     job.run()
     return dq, *(None if x is None else x.to(k.dtype) for x in (dk, dv)), d_sinks
+
+
+quick_backward = functools.partial(backward, is_exact=False)
 
 
 def prepare_step(
