@@ -25,7 +25,8 @@ def serve(config: RunConfig, checkpoint: Path | None, host: str, port: int) -> N
     checkpoint = anchored_path(checkpoint)
     # One rank listens, so a second copy of the model would get no request. A checkpoint is loaded
     # with its critic, but no frozen model is needed.
-    one_copy = {"dp": 1, "cp": 1, "ep": math.gcd(config.layout.ep, config.layout.tp)}
+    ep = math.gcd(config.layout.ep, config.layout.tp // config.layout.etp)
+    one_copy = {"dp": 1, "cp": 1, "ep": ep}
     layout = config.layout.model_copy(update=one_copy)
     algorithm = Algorithm(name="ppo" if config.algorithm.has_critic else "grpo")
     config = config.model_copy(update={"layout": layout, "algorithm": algorithm})
