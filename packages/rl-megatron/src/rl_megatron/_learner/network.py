@@ -163,6 +163,7 @@ class Network:
             auxiliary_gradient=auxiliary,
             loads={} if load is None else load.new_row(),
             images=images.pieces,
+            recurrence=batch.packing,
         )
         positions = batch.positions if images.positions is None else images.positions
         return RankOps(self.binding, row, positions)
