@@ -152,16 +152,9 @@ def _layouts(work: Workload, devices: int) -> Iterator[list[Layout]]:
     # CP pays only once a rank's part of a sample is still long.
     cps = [size for size in sizes if size <= max(2, own.cp, work.sample_tokens // 512)]
     eps = [size for size in sizes if max(1, spec.experts) % size == 0]
-<<<<<<< ours
-    caps = dict.fromkeys(
-        max(own.max_tokens >> shift, min(256, own.max_tokens)) for shift in (0, 1, 3)
-    )
-    for tp, cp, pp, ep, cut in itertools.product(tps, cps, pps, eps, (False, True)):
-=======
     most = work.max_tokens(own)
     caps = [own.max_tokens, *{max(most >> shift, min(256, most)) for shift in (1, 3)} - {most}]
-    for tp, cp, pp, ep in itertools.product(tps, cps, pps, eps):
->>>>>>> theirs
+    for tp, cp, pp, ep, cut in itertools.product(tps, cps, pps, eps, (False, True)):
         dp, left = divmod(devices, tp * cp * pp)
         if left:
             continue
@@ -192,12 +185,8 @@ def _time(work: Workload, layout: Layout) -> float:
             1 + 0.1 * math.log2(layout.tp) + (layout.tp > _NODE),
             1 + 0.08 * math.log2(layout.cp),
             1 + 0.03 * math.log2(layout.ep) + 0.1 * (layout.ep > _NODE),
-<<<<<<< ours
             1 + 0.2 * math.log2(layout.etp),
-            1 + 128 / layout.max_tokens,  # small products
-=======
             1 + 128 / work.max_tokens(layout),  # small products
->>>>>>> theirs
             4 / 3 if layout.recompute else 1,
             1.01 if layout.distributed_optimizer else 1,
         ]
