@@ -1,5 +1,7 @@
 """The `[images]` table."""
 
+import json
+
 from pydantic import JsonValue
 
 from rl_megatron._config.section import Count, NonNegative, Section
@@ -22,3 +24,7 @@ class Images(Section):
     max_pixels: Count = 8192 * 8192
     allow_urls: bool = False
     cache_gib: NonNegative = 2.0
+
+    def __hash__(self) -> int:
+        """Plans are kept by their settings, and `processor` is a dict."""
+        return hash(json.dumps(self.model_dump(), sort_keys=True))

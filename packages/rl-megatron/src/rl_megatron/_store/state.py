@@ -59,6 +59,7 @@ class HostState:
 def load_state(stored: ShardReader | HostState, networks: Mapping[str, TrainedNetwork]) -> None:
     """Fill this rank's weights and optimizers. It needs no other rank."""
     for name, network in networks.items():
+        network.vision.weights_changed()
         for shard in network.optimizer.shards:
             # Every replica needs all its weights, but only its own part of the moments.
             for state in STATE if len(shard.master) else ("master",):

@@ -4,17 +4,21 @@ A first pass over the log notes where each group lies and what its rewards are. 
 read back in the order of their claim to a place, until the page is full.
 """
 
+import base64
 import json
+import re
 import statistics
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from rl_envs.support import escaped
 from rl_megatron._commands.report.packing import Pack
-from rl_megatron._commands.report.records import group_record, shortened
+from rl_megatron._commands.report.records import group_record, image_digests, shortened
+from rl_megatron._data.images import thumbnail_name
 from rl_megatron._data.sample import is_finite
 from rl_megatron._errors import InputError, shown
 from rl_megatron._logs.excerpts import in_turn, source_of
@@ -28,6 +32,8 @@ _MOST_EVALUATIONS = 17
 _MOST_ANSWERS = 4
 # Characters of one text. The shorter limits are for when not even one group would fit.
 _LONGEST_TEXTS = (100_000, 4_000, 200)
+_DIGEST = re.compile("[0-9a-f]{32}")  # so that a log cannot name any other file
+_MOST_IMAGE_BYTES = 1 << 20
 
 
 @dataclass(slots=True)
@@ -51,7 +57,7 @@ def training_episodes(path: Path, last_step: float, warned: Sequence[int], pack:
     taken = []
     with path.open("rb") as file:
         for group in _by_claim([steps[step] for step in order]):
-            if not _add(pack, group_record(_read(file, group, group.offsets))):
+            if not _add(pack, group_record(_read(file, group, group.offsets)), path.parent):
                 break
             taken.append(group)
     if len(taken) == len(groups):
@@ -83,7 +89,7 @@ def held_out_episodes(path: Path, last_step: float, pack: Pack) -> str:
                 {"step": one.step, "answers": len(one.offsets), "reward": _mean(one.rewards)}
                 for one in history
             ]
-            if not _add(pack, group_record(rows) | {"evaluations": evaluations}):
+            if not _add(pack, group_record(rows) | {"evaluations": evaluations}, path.parent):
                 break
             taken += 1
             episodes += len(rows)
@@ -99,9 +105,27 @@ def held_out_episodes(path: Path, last_step: float, pack: Pack) -> str:
     )
 
 
-def _add(pack: Pack, record: dict[str, Any]) -> bool:
+def _add(pack: Pack, record: dict[str, Any], run: Path) -> bool:
+    """A record brings the pictures that none before it has."""
+    images = _thumbnails(run, sorted(set(image_digests(record)) - pack.images))
+    if images and pack.add(shortened(record, _LONGEST_TEXTS[0]) | {"images": images}):
+        pack.images |= images.keys()
+        return True
+    if images and pack.text_bytes:
+        return False
     limits = _LONGEST_TEXTS[:1] if pack.text_bytes else _LONGEST_TEXTS
     return any(pack.add(shortened(record, longest)) for longest in limits)
+
+
+def _thumbnails(run: Path, digests: Sequence[str]) -> dict[str, str]:
+    """In base64. The page says so where one is missing."""
+    found = {}
+    for digest in filter(_DIGEST.fullmatch, digests):
+        path = run / thumbnail_name(digest)
+        with suppress(OSError):
+            if path.is_file() and not path.is_symlink() and path.stat().st_size < _MOST_IMAGE_BYTES:
+                found[digest] = base64.b64encode(path.read_bytes()).decode()
+    return found
 
 
 def _index(path: Path, last_step: float, key: Callable[[Row], Hashable]) -> list[_LoggedGroup]:

@@ -24,11 +24,16 @@ class Room(NamedTuple):
 
 
 class Pack:
-    """Takes records while they fit."""
+    """Takes records while they fit.
+
+    Attributes:
+        images: The digests of those that its records have brought.
+    """
 
     def __init__(self, room: Room) -> None:
         self.room = room
         self.text_bytes = 0
+        self.images: set[str] = set()
         self._compressor = zlib.compressobj(wbits=_RAW_DEFLATE)
         self._data = bytearray()
 

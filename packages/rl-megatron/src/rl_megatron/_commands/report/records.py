@@ -1,17 +1,21 @@
 """Rows of `samples.jsonl` as the page lays them out: conversations, in parts."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rl_envs.support import CALL_TAGS, REASONING_TAG
+from rl_envs.support import CALL_TAGS, MARK, REASONING_TAG
 from rl_megatron._data.sample import is_finite
 from rl_megatron._logs.excerpts import Message, as_conversation, conversation
 from rl_megatron._logs.reading import Row
 
 Part = tuple[str, str]
-"""A kind ("text", "reasoning" or "call"), and its text as it was written, with any tags."""
+"""A kind ("text", "reasoning" or "call"), and its text as it was written, with any tags.
+
+An "image" has its digest in place of a text.
+"""
 
 _TAG = re.compile(f"(?P<call>{'|'.join(map(re.escape, CALL_TAGS))})|{REASONING_TAG.pattern}")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -68,7 +72,7 @@ def _message(message: Message) -> dict[str, Any]:
     for piece in content if isinstance(content, list) else [content]:
         is_text_block = isinstance(piece, Mapping) and piece.get("type") == "text"
         text = "" if piece is None else _text(piece.get("text") if is_text_block else piece)
-        parts += reply_parts(text) if role == "assistant" else [("text", text)]
+        parts += reply_parts(text) if role == "assistant" else _with_images(text, message)
     calls = message.get("tool_calls") or []
     for call in calls if isinstance(calls, list) else [calls]:
         parts.append(
@@ -76,6 +80,24 @@ def _message(message: Message) -> dict[str, Any]:
         )
     name = {"name": _text(message["name"])} if message.get("name") else {}
     return {"role": role, **name, "parts": [part for part in parts if part[1].strip()]}
+
+
+def _with_images(text: str, message: Message) -> list[Part]:
+    images = message.get("images")
+    if not isinstance(images, list) or not images:
+        return [("text", text)]
+    # An observation that the model never saw is cut short, and may have lost some marks.
+    first, *others = text.split(MARK, len(images))
+    parts = [("text", first)]
+    for digest, after in itertools.zip_longest(images, others, fillvalue=""):
+        parts += ("image", _text(digest)), ("text", after)
+    return parts
+
+
+def image_digests(record: Mapping[str, Any]) -> list[str]:
+    """Of the images that a group's record shows."""
+    messages = itertools.chain(record["opening"], *(x["messages"] for x in record["episodes"]))
+    return [text for message in messages for kind, text in message["parts"] if kind == "image"]
 
 
 def reply_parts(text: str) -> list[Part]:

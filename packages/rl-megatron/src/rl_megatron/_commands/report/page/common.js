@@ -26,6 +26,7 @@ function whenInView(target, work) {
 }
 
 const unpacked = new Map();
+const pictures = new Map(); // from a digest to a WebP file in base64
 
 /** The records that packing.py stored under this name, and its note on how they were chosen. */
 function loadData(name) {
@@ -39,7 +40,11 @@ async function unpack(holder) {
   for (let at = 0; at < binary.length; at++) bytes[at] = binary.charCodeAt(at);
   const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("deflate-raw"));
   const lines = (await new Response(stream).text()).split("\n").filter(Boolean);
-  return { records: lines.map((line) => JSON.parse(line)), note: holder.dataset.note };
+  const records = lines.map((line) => JSON.parse(line));
+  for (const record of records) {
+    for (const [digest, file] of Object.entries(record.images ?? {})) pictures.set(digest, file);
+  }
+  return { records, note: holder.dataset.note };
 }
 
 /** Four digits at most, or nothing for a number that is missing. */

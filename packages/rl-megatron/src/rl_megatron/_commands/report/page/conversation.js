@@ -71,6 +71,7 @@ function messageView({ role, name, parts }, pattern) {
 }
 
 function partView(kind, text, pattern) {
+  if (kind === "image") return pictureView(text);
   const body = element("div.text", marked(text.replace(/^\n+|\n+$/g, ""), pattern));
   body.dir = "auto";
   if (kind === "call") return element("div.call", element("div.role", "tool call"), body);
@@ -78,6 +79,14 @@ function partView(kind, text, pattern) {
   const folded = element("details.reasoning", element("summary", "reasoning"), body);
   folded.open = true;
   return folded;
+}
+
+function pictureView(digest) {
+  if (!pictures.has(digest)) return element("div.faint", "(an image that is not in this report)");
+  const picture = element("img.picture");
+  picture.src = `data:image/webp;base64,${pictures.get(digest)}`;
+  picture.alt = `image ${digest}`;
+  return picture;
 }
 
 /** The text in pieces, with what the search found marked. */
@@ -90,7 +99,8 @@ function marked(text, pattern) {
 }
 
 function mentions(messages, pattern) {
-  return messages.some((message) => message.parts.some(([, text]) => pattern.test(text)));
+  const matches = ([kind, text]) => kind !== "image" && pattern.test(text);
+  return messages.some((message) => message.parts.some(matches));
 }
 
 function promptMentions(group, pattern) {
@@ -104,6 +114,6 @@ function episodeMentions(episode, pattern) {
 
 /** The start of the last part of the last message, for a row of a list. */
 function excerpt(messages) {
-  const text = messages.at(-1)?.parts.at(-1)?.[1] ?? "";
+  const text = messages.at(-1)?.parts.findLast(([kind]) => kind !== "image")?.[1] ?? "";
   return text.trim().slice(0, EXCERPT_LENGTH).replace(/\s+/g, " ");
 }
