@@ -10,9 +10,10 @@ from ._attention import attention
 from ._blocks import upload
 from ._eager import never_compiled
 from ._packing import Packing
+from ._recurrent.mixers import follow_packing, recurrent_layers
 
 NAME = "rl_attention"
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "mlp", "moe"}
 # What a model may ask of its attention function, and we do not compute.
 _MISSING = {
     "softcap": "soft cap",
@@ -27,18 +28,25 @@ def use_in_transformers(model: Any) -> None:
         logits = model(input_ids=tokens[None], packing=Packing([0, 5, 12])).logits
 
     Position ids follow from the `Packing`, and `exact_chunk=` may go with it. A call without
-    `packing`, such as `generate`'s, runs on the library's own SDPA.
+    `packing`, such as `generate`'s, runs on the library's own SDPA and recurrent layers.
     """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     decoder = model.get_decoder()
-    if others := set(getattr(decoder.config, "layer_types", None) or ()) - _LAYER_TYPES:
+    kinds = list(getattr(decoder.config, "layer_types", None) or ())
+    recurrent = recurrent_layers(decoder)
+    others = set(kinds) - _LAYER_TYPES
+    if len(recurrent) == kinds.count("linear_attention"):
+        others.discard("linear_attention")
+    if others:
         raise ValueError(f"layers of type {', '.join(sorted(others))} cannot follow a Packing")
     AttentionInterface.register(NAME, _attend)
     AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
     model.set_attn_implementation(NAME)
     if decoder.config._attn_implementation != NAME:
         raise ValueError(f"{type(decoder).__name__} does not use transformers' attention interface")
+    for layer in recurrent:
+        follow_packing(layer)
     if _prepare not in decoder._forward_pre_hooks.values():
         decoder.register_forward_pre_hook(_prepare, with_kwargs=True)
 
