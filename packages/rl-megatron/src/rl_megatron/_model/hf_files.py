@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rl_megatron._families.adapter import ADAPTER_HEAD, modules_of, peft_prefixes
 from rl_megatron._families.blocks.model import SCORE_WEIGHT, STORED_HEAD
+from rl_megatron._families.quantized import BLOCKS
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import AdapterSpec, TensorSpec
 from rl_megatron._model.packed import PackedMatrix
@@ -44,17 +45,30 @@ def load_weights(weights: Sequence[Weight], spec: ModelSpec, seed: int) -> None:
                     piece.write(weight.param, piece.tensor.read(stored.read, piece.box))
                 elif place := head.get(STORED_HEAD.get(piece.name, "")):
                     piece.write(weight.param, read(*place, slice(None)))
-    if packed := [weight.param for weight in weights if weight.packed]:
-        room = packed[0].new_empty(max(param.numel() for param in packed))
-        for param in packed:
-            param.data = room[: param.numel()].view(param.shape)
+    if packed := [weight for weight in weights if weight.packed]:
+        room = packed[0].param.new_empty(max(map(_room_for, packed)))
+        for weight in packed:
+            weight.room = room
+            if not _is_table(weight):
+                weight.param.data = room[: weight.param.numel()].view(weight.param.shape)
+
+
+def _is_table(weight: Weight) -> bool:
+    return weight.pieces[0].tensor.weight.kind == "table"
+
+
+def _room_for(weight: Weight) -> int:
+    """The head unpacks at least a row of its table at a time, or a block of its columns."""
+    if not _is_table(weight):
+        return weight.param.numel()
+    return max(len(weight.param) * BLOCKS["int8"], weight.param.shape[1])
 
 
 def _pack_into(weight: Weight, piece: Piece, part: PackedMatrix) -> None:
     if weight.packed is None:
         rows, device = weight.param.shape[:-1], weight.param.device
         codes, scales = (
-            x.new_empty(*rows, x.shape[-1], device=device) for x in (part.codes, part.scales)
+            x.new_zeros(*rows, x.shape[-1], device=device) for x in (part.codes, part.scales)
         )
         weight.packed = dataclasses.replace(part, codes=codes, scales=scales)
     piece.write(weight.packed.codes, part.codes)

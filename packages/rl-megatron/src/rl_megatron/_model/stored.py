@@ -63,7 +63,9 @@ class StoredTensors(contextlib.ExitStack):
             return PackedMatrix(form, codes, scales, each[0].block, each[0].offset)
         # Blocks lie where they do in the whole matrix, so that the layout changes no value.
         columns = _whole_blocks(box[-1], BLOCKS[form], tensor.shape[-1])
-        values = tensor.read(self.read, (*box[:-1], columns))
+        values = torch.empty(0, tensor.shape[-1])  # a rank's share of a table may be all padding
+        if box[0].start < box[0].stop:
+            values = tensor.read(self.read, (*box[:-1], columns))
         return PackedMatrix.quantize(values, form, box[-1].start - columns.start)
 
     def _read_packed(self, quantized: Quantized, box: Box) -> PackedMatrix:

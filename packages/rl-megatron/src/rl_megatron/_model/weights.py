@@ -53,8 +53,9 @@ class Piece:
 class Weight:
     """A parameter. It is trained if it `requires_grad`.
 
-    With a `packed_format`, the values are in `packed`. `param` is then only room to unpack them in,
-    which all such weights of a network share.
+    With a `packed_format`, the values are in `packed`. A matrix's `param` is then only a view of
+    the `room` to unpack them in, which all such weights of a network share. A table is too large
+    for that, so its `param` has only its shape.
     """
 
     param: nn.Parameter
@@ -67,6 +68,7 @@ class Weight:
     is_tied_copy: bool = False
     packed_format: Format | None = None
     packed: PackedMatrix | None = None
+    room: Tensor | None = None
     # The flat range of the summed gradient that this replica adds to the norm.
     owned: slice = field(default_factory=lambda: slice(0, 0))
 
@@ -80,8 +82,19 @@ class Weight:
         return self.pieces[0].tensor.weight.kind != "vector"
 
     def values(self) -> Tensor:
-        """Those of a packed weight last only until another is unpacked."""
-        return self.param if self.packed is None else self.packed.unpack(self.param)
+        if self.packed is None:
+            return self.param
+        return self.packed.unpack(self.param.new_empty(self.param.shape))
+
+    def for_lookup(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """A plain table with these rows, and their numbers there. Other ranks' stay outside."""
+        if self.packed is None:
+            return self.param, rows
+        nearest = rows.clamp(0, len(self.param) - 1)
+        table = self.packed.rows(nearest).unpack(
+            self.param.new_empty(len(rows), self.param.shape[1])
+        )
+        return table, torch.arange(len(rows), device=rows.device).masked_fill_(nearest != rows, -1)
 
     def is_counted_here(self, ranks: Ranks) -> bool:
         """True on exactly one of the TP and PP ranks that hold the same elements."""
@@ -165,8 +178,8 @@ class WeightMaker:
         lent = self._lent.get(tensors[0].name)
         packed_format = None if trains else self.spec.packed.get(first)
         if packed_format:
-            nothing = torch.empty((), dtype=self._dtype, device=ranks.device)
-            param = nn.Parameter(nothing.expand(shape), False)  # loading gives it its room
+            nothing = torch.empty(shape[-1], dtype=self._dtype, device=ranks.device)
+            param = nn.Parameter(nothing.expand(shape), False)  # until it is loaded
         elif lent is not None:
             param = lent.param
         else:
