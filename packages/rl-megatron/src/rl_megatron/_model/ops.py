@@ -112,8 +112,8 @@ class RankOps:
         return x.unflatten(1, (projection.slabs, -1)).split_with_sizes(projection.widths, 2)
 
     def embed(self, table: WeightSpec, ids: Tensor, scale: float = 1.0) -> Tensor:
-        param = self._weights[table].param
-        rows = ids - len(param) * self.row.ranks.tp.rank()
+        weight = self._weights[table]
+        param, rows = weight.for_lookup(ids - len(weight.param) * self.row.ranks.tp.rank())
         out = apply(functions.Lookup, param, rows, self._arithmetic, self.row.chunks or ())
         return out if scale == 1 else out * _rounded(scale, param.dtype)
 
