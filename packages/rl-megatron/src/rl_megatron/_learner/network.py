@@ -36,6 +36,7 @@ from rl_megatron._model.exact import ExactArithmetic
 from rl_megatron._model.generic import GenericDecoder
 from rl_megatron._model.hf_files import load_weights
 from rl_megatron._model.ops import Binding, RankOps
+from rl_megatron._model.packed_head import with_unpacking
 from rl_megatron._model.row import Row
 from rl_megatron._model.weights import Weight, WeightMaker
 from rl_megatron._model.without_blas import (
@@ -123,10 +124,14 @@ class Network:
         """The output layer, as rl-ppo-fused takes it."""
         weight = self.stages[-1].output_layer.weight
         head = self.spec.model.head
+        order = self.arithmetic.head_order(weight, trained_bounds)
+        if self.spec.model.output in self.spec.packed:
+            table = self.binding.weights[self.spec.model.output]
+            order = with_unpacking(order, table, self.ranks.tp.size())
         return {
             "weight": weight,
             "group": self.ranks.tp,
-            "order": self.arithmetic.head_order(weight, trained_bounds),
+            "order": order,
             "logit_scale": head.logit_scale,
             "soft_cap": head.logit_cap,
             **(self.generic.head_arguments() if self.generic else {}),
