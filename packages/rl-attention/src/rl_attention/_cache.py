@@ -67,6 +67,11 @@ class KVCache:
         self._kind = object()
 
     @property
+    def memory(self) -> Tensor:
+        """All of it, as one flat tensor."""
+        return self._memory.view(-1)
+
+    @property
     def nbytes(self) -> int:
         """The memory that the cache takes once all its pages are in use."""
         return self._memory.nbytes

@@ -14,7 +14,7 @@ from .._runtime import vectors
 from .._runtime.jit import helper
 from .._runtime.memory import claim
 from .._runtime.vectors import multiply, subtract
-from . import simd, tiles
+from . import few_rows, simd, tiles
 from .job import FINISHED, NEXT_TASK, NEXT_WORKER, block_at, job_at
 from .simd import LANES, at, load, store
 from .tiles import STRIP, TILE, fill, gather, product, scatter, transpose, whole_vectors
@@ -96,23 +96,28 @@ def _score(job: Any, task: Any) -> None:
     width = whole_vectors(job.q.dim)
     rows = task.rows
     block = block_at(job.blocks, task.block)
+    is_direct = rows <= job.direct_rows
     gather(job.q, task.tokens, task.queries, task.group, job.members, task.q)
     fill(task.peaks, rows * LANES, -math.inf)
     for part in range(task.split, _part_count(task), task.splits):
         begin, end = _tiles_of(task, part)
         for start in range(begin, end, TILE):
-            used = tiles.list_keys(job, block, start, task.first, task.stop, task.keys)[1]
-            gather(job.k, task.keys, whole_vectors(used), task.group, 1, task.tile)
-            transpose(task.turned, task.tile, whole_vectors(used), width)
+            if not is_direct:
+                used = tiles.list_keys(job, block, start, task.first, task.stop, task.keys)[1]
+                gather(job.k, task.keys, whole_vectors(used), task.group, 1, task.tile)
+                transpose(task.turned, task.tile, whole_vectors(used), width)
             scores = _scores_at(task, start)
             for top in range(0, rows, STRIP):
                 bottom = min(top + STRIP, rows)
                 left, right = tiles.strip_columns(task.firsts, task.stops, top, bottom, start)
-                product(
-                    at(scores, top * TILE + left), TILE, at(task.q, top * width), width, 1,
-                    at(task.turned, left), TILE, bottom - top, whole_vectors(right) - left,
-                    job.q.dim, False,
-                )  # fmt: skip
+                if is_direct:
+                    few_rows.score(job, block, task, start, left, right, scores)
+                else:
+                    product(
+                        at(scores, top * TILE + left), TILE, at(task.q, top * width), width, 1,
+                        at(task.turned, left), TILE, bottom - top, whole_vectors(right) - left,
+                        job.q.dim, False,
+                    )  # fmt: skip
                 for row in range(top, bottom):
                     first, stop = task.firsts[row] - start, task.stops[row] - start
                     peak = at(task.peaks, row * LANES)
@@ -141,6 +146,7 @@ def _weigh(job: Any, task: Any) -> None:
     width = whole_vectors(job.v.dim)
     rows = task.rows
     block = block_at(job.blocks, task.block)
+    is_direct = rows <= job.direct_rows
     scale = simd.vector(task.q, job.scale)
     for part in range(task.split, _part_count(task), task.splits):
         totals = at(task.parts, part * rows * (LANES + width))
@@ -148,8 +154,9 @@ def _weigh(job: Any, task: Any) -> None:
         fill(totals, rows * (LANES + width), 0.0)
         begin, end = _tiles_of(task, part)
         for start in range(begin, end, TILE):
-            used = tiles.list_keys(job, block, start, task.first, task.stop, task.keys)[1]
-            gather(job.v, task.keys, used, task.group, 1, task.tile)
+            if not is_direct:
+                used = tiles.list_keys(job, block, start, task.first, task.stop, task.keys)[1]
+                gather(job.v, task.keys, used, task.group, 1, task.tile)
             scores = _scores_at(task, start)
             for top in range(0, rows, STRIP):
                 bottom = min(top + STRIP, rows)
@@ -165,10 +172,13 @@ def _weigh(job: Any, task: Any) -> None:
                         store(task.weights, (row - top) * TILE + column, weight)
                         total = vectors.add(total, weight)
                     store(totals, row * LANES, total)
-                product(
-                    at(out, top * width), width, at(task.weights, left), TILE, 1,
-                    at(task.tile, left * width), width, bottom - top, width, right - left, True,
-                )  # fmt: skip
+                if is_direct:
+                    few_rows.weigh(job, block, task, start, left, right, out)
+                else:
+                    product(
+                        at(out, top * width), width, at(task.weights, left), TILE, 1,
+                        at(task.tile, left * width), width, bottom - top, width, right - left, True,
+                    )  # fmt: skip
 
 
 @helper

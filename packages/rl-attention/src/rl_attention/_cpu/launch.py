@@ -10,8 +10,9 @@ from torch import Tensor
 from .._backend import SavedQueries
 from .._blocks import BlockSource
 from .._order import PART
-from .._runtime.llvm import HAS_PAIRS
+from .._runtime.llvm import DTYPE_CODES, HAS_PAIRS
 from . import backward as backward_kernel
+from . import few_rows
 from . import forward as forward_kernel
 from .job import ABSENT, TENSORS, compiled, describe, pack, run, word_of
 from .simd import LANES
@@ -48,7 +49,7 @@ class _Launch:
         wide = _wide(q)
         members = heads // groups
         width = _whole_vectors(max(head_dim, v.shape[2]))
-        blocks = self._blocks = work.blocks(max(1, TASK_ROWS // members))  # kept for its addresses
+        blocks = self.blocks = work.blocks(max(1, TASK_ROWS // members))  # kept for its addresses
         rows = _whole_vectors(blocks.most_queries * members)
         keys = _whole_vectors(blocks.most_keys)
         self.tasks = blocks.count * groups
@@ -68,11 +69,16 @@ class _Launch:
             groups, members, rows,
         )  # fmt: skip
 
-    def bind(self, stats: int, progress: int, *tensors: Tensor | None) -> None:
-        """`tensors` are in the job's order. Those left out at its end are absent."""
+    def bind(
+        self, stats: int, progress: int, *tensors: Tensor | None, direct_rows: int = 0
+    ) -> None:
+        """`tensors` are in the job's order. Those left out at its end are absent.
+
+        A task of at most `direct_rows` reads its keys and values where they lie.
+        """
         tensors += (None,) * (TENSORS - len(tensors))
         described = [field for x in tensors for field in (ABSENT if x is None else describe(x))]
-        self.words = pack(self._workers, *self._fields, stats, progress, *described)
+        self.words = pack(self._workers, *self._fields, direct_rows, stats, progress, *described)
 
     def run(self) -> None:
         run(self._kernel, self.words, self)
@@ -139,7 +145,13 @@ def prepare_step(
 
     job = _Launch(forward_kernel, work, scale, q, v)
     shape = *q.shape[:2], v.shape[2]
-    job.bind(0, 0, q, stored, stored[..., : v.shape[2]], q.new_empty(shape), sinks)
+    is_plain = (
+        DTYPE_CODES[q.dtype] in few_rows.DTYPES
+        and q.shape[2] % few_rows.WIDTH_STEP == v.shape[2] % few_rows.WIDTH_STEP == 0
+        and job.blocks.page_size % LANES == 0
+    )
+    tensors = q, stored, stored[..., : v.shape[2]], q.new_empty(shape), sinks
+    job.bind(0, 0, *tensors, direct_rows=few_rows.MOST_ROWS * is_plain)
     words = job.words
     q_word, k_word, v_word, out_word, sinks_word = map(word_of, ("q", "k", "v", "out", "sinks"))
 

@@ -36,7 +36,7 @@ class RecordedSteps:
     def __init__(self, network: Network, caches: LayerCaches) -> None:
         self._network = network
         self._caches = caches
-        self._pool = memory_pool(network.ranks.device)
+        self.pools = {stage: memory_pool(network.ranks.device) for stage in network.stages}
         self._rows: dict[int, PaddedRows] = {}
         self.recordings: dict[tuple[PaddedRows, Any], Recorded] = {}
 
@@ -58,21 +58,24 @@ class RecordedSteps:
             return rows.forward(stage)
         if (recorded := self.recordings.get((rows, stage))) is None:
             function = functools.partial(rows.forward, stage)
-            recorded = Recorded(function, self._network.ranks.device, self._pool)
+            recorded = Recorded(function, self._network.ranks.device, self.pools[stage])
             self.recordings[rows, stage] = recorded
             return recorded()
         hidden = recorded()
         if stage not in _OBSTACLES:
             hidden = hidden.clone()
             rows.refill_with_padding()
-            obstacle = _OBSTACLES[stage] = _find_obstacle(recorded)
+            _OBSTACLES[stage] = None if _repeats(recorded) else "something that a replay misses"
             rows.refill(step)  # for this rank's other stages
-            if obstacle is not None:
-                warn_once("sampling is slower, as its steps cannot be recorded: %s", obstacle)
+        if obstacle := recorded.obstacle or _OBSTACLES[stage]:
+            _OBSTACLES[stage] = obstacle
+            warn_once(
+                "sampling is slower: steps cannot be recorded, as the model uses %s", obstacle
+            )
         return hidden
 
 
-def _find_obstacle(recorded: Recorded) -> str | None:
+def _repeats(recorded: Recorded) -> bool:
     """A block may have kernels or state that no recorder sees, so a replay is tried on new rows.
 
     Both passes run whatever has been found, since the other TP ranks may have found nothing.
@@ -80,6 +83,4 @@ def _find_obstacle(recorded: Recorded) -> str | None:
     replayed, plain = (
         run().contiguous().view(torch.uint8).clone() for run in (recorded, recorded.function)
     )
-    if recorded.obstacle is not None:
-        return f"the model uses {recorded.obstacle}"
-    return None if torch.equal(replayed, plain) else "a replay differs from the model's own result"
+    return torch.equal(replayed, plain)

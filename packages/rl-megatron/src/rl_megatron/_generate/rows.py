@@ -52,6 +52,10 @@ class LayerCaches:
         states, ranks = list(network.binding.recurrences), network.ranks
         self.states = StateCache(states, size.states, ranks.tp.size(), ranks.device)
 
+    def tensors(self) -> list[Tensor]:
+        layers = self.states.at(StateStep([], [], [])).layers.values()
+        return [*(cache.memory for cache in self._caches), *(x for each in layers for x in each)]
+
     def copy_pages(self, copies: np.ndarray) -> None:
         for cache in self._caches if len(copies) else ():
             cache.copy_pages(*copies.T.tolist())

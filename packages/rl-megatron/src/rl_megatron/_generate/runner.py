@@ -1,18 +1,16 @@
 """One step of the engine, on the trainer's own layers and weights."""
 
-from typing import Any
-
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import rl_ppo_fused
+from rl_megatron._generate.draws import TokenDrawer
 from rl_megatron._generate.pages import PAGE
 from rl_megatron._generate.recorded import RecordedSteps
 from rl_megatron._generate.rows import LayerCaches, Rows, cache_shapes
 from rl_megatron._generate.step import NO_DRAWS, CacheSize, Draws, EngineStep
 from rl_megatron._learner.network import Network
+from rl_megatron._model.recording.cpu_memory import discard
 from rl_megatron._model.states import slot_bytes
 
 
@@ -29,14 +27,31 @@ def state_bytes(network: Network) -> int:
 
 
 class ModelRunner:
-    """Holds the KV cache, so it lives only as long as the weights stay as they are."""
+    """Holds the KV cache, and the steps that have been recorded on it."""
 
     def __init__(self, network: Network, size: CacheSize, vocab_size: int) -> None:
         self._network = network
-        self._vocab_size = vocab_size
+        self._size = size
+        self._addresses = _weight_addresses(network)
         self._caches = LayerCaches(network, size)
         self._recorded = RecordedSteps(network, self._caches)
-        self._kept_guess = 1 << 16
+        self._drawer = TokenDrawer(network, vocab_size)
+
+    def put_aside(self) -> "ModelRunner | None":
+        """Give up the memory, for the update to have. Returns this runner if it can be used again.
+
+        A CPU can do that and keep the addresses, so its recordings stay good.
+        """
+        if self._network.ranks.device.type != "cpu":
+            return None
+        pools = [*self._recorded.pools.values(), self._drawer.pool]
+        for x in [*self._caches.tensors(), *(x for pool in pools for x in pool.buffers())]:
+            discard(x)
+        return self
+
+    def fits(self, size: CacheSize) -> bool:
+        """Whether it has such a cache, and the weights lie where its recordings read them."""
+        return size == self._size and _weight_addresses(self._network) == self._addresses
 
     @torch.no_grad()
     def run(self, step: EngineStep) -> Draws | None:
@@ -47,9 +62,7 @@ class ModelRunner:
             return None
         if not len(step.draw_rows):
             return NO_DRAWS
-        hidden = self._network.arithmetic.gather_tokens(hidden)
-        drawing = torch.from_numpy(step.draw_rows).to(hidden.device, non_blocking=True)
-        return self._draw(hidden.index_select(0, drawing), step)
+        return self._drawer.draw(self._network.arithmetic.gather_tokens(hidden), step)
 
     def _through_stages(self, step: EngineStep) -> Tensor | None:
         network = self._network
@@ -67,32 +80,6 @@ class ModelRunner:
             dist.send(hidden, pipeline[(here + 1) % len(pipeline)], ranks.pp)
         return None
 
-    def _draw(self, hidden: Tensor, step: EngineStep) -> Draws:
-        drawn = rl_ppo_fused.linear_draw(
-            hidden,
-            seeds=torch.from_numpy(step.seeds),
-            positions=torch.from_numpy(step.draw_positions),
-            temperature=_per_row(step.temperature),
-            top_p=_per_row(step.top_p),
-            top_k=_per_row(step.top_k),
-            vocab_size=self._vocab_size,
-            never=self._network.spec.reserved_ids,
-            **self._network.head(()),
-        )
-        # All goes to the host in one copy, so the number of kept ids has to be guessed.
-        parts = [drawn.tokens, drawn.log_probs.view(torch.int32)]
-        if drawn.kept is not None:
-            parts += [drawn.kept.offsets, drawn.kept.ids[: self._kept_guess]]
-        ids, bits, *kept = torch.cat(parts).cpu().split([len(part) for part in parts])
-        log_probs = bits.int().view(torch.float32).numpy()
-        if drawn.kept is None:
-            return Draws(ids.numpy(), log_probs)
-        offsets, flat = kept
-        if (total := int(offsets[-1])) > len(flat):
-            flat = drawn.kept.ids[:total].cpu()
-            self._kept_guess = 4 * total
-        return Draws(ids.numpy(), log_probs, offsets.numpy(), flat[:total].numpy())
 
-
-def _per_row(values: np.ndarray) -> Any:
-    return values[0].item() if (values == values[0]).all() else torch.from_numpy(values)
+def _weight_addresses(network: Network) -> list[int]:
+    return [param.data_ptr() for stage in network.stages for param in stage.parameters()]

@@ -59,6 +59,12 @@ class RowKernel:
     ) -> None:
         """Outputs must be contiguous. `work` counts elements, by default the first tensor's."""
         tensors = [x.contiguous() for x in tensors]
+        threads.run(*self.prepare(rows, tensors, *numbers, work=work))
+
+    def prepare(
+        self, rows: int, tensors: Sequence[Tensor], *numbers: float, work: int | None = None
+    ) -> tuple[Any, Any, int]:
+        """The arguments for `threads.run`. All tensors must be contiguous."""
         dtypes = tuple(x.dtype for x in tensors)
         formats = "".join("q" if hasattr(number, "__index__") else "d" for number in numbers)
         if (dtypes, formats) not in self._entries:
@@ -69,7 +75,7 @@ class RowKernel:
         arrays = [word for x in tensors for word in (x.data_ptr(), x.numel())]
         share = max(1, -(-rows // max(wanted, 1)))
         job = words.from_buffer_copy(layout.pack(0, rows, share, *arrays, *numbers))
-        threads.run(entry, job, wanted)
+        return entry, job, wanted
 
     def _compile(self, dtypes: Sequence[torch.dtype], formats: str) -> Any:
         function = self._function

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rl_megatron._model.recording.cpu_memory import BufferPool
 from rl_megatron._model.recording.watch import Watch
 from rl_ppo_fused._runtime import threads
 
@@ -47,7 +48,7 @@ class Recorded:
             return self.function()
         from rl_megatron._model.recording.cpu import CpuRecording
 
-        recording = CpuRecording(self.function)
+        recording = CpuRecording(self.function, self._pool)
         self.obstacle = recording.obstacle
         self.replay = recording if self.obstacle is None else None
         return recording.result
@@ -69,7 +70,7 @@ class Recorded:
 
 def memory_pool(device: torch.device) -> Any:
     """For recordings that take turns, and whose results are used at once."""
-    return torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+    return torch.cuda.graph_pool_handle() if device.type == "cuda" else BufferPool()
 
 
 def as_one_call(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -7,10 +7,14 @@ import torch
 from torch import Tensor
 
 from rl_megatron._model.recording import cpu_elements as elements
+from rl_megatron._model.recording import cpu_routing
 from rl_megatron._model.recording.cpu_calls import NativeCall
 from rl_megatron._model.recording.cpu_elements import FLOATS, elementwise
 
 Calls = list[NativeCall | None]
+# These give the same values whatever is in their tensors.
+_CONSTANTS = {"arange", "full", "ones", "scalar_tensor", "zero", "zeros"}
+_CONSTANTS |= {form.format(x) for x in ("full", "ones", "zeros") for form in ("new_{}", "{}_like")}
 _ARITHMETIC = {
     "add": (elements.ADD, elements.ADD_INTEGERS),
     "sub": (elements.SUBTRACT, elements.SUBTRACT_INTEGERS),
@@ -26,11 +30,15 @@ def native_calls(
 
     A call that meets an index out of range sets `fault`.
     """
-    if not isinstance(out, Tensor) or out.is_complex() or "out" in kwargs:
-        return None
     name = func.__name__.partition(".")[0].strip("_")
     calls: Calls = [None]
-    if name in _ARITHMETIC and len(args) == 2 and not kwargs:
+    if func.__name__ in cpu_routing.TRANSLATIONS and (name == "sort" or not kwargs):
+        calls = _routing(func, args, kwargs, out, fault)
+    elif not isinstance(out, Tensor) or out.is_complex() or "out" in kwargs:
+        return None
+    elif name in _CONSTANTS and not any(isinstance(x, Tensor) for x in args[1:]):
+        calls = [_constant(out, out.clone())]
+    elif name in _ARITHMETIC and len(args) == 2 and not kwargs:
         calls = [_arithmetic(name, out, *args)]
     elif name in ("index", "index_select"):
         calls = [_pick_rows(out, fault, *args)]
@@ -47,6 +55,17 @@ def copy(out: Tensor, x: Tensor) -> NativeCall | None:
         return elementwise(elements.COPY, out, x)
     is_float = x.dtype in FLOATS or (x.dtype, out.dtype) == (torch.int64, torch.float32)
     return elementwise(elements.CONVERT, out, x) if is_float and out.dtype in FLOATS else None
+
+
+def _routing(func: Any, args: Any, kwargs: dict[str, Any], out: Any, fault: Tensor) -> Calls:
+    x, *rest = args
+    calls: Calls = []
+    if not x.is_contiguous() and x is not out:
+        dense = x.contiguous()
+        call = copy(dense, x)
+        calls.append(call and call._replace(keep=dense))
+        x = dense
+    return [*calls, cpu_routing.TRANSLATIONS[func.__name__](fault, out, x, *rest, **kwargs)]
 
 
 def _with_number(
@@ -107,13 +126,12 @@ def _pad(out: Tensor, x: Tensor, pads: list[int], value: float = 0) -> Calls:
     inside = out
     for axis, before in enumerate(pads[::2], 1):
         inside = inside.narrow(-axis, before, x.shape[-axis])
-    return [_fill(out, value), copy(inside, x)]
+    return [_constant(out, torch.full((), value, dtype=out.dtype)), copy(inside, x)]
 
 
-def _fill(out: Tensor, value: Any) -> NativeCall | None:
-    constant = torch.full((), value, dtype=out.dtype)
-    call = copy(out, constant)
-    return call and call._replace(keep=constant)
+def _constant(out: Tensor, values: Tensor) -> NativeCall | None:
+    call = copy(out, values)
+    return call and call._replace(keep=values)
 
 
 def _clamp(out: Tensor, x: Tensor, least: Any = None, most: Any = None) -> Calls:
@@ -136,11 +154,6 @@ _TRANSLATIONS: dict[str, Callable[..., Calls]] = {
     "copy": lambda out, _, x, *__: [copy(out, x) if isinstance(x, Tensor) else None],
     "masked_fill": _masked_fill,
     "ne": lambda out, x, y: [_on_integers(elements.DIFFERS, out, x, y)],
-    "new_ones": lambda out, *_: [_fill(out, 1)],
-    "new_zeros": lambda out, *_: [_fill(out, 0)],
-    "ones_like": lambda out, *_: [_fill(out, 1)],
+    "stack": lambda out, parts, axis=0: list(map(copy, out.unbind(axis), parts)),
     "to_copy": lambda out, x: [copy(out, x)],
-    "zero": lambda out, *_: [_fill(out, 0)],
-    "zeros": lambda out, *_: [_fill(out, 0)],
-    "zeros_like": lambda out, *_: [_fill(out, 0)],
 }

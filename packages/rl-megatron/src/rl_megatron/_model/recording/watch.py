@@ -71,6 +71,9 @@ class Watch(TorchDispatchMode):
         """Told of each operator that can be repeated. Returns what its caller is to get."""
         return result
 
+    def hold(self, x: Tensor) -> None:
+        """Told of each tensor whose address one of our CPU kernels is given."""
+
     def _is_repeatable(self, func: Any, args: Any, kwargs: Any, result: Any) -> bool:
         if func.namespace == "c10d":
             return not self._is_cpu and dist.get_backend() == "nccl"
@@ -108,4 +111,5 @@ class _Reads(TorchFunctionMode):
             caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
             if not caller.startswith(_OUR_PACKAGES):
                 self._watch.refuse("Tensor.data_ptr")
+            self._watch.hold(args[0])
         return func(*args, **kwargs or {})
