@@ -17,6 +17,7 @@ class Lora(Section):
             but a mixture's router.
         adapter: A PEFT adapter's folder to start from, which brings the other three settings.
         quantize: Hold the frozen projections in this many bits: 8 as integers, or 4 as MXFP4.
+            The embedding and the output layer get 8 either way.
     """
 
     rank: Count | None = None

@@ -198,6 +198,10 @@ class ModelSpec:
             is_projection = all(weight.lora == "default" for weight in linear.weights)
             form = self._stored_format(linear) or (self.quantize_to if is_projection else None)
             found |= dict.fromkeys(linear.weights, form) if form else {}
+        # A small model's tables are a fifth of it or more. Four bits would harm its logits.
+        for weight in self.tensors if self.quantize_to else ():
+            if weight.kind == "table" and weight.shape[0] == self.vocab_size:
+                found[weight] = "int8"
         return found
 
     def _stored_format(self, linear: Linear) -> Format | None:
