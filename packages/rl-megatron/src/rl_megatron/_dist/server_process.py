@@ -45,7 +45,8 @@ _EARLY_DEATHS, _A_WHILE_SECONDS = 3, 60
 
 def served_adapter(spec: ModelSpec, engine: str) -> tuple[int, list[str]] | None:
     """The rank and targets of an adapter that servers can hold alone. Any other is merged."""
-    if (adapter := spec.adapter) is None:
+    # With `lora.quantize` it belongs to other weights than those that a server starts with.
+    if (adapter := spec.adapter) is None or spec.quantize_to:
         return None
     tensors = [tensor for tensor in spec.tensors.values() if tensor.module in adapter.modules]
     targets = {str(tensor.module).rpartition(".")[2] for tensor in tensors}

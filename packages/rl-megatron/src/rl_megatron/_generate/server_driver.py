@@ -9,6 +9,7 @@ from rl_megatron._dist.agree import from_all, is_shared, on_first_rank, together
 from rl_megatron._dist.server_places import start_servers
 from rl_megatron._dist.server_process import ServerProcess, served_adapter
 from rl_megatron._dist.watch import now_doing
+from rl_megatron._errors import InputError
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._generate.driver import GeneratorDriver
 from rl_megatron._generate.event_loop import BackgroundLoop
@@ -77,6 +78,11 @@ class _ServerDriver(GeneratorDriver):
 
     def _open(self) -> None:
         sampling = self._config.sampling
+        # An adapter travels as a folder, which streaming to others' servers is meant to avoid.
+        self._sends_adapter = served_adapter(self._spec, sampling.engine) is not None and (
+            sampling.servers > 0 or not sampling.stream_weights
+        )
+        self._check_quantized()  # before the servers start, which is slow
         if sampling.servers:
             now_doing("waiting for the servers to start")
             started = start_servers(self._config, self._spec, self._cleanup)
@@ -85,12 +91,17 @@ class _ServerDriver(GeneratorDriver):
         else:
             self._servers.connect(sampling.urls, None)
         together(lambda: self._wait(self._servers.open()))
-        # An adapter travels as a folder, which streaming to others' servers is meant to avoid.
-        self._sends_adapter = (
-            served_adapter(self._spec, sampling.engine) is not None
-            and (sampling.servers > 0 or not sampling.stream_weights)
-            and on_first_rank(lambda: self._servers.client.takes_adapters)
-        )
+        if self._sends_adapter:
+            self._sends_adapter = on_first_rank(lambda: self._servers.client.takes_adapters)
+        self._check_quantized()
+
+    def _check_quantized(self) -> None:
+        if self._spec.quantized and not self._sends_adapter:
+            raise InputError(
+                f"--model {self._config.model}: it is quantised, so servers that hold it can take "
+                "an adapter alone, but not the plain weights that this run would send. Write a "
+                "plain copy with Trainer.save_model, and start the servers and the run from that"
+            )
 
     def _stage(self, version: int) -> StagedWeights:
         if self._staged is None or self._staged.version != version:
