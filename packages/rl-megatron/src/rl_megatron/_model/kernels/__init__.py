@@ -44,10 +44,10 @@ def _kernels(device: torch.device) -> ModuleType:
     return cpu
 
 
-def normalize(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+def normalize(x: Tensor, gain: Tensor, eps: float, out: Tensor | None = None) -> Tensor:
     """RMSNorm over the last dimension, rounded where `transformers` rounds it."""
     x = x.contiguous()
-    out = torch.empty_like(x)
+    out = torch.empty_like(x) if out is None else out
     width = x.shape[-1]
     _kernels(x.device).run("normalize", x.numel() // width, (x, gain, out), width, eps)
     return out
