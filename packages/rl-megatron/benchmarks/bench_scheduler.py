@@ -34,6 +34,9 @@ class StandIn:
         self.gaps = []
         self.left = None
 
+    def put_aside(self):
+        return None
+
     def run(self, step):
         if self.left is not None:
             self.gaps.append((len(step.counts), time.perf_counter() - self.left))

@@ -65,6 +65,7 @@ class Engine(Generator):
         spans_groups = ranks.tp.size() % ranks.ep.size() and network.spec.experts
         # One rank of every model group, all of one stage, so that no stage waits for another.
         self.peers = message_group(ranks.replicas) if spans_groups else None
+        self.idle_runner: ModelRunner | None = None  # it holds recorded steps, but no memory
         self._reported: Counter[str] = Counter()
         self._service: _Service | None = None
 
@@ -174,8 +175,13 @@ class _Service:
         self._has_news.set()
 
     async def run(self) -> None:
+        engine = self._engine
+        runner, engine.idle_runner = engine.idle_runner, None
         try:
-            await self._step_until_done()
+            if runner is None or not runner.fits(self._size):
+                runner = ModelRunner(engine.network, self._size, engine.rules.vocab_size)
+            await self._step_until_done(runner)
+            engine.idle_runner = runner.put_aside()
         except Exception as error:
             # The group's ranks find a `RunError` together. Any other may be this rank's alone.
             shared = isinstance(error, RunError) and self._engine.peers is None
@@ -187,13 +193,12 @@ class _Service:
                 self._engine.channel.drain()
             raise self._failure from (None if shared else error)
 
-    async def _step_until_done(self) -> None:
+    async def _step_until_done(self, runner: ModelRunner) -> None:
         """A step's result is taken in `overlap` steps later, at the same point on every rank.
 
         So the first stage has begun that many steps by the time it needs one from the last.
         """
         engine = self._engine
-        runner = ModelRunner(engine.network, self._size, engine.rules.vocab_size)
         under_way: deque[ScheduledStep | None] = deque([None])
         draws = None
         while True:
