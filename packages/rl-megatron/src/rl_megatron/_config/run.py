@@ -67,10 +67,9 @@ class RunConfig(TrainerConfig):
 
 
 def needs_undo_copy(config: TrainerConfig) -> bool:
-    """Whether an update can fail after one of its optimizer steps has changed the weights."""
+    """Whether an update goes on with weights that it has changed, and so can fail after that."""
     algorithm = config.algorithm
-    optimizer_steps = algorithm.epochs * algorithm.mini_batches * (1 + algorithm.has_critic)
-    return names_code(algorithm.name) or optimizer_steps > 1
+    return names_code(algorithm.name) or algorithm.epochs * algorithm.mini_batches > 1
 
 
 def uses_reward(config: RunConfig) -> bool:
