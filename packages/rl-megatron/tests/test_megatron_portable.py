@@ -30,8 +30,8 @@ PORTABLE_OPERATORS = """
     _to_copy _unsafe_view abs add allreduce amax aminmax arange cat clamp clone constant_pad_nd copy
     detach div empty empty_like fill full full_like gather index index_copy index_put index_select
     lift_fresh masked_fill max mul nan_to_num neg new_empty new_full new_ones new_zeros ones
-    ones_like pad reciprocal rsub scalar_tensor select_backward sign slice_backward sort stack sub
-    where zero zeros zeros_like
+    ones_like pad reciprocal rsub scalar_tensor select_backward set sign slice_backward sort stack
+    sub where zero zeros zeros_like
 """
 # On a CPU these add one term after another, whatever its vectors.
 SEQUENTIAL_OPERATORS = "cumsum index_add scatter_add"

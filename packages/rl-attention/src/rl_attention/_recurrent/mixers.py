@@ -1,4 +1,4 @@
-"""The recurrent layers of `transformers`' models, computed on a `Packing` with their own weights."""
+"""The recurrent layers of `transformers`, computed on a `Packing` with their own weights."""
 
 import functools
 import inspect

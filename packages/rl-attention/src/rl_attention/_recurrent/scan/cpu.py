@@ -131,14 +131,16 @@ def _run(
 def _read(block: int, rows: int, probe: int) -> Any:
     """`probe @ block`."""
     length = rows // CHAINS
-    earlier = later = zeros()
-    for chain in range(CHAINS):
-        total = zeros()
+    total = zeros()
+    for chain in range(CHAINS // 2):
+        # A pair at once, since one chain alone would wait for each of its multiply-adds.
+        one = other = zeros()
         for row in range(chain * length, (chain + 1) * length):
-            total = add_scaled(total, get_float(probe, row), load(block + row * VECTOR))
-        # The two take turns, so the first chain joins the third, and the second the fourth.
-        earlier, later = later, add(earlier, total)
-    return add(earlier, later)
+            later = row + 2 * length
+            one = add_scaled(one, get_float(probe, row), load(block + row * VECTOR))
+            other = add_scaled(other, get_float(probe, later), load(block + later * VECTOR))
+        total = add(total, add(one, other))
+    return total
 
 
 @helper
@@ -155,6 +157,7 @@ def _update(
             x = add_scaled(x, get_float(left, row), right)
             store(target + row * VECTOR, x)
             total = add_scaled(total, get_float(probe, row), x)
+        # The two take turns, so the first chain joins the third, and the second the fourth.
         earlier, later = later, add(earlier, total)
     return add(earlier, later)
 

@@ -21,6 +21,7 @@ class WeightSpec:
         shape: Of the whole tensor. With "expert" sharding, the experts come first.
         sharding: "column" splits the first dimension over TP, and "row" the second.
         trained: If not, it is a constant, which is held and saved in float32.
+        float32: Whether a trained vector is too, in a bfloat16 model.
         loaded_name: Its name in `transformers`' model, if loading renames or fuses it.
         kind: A "vector", of any shape, gets a gradient term from each token and no weight decay.
             A "matrix" or an embedding "table" gets its gradient from products.
@@ -35,6 +36,7 @@ class WeightSpec:
     sharding: Sharding = "replicated"
     _: KW_ONLY
     trained: bool = True
+    float32: bool = False
     loaded_name: str | None = None
     kind: Literal["vector", "matrix", "table"] = "vector"
     lora: LoraUse = "never"
@@ -48,6 +50,10 @@ class WeightSpec:
         allowed = [x for x in get_args(Sharding) if x != "row" or self.kind != "vector"]
         if self.sharding not in allowed:
             raise InputError(f"{self.name}: the sharding must be one of {', '.join(allowed)}")
+
+    @property
+    def is_always_float32(self) -> bool:
+        return self.float32 or not self.trained
 
     @property
     def row_dim(self) -> int:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from rl_megatron._errors import InputError
 from rl_megatron._families.blocks.block import Block
 from rl_megatron._families.blocks.declarations import RecurrentState, Sharding, WeightSpec
-from rl_megatron._families.blocks.layers import RMSNorm
 from rl_megatron._families.blocks.linear import Linear, Stack
 
 if TYPE_CHECKING:
@@ -37,8 +36,9 @@ class _Recurrent(Block):
         channels = state.heads * state.value_dim + 2 * state.groups // state.copies * state.key_dim
         self.conv_weight = WeightSpec(prefix + "conv1d.weight", (channels, 1, state.conv_size))
         self.conv_bias = WeightSpec(prefix + "conv1d.bias", (channels,)) if conv_bias else None
-        self.log_rate = WeightSpec(prefix + "A_log", (state.heads,), "column")
-        self.step_bias = WeightSpec(prefix + "dt_bias", (state.heads,), "column")
+        # These are exponents, where bfloat16 would move a head's rate of decay by up to 2%.
+        self.log_rate = WeightSpec(prefix + "A_log", (state.heads,), "column", float32=True)
+        self.step_bias = WeightSpec(prefix + "dt_bias", (state.heads,), "column", float32=True)
         self.output = output
 
     def _step(self, x: Tensor, ops: Ops) -> Tensor:
@@ -50,7 +50,7 @@ class _Recurrent(Block):
     def _log_decay(self, step: Tensor, ops: Ops) -> Tensor:
         from rl_ppo_fused import portable
 
-        return -portable.exp(ops.expand(self.log_rate, step).float()) * step
+        return -portable.exp(ops.expand(self.log_rate, step)) * step
 
     def tp_sizes(self) -> dict[str, int]:
         return {"groups of recurrent heads": self.state.groups}
@@ -83,7 +83,8 @@ class GatedDeltaNet(_Recurrent):
         values = state.heads * state.value_dim
         output = Linear(prefix + "out_proj.weight", values, stack.inputs, "row")
         super().__init__(prefix, state, stack, output, conv_bias=False)
-        self.norm = RMSNorm(prefix + "norm.weight", state.value_dim, eps)
+        self.gain = WeightSpec(prefix + "norm.weight", (state.value_dim,), float32=True)
+        self.eps = eps
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
         import torch
@@ -98,7 +99,7 @@ class GatedDeltaNet(_Recurrent):
         log_decay = self._log_decay(self._step(step, ops), ops)
         strength = portable.sigmoid(strength.flatten(1).float())
         out = ops.recur(state, qkv, self.conv_weight, None, log_decay, strength)
-        out = self.norm.forward(out, ops).view(gate.shape)
+        out = ops.rms_norm(self.gain, out, self.eps).view(gate.shape)
         return ops.gated_linear(self.output, torch.cat([gate, out], 1).flatten(1), "silu")
 
 
@@ -150,7 +151,7 @@ class Mamba2(_Recurrent):
         parts = {part: linear("in_proj", width, size, "column") for part, size in sizes.items()}
         output = linear("out_proj", inner, width, "row")
         super().__init__(prefix, state, Stack(parts, groups=state.groups), output, conv_bias)
-        self.skip = WeightSpec(prefix + "D", (heads,), "column")
+        self.skip = WeightSpec(prefix + "D", (heads,), "column", float32=True)
         self.gain = WeightSpec(prefix + "norm.weight", (inner,), "column")
         self.eps = eps
         self.step_limits = tuple(step_limits)

@@ -13,11 +13,12 @@ from rl_megatron._families.blocks.recurrent import Mamba2
 from rl_megatron._families.blocks.routers import GroupedRouter
 from rl_megatron._families.family import Family
 
-# Its folders point to a copy of the code that `transformers` now has built in.
+# Its folders point to a copy of the code that `transformers` now has built in, in one of two ways.
 _OWN_CODE = {
     "AutoConfig": "configuration_nemotron_h.NemotronHConfig",
     "AutoModelForCausalLM": "modeling_nemotron_h.NemotronHForCausalLM",
 }
+_AUTO_MAPS = _OWN_CODE, _OWN_CODE | {"AutoModel": _OWN_CODE["AutoModelForCausalLM"]}
 
 
 def _linear(module: str, inputs: int, outputs: int, sharding: Sharding, bias: bool) -> Linear:
@@ -117,7 +118,7 @@ FAMILY = Family(
     "nemotron_h",
     "NemotronHForCausalLM",
     build=_build,
-    only={"auto_map": (_OWN_CODE,), "mamba_hidden_act": ("silu", "swish")},
+    only={"auto_map": _AUTO_MAPS, "mamba_hidden_act": ("silu", "swish")},
     loaded_prefixes={"backbone.": "model."},
     carried_tensors=("mtp.*",),
     ignored_keys=(
