@@ -28,13 +28,11 @@ def whole_tensors(
     }
     # A pipeline stage knows only its own tensors.
     own = {
-        (name, piece.tensor.shape, weight.sharding, piece.tensor.weight.trained)
+        (name, piece.tensor.shape, weight.sharding, piece.tensor.weight.is_always_float32)
         for name, (weight, piece) in held.items()
     }
-    for name, shape, sharding, is_trained in sorted(set().union(*from_all(own))):
-        whole = torch.zeros(
-            shape, dtype=dtype if is_trained else torch.float32, device=ranks.device
-        )
+    for name, shape, sharding, is_wide in sorted(set().union(*from_all(own))):
+        whole = torch.zeros(shape, dtype=torch.float32 if is_wide else dtype, device=ranks.device)
         if name in held:
             weight, piece = held[name]
             whole[piece.box] = piece.read(local(weight))
@@ -88,8 +86,8 @@ def _declared_tensors(
 
 
 def _dtype(weights: Sequence[Weight]) -> torch.dtype:
-    """The network's. Constants are float32 in any."""
-    return next(x.param.dtype for x in weights if x.pieces[0].tensor.weight.trained)
+    """The network's. Constants and a few vectors are float32 in any."""
+    return next(x.param.dtype for x in weights if not x.pieces[0].tensor.weight.is_always_float32)
 
 
 def _merged(

@@ -183,7 +183,7 @@ class WeightMaker:
         elif lent is not None:
             param = lent.param
         else:
-            dtype = self._dtype if first.trained else torch.float32
+            dtype = torch.float32 if first.is_always_float32 else self._dtype
             param = nn.Parameter(torch.zeros(shape, dtype=dtype, device=ranks.device), trains)
             vars(param)["allreduce"] = not is_expert  # else Megatron takes the experts' groups
         weight = Weight(
