@@ -1,7 +1,8 @@
 """A CUDA device on the CPU: tensors claim to be on it, and raise where CUDA would.
 
 Triton kernels run under the interpreter. The device also counts kernel launches, and notes where
-the host would have waited for it.
+the host would have waited for it. A graph's capture changes no tensor that was there before, and
+its replay repeats the launches on the same memory.
 """
 
 import contextlib
@@ -63,8 +64,12 @@ class Device:
         self.launches, self.waits_in_layers, self.layers_entered = 0, [], 0
         # Where the Python call in progress makes new tensors. Autograd's own are on the device.
         self.makes_on_device = True
+        self.capturing = None
+        self.graphs = []
 
     def wait(self, what="synchronize"):
+        if self.capturing is not None:
+            raise DeviceFault(f"{what} would wait for the device while a graph is captured")
         if self.layers_entered:
             ours = [frame for frame in traceback.extract_stack() if "/src/rl_" in frame.filename]
             self.waits_in_layers.append(f"{what} at {ours[-1].filename}:{ours[-1].lineno}")
@@ -88,6 +93,57 @@ class Device:
 
         layer.register_forward_pre_hook(before, with_kwargs=True)
         layer.register_forward_hook(after)
+
+
+class Graph:
+    """Stands in for `torch.cuda.CUDAGraph`. A launch is a name, its arguments and a function."""
+
+    def __init__(self):
+        self.launches = []
+        self.replays = 0
+        self.made = {}  # the storages that it allocated, by address
+
+    def replay(self):
+        self.replays += 1
+        with as_it_is():
+            for _, _, launch in self.launches:
+                launch()
+
+    def describe(self):
+        """Its launches, with the addresses of its own storages as their numbers."""
+        numbers = {address: number for number, address in enumerate(self.made)}
+
+        def place(x):
+            if not isinstance(x, Tensor):
+                return repr(x)
+            address = x.untyped_storage().data_ptr()
+            return numbers.get(address, address), x.storage_offset(), x.shape, x.stride(), x.dtype
+
+        with as_it_is():
+            return [(name, list(map(place, tree_leaves(args)))) for name, args, _ in self.launches]
+
+    def capture(self, func, args, kwargs):
+        """Note an operator, and return results of the right shapes."""
+        if func.namespace == "c10d":  # all ranks are capturing, on memory that the graph made
+            self.launches.append((str(func), args[:2], lambda: func(*args, **kwargs)[-1].wait()))
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            self.launches.append((str(func), (args, kwargs), lambda: func(*args, **kwargs)))
+            return kwargs.get("out", args[0])
+        result = func(*args, **kwargs)
+        given = {x.untyped_storage().data_ptr() for x in tensors_in(args, kwargs)}
+        new = [x for x in tensors_in(result) if x.untyped_storage().data_ptr() not in given]
+        for x in new:
+            self.made[x.untyped_storage().data_ptr()] = x.untyped_storage()
+            x.zero_()  # nothing has run, and 0 is safe as an index
+
+        def launch():
+            for target, values in zip(new, tensors_in(func(*args, **kwargs)), strict=True):
+                target.copy_(values)
+
+        if new and func.__name__.split(".")[0] not in NO_KERNEL:
+            self.launches.append((str(func), (args, kwargs, new), launch))
+        return result
 
 
 class Operators(TorchDispatchMode):
@@ -117,13 +173,13 @@ class Operators(TorchDispatchMode):
             if name in WAITING or masks:
                 self.device.wait(name)
             self.device.launches += not func.is_view and name not in NO_KERNEL
-        result = func(*args, **kwargs)
+        is_there = any(placed) or (not given and self.device.makes_on_device)
+        if self.device.capturing is not None and is_there and not func.is_view:
+            result = self.device.capturing.capture(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
         is_new = not func.is_view and not func._schema.is_mutable
-        return (
-            mark(result)
-            if is_new and (any(placed) or (not given and self.device.makes_on_device))
-            else result
-        )
+        return mark(result) if is_new and is_there else result
 
 
 class Calls(TorchFunctionMode):
@@ -187,7 +243,8 @@ class Calls(TorchFunctionMode):
         wanted = wanted if name == "to" else name == "cuda"
         if wanted == there:
             return x.to(dtype, copy=kwargs.get("copy", False))
-        if not kwargs.get("non_blocking"):
+        # A graph would go on copying from host memory that is no longer the tensor's.
+        if not kwargs.get("non_blocking") or self.device.capturing is not None:
             self.device.wait("a copy")
         copy = x.to(dtype, copy=True)
         copy.untyped_storage().is_simulated = wanted
@@ -217,9 +274,22 @@ def simulated_cuda():
     def launch(executor, *args, **kwargs):
         if not all(map(is_on_device, tensors_in(args, kwargs))):
             raise DeviceFault(f"the kernel {executor.fn.__name__} got a host tensor")
+        start(executor.fn.__name__, interpret, executor, *args, grid=executor.grid, **kwargs)
+
+    def start(name, function, first, *args, grid=(), **kwargs):
         device.launches += 1
+        call = functools.partial(function, first, *args, **kwargs)
+        if device.capturing is not None:
+            device.capturing.launches.append((name, (grid, args, kwargs), call))
+            return None
         with as_it_is():
-            return interpret(executor, *args, **kwargs)
+            return call()
+
+    @contextlib.contextmanager
+    def capture(graph, **_):
+        device.graphs.append(graph)
+        with mock.patch.object(device, "capturing", graph):
+            yield
 
     def backward(*args, **kwargs):  # a mode is off during a call that it handles
         is_on = calls in torch.overrides._get_current_function_mode_stack()
@@ -233,9 +303,7 @@ def simulated_cuda():
         """gloo makes it of a copy and an all-reduce, which NCCL does not."""
         if not (is_on_device(share) and is_on_device(whole)):
             raise DeviceFault("NCCL cannot take a host tensor in reduce_scatter")
-        device.launches += 1
-        with as_it_is():
-            return real(share, whole, **options)
+        return start("reduce_scatter", real, share, whole, **options)
 
     def no_state(*_, **__):
         return torch.zeros(0, dtype=torch.uint8)
@@ -250,7 +318,12 @@ def simulated_cuda():
         "current_device": lambda: 0,
         "get_device_capability": lambda *_: (9, 0),
         "get_device_properties": lambda *_: mock.Mock(multi_processor_count=132),
-        "is_current_stream_capturing": lambda: False,
+        "is_current_stream_capturing": lambda: device.capturing is not None,
+        "CUDAGraph": Graph,
+        "graph": capture,
+        "graph_pool_handle": object,
+        "mem_get_info": lambda *_: (16 << 20, 80 << 30),
+        "empty_cache": nothing,
         "synchronize": stream.synchronize,
         "get_rng_state": no_state,
         **dict.fromkeys(["Stream", "current_stream"], lambda *_, **__: stream),
