@@ -24,6 +24,8 @@ DIGESTS = {
     "gspo": "62b0e4efbd29c854",
     "lora": "f4444cbc90f173a3",
     "dpo": "e07340fe9f2f9e70",
+    "delta": "101dcac2f05300ee",
+    "mamba2": "e4ecbae0e34f124c",
 }
 
 STEPS = 3
@@ -95,6 +97,25 @@ RUNS = {
         },
     ),
     "dpo": Run("qwen2", {}, (6, 9), {"top_p": 1.0}, {}, {"algorithm": {"name": "dpo"}}),
+    "delta": Run(
+        "qwen3_5_text",
+        {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        | {"linear_key_head_dim": 34, "linear_value_head_dim": 36},  # past one vector
+        (5, 70),  # the second has two segments
+        {"top_p": 1.0},
+        {},
+        {"algorithm": {"name": "grpo"}},
+    ),
+    "mamba2": Run(
+        "granitemoehybrid",
+        {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8, "mamba_d_state": 36}
+        | {"num_local_experts": 0, "shared_intermediate_size": 24},
+        (5, 70),
+        {"top_p": 1.0},
+        {},
+        {"dtype": "bfloat16", "algorithm": {"name": "grpo"}},
+    ),
 }
 
 

@@ -9,13 +9,18 @@ from megatron_families import PROMPTS
 from megatron_fixtures import layout_id, make_config, make_samples, on_ranks, slow
 from megatron_hybrids import HYBRIDS, WITH_EXPERTS, make_hybrid
 from safetensors.torch import load_file
+from test_megatron_simulated_cuda import both_modes_on_cuda, two_steps
 
 import rl_megatron
-from rl_megatron import Layout, Request, Sample
+from rl_megatron import Layout, Request, RunConfig, Sample
 from rl_megatron._commands.check_model import _differences
 from rl_megatron._commands.digests import digest_state
+from rl_megatron._commands.estimate import find_workload
+from rl_megatron._commands.footprint import CACHE, Footprint
 from rl_megatron._families.find import find_policy
+from rl_megatron._learner.learner import network_of
 from rl_megatron._logs.metrics import depends_on_machine
+from rl_megatron._model.states import slot_bytes
 from rl_megatron.models import check_model
 
 ALL = list(HYBRIDS)
@@ -36,6 +41,13 @@ def their_model(folder):
     assert not report["missing_keys"]
     assert not report["mismatched_keys"]
     return model
+
+
+def assert_scores(model, scores):
+    ids = torch.tensor(make_samples()[0].tokens)
+    logits = model(input_ids=ids[None]).logits[0, :-1]
+    expected = logits.log_softmax(1).gather(1, ids[1:, None])[-len(scores) :, 0]
+    torch.testing.assert_close(scores.cpu(), expected, atol=1e-4, rtol=0)
 
 
 def test_scores_and_gradients_match_transformers(hybrid, tmp_path):
@@ -71,15 +83,32 @@ def test_greedy_answers_and_saved_files_match_transformers(hybrid, tmp_path, nam
             whole = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)
             assert answer == whole[0, len(prompt) :].tolist(), name
 
-        ids = torch.tensor(make_samples()[0].tokens)
-        logits = their_model(tmp_path / name)(ids[None]).logits[0, :-1]
-        expected = logits.log_softmax(1).gather(1, ids[1:, None])[-len(scores) :, 0]
-        torch.testing.assert_close(scores, expected, atol=1e-4, rtol=0)
+        assert_scores(their_model(tmp_path / name), scores)
         old, new = (load_file(x / "model.safetensors") for x in (hybrid(name), tmp_path / name))
         assert new.keys() == old.keys()
         kept = {key for key in old if old[key].equal(new[key]) and old[key].dtype == new[key].dtype}
         kept -= {key for key in kept if ".experts." in key}  # some get no token
         assert kept == {x for x in old if x.startswith(("mtp.", "model.visual.")) or "e_score" in x}
+
+
+@pytest.mark.slow
+def test_an_adapter_loads_with_peft(hybrid, tmp_path):
+    def train(name):
+        config = make_config(folders[name], optimizer={"lr": 0.05}, lora={"rank": 2})
+        learner, samples = rl_megatron.Learner(config), make_samples()[:1]
+        before = learner.forward_backward(samples, lambda tokens: -tokens.scores).scores
+        learner.optimizer_step()
+        learner.save_adapter(tmp_path / name)
+        return before, learner.forward(samples)
+
+    peft = pytest.importorskip("peft")
+    folders = {name: hybrid(name) for name in ALL}
+    (found,) = on_ranks(lambda _: list(map(train, ALL)), make_config(folders[ALL[0]]))
+    for name, (before, after) in zip(ALL, found, strict=True):
+        assert (after - before).abs().max() > 0.1
+        assert_scores(
+            peft.PeftModel.from_pretrained(their_model(hybrid(name)), tmp_path / name), after
+        )
 
 
 def digest(config):
@@ -147,6 +176,68 @@ def test_exact_digests_are_the_same_at(hybrid, on_one_rank, names, layout):
 def test_check_model_passes(hybrid, name, capsys):
     layouts = [Layout(tp=2, ep=2 if name in WITH_EXPERTS else 1)]
     assert check_model(make_config(hybrid(name)), layouts=layouts), capsys.readouterr().out
+
+
+def test_a_bfloat16_run_rounds_no_decay(hybrid):
+    config = make_config(hybrid("qwen3_5_text"), dtype="bfloat16")
+    (saved,) = on_ranks(lambda config: dict(rl_megatron.Learner(config).weights()), config)
+    stored = load_file(hybrid("qwen3_5_text") / "model.safetensors")
+    kept = {name for name in stored if name in saved and saved[name].dtype == torch.float32}
+    assert {name.rpartition("attn.")[2] for name in kept} == {"A_log", "dt_bias", "norm.weight"}
+    assert all(saved[name].cpu().equal(stored[name]) for name in kept)
+
+
+def kept_and_declared(config):
+    """The bytes of a token that the first layer saves for the backward pass, and of a state."""
+    learner = rl_megatron.Learner(config)
+    network = network_of(learner)
+    layer, storages = network.stages[0].decoder.layers[0], {}
+
+    def note(x):
+        storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    def watched(*args, forward=layer.forward, **kwargs):
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            return forward(*args, **kwargs)
+
+    layer.forward = watched
+    learner.forward_backward([Sample.unscored(list(range(250)), 9)], lambda x: x.scores)
+    states = list(network.binding.recurrences)
+    kept = sum(storages.values()) / 250, slot_bytes(states, 1)
+    return kept, (4 * layer.block.activations(1), 4 * sum(state.numbers for state in states))
+
+
+@pytest.mark.slow
+def test_estimate_counts_what_the_layers_keep(tmp_path):
+    wide = {  # heads of whole vectors, as real ones are
+        "qwen3_5_text": {"linear_key_head_dim": 32, "linear_value_head_dim": 64},
+        "nemotron_h": {"mamba_head_dim": 64, "ssm_state_size": 32},
+        "granite4": {"hidden_size": 256, "mamba_n_heads": 8, "mamba_d_state": 32},
+    }
+    configs = [make_config(make_hybrid(tmp_path / x, x, **sizes)) for x, sizes in wide.items()]
+    for kept, declared in on_ranks(lambda _: list(map(kept_and_declared, configs)), configs[0])[0]:
+        assert kept[0] == pytest.approx(declared[0], rel=0.1)
+        assert kept[1] == declared[1]
+
+    def cache(folder):
+        run = RunConfig(model=folder, out="unused", steps=1, data={"prompts": "unused"})
+        return Footprint(find_workload(run, 8, on_cpu=True)).parts(run.layout, 0)[CACHE]
+
+    only_states = make_hybrid(tmp_path / "states", "granite4", layer_types=["mamba"] * 3)
+    assert cache(str(only_states)) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it simulates a GPU")
+def test_an_update_on_cuda_has_no_fault_and_no_wait_in_a_layer(tmp_path):
+    pytest.importorskip("triton")
+    shape = {"num_hidden_layers": 1, "layer_types": ["linear_attention"], "vocab_size": 60}
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 4}
+    config = make_config(make_hybrid(tmp_path, "qwen3_5_text", **shape | heads), exact=True)
+    (((norms, launches),),) = on_ranks(both_modes_on_cuda, config, [config])
+    assert launches > 0
+    assert norms == pytest.approx(on_ranks(two_steps, config)[0], rel=1e-5)
 
 
 def test_a_tp_that_would_cut_a_group_of_heads_is_refused(tmp_path):

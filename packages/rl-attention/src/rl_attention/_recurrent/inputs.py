@@ -16,7 +16,7 @@ _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
 def read_sequences(
-    sequences: Sequences, states: Tensor | None, tensors: dict[str, Tensor | None]
+    sequences: Sequences, states: Tensor | None, tensors: dict[str, Tensor]
 ) -> Packing | StateStep:
     """Also checks that each of `tensors` has a row for every token, and is like the first."""
     if not isinstance(sequences, Packing | StateStep):
@@ -25,12 +25,11 @@ def read_sequences(
         raise ValueError("`states` and a StateStep go together")
     first = next(iter(tensors.values()))
     for name, x in tensors.items():
-        if x is not None:
-            check_floats(name, x, first)
-            if x.shape[:1] != (sequences.tokens,):
-                raise ValueError(
-                    f"there are {sequences.tokens} tokens, but {name} has shape {list(x.shape)}"
-                )
+        check_floats(name, x, first)
+        if x.shape[:1] != (sequences.tokens,):
+            raise ValueError(
+                f"there are {sequences.tokens} tokens, but {name} has shape {list(x.shape)}"
+            )
     return sequences
 
 

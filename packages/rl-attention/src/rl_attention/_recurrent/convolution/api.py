@@ -50,9 +50,10 @@ def short_convolution(
     shape = x.shape[1:]
     fits = weight.shape[:-1] == shape and (bias is None or bias.shape == shape)
     if x.dim() not in (2, 3) or not fits or not weight.shape[-1]:
+        given = [each for each in (x, weight, bias) if each is not None]
         raise ValueError(
             "x must be [tokens, channels], the weight [channels, size] and the bias [channels], "
-            f"not {list(x.shape)}, {list(weight.shape)} and {bias is not None and list(bias.shape)}"
+            f"not {', '.join(str(list(each.shape)) for each in given)}"
         )
     last = weight.new_zeros(shape) if bias is None else bias
     # A row for each tap, and then the bias, so that a kernel reads neighbouring channels at once.

@@ -16,7 +16,7 @@ from ..inputs import (
     with_adjacent_columns,
 )
 from ..segments import Segments, StateStep
-from .inputs import ScanInputs, state_shape
+from .inputs import GATES, ScanInputs, state_shape
 
 
 @never_compiled
@@ -41,7 +41,7 @@ def gated_delta_rule(
         sequences: A `Packing`, or its `cu_seqlens`. A `StateStep` decodes, with no gradient.
         states: With a `StateStep`, float32 `[slots, *state_shape(heads, key_dim, value_dim)]`.
     """
-    tensors = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta, "skip": None}
+    tensors = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta}
     return _scan(tensors, sequences, states, is_delta=True)
 
 
@@ -62,7 +62,8 @@ def mamba2(
         log_decay, dt: `[tokens, heads]`: the paper's `A * dt`, and the step after its softplus.
         skip: `[tokens, heads]`, such as `D.expand_as(dt)`. The result gains `skip * x`.
     """
-    tensors = {"c": c, "b": b, "x": x, "log_decay": log_decay, "dt": dt, "skip": skip}
+    tensors = {"c": c, "b": b, "x": x, "log_decay": log_decay, "dt": dt}
+    tensors |= {} if skip is None else {"skip": skip}
     return _scan(tensors, sequences, states, is_delta=False)
 
 
@@ -72,7 +73,7 @@ def _scan(
     sequences = read_sequences(sequences, states, tensors)
     q, k, v, *gates = tensors.values()
     tokens, groups, members = _check_shapes(tensors)
-    gates = [torch.zeros_like(gates[0]) if x is None else x for x in gates]
+    gates += [torch.zeros_like(gates[0])] * (len(GATES) - len(gates))  # no skip
     by_group = tokens, groups, members
     inputs = ScanInputs(
         *map(with_adjacent_columns, (q, k, v.view(*by_group, v.shape[-1]))),
@@ -99,9 +100,9 @@ def _check_shapes(tensors: dict[str, Any]) -> tuple[int, int, int]:
         # A context-parallel rank may have no group at all.
         members = v.shape[2] if v.dim() == 4 else heads // max(groups, 1)
         fits = heads == groups * members and (members or not groups)
-        if fits and all(x is None or x.shape == (tokens, heads) for x in gates):
+        if fits and all(x.shape == (tokens, heads) for x in gates):
             return tokens, groups, members
-    shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in tensors.items() if x is not None)
+    shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in tensors.items())
     raise ValueError(
         "the shapes must be [tokens, groups, key_dim] twice, [tokens, heads, value_dim], and then "
         f"[tokens, heads], with equally many heads in each group; they are {shapes}"

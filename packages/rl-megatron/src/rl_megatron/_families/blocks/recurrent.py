@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rl_megatron._errors import InputError
 from rl_megatron._families.blocks.block import Block
-from rl_megatron._families.blocks.declarations import RecurrentState, Sharding, WeightSpec
+from rl_megatron._families.blocks.declarations import RecurrentState, WeightSpec
 from rl_megatron._families.blocks.linear import Linear, Stack
 
 if TYPE_CHECKING:
@@ -142,14 +142,15 @@ class Mamba2(_Recurrent):
         )
         inner = heads * head_dim
         shared = groups * state_dim
-
-        def linear(name: str, inputs: int, outputs: int, sharding: Sharding) -> Linear:
-            bias_name = f"{prefix}{name}.bias" if bias else None
-            return Linear(f"{prefix}{name}.weight", inputs, outputs, sharding, bias=bias_name)
-
+        in_bias, out_bias = (f"{prefix}{x}_proj.bias" if bias else None for x in ("in", "out"))
         sizes = {"gate": inner, "x": inner, "b": shared, "c": shared, "step": heads}
-        parts = {part: linear("in_proj", width, size, "column") for part, size in sizes.items()}
-        output = linear("out_proj", inner, width, "row")
+        parts = {
+            part: Linear(prefix + "in_proj.weight", width, size, "column", bias=in_bias)
+            for part, size in sizes.items()
+        }
+        # The fused kernel of `transformers` would skip an adapter here, so PEFT may refuse one.
+        name = prefix + "out_proj.weight"
+        output = Linear(name, inner, width, "row", bias=out_bias, lora="on request")
         super().__init__(prefix, state, Stack(parts, groups=state.groups), output, conv_bias)
         self.skip = WeightSpec(prefix + "D", (heads,), "column", float32=True)
         self.gain = WeightSpec(prefix + "norm.weight", (inner,), "column")
