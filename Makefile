@@ -15,7 +15,7 @@ CHECK = $(SCRIPT) tools/check_install.py --python $(PYTHON) --versions $(VERSION
 	$(if $(KEEP),--keep $(KEEP))
 
 .PHONY: help uv install demo proof test test-slow test-verifiers test-cuda lint lint-workflows format api runtime bench \
-	bench-trl gpu-report build check-wheels check-pip check-git check-py312 release pins
+	bench-trl gpu-report gpu-kit build check-wheels check-pip check-git check-py312 release pins
 
 help:  ## List the targets
 	@grep -E '^[a-z0-9-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -79,8 +79,11 @@ bench: install  ## Run every benchmark, one after the other
 bench-trl: install  ## Time an update and a whole step beside TRL
 	tools/full-mkl $(RUN) python packages/rl-megatron/benchmarks/bench_trl.py $(ARGS)
 
-gpu-report: install  ## On one GPU: the cuda tests, verify and the benchmarks, into gpu-report.md
+gpu-report: install  ## On one GPU: the cuda tests, train, verify and benchmarks, into gpu-report.md
 	$(RUN) python tools/gpu_report.py $(ARGS)
+
+gpu-kit: build  ## Write dist/gpu-kit, which makes that report on a host with no network
+	$(SCRIPT) tools/gpu_kit.py $(UV) dist/gpu-kit
 
 build: uv  ## Build every wheel and source archive into dist/
 	rm -rf dist

@@ -1,13 +1,14 @@
-"""Run the `cuda` tests, `verify` and the benchmarks on one GPU, and write one Markdown report.
+"""Test and measure Lockstep on one GPU, and write a Markdown report as it goes.
 
-It needs no network: the model has random weights in the shapes of Qwen3-0.6B. It ends within ten
-minutes, as each part has its share of the time that is left.
+It needs no network, as its models have random weights. It ends within ten minutes, since each part
+has its share of the time that is left. A part that fails does not stop the others.
 """
 
 import argparse
 import contextlib
 import os
 import platform
+import re
 import shlex
 import signal
 import subprocess
@@ -22,30 +23,13 @@ from typing import Any, NamedTuple
 from workspace import ROOT
 
 SECONDS = 570
-QWEN3: dict[str, Any] = {
-    "family": "qwen3",
-    "vocab_size": 151_936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 40_960,
-    "tie_word_embeddings": True,
-}
-# The other benchmarks need several GPUs, or measure nothing that a GPU does.
-TRAINER_BENCHMARKS = [
-    f"rl-megatron/benchmarks/bench_{name}.py"
-    for name in ("engine", "exact", "lora", "trees", "trl")
-]
+# For `train` and `verify`: a real model's heads and tiles, in few layers.
+WIDTHS: dict[str, Any] = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128}
 KERNEL_BENCHMARKS = [
     "rl-attention/benchmarks/bench_attention.py",
-    "rl-attention/benchmarks/bench_attention_transformers.py",
-    "rl-cp/benchmarks/bench_reductions.py",
+    "rl-attention/benchmarks/bench_recurrent.py",
     "rl-detcollective/benchmarks/bench_detcollective_exact_sum.py",
     "rl-detcollective/benchmarks/bench_detcollective_matmul.py",
-    "rl-dpsched/benchmarks/bench_padded.py",
     "rl-ppo-fused/benchmarks/bench_draw.py",
     "rl-ppo-fused/benchmarks/bench_gae.py",
     "rl-ppo-fused/benchmarks/bench_head.py",
@@ -67,23 +51,33 @@ class Outcome(NamedTuple):
 
 
 def parts(folder: Path, toy: bool) -> Iterator[Part]:
-    model = ["--model", str(folder / "model"), "--dtype", "float32" if toy else "bfloat16"]
+    """The most important first: whether it is right, then how fast."""
+    dtype = ["--dtype", "float32" if toy else "bfloat16"]
     tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "cuda"]
-    yield Part("cuda tests", [*tests, "packages/rl-attention" if toy else "packages"], 6)
+    yield Part("cuda tests", [*tests, *_files_with_cuda_tests()], 8)
+    model = ["--model", str(folder / "model"), *dtype]
+    for name, mode in ("train", "--no-exact"), ("train --exact", "--exact"):
+        run = [str(folder / "run.toml"), "--out", str(folder / mode.lstrip("-"))]
+        yield Part(name, ["-m", "rl_megatron", "train", *run, *model, mode], 2)
     rollouts = ["--rollouts", str(folder / "rollouts.jsonl")]
-    layouts = ["--layouts", "dp=1", "max_tokens=1,recompute=true"]
-    yield Part("verify", ["-m", "rl_megatron", "verify", *model, *rollouts, *layouts], 3)
+    layouts = ["--layouts", "dp=1", "max_tokens=1,recompute=true", "dp=2", "tp=2", "cp=2", "pp=2"]
+    yield Part("verify", ["-m", "rl_megatron", "verify", *model, *rollouts, *layouts], 5)
+    quick = ["--quick"] if toy else []
+    limits = "packages/rl-megatron/benchmarks/bench_limits.py"
+    for name in ("8B", "0.6B", "hybrid", "mixture"):
+        yield Part(name, [limits, "--models", name, *dtype, *quick], 4)
     # A verdict of its own, as a GPU can be right at every layout and still differ from a CPU.
     pinned = ["packages/rl-megatron/tests/megatron_pinned_runs.py", "ppo", "gspo", "dpo"]
     yield Part("float32 has the CPU's digest", pinned, 3)
-    quick = ["--quick"] if toy else []
-    for script in TRAINER_BENCHMARKS:
-        yield Part(Path(script).stem, [f"packages/{script}", *model, *quick], 2)
-    experts = "packages/rl-megatron/benchmarks/bench_experts.py"
-    yield Part("bench_experts", [experts, *model[2:], *quick], 2)
     for script in KERNEL_BENCHMARKS:
         device = ["--device", "cpu" if toy else "cuda"]
         yield Part(Path(script).stem, [f"packages/{script}", *device, *quick])
+
+
+def _files_with_cuda_tests() -> list[str]:
+    """Collecting the others would take time, and libraries that an offline host lacks."""
+    files = sorted(ROOT.glob("packages/*/tests/test_*.py"))
+    return [str(x.relative_to(ROOT)) for x in files if "mark.cuda" in x.read_text()]
 
 
 def run(part: Part, seconds: float) -> Outcome:
@@ -110,6 +104,9 @@ def report(device: str, outcomes: list[Outcome], folder: Path) -> str:
     lines = [f"# Lockstep on {device}", "", f"Python {platform.python_version()}, {libraries}.", ""]
     lines += ["| Part | Result | Seconds |", "| --- | --- | --- |"]
     lines += [f"| {each.part.name} | {each.verdict} | {each.seconds:.0f} |" for each in outcomes]
+    if targets := [x for each in outcomes for x in re.findall("(?m)^target: (.*)", each.output)]:
+        lines += ["", "| Target on an H100 | Here | Verdict |", "| --- | --- | --- |"]
+        lines += [f"| {target} |" for target in targets]
     for each in outcomes:
         lines += ["", f"## {each.part.name}", "", "````console"]
         lines += [f"$ python {shlex.join(each.part.arguments)}", each.output, "````"]
@@ -129,7 +126,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
 
     import torch
-    from tiny_inputs import write_model, write_rollouts
+    from tiny_inputs import write_model, write_rollouts, write_run
 
     if not options.toy and not torch.cuda.is_available():
         sys.exit("torch sees no GPU. With --toy, the same parts run at toy sizes on a CPU")
@@ -140,7 +137,8 @@ def main(arguments: list[str] | None = None) -> int:
         chosen = [x for x in parts(folder, options.toy) if x.name in (options.only or [x.name])]
         if unknown := set(options.only or ()) - {part.name for part in chosen}:
             sys.exit(f"--only: there is no part {', '.join(sorted(unknown))}")
-        write_model(folder / "model", **{} if options.toy else QWEN3)
+        write_model(folder / "model", **{} if options.toy else WIDTHS)
+        write_run(folder / "run.toml")
         write_rollouts(folder / "rollouts.jsonl")
         for at, part in enumerate(chosen):
             share = min(1, 2 * part.weight / sum(later.weight for later in chosen[at:]))
