@@ -128,6 +128,8 @@ class Codec:
         return self.checked(self.vocabulary.encode(text, continues=continues))
 
     def check_images(self, images: Sequence[Image]) -> None:
+        if len(images) > self.max_length:
+            raise InputError(f"its {len(images):,} images cannot fit the model's context")
         if self._chat.images is not None:
             self._chat.images.check(images)
         elif images:
