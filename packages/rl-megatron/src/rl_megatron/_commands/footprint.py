@@ -13,7 +13,7 @@ from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.run import needs_undo_copy
 from rl_megatron._config.sources import source_configs
 from rl_megatron._families.blocks.block import declared
-from rl_megatron._families.blocks.declarations import KVPages, Sharding, WeightSpec
+from rl_megatron._families.blocks.declarations import KVPages, RecurrentState, Sharding, WeightSpec
 from rl_megatron._families.blocks.linear import Linear
 from rl_megatron._families.layouts import stage_layers
 from rl_megatron._families.quantized import ELEMENT_BYTES
@@ -180,11 +180,14 @@ class Footprint:
             return 0
         pages = (x for at in self._policy.layers(layout, stage) for x in self._policy.pages[at])
         token = 2 * self._size * sum(max(1, x.kv_heads // layout.tp) * x.head_dim for x in pages)
+        states = sum(self._policy.states[at] for at in self._policy.layers(layout, stage))
+        slot = 4 * states / layout.tp
         if not work.on_cpu:
-            return (sampling.cache_gib or 0) * 2**30 or token * work.sample_tokens
+            return (sampling.cache_gib or 0) * 2**30 or token * work.sample_tokens + 2 * slot
         prompts = math.ceil(sampling.prompts_per_step / (layout.dp * layout.cp))
         tokens = prompts * (work.prompt_tokens + work.group_size * work.response_tokens)
-        return min(token * tokens, (sampling.cache_gib or 2) * 2**30)
+        slots = prompts * (1 + 2 * work.group_size)  # each answer's own, and snapshots
+        return min(token * tokens + slot * slots, (sampling.cache_gib or 2) * 2**30)
 
 
 @dataclass(frozen=True)
@@ -214,6 +217,7 @@ class _Elements:
         self._activations: dict[int, list[int]] = {}
         model = spec.model
         self.pages = [declared(layer, KVPages) for layer in model.layers]
+        self.states = [sum(x.numbers for x in declared(y, RecurrentState)) for y in model.layers]
         places: dict[WeightSpec, int | str] = {model.output: "output"}
         for number, layer in enumerate(model.layers):
             places |= dict.fromkeys(declared(layer, WeightSpec), number)
