@@ -142,6 +142,8 @@ def find_model(
     spec = _untied_if_unsaid(spec)
     undeclared = sorted(shapes.keys() - spec.stored_shapes().keys())
     carried = {x: shapes[x] for x in undeclared if _matches(x, spec.carried_patterns)}
+    # A frozen tower is run in the run's dtype, and exported in its own.
+    carried |= {x: shapes[x] for x in sorted(w.name for w in spec.frozen) if x in shapes}
     spec = dataclasses.replace(spec, carried=carried)
     _check_tensors(spec, shapes)
     check_sharding(spec, config)

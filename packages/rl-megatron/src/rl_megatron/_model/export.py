@@ -47,6 +47,8 @@ def model_files(
     used = sum(nbytes for name, nbytes in sizes.items() if numbers[name] == len(shards) - 1)
     total = sum(sizes.values())
     for name, tensor in stored_tensors(weights, spec, ranks):
+        if name in carried.file_numbers:
+            continue
         name = STORED_HEAD.get(name, name)
         tensor = tensor.view(1, -1) if name == SCORE_WEIGHT else tensor
         if used and used + tensor.nbytes > SHARD_BYTES:
