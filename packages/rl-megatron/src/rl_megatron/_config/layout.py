@@ -14,7 +14,7 @@ class Layout(Section):
     cp: Count = 1
     pp: Count = 1
     vpp: Count = 1
-    max_tokens: Count = MOST_TOKENS
+    max_tokens: Count | None = None
     distributed_optimizer: bool = False
     recompute: bool = False
     share_prompts: bool = True
