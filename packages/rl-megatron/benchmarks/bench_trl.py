@@ -2,6 +2,9 @@
 
 First one update on the same rollouts, then one whole step that samples its own. Each row is a
 process of its own, and Lockstep has its default settings unless the row says otherwise.
+
+Each makes two steps, of which the faster counts. Adam's state takes memory only from the end of the
+first, so both peaks are given.
 """
 
 import argparse
@@ -9,35 +12,43 @@ import random
 import tempfile
 import time
 
-from workloads import MODEL, in_new_process, make_samples
+from workloads import MODEL, in_new_process, make_samples, peak_memory
 
 GROUP_SIZE, PROMPT = 8, 64
 
 
-def time_lockstep(options, samples, prompts, layout):
-    """With `prompts`, a whole step; without, an update on `samples`."""
+def write_endless_model(model, folder):
+    """Its answers never end early, as TRL's below."""
     from transformers import AutoModelForCausalLM
 
+    model = AutoModelForCausalLM.from_pretrained(model)
+    model.config.eos_token_id = model.generation_config.eos_token_id = None
+    model.save_pretrained(folder)
+    return {}
+
+
+def time_lockstep(options, samples, prompts, layout):
+    """With `prompts`, whole steps; without, updates on `samples`."""
     from rl_megatron import Request, Sample, Trainer, TrainerConfig
 
-    with tempfile.TemporaryDirectory() as folder:
-        model = AutoModelForCausalLM.from_pretrained(options.model)
-        model.config.eos_token_id = model.generation_config.eos_token_id = None  # as for TRL below
-        model.save_pretrained(folder)
-        del model
-        trainer = Trainer(TrainerConfig(model=folder, dtype=options.dtype, layout=layout))
-        trainer.sample([Request([5], [0], 2, 1.0, 1.0)])  # loads the kernels
-        trainer.policy.forward([Sample.unscored([5, 6], 1)])
-    started = time.perf_counter()
-    if prompts:
-        requests = [Request(prompt, range(GROUP_SIZE), options.length, 1, 1) for prompt in prompts]
-        samples = [
-            Sample(prompts[group] + answer.tokens, options.length, answer.tokens[0] % 2, group)
-            for group, answers in enumerate(trainer.sample(requests))
-            for answer in answers
-        ]
-    norm = trainer.update(samples)["grad_norm"]
-    return {"seconds": time.perf_counter() - started, "grad_norm": norm}
+    trainer = Trainer(TrainerConfig(model=options.folder, dtype=options.dtype, layout=layout))
+    steps = []
+    for _ in range(options.steps):
+        started = time.perf_counter()
+        if prompts:
+            requests = [Request(x, range(GROUP_SIZE), options.length, 1, 1) for x in prompts]
+            samples = [
+                Sample(prompts[group] + answer.tokens, options.length, answer.tokens[0] % 2, group)
+                for group, answers in enumerate(trainer.sample(requests))
+                for answer in answers
+            ]
+        norm = trainer.update(samples)["grad_norm"]
+        steps.append((time.perf_counter() - started, peak_memory(), norm))
+    return summary(*zip(*steps, strict=True))
+
+
+def summary(seconds, peaks, norms):
+    return {"seconds": min(seconds), "first_peak": peaks[0], "grad_norm": norms[0]}
 
 
 def time_trl(options, samples, prompts, batch_size):
@@ -58,20 +69,21 @@ def time_trl(options, samples, prompts, batch_size):
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_args, **_kwargs):
-            marks.append(time.perf_counter())
+            seconds.append(-time.perf_counter())
 
         def on_step_end(self, *_args, **_kwargs):
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            marks.append(time.perf_counter())
+            seconds[-1] += time.perf_counter()
+            peaks.append(peak_memory())
 
-    marks, texts = [], ["unused"] * len(samples)
+    seconds, peaks, texts = [], [], ["unused"] * len(samples)
     if prompts:
         texts = transformers.AutoTokenizer.from_pretrained(options.model).batch_decode(prompts)
     with tempfile.TemporaryDirectory() as folder:
         config = trl.GRPOConfig(
             output_dir=folder,
-            max_steps=1,
+            max_steps=options.steps,
             per_device_train_batch_size=batch_size,
             gradient_accumulation_steps=len(samples) // batch_size,
             num_generations=GROUP_SIZE,
@@ -97,7 +109,7 @@ def time_trl(options, samples, prompts, batch_size):
         )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
-    return {"seconds": marks[1] - marks[0], "grad_norm": trainer.state.log_history[0]["grad_norm"]}
+    return summary(seconds, peaks, [trainer.state.log_history[0]["grad_norm"]])
 
 
 def stable_prompts(model, count):
@@ -118,7 +130,15 @@ def main():
     parser.add_argument("--groups", type=int, default=2, help=f"of {GROUP_SIZE} answers")
     parser.add_argument("--length", type=int, default=64, help="of a whole step's answers")
     parser.add_argument("--trl-batch-sizes", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--only", choices=["update", "step"])
     options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as options.folder:
+        in_new_process(write_endless_model, options.model, options.folder)
+        compare(options)
+
+
+def compare(options):
     if options.quick:
         options.groups, options.length, options.trl_batch_sizes = 1, 4, [4]
     rng, count = random.Random(0), options.groups * GROUP_SIZE
@@ -127,7 +147,8 @@ def main():
 
     def row(name, work, prompts, setting):
         found = in_new_process(work, options, samples, prompts, setting)
-        cells = f"{found['seconds']:.1f} s | {found['peak']:.2f} GiB | {found['grad_norm']:.4f}"
+        memory = f"{found['first_peak']:.2f} GiB | {found['peak']:.2f} GiB"
+        cells = f"{found['seconds']:.1f} s | {memory} | {found['grad_norm']:.4f}"
         print(f"| {name} | {cells} |", flush=True)
         return found
 
@@ -141,9 +162,12 @@ def main():
             stable_prompts(options.model, options.groups),
         ),
     ):
-        print(f"\n| {title} | Time | Memory | Gradient norm |\n| --- | --- | --- | --- |")
+        if options.only == ("update" if prompts else "step"):
+            continue
+        print(f"\n| {title} | Time | Memory, one step | Memory | Gradient norm |")
+        print("| --- " * 5 + "|")
         ours = row("Lockstep", time_lockstep, prompts, {})
-        if not prompts and not options.quick:
+        if not (prompts or options.quick or options.only):
             row("Lockstep, sharing no prompts", time_lockstep, prompts, {"share_prompts": False})
         theirs = [
             row(f"TRL, batch size {n}", time_trl, prompts, n) for n in options.trl_batch_sizes

@@ -1,14 +1,21 @@
-"""Telling the user that kernels are being compiled, and how long that has taken."""
+"""While kernels are being compiled: telling the user, timing it, and using a second core."""
 
+import atexit
+import contextlib
 import functools
+import os
+import subprocess
 import sys
 import threading
 import time
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from numba.core import event
 from tqdm import tqdm
+
+from rl_megatron._dist.startup import collecting_rarely
 
 _NOTICE = "compiling kernels for this processor; later runs load them from a cache"
 
@@ -21,11 +28,13 @@ class _Clock(event.Listener):
         self._lock = threading.Lock()
         self._depth = 0  # numba takes its lock again for each helper
         self._began = 0.0
+        self._meanwhile = contextlib.ExitStack()
 
     def on_start(self, _: Any) -> None:
         with self._lock:
             if not self._depth:
                 self._began = time.perf_counter()
+                self._meanwhile.enter_context(collecting_rarely())
             self._depth += 1
 
     def on_end(self, _: Any) -> None:
@@ -33,6 +42,7 @@ class _Clock(event.Listener):
             self._depth -= 1
             if not self._depth:
                 self.seconds += time.perf_counter() - self._began
+                self._meanwhile.close()
 
 
 class _Notice(event.Listener):
@@ -45,12 +55,35 @@ class _Notice(event.Listener):
             self.is_given = True
             if not dist.is_initialized() or dist.get_rank() == 0:
                 tqdm.write(_NOTICE, sys.stderr)
+                # If the very first kernel is missing, the others probably are too.
+                if not _clock.seconds:
+                    _start_second_compiler()
 
     def on_end(self, _: Any) -> None:
         return None
 
 
 _clock = _Clock()
+_second_compilers: list[subprocess.Popen[bytes]] = []
+
+
+def _start_second_compiler() -> None:
+    """Whichever process comes to a kernel first compiles it, and the other loads it."""
+    if torch.cuda.is_available() or len(os.sched_getaffinity(0)) < 2:
+        return
+    command = [sys.executable, "-P", "-m", "rl_megatron._dist.compile_ahead"]
+    nowhere = subprocess.DEVNULL
+    # Nothing depends on it: this process compiles whatever it leaves undone.
+    with contextlib.suppress(OSError):
+        process = subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere)
+        _second_compilers.append(process)
+
+
+@atexit.register
+def end_second_compiler() -> None:
+    while _second_compilers:
+        with _second_compilers.pop() as process:
+            process.kill()
 
 
 @functools.cache

@@ -62,6 +62,14 @@ def release() -> None:
         _libc.malloc_trim(0)
 
 
+def temporary_like(x: Tensor) -> Tensor:
+    """An empty tensor whose place, once it is freed, can take another of the same size.
+
+    glibc needs some slack to align a tensor. Without it, every layer would leave a useless hole.
+    """
+    return x.new_empty(x.numel() + 2 * _LINE).resize_(x.shape)
+
+
 def zeros_like(tensors: Sequence[Tensor]) -> list[Tensor]:
     """For flat tensors. On a CPU they take no memory until they are written."""
     if not all(x.is_cpu for x in tensors):

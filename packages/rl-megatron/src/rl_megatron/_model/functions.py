@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from rl_detcollective import matmul
+from rl_megatron._dist import heap
 from rl_megatron._model import kernels
 from rl_megatron._model.arithmetic import Arithmetic, Chunks
 from rl_megatron._model.projection import Projection
@@ -123,7 +124,7 @@ class Normalize(Function):
         ctx.save_for_backward(x)
         ctx.call = param, gain, eps, copies, arithmetic
         ctx.is_norm = True
-        return kernels.normalize(x, gain, eps)
+        return kernels.normalize(x, gain, eps, heap.temporary_like(x))
 
     @staticmethod
     def again(ctx: Any) -> Tensor:
