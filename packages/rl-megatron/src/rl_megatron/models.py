@@ -17,6 +17,7 @@ from rl_megatron._families.blocks.ops import Ops
 from rl_megatron._families.blocks.recurrent import GatedDeltaNet, Mamba2
 from rl_megatron._families.blocks.rotary import Rotary
 from rl_megatron._families.blocks.routers import GroupedRouter, Router
+from rl_megatron._families.blocks.tower import ImageFeatures, Tower
 from rl_megatron._families.family import Family, Nesting
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "GatedMLP",
     "GroupedRouter",
     "Head",
+    "ImageFeatures",
     "Input",
     "KVPages",
     "Linear",
@@ -43,6 +45,7 @@ __all__ = [
     "Router",
     "Sequential",
     "Stack",
+    "Tower",
     "WeightSpec",
     "check_conformance",
     "check_model",

@@ -188,9 +188,9 @@ def _differences(config: TrainerConfig, lengths: list[int]) -> tuple[list[float]
 
 
 def _random_tokens(spec: ModelSpec, length: int) -> list[int]:
-    """Never the padding's id, whose embedding `transformers` gives no gradient."""
-    padding = getattr(spec.hf, "pad_token_id", None)
-    return random.Random(length).choices(sorted({*range(spec.vocab_size)} - {padding}), k=length)
+    """Never a placeholder, or the padding's id, whose embedding gets no gradient in theirs."""
+    unused = {getattr(spec.hf, "pad_token_id", None), *spec.reserved_ids}
+    return random.Random(length).choices(sorted({*range(spec.vocab_size)} - unused), k=length)
 
 
 def _on_ranks(work: Callable[..., T], config: TrainerConfig, *arguments: Any) -> T:

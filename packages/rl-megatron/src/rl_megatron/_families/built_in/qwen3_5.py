@@ -5,8 +5,10 @@ from typing import Any
 
 from rl_megatron._families.blocks.declarations import RecurrentState
 from rl_megatron._families.blocks.linear import Linear
+from rl_megatron._families.blocks.model import Model
 from rl_megatron._families.blocks.recurrent import GatedDeltaNet
 from rl_megatron._families.built_in import qwen3
+from rl_megatron._families.built_in.qwen3_vl import GridTower
 from rl_megatron._families.family import Family, Nesting
 
 # From each part of the input to its tensor and its number of rows.
@@ -47,6 +49,11 @@ def _mixer(config: Any, layer: int) -> GatedDeltaNet | None:
     return delta_net(config, layer, inputs)
 
 
+def _with_tower(config: Any, model: Model) -> Model:
+    model.input.tower = GridTower(config, (11, 11, 10))
+    return model
+
+
 FAMILY = Family(
     "qwen3_5_text",
     "Qwen3_5ForCausalLM",
@@ -54,13 +61,13 @@ FAMILY = Family(
     only={"hidden_act": ("silu", "swish")},  # the convolution has it too
     options=lambda _: {"norm_offset": 1.0, "gated_attention": True, "partial_rotary": True},
     mixer=_mixer,
-    ignored_keys=("mrope_section",),  # in text, a position's three axes are equal
+    ignored_keys=("mrope_section",),  # only images have axes, and the tower reads it
     carried_tensors=("mtp.*",),
 )
 
 PUBLISHED = Family(
     "qwen3_5",
     "Qwen3_5ForConditionalGeneration",
-    nesting=Nesting({"model.": "model.language_model."}),
-    carried_tensors=("model.visual.*", "mtp.*"),
+    nesting=Nesting({"model.": "model.language_model."}, extend=_with_tower),
+    carried_tensors=("mtp.*",),
 )
