@@ -112,7 +112,7 @@ def report(device: str, outcomes: list[Outcome], folder: Path) -> str:
         lines += [f"$ python {shlex.join(each.part.arguments)}", each.output, "````"]
     # Users send this to others, so it names none of their folders.
     text = "\n".join(lines) + "\n"
-    for path, shown in ((folder, "$TMP"), (ROOT, "."), (Path.home(), "~")):
+    for path, shown in ((folder, "$TMP"), (sys.prefix, "$PYTHON"), (ROOT, "."), (Path.home(), "~")):
         text = text.replace(f"{path}/", f"{shown}/")
     return text
 

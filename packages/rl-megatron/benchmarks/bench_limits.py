@@ -159,7 +159,7 @@ def measure(name, folder, options, exact, bandwidth, arithmetic):
     of_arithmetic = 3 * spec.cost(length) * count / update_time / arithmetic
     # The difference leaves out what a call costs once, such as capturing the step.
     short, long = (seconds(functools.partial(sample, n * steps), 1) for n in (1, 3))
-    step = max(long - short, 1e-9) / (2 * steps)
+    step = (long - short) / (2 * steps) if long > short else long / (3 * steps)
     of_bandwidth = step_bytes(spec, getattr(torch, options.dtype), 2 * steps) / step / bandwidth
     print(
         f"{name}{', exact' * exact}: an update {length * count / update_time:,.0f} tokens/s "
