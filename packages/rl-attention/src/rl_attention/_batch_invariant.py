@@ -32,6 +32,8 @@ class BatchInvariantBackend(Backend):
     #: a cache and attends, for tensors laid out as the ones given. Importing a compiler is slow,
     #: so it waits for a call.
     module: str
+    #: Whether it takes `quick_backward` outside exact mode, whose bits depend on the processor.
+    rounds_gradients = False
 
     @property
     def kernels(self) -> Any:
@@ -83,8 +85,8 @@ class BatchInvariantAttention(torch.autograd.Function):
         of_q = ctx.needs_input_grad[0]
         of_kv = any(ctx.needs_input_grad[1:3])
         backward = backend.kernels.backward
-        if mirror is None:  # then its bits may depend on the processor
-            backward = getattr(backend.kernels, "quick_backward", backward)
+        if backend.rounds_gradients and mirror is None:
+            backward = backend.kernels.quick_backward
         sinks = sinks if ctx.needs_input_grad[3] else None
         dq, dk, dv, d_sinks = backward(
             queries, k, v, pairing, scale, of_q, of_kv and not own, sinks

@@ -17,11 +17,18 @@ class NumbaBackend(BatchInvariantBackend):
         return None if device.type == "cpu" else "it needs tensors on the CPU"
 
 
+class PairedNumbaBackend(NumbaBackend):
+    name = "numba_pairs"
+    rounds_gradients = True
+
+
 _FLASH = FlashBackend()
 _TRITON = TritonBackend()
 _NUMBA = NumbaBackend()
 _SDPA = SdpaBackend()
-BACKENDS: dict[str, Backend] = {b.name: b for b in (_FLASH, _TRITON, _NUMBA, _SDPA)}
+BACKENDS: dict[str, Backend] = {
+    b.name: b for b in (_FLASH, _TRITON, _NUMBA, PairedNumbaBackend(), _SDPA)
+}
 # Best first.
 _BY_DEVICE: dict[str, list[Backend]] = {"cuda": [_FLASH, _TRITON, _SDPA], "cpu": [_NUMBA]}
 
