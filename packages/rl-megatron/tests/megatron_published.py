@@ -120,7 +120,7 @@ PUBLISHED = {
         {"head_dim": 8, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}},
         "mistral3",
     ),
-    "gemma3": ("gemma3_text", {"head_dim": 8, "sliding_window": 7}, "gemma3"),
+    "gemma3": ("gemma3_text", GEMMA, "gemma3"),
 }
 MIXTURES = ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "gpt_oss", "gemma4_experts"]
 _TOWER = {

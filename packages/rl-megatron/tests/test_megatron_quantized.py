@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import json
 import shutil
+import socket
 from typing import get_args
 
 import pytest
@@ -11,6 +12,9 @@ import torch
 from megatron_families import digest
 from megatron_fixtures import (
     PRELOAD,
+    VOCAB,
+    add_tokenizer,
+    command,
     layout_id,
     make_config,
     make_model,
@@ -22,7 +26,8 @@ from megatron_published import load_model, make_published, save_tensors, scores_
 from megatron_simulated_cuda import interpret_triton
 
 import rl_megatron
-from rl_megatron import InputError, RunConfig
+from rl_megatron import InputError
+from rl_megatron._dist.server_process import served_adapter
 from rl_megatron._families.find import find_policy
 from rl_megatron._families.quantized import BLOCKS, Format
 from rl_megatron._learner.learner import network_of
@@ -91,12 +96,13 @@ def folders(tmp_path_factory):
     return make
 
 
-def matrix_bytes(network):
-    """What the projections take, and what they would take in bfloat16."""
-    packed = [weight for weight in network.all_weights if weight.packed]
-    held = sum(x.packed.codes.nbytes + x.packed.scales.nbytes for x in packed)
-    assert len({x.param.untyped_storage().data_ptr() for x in packed}) == 1
-    return held, 2 * sum(weight.param.numel() for weight in packed)
+def frozen_bytes(network):
+    """All memory behind the frozen weights, and what they would take in bfloat16."""
+    frozen = [weight for weight in network.all_weights if not weight.param.requires_grad]
+    tensors = [x.param for x in frozen]
+    tensors += [t for x in frozen if x.packed for t in (x.packed.codes, x.packed.scales, x.room)]
+    held = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
+    return sum(held.values()), 2 * sum(weight.param.numel() for weight in frozen)
 
 
 def exact(folder, layout=(), **settings):
@@ -162,22 +168,24 @@ def test_a_checkpoint_stays_quantised_only_while_it_is_frozen_and_is_saved_plain
             assert tensors[carried].equal(start[carried].bfloat16())
 
 
-@pytest.mark.parametrize(("bits", "most_error", "most_bytes"), [(8, 0.01, 0.53), (4, 0.15, 0.27)])
+@pytest.mark.parametrize(("bits", "most_error", "most_bytes"), [(8, 0.01, 0.6), slow(4, 0.15, 0.4)])
 def test_lora_quantize_trains_on_weights_near_the_model_s(tmp_path, bits, most_error, most_bytes):
     def run(config):
         trainer = rl_megatron.Trainer(config)
         trainer.save_model(tmp_path / "hf")
-        return matrix_bytes(network_of(trainer.policy)), digest(config)
+        return frozen_bytes(network_of(trainer.policy)), digest(config)
 
-    model = make_model(tmp_path / "model", "llama", hidden_size=128, intermediate_size=256)
-    config = exact(model, lora={"rank": 3, "quantize": bits}, dtype="float32")
+    # The head unpacks this table in three slices, of its rows and of its columns.
+    sizes = {"hidden_size": 384, "intermediate_size": 128, "num_key_value_heads": 1}
+    model = make_model(tmp_path / "model", "llama", num_hidden_layers=8, head_dim=16, **sizes)
+    config = exact(model, lora={"rank": 3, "quantize": bits})
     (held, plain), found = on_ranks(run, config)[0]
     assert held <= most_bytes * plain
     start, saved = stored_tensors(model), stored_tensors(tmp_path / "hf")
     for name, weight in start.items():
         error = (saved[name] - weight).norm() / weight.norm()
-        assert 0 < error < most_error if "proj" in name else error == 0, name
-    assert [found] == digests([exact(tmp_path / "hf", dtype="float32")])
+        assert 0 < error < most_error if weight.dim() == 2 else error < 0.004, name
+    assert [found] == digests([exact(tmp_path / "hf")])
 
 
 @pytest.mark.slow
@@ -289,13 +297,29 @@ def test_a_faulty_checkpoint_is_refused_by_name(folders, tmp_path):
 
 def test_what_cannot_work_is_refused(folders, tmp_path):
     folder = shutil.copytree(folders("gpt_oss")[0], tmp_path / "model")
-    data = {"prompts": "prompts.jsonl", "reward": "exact"}
-    sampling = {"engine": "vllm", "urls": ["http://127.0.0.1:1"]}  # never contacted
-    run = RunConfig(model=str(folder), out=tmp_path, steps=1, data=data, sampling=sampling)
-    with pytest.raises(InputError, match="servers that hold it so cannot take"):
-        find_policy(run)
     with_config(folder, quantization_config={"quant_method": "awq"})
     with pytest.raises(InputError, match='quant_method = "awq" is not supported'):
         find_policy(make_config(folder))
     with pytest.raises(ValueError, match="quantize needs a rank"):
         make_config(folder, lora={"quantize": 8})
+
+
+@pytest.mark.slow
+def test_servers_get_no_weights_that_do_not_fit_theirs(folders, tmp_path):
+    quantized, plain = folders("ministral3")
+    lora = {"rank": 2, "targets": ["q_proj"]}
+    assert served_adapter(find_policy(make_config(quantized, lora=lora)), "vllm")
+    assert not served_adapter(find_policy(make_config(plain, lora=lora | {"quantize": 8})), "vllm")
+
+    add_tokenizer(folder := shutil.copytree(quantized, tmp_path / "model"), VOCAB)
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "w5 w6", "answer": "w7"}')
+    with socket.create_server(("127.0.0.1", 0)) as server:  # the refusal comes before any request
+        (config := tmp_path / "run.toml").write_text(
+            f'model = "{folder}"\nsteps = 1\n'
+            '[data]\nprompts = "prompts.jsonl"\nreward = "exact"\nchat_template = false\n'
+            '[sampling]\nengine = "vllm"\nmax_new_tokens = 4\nprompts_per_step = 1\n'
+            f'urls = ["http://127.0.0.1:{server.getsockname()[1]}"]\n'
+        )
+        status, _, error = command("train", config, "--out", tmp_path / "out")
+    assert status
+    assert "not the plain weights that this run would send" in error

@@ -59,12 +59,6 @@ def find_policy(config: TrainerConfig, *, critic: bool = False, scorer: bool = F
     if spec.is_generic:
         check_generic_policy(spec, config, scorer=scorer)
     check_layout(spec, config)
-    if spec.quantized and isinstance(config, RunConfig) and config.sampling.uses_servers:
-        raise InputError(
-            f"--model {config.model}: it is quantised, and servers that hold it so cannot take the "
-            "plain weights that training sends. Write a plain copy with Trainer.save_model, and "
-            "start both the servers and the run from that"
-        )
     if scorer:
         is_plain = isinstance(config, RunConfig) and not config.data.chat_template
         spec = as_scorer(spec, chat_template=not is_plain)
@@ -156,9 +150,8 @@ def _untied_if_unsaid(spec: ModelSpec) -> ModelSpec:
     output = (head.loaded_name if spec.is_stored_as_loaded else None) or head.name
     names = output, spec.tensors[model.input.table].stored[0]
     is_unsaid = spec.outer_hf and "tie_word_embeddings" not in spec.config
-    if not (head.tied and is_unsaid and set(names) <= spec.files.keys()) or _are_equal(
-        spec, *names
-    ):
+    has_both = set(names) <= spec.files.keys()
+    if not (head.tied and is_unsaid and has_both) or _are_equal(spec, *names):
         return spec
     head.tied = False
     model = Model(model.input, model.layers, head, context_length=model.context_length)

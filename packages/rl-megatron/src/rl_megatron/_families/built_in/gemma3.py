@@ -1,7 +1,10 @@
 """Gemma 3, for text: a norm on both sides of each block, GELU, and mostly sliding windows."""
 
+import dataclasses
 import math
+from typing import Any
 
+from rl_megatron._families.blocks.model import Model
 from rl_megatron._families.built_in import ministral3, qwen3
 from rl_megatron._families.family import Family
 from rl_megatron._families.llama_like import LAYER
@@ -24,9 +27,17 @@ FAMILY = Family(
         "norm_offset": 1.0,
     },
 )
+
+
+def _without_cap(config: Any, model: Model) -> Model:
+    """`transformers`' outer model has an output layer of its own, which never caps the logits."""
+    model.head.logit_cap = None
+    return model
+
+
 PUBLISHED = Family(
     "gemma3",
     "Gemma3ForConditionalGeneration",
-    nesting=ministral3.LLAVA,
+    nesting=dataclasses.replace(ministral3.LLAVA, extend=_without_cap),
     carried_tensors=ministral3.LLAVA_VISION,
 )
