@@ -302,7 +302,8 @@ def test_tools_return_images_which_a_text_model_goes_without():
     play(task, script := Seeing(calls, "4", template=template), chat={"images": FORMAT})
     assert script.colours == [[], [BLUE]]
     assert f"<image></tool_response>\n<tool_response>Here:{SLOT * 3}<" in script.contexts[1]
-    play(task, script := Seeing(calls, "4"))
+    (episode,) = play(task, script := Seeing(calls, "4"))
+    assert not any("images" in message for message in episode.messages)
     assert "Here:[image left out]" in script.contexts[1]
 
 

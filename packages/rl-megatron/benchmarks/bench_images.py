@@ -124,7 +124,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--quick", action="store_true", help="toy sizes")
-    parser.add_argument("--groups", type=int, default=2, help=f"of {GROUP_SIZE} answers")
+    parser.add_argument("--groups", type=int, default=1, help=f"of {GROUP_SIZE} answers")
     parser.add_argument("--length", type=int, default=32, help="the most tokens in an answer")
     parser.add_argument("--side", type=int, default=512, help="of a picture's one tile, in pixels")
     parser.add_argument("--trl-batch-sizes", type=int, nargs="+", default=[4])
@@ -138,7 +138,7 @@ def main():
         print(f"| {name} | {cells} |", flush=True)
         return found["seconds"]
 
-    print(f"| A step of {options.groups} groups | Time | Tokens drawn | Memory |")
+    print(f"| A step of {options.groups} × {GROUP_SIZE} answers | Time | Tokens drawn | Memory |")
     print("| --- | --- | --- | --- |")
     ours = row("Lockstep", time_lockstep, False)
     exact = row("Lockstep, exact", time_lockstep, True)

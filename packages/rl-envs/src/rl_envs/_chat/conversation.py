@@ -109,6 +109,9 @@ class Conversation:
 
     def add_observation(self, observation: str | list[Message]) -> Ending | None:
         """Make the context of the next turn, or say why there is no room for one."""
+        if not (self._codec.takes_images or isinstance(observation, str)):
+            # In place, so that the episode's messages are what the model saw.
+            observation[:] = map(without_tool_images, observation)
         if is_too_long(self._codec, as_messages(observation)):
             return "long_observation"
         if self.room < 1:
@@ -119,8 +122,6 @@ class Conversation:
                 raise self._codec.needs_template("chat messages")
             return self._append(observation, ())
         messages = as_messages(observation)
-        if not self._codec.takes_images:
-            messages = list(map(without_tool_images, messages))
         self._codec.check_images(images := images_of(messages))
         messages = adapted(self._template, messages, after=[A_REPLY])
         self.images += images

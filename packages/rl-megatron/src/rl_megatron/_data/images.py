@@ -58,7 +58,8 @@ def on_this_rank(images: Iterable[Image]) -> tuple[RankImage, ...] | None:
 
 def thumbnail_name(digest: str) -> str:
     """Where a run's folder has a small copy of an image that its logs name."""
-    return f"images/{digest}.webp"
+    # Not a plain digest, as a user's own pictures may be named so, and --overwrite deletes ours.
+    return f"images/{digest}.preview.webp"
 
 
 def has_pixels(image: Image) -> bool:

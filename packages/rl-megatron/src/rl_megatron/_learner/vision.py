@@ -19,6 +19,7 @@ from rl_megatron._batch.micro_batch import MicroBatch
 from rl_megatron._data.images import RankImage, has_pixels
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._dist.large_values import to_each
+from rl_megatron._errors import InputError
 from rl_megatron._families.blocks.block import declared
 from rl_megatron._families.blocks.tower import ImageFeatures
 from rl_megatron._model.ops import Binding
@@ -233,6 +234,8 @@ def _fetched(
     def files() -> list[dict[str, bytes]]:
         sent: list[dict[str, bytes]] = [{} for _ in reports]
         for digest, rank in lacking.items():
+            if digest not in holders:
+                raise InputError(f"no rank has the pixels of {images[digest]!r}")
             if holders[digest] == here:
                 sent[rank][digest] = images[digest].read()
         return sent

@@ -75,7 +75,7 @@ class RankTower:
 
     @contextmanager
     def _own_products(self) -> Iterator[None]:
-        """On a CPU, the layers take the network's products, which are faster than torch's.
+        """On a CPU, the layers take the network's products, on all threads.
 
         In exact mode all else runs on one thread. torch's kernels round differently at the end of
         each thread's share, and the number of threads follows the layout.
