@@ -123,6 +123,8 @@ class Footprint:
             state = trained.sharded if layout.distributed_optimizer else trained.whole
             borrows = role == "critic" and config.lora.is_on and work.critic is None
             frozen = held.frozen_bytes if config.lora.is_on and not borrows else 0
+            if not config.lora.is_on and stage == 0:
+                frozen = size * elements.frozen_tower
             own = {
                 "weights": size * trained.whole + frozen,
                 "gradients": 4 * trained.whole + (_EXACT_SUM * state if config.exact else 0),
@@ -226,7 +228,8 @@ class _Elements:
         # By name, since the parts of a fused module share one.
         factors: dict[str, tuple[int | str, WeightSpec]] = {}
         for weight, tensor in spec.tensors.items():
-            self._model[places[weight], weight.sharding] += math.prod(weight.shape)
+            if weight not in spec.frozen:
+                self._model[places[weight], weight.sharding] += math.prod(weight.shape)
             each = ELEMENT_BYTES[spec.packed[weight]] if weight in spec.packed else size
             self._frozen_bytes[places[weight], weight.sharding] += int(
                 each * math.prod(weight.shape)
@@ -241,7 +244,8 @@ class _Elements:
             )
         for place, factor in factors.values():
             self._adapter[place, factor.sharding] += math.prod(factor.shape)
-        self.total = self._model.total()
+        self.frozen_tower = sum(math.prod(weight.shape) for weight in spec.frozen)
+        self.total = self._model.total() + self.frozen_tower
 
     def activations(self, tp: int) -> list[int]:
         """What each layer keeps of a token for the backward pass, over all TP ranks."""
