@@ -56,11 +56,11 @@ def main():
         (folder / "prompts.jsonl").write_text("".join(rows))
         settings = {
             "model": folder / "model",
-            "steps": 5,
+            "steps": 4,
             "exact": True,
             "lora": {"rank": 16} if arguments.lora else {},
             "data": {"prompts": folder / "prompts.jsonl"},
-            "sampling": {"prompts_per_step": 4, "group_size": 8, "max_new_tokens": 48},
+            "sampling": {"prompts_per_step": 4, "group_size": 8, "max_new_tokens": 32},
         }
         never, _, _ = step_seconds(folder, "never", settings)
         always, waited, size = step_seconds(folder, "always", settings | {"save_every": 1})

@@ -1,6 +1,7 @@
 """Runs and scripts on a real Ray cluster of two nodes."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,6 +16,8 @@ from megatron_faults import STEPS, TRAINED, Job, results, warm, write_task
 from megatron_fixtures import command, make_config, make_samples, read_metrics
 from megatron_fixtures import results as numbers
 from megatron_ray import Cluster
+from megatron_server import settings, write_run
+from megatron_server_program import fake_server_python
 
 import rl_megatron
 from rl_megatron import Layout, load_config
@@ -75,19 +78,19 @@ def test_tp_stays_inside_a_node_and_servers_take_what_is_left():
 
 def test_a_shipment_has_the_named_files_and_their_imports_and_nothing_else(config, tmp_path):
     config.with_name("unrelated.py").write_text("KEY = 'private'\n")
-    settings = load_config(config)
-    shipment = Shipment.of(settings)
+    own = load_config(config)
+    shipment = Shipment.of(own)
     assert shipment.is_here()
     shipment.write(tmp_path)
     (copy,) = tmp_path.iterdir()
     found = {str(path.relative_to(copy)) for path in copy.rglob("*.*")}
     assert found == {"task.py", "rules/__init__.py", "rules/numbers.py"}
-    moved = shipment.applied(settings, tmp_path)
+    moved = shipment.applied(own, tmp_path)
     assert (moved.data.env, moved.data.reward) == (
         f"{copy}/task.py:Guess",
         f"{copy}/task.py:brevity",
     )
-    assert (moved.model, moved.data.prompts) == (settings.model, settings.data.prompts)
+    assert (moved.model, moved.data.prompts) == (own.model, own.data.prompts)
 
 
 def test_a_cluster_that_is_too_small_is_named(cluster, config, tmp_path):
@@ -133,19 +136,19 @@ def test_a_run_outlives_a_node_with_the_bits_of_an_unbroken_one(config, unbroken
 def test_a_signal_saves_an_error_comes_back_and_a_kill_leaves_nothing(cluster, config, tmp_path):
     def three_starts():
         hang = {"RL_HANG": " ".join(TRAINED), "RL_HANG_AFTER": 1}
-        stopped = on_ray(cluster.environment, config, out, "--dp=3", **hang)
+        stopped = on_ray(environment, config, out, "--dp=3", **hang)
         assert stopped.wait_for("hanging in"), stopped.output
         stopped.process.terminate()
         assert (stopped.status(), "Step 1 is saved" in stopped.output) == (75, True), stopped.output
 
         hang["RL_HANG_AFTER"] = "never"
         flags = "--resume", "--set", "max_restarts=3"
-        failed = on_ray(cluster.environment, config, out, *flags, **hang)
+        failed = on_ray(environment, config, out, *flags, **hang)
         assert failed.status() == 2, failed.output
         assert "task.py:" in failed.output.partition("rl-megatron: ")[2]
         assert "restart 1" not in failed.output
 
-        killed = on_ray(cluster.environment, config, out, "--resume", **hang | {"RL_HANG_AFTER": 1})
+        killed = on_ray(environment, config, out, "--resume", **hang | {"RL_HANG_AFTER": 1})
         assert killed.wait_for("hanging in"), killed.output
         rank = psutil.Process(int(killed.output.partition("hanging in ")[2].split()[0]))
         killed.process.send_signal(signal.SIGKILL)
@@ -155,6 +158,7 @@ def test_a_signal_saves_an_error_comes_back_and_a_kill_leaves_nothing(cluster, c
             time.sleep(0.05)
 
     out = tmp_path / "out"
+    environment = cluster.environment  # the cluster itself cannot be sent to another process
     warm(three_starts)
 
 
@@ -163,17 +167,17 @@ def test_a_script_drives_ranks_on_two_nodes(cluster, tiny):
     def drive():
         os.environ.update(cluster_environment)
         samples = make_samples()
-        with rl_megatron.launch(settings({"dp": 3}), launcher="ray") as trainer:
+        with rl_megatron.launch(at({"dp": 3}), launcher="ray") as trainer:
             metrics = trainer.update_async(samples)
             with pytest.raises(rl_megatron.RunError, match="ZeroDivisionError"):
                 trainer.forward_backward(samples, lambda tokens: 1 / 0)
             weights = dict(trainer.weights())
-        alone = rl_megatron.Trainer(settings({}))
+        alone = rl_megatron.Trainer(at({}))
         assert numbers(metrics.result()) == numbers(alone.update(samples))
         assert weights.keys() == dict(alone.weights()).keys()
         assert all(weights[name].equal(tensor) for name, tensor in alone.weights())
 
-    def settings(layout):
+    def at(layout):
         return make_config(model, layout, exact=True, exact_chunk=32)
 
     model, cluster_environment = tiny("llama"), cluster.environment
@@ -207,3 +211,51 @@ def test_ray_job_submit_runs_it_from_an_uploaded_folder(config, unbroken, tmp_pa
     assert f"step {STEPS}: reward" in done.stdout
     assert len(read_metrics(tmp_path / "out")) == STEPS
     assert results(tmp_path / "out") == unbroken
+
+
+WAITING = """
+import os, pathlib, time
+
+def reward(response):
+    out = pathlib.Path(os.environ["RL_OUT"])
+    while (out / "metrics.jsonl").exists() and not (out / "calm").exists():
+        print("waiting", flush=True)
+        time.sleep(1)
+    return len(response)
+"""
+
+
+@pytest.mark.slow
+def test_servers_are_placed_too_and_the_loss_of_their_node_costs_no_step(tmp_path):
+    def lose_the_server():
+        with Cluster(TWO_CPUS, {"num_cpus": 1}) as cluster:
+            job = on_ray(cluster.environment, config, out, *flags)
+            assert job.wait_for("waiting\n"), job.output
+            (first,) = servers()
+            assert first in cluster.processes(1)
+            cluster.kill_node(1)
+            assert job.wait_for("a server was lost"), job.output
+            (out / "calm").touch()
+            assert job.status() == 0, job.output
+            assert "saved step 1" in job.output
+            assert "restart 1 of 1, at --dp 1" in job.output
+            assert servers() == []
+
+    def servers():
+        log = (out / "server-logs/server-1.log").read_text()
+        pids = map(int, re.findall(r"processes (\d+)", log))
+        found = [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
+        return [process for process in found if process.status() != psutil.STATUS_ZOMBIE]
+
+    config, out = write_run(tmp_path), tmp_path / "out"
+    (tmp_path / "waiting.py").write_text(WAITING)
+    flags = settings(
+        sampling__engine="vllm",
+        sampling__servers=1,
+        sampling__server_python=str(fake_server_python(tmp_path)),
+        data__reward=f"{tmp_path}/waiting.py:reward",
+        max_restarts=1,
+        steps=2,
+    )
+    warm(lose_the_server)
+    assert [row["step"] for row in read_metrics(out)] == [1, 2]

@@ -89,7 +89,7 @@ def train(
     from rl_megatron._dist.launch import find_launcher, launch_with_restarts
 
     # A lone rank is usually this process, which could not start itself again.
-    ranks = find_launcher(launcher, isolated=config.max_restarts > 0)
+    ranks = find_launcher(launcher, isolated=config.max_restarts > 0, run=config)
     shipment = Shipment.of(config) if ranks.is_remote else Shipment()
     functions = {"reward": reward, **makers}
     work = _Training(config, inputs, resume, overwrite, loss, functions, shipment)

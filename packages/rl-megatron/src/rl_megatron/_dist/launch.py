@@ -7,11 +7,11 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from rl_megatron._config import Layout
+from rl_megatron._config import Layout, RunConfig
 from rl_megatron._dist import torchrun
 from rl_megatron._dist.launcher import JoinedJob, Launcher, LauncherName, NoRoom, RankLost, Starter
 from rl_megatron._dist.local import LocalLauncher
@@ -26,10 +26,10 @@ def is_in_job() -> bool:
     return dist.is_initialized() or bool(torchrun.launched_size())
 
 
-def find_launcher(name: LauncherName = "local", *, isolated: bool = False) -> Launcher:
+def find_launcher(name: LauncherName = "local", **options: Any) -> Launcher:
     """The job's ranks if there are any, and else the launcher of that name."""
     if not is_in_job():
-        return named_launcher(name, isolated=isolated)
+        return named_launcher(name, **options)
     if name != "local":
         raise InputError(
             f"--launcher {name}: this process is a rank already; run one command alone"
@@ -38,9 +38,13 @@ def find_launcher(name: LauncherName = "local", *, isolated: bool = False) -> La
 
 
 def named_launcher(
-    name: LauncherName, *, isolated: bool = False, shares_script: bool = True
+    name: LauncherName,
+    *,
+    isolated: bool = False,
+    shares_script: bool = True,
+    run: RunConfig | None = None,
 ) -> Starter:
-    """The options are `LocalLauncher`'s."""
+    """The first options are `LocalLauncher`'s. Ray also places the servers of a `run`."""
     if name == "local":
         return LocalLauncher(isolated=isolated, shares_script=shares_script)
     if name != "ray":
@@ -48,8 +52,9 @@ def named_launcher(
     if importlib.util.find_spec("ray") is None:
         raise InputError("--launcher ray needs Ray, which rl-megatron's `ray` extra installs")
     from rl_megatron._dist.ray_cluster import RayLauncher
+    from rl_megatron._dist.server_process import servers_to_place
 
-    return RayLauncher()
+    return RayLauncher(None if run is None else servers_to_place(run))
 
 
 def launch(

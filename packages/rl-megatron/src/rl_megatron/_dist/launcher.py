@@ -82,7 +82,10 @@ class Starter(Launcher):
         """Find out what is left, before the next `start`."""
 
     def run(self, layout: Layout, calls: Calls) -> Any:
+        stops: list[int] = []
+
         def give_up(number: int, _: object) -> NoReturn:
+            stops.append(number)
             raise signals.stopped_by(number)
 
         with (
@@ -90,6 +93,8 @@ class Starter(Launcher):
             self.start(layout) as ranks,
             signals.listening(),
         ):
+            if stops:  # Ray may drop an exception that a handler raises during one of its waits
+                raise signals.stopped_by(stops[0])
             return ranks.call(calls)
 
 

@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,8 +22,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rl_megatron._config import Layout
 from rl_megatron._dist import signals
 from rl_megatron._dist.launcher import POLL_SECONDS, NoRoom, RankGroup, RankLost, Report, Starter
-from rl_megatron._dist.ray_host import RayHost
+from rl_megatron._dist.ray_host import RayHost, RayServer
 from rl_megatron._dist.ray_nodes import Bundle, Demand
+from rl_megatron._dist.server_process import ServerPlan
 from rl_megatron._dist.world import group_timeout, start_process_group
 from rl_megatron._errors import InputError, RunError
 
@@ -44,8 +45,9 @@ class RayLauncher(Starter):
 
     is_remote = True
 
-    def __init__(self) -> None:
+    def __init__(self, servers: ServerPlan | None = None) -> None:
         _connect()
+        self._servers = servers
         # Chosen once, so that a run which loses its last GPU does not go on on the head's CPUs.
         self._kind = "GPU" if ray.cluster_resources().get("GPU") else "CPU"
         self._patience = group_timeout().total_seconds()
@@ -55,30 +57,43 @@ class RayLauncher(Starter):
 
     @contextmanager
     def start(self, layout: Layout) -> Iterator[RankGroup]:
-        threads = os.environ.get("OMP_NUM_THREADS", "")
-        per_rank = max(1, int(threads)) if self._kind == "CPU" and threads.isdecimal() else 1
+        demand = self._demand(layout)
+        environment = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
         with ExitStack() as cleanup:
-            group, bundles, _ = self._reserve(Demand(self._kind, layout, per_rank), cleanup)
+            group, of_ranks, of_servers = self._reserve(demand, cleanup)
+            actors: list[Any] = []
+            cleanup.callback(_close, actors)
+
+            def new_actor(kind: type, bundle: Bundle, *arguments: Any) -> Any:
+                """Each takes the group's next bundle."""
+                options = {"num_cpus": 0, f"num_{self._kind.lower()}s": bundle.devices}
+                place = PlacementGroupSchedulingStrategy(group, len(actors))
+                maker = ray.remote(kind).options(**options, scheduling_strategy=place)
+                actors.append(maker.remote(*arguments))
+                return actors[-1]
+
+            servers = [new_actor(RayServer, bundle) for bundle in of_servers]
+            if self._servers is not None:
+                environment |= _start_servers(self._servers, servers, environment)
             nodes = {node["NodeID"]: node for node in ray.nodes()}
-            environment = {k: v for k, v in os.environ.items() if k.startswith(_PASSED_ON)}
             hosts: list[_Host] = []
-            for index, bundle in enumerate(bundles):
+            for bundle in of_ranks:
                 node = nodes[bundle.node]
                 first = hosts[-1].ranks.stop if hosts else 0
-                own = range(first, first + bundle.devices // per_rank)
-                cores = node["Resources"].get("CPU", 0) * per_rank // node["Resources"][self._kind]
-                actor = self._actor(RayHost, group, index, bundle)
-                handle = actor.remote(own, max(1, int(cores)), environment)
-                hosts.append(_Host(handle, own, node["NodeManagerAddress"]))
-            ranks = _RayRanks(hosts)
-            cleanup.callback(ranks.close)
-            address = hosts[0].address
-            port = ranks.call([functools.partial(_open_store, address), *[int] * (ranks.size - 1)])
-            meet = functools.partial(_meet, address, port, ranks.size)
-            ranks.call(
-                [functools.partial(meet, x, host.ranks) for host in hosts for x in host.ranks]
-            )
-            yield ranks
+                own = range(first, first + bundle.devices // demand.per_rank)
+                cores_a_device = node["Resources"].get("CPU", 0) / node["Resources"][self._kind]
+                threads = max(1, int(cores_a_device * demand.per_rank))
+                actor = new_actor(RayHost, bundle, own, threads, environment)
+                hosts.append(_Host(actor, own, node["NodeManagerAddress"]))
+            yield _joined(hosts, servers)
+
+    def _demand(self, layout: Layout) -> Demand:
+        on_cpus = self._kind == "CPU"
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        per_rank = max(1, int(threads)) if on_cpus and threads.isdecimal() else 1
+        if (plan := self._servers) is None:
+            return Demand(self._kind, layout, per_rank)
+        return Demand(self._kind, layout, per_rank, plan.count, 1 if on_cpus else plan.gpus)
 
     def _reserve(
         self, demand: Demand, cleanup: ExitStack
@@ -106,8 +121,8 @@ class RayLauncher(Starter):
                 time.sleep(POLL_SECONDS)
                 continue
             group = placement_group(
-                [{self._kind: bundle.devices} for bundle in ranks + servers],
-                bundle_label_selector=[{"ray.io/node-id": x.node} for x in ranks + servers],
+                [{self._kind: bundle.devices} for bundle in servers + ranks],
+                bundle_label_selector=[{"ray.io/node-id": x.node} for x in servers + ranks],
             )
             with ExitStack() as attempt:
                 attempt.callback(remove_placement_group, group)
@@ -119,12 +134,6 @@ class RayLauncher(Starter):
 
     def _devices(self, nodes: dict[str, dict[str, float]]) -> dict[str, int]:
         return {node: int(resources.get(self._kind, 0)) for node, resources in nodes.items()}
-
-    def _actor(self, kind: type, group: PlacementGroup, index: int, bundle: Bundle) -> Any:
-        return ray.remote(kind).options(
-            **{"num_cpus": 0, f"num_{self._kind.lower()}s": bundle.devices},
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-        )
 
 
 def _connect() -> None:
@@ -141,6 +150,34 @@ def _connect() -> None:
             ) from None
 
 
+def _start_servers(
+    plan: ServerPlan, servers: list[Any], environment: dict[str, str]
+) -> dict[str, str]:
+    """Returns the variables that lead ranks to them."""
+    try:
+        urls = ray.get([x.start.remote(plan, at, environment) for at, x in enumerate(servers)])
+    except RayTaskError as error:
+        raise error.cause from None
+    except RayError as error:
+        raise _failure(error, "a server was lost") from None
+    return plan.rank_environment(urls)
+
+
+def _failure(error: RayError, what: str) -> RunError:
+    if getattr(error, "actor_init_failed", False):  # as when a node lacks this package
+        return RunError(f"cannot start on a node of the Ray cluster: {error}")
+    lost = RankLost(f"{what}: {str(error).strip().splitlines()[-1]}")
+    lost.was_killed = True
+    return lost
+
+
+def _close(actors: list[Any]) -> None:
+    """The placement group's end kills them. This frees their devices before Ray hands those on."""
+    closings = [actor.close.remote() for actor in actors]
+    if closings:
+        ray.wait(closings, num_returns=len(closings), timeout=_CLOSE_SECONDS)
+
+
 @dataclass
 class _Host:
     """The command's handle on a `RayHost`. `busy` are its ranks that are still in a call."""
@@ -155,10 +192,20 @@ class _RayRanks(RankGroup):
     # The victims of a lost node report sooner than Ray does.
     grace = 3.0
 
-    def __init__(self, hosts: list[_Host]) -> None:
+    def __init__(self, hosts: list[_Host], servers: list[Any]) -> None:
         super().__init__(hosts[-1].ranks.stop)
         self._hosts = hosts
         self._asked: dict[Any, _Host] = {}
+        self._pings = {server.is_there.remote(): server for server in servers}
+        self._lost_server: RunError | None = None
+
+    def call_packed(self, messages: Sequence[bytes]) -> Any:
+        try:
+            return super().call_packed(messages)
+        except RunError:
+            if self._lost_server is None or signals.received():
+                raise
+            raise self._lost_server from None
 
     def send(self, messages: Sequence[bytes]) -> None:
         is_common = len(messages) == 1
@@ -171,6 +218,7 @@ class _RayRanks(RankGroup):
             self._asked[host.actor.exchange.remote(own)] = host
 
     def receive(self) -> dict[int, Report]:
+        self._check_servers()
         reports: dict[int, Report] = {}
         for answer in ray.wait(list(self._asked), timeout=POLL_SECONDS)[0]:
             host = self._asked.pop(answer)
@@ -184,11 +232,18 @@ class _RayRanks(RankGroup):
         for host in self._hosts:
             host.actor.signal.remote(number)
 
-    def close(self) -> None:
-        """The placement group's end kills the actors. This frees the devices before that."""
-        closings = [host.actor.close.remote() for host in self._hosts]
-        with suppress(RayError):
-            ray.wait(closings, num_returns=len(closings), timeout=_CLOSE_SECONDS)
+    def _check_servers(self) -> None:
+        """The ranks would wait long for a server whose node is gone. Being sound, they can save."""
+        if self._lost_server is not None or not self._pings:
+            return
+        for answer in ray.wait(list(self._pings), timeout=0)[0]:
+            server = self._pings.pop(answer)
+            try:
+                ray.get(answer)
+                self._pings[server.is_there.remote()] = server
+            except RayError as error:
+                self._lost_server = _failure(error, "a server was lost with its node")
+                self.signal(signal.SIGUSR1)
 
     def _news(self, host: _Host, answer: Any) -> dict[int, Report]:
         try:
@@ -196,13 +251,9 @@ class _RayRanks(RankGroup):
         except RayTaskError:
             raise
         except RayError as error:
-            if getattr(error, "actor_init_failed", False):
-                raise RunError(f"cannot start ranks on the node {host.address}: {error}") from None
             first, last = host.ranks[0], host.ranks[-1]
             who = f"rank {first} was" if first == last else f"ranks {first} to {last} were"
-            cause = str(error).strip().splitlines()[-1]
-            lost = RankLost(f"{who} lost on the node {host.address}: {cause}")
-            lost.was_killed = True
+            lost = _failure(error, f"{who} lost on the node {host.address}")
             return dict.fromkeys(host.busy, Report(time.time(), error=lost, has_died=True))
         for stream, text in ((sys.stdout, stdout), (sys.stderr, stderr)):
             if text:
@@ -210,8 +261,20 @@ class _RayRanks(RankGroup):
         return reports
 
 
-def _open_store(address: str) -> int:
+def _joined(hosts: list[_Host], servers: list[Any]) -> RankGroup:
+    """The hosts' ranks, once they have their process group."""
+    ranks = _RayRanks(hosts, servers)
+    address = hosts[0].address
+    port = ranks.call([functools.partial(_open_store, address, x) for x in range(ranks.size)])
+    meet = functools.partial(_meet, address, port, ranks.size)
+    ranks.call([functools.partial(meet, rank, x.ranks) for x in hosts for rank in x.ranks])
+    return ranks
+
+
+def _open_store(address: str, rank: int) -> int:
     """On a free port of the node's own address. By itself the store would listen on all of them."""
+    if rank:
+        return 0
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]

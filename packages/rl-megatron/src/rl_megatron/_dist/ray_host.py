@@ -13,6 +13,7 @@ import ray
 
 from rl_megatron._dist.launcher import Report
 from rl_megatron._dist.rank_process import HostRanks
+from rl_megatron._dist.server_process import ServerPlan
 
 
 class News(NamedTuple):
@@ -32,12 +33,7 @@ class RayHost:
 
     def __init__(self, ranks: range, threads: int, environment: Mapping[str, str]) -> None:
         on_gpus = bool(ray.get_gpu_ids())
-        # The node's own values come first, since its paths and interfaces may be its own.
-        defaults = {**_interface_for_gloo(), **environment, "PYTHONUNBUFFERED": "1"}
-        for name, value in defaults.items():
-            os.environ.setdefault(name, value)
-        if not on_gpus:  # any that the node has are not Ray's to give
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        _set_environment({**_interface_for_gloo(), **environment, "PYTHONUNBUFFERED": "1"})
         self._streams = _Stream(1), _Stream(2)
         with self._streams[0].capturing(), self._streams[1].capturing():
             self._ranks = HostRanks(ranks, threads, {}, on_gpus=on_gpus, shares_script=False)
@@ -54,6 +50,30 @@ class RayHost:
 
     def close(self) -> None:
         self._ranks.close()
+
+
+class RayServer:
+    """Keeps one vLLM or SGLang server running on the devices that Ray has given it."""
+
+    def start(self, plan: ServerPlan, index: int, environment: Mapping[str, str]) -> str:
+        """Its URL, before it is ready."""
+        _set_environment(environment)
+        self._process = plan.start(index, ray.util.get_node_ip_address())
+        return self._process.url
+
+    def is_there(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._process.close()
+
+
+def _set_environment(defaults: Mapping[str, str]) -> None:
+    """The node's own values come first, since its paths and interfaces may be its own."""
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+    if not ray.get_gpu_ids():  # any that the node has are not ours to use
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 class _Stream:

@@ -52,9 +52,9 @@ class Saver:
 
         Without `copy` it reads the live state, so nothing may train until `finish`.
         """
+        self.finish()
         started = time.perf_counter()
         trainer, folder, group = self._trainer, self._folder, self._group
-        self.finish()
         models = model_files(trainer.policy, trainer.critic)
         write_checkpoint = checkpoint.prepare(
             folder.checkpoint(trainer.step),
@@ -83,7 +83,9 @@ class Saver:
     def finish(self) -> None:
         """Wait until the save under way is whole, or raise its failure."""
         if self._thread is not None:
+            started = time.perf_counter()
             self._thread.join()
+            self._waited += time.perf_counter() - started
         self._thread = None
         failure, self._failure = self._failure, None
         if failure is not None:
