@@ -97,6 +97,7 @@ def main():
         (f"One, of {length} tokens", [length], 1),
     ):
         work = (prompts[: len(limits)], limits, answers)
+        sample(trainer, *work)  # this records its steps
         ours, tokens = timed(lambda work=work: sample(trainer, *work))
         theirs = math.nan
         if not options.ours_only:

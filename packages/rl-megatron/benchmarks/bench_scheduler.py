@@ -1,10 +1,11 @@
-"""The host's time between two steps of the built-in sampler, with 512 answers in progress.
+"""The host's processor time between two steps of the sampler, with 512 answers in progress.
 
 The real engine runs, with a stand-in for the model that draws ids by Zipf's law. So this times
 everything but the forward pass: scheduling, pages, stop rules, the event loop and the results.
 """
 
 import argparse
+import asyncio
 import random
 import tempfile
 import time
@@ -14,8 +15,11 @@ import numpy as np
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
-from rl_megatron import Learner, Request, RunConfig
+from rl_megatron import Learner, Request, TrainerConfig
+from rl_megatron._config import Sampling
+from rl_megatron._generate.engine import Engine
 from rl_megatron._generate.step import Draws
+from rl_megatron._learner.learner import network_of
 
 GROUP, PROMPT, KEPT_IDS = 8, 256, 20
 CASES = {
@@ -39,15 +43,20 @@ class StandIn:
 
     def run(self, step):
         if self.left is not None:
-            self.gaps.append((len(step.counts), time.perf_counter() - self.left))
+            self.gaps.append((len(step.counts), time.thread_time() - self.left))
         count = len(step.draw_rows)
         tokens = 20 + ((self.vocab_size - 20) ** self.rng.random(count)).astype(np.int64) - 1
         draws = Draws(tokens, np.full(count, -1, np.float32))
         if step.top_k.any():
             ids = self.rng.integers(self.vocab_size, size=count * KEPT_IDS)
             draws = draws._replace(kept_offsets=np.arange(count + 1) * KEPT_IDS, kept_ids=ids)
-        self.left = time.perf_counter()
+        self.left = time.thread_time()
         return draws
+
+
+async def draw(engine, requests):
+    async with engine.serving(0):
+        await asyncio.gather(*map(engine.generate, requests))
 
 
 def main():
@@ -60,10 +69,9 @@ def main():
     sizes = {"num_hidden_layers": 1, "hidden_size": 72, "head_dim": 8, "intermediate_size": 72}
     shape = AutoConfig.from_pretrained(options.model, **sizes)
     AutoModelForCausalLM.from_config(shape).save_pretrained(folder.name)
-    AutoTokenizer.from_pretrained(options.model).save_pretrained(folder.name)
-    unused = {"out": "unused", "steps": 1, "data": {"prompts": "unused"}}
-    config = RunConfig(model=folder.name, sampling={"batch_size": options.answers}, **unused)
-    learner = Learner(config, frozen=True)
+    network = network_of(Learner(TrainerConfig(model=folder.name), frozen=True))
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    engine = Engine(network, Sampling(batch_size=options.answers), tokenizer)
 
     print("| Requests | Full steps | Mean, ms | Median | 99th percentile |")
     print("| --- | --- | --- | --- | --- |")
@@ -76,7 +84,7 @@ def main():
             requests.append(Request(prompt, range(GROUP), limit, 1.0, 1.0, **rules))
         model = StandIn(shape.vocab_size)
         with mock.patch("rl_megatron._generate.engine.ModelRunner", return_value=model):
-            learner.sample(requests)
+            asyncio.run(draw(engine, requests))
         full = np.array([gap for count, gap in model.gaps if count > 0.95 * options.answers]) * 1e3
         figures = full.mean(), np.median(full), np.percentile(full, 99)
         print(f"| {name} | {len(full):,} | " + " | ".join(f"{x:.2f}" for x in figures) + " |")

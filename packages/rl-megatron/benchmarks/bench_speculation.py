@@ -78,7 +78,7 @@ def main():
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--answers", type=int, nargs="+", default=[1, 4, 8])
     parser.add_argument("--temperature", type=float, default=0.6)
-    parser.add_argument("--tokens", type=int, default=140)
+    parser.add_argument("--tokens", type=int, default=160)
     parser.add_argument("--rounds", type=int, default=2, help="each side's best counts")
     parser.add_argument("--show", action="store_true", help="print the answers")
     options = parser.parse_args()

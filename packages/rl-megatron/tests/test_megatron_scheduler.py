@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rl_megatron import Request
-from rl_megatron._generate.answers import PendingAnswer
+from rl_megatron._generate.answers import PackedIds, PendingAnswer
 from rl_megatron._generate.drafts import Drafter
 from rl_megatron._generate.endings import Endings
 from rl_megatron._generate.pages import PAGE
@@ -112,7 +112,7 @@ def plain_answer(answer, noise):
     while reason is None:
         token, log_prob = choose(digest, tokens[-1], answer.seed, len(tokens), noise)
         digest = absorb(digest, token, following + len(log_probs))
-        kept.append((token, len(tokens)))
+        kept.append([token, len(tokens)])
         tokens.append(token)
         log_probs.append(log_prob)
         reason = toy_rules().stop_reason(request, tokens)
@@ -151,7 +151,9 @@ class Rig:
             return []
         ended = self.scheduler.finish(*self.under_way.popleft())
         for one, reason in ended:
-            found = one.tokens.tolist(), one.log_probs.tolist(), one.kept_ids, reason
+            kept = PackedIds(one.kept_ids)
+            assert [kept[0], *kept[1:]] == list(kept)
+            found = one.tokens.tolist(), one.log_probs.tolist(), list(kept), reason
             assert found == plain_answer(one, self.model.noise)
         return [one for one, _ in ended]
 

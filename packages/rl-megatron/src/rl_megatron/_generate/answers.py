@@ -1,6 +1,8 @@
 """The answers on their way, and the arrays that hold those that are running."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +21,7 @@ class PendingAnswer:
     Attributes:
         name: The rank that asked for it, and its number there.
         tokens, log_probs: What had been drawn when it last left its lane.
-        kept_ids: What top-p and top-k kept at each token, if this rank has a use for that.
+        kept_ids: What top-p and top-k kept at each token, as int32, if this rank needs that.
         awaited: The places in the prefix cache that it is about to fill.
         snapshots: The lengths at which its recurrent state is worth keeping for others.
         guesses: What the model's multi-token head expects next.
@@ -29,7 +31,7 @@ class PendingAnswer:
     request: Request
     prompt: PromptInput
     seed: int
-    kept_ids: list[tuple[int, ...]] | None = None
+    kept_ids: list[bytes] | None = None
     tokens: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
     log_probs: Floats = field(default_factory=lambda: np.zeros(0, np.float32))
     lane: int = NO_LANE
@@ -40,6 +42,24 @@ class PendingAnswer:
 
     def keys(self) -> Ints:
         return np.concatenate([self.prompt.keys, self.tokens])
+
+
+@dataclass(frozen=True)
+class PackedIds(Sequence[Sequence[int]]):
+    """An answer's `kept_ids`. Making and holding a list for each token would slow every step."""
+
+    rows: list[bytes]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (memoryview(row).cast("i").tolist() for row in self.rows)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return list(PackedIds(self.rows[at]))
+        return memoryview(self.rows[at]).cast("i").tolist()
 
 
 class Lanes:

@@ -12,11 +12,11 @@ from rl_megatron._generate.answers import Lanes, PendingAnswer
 
 _LONGEST_DRAFT = 15
 _MOST_ANSWERS = 64  # in a step that drafts; a fuller one has little to gain
-_LEAST_CHANCE = 0.25  # a margin, since a step's cost is only estimated
+_LEAST_CHANCE = 0.15  # a margin, since a step's cost is only estimated
 _CONTEXTS = (4, 2)  # how many last tokens are looked up
 _LONGEST_MATCH = 32  # a longer one is no better evidence
 _MEMORY = 512  # guesses, about as many as the odds follow
-_TEXT_PRIORS = (0, 0, 0.05, 0.3, 0.7, 0.85, 0.9)  # for a match of 0, 1, 2, 4, 8, 16 and 32 tokens
+_TEXT_PRIORS = (0, 0, 0.1, 0.5, 0.8, 0.9, 0.95)  # for a match of 0, 1, 2, 4, 8, 16 and 32 tokens
 
 # A text, and the place in it that is expected to come next.
 _Source = tuple[list[int], int]

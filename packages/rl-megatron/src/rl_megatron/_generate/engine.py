@@ -23,7 +23,7 @@ from rl_megatron._config import Layout, Sampling
 from rl_megatron._dist.agree import RankError, from_all, together
 from rl_megatron._dist.ranks import message_group
 from rl_megatron._errors import InputError, RunError
-from rl_megatron._generate.answers import PendingAnswer
+from rl_megatron._generate.answers import PackedIds, PendingAnswer
 from rl_megatron._generate.cache_size import cache_size, longest_sequence
 from rl_megatron._generate.channel import Channel, News, Round
 from rl_megatron._generate.drafts import Drafter
@@ -275,15 +275,14 @@ class _Service:
             tokens = answer.tokens.tolist()
             log_probs = answer.log_probs.tolist()
             size = self._engine.rules.vocab_size
-            future.set_result(
-                Answer(tokens, log_probs, answer.kept_ids, reason, self._version, size)
-            )
+            kept_ids = None if answer.kept_ids is None else PackedIds(answer.kept_ids)
+            future.set_result(Answer(tokens, log_probs, kept_ids, reason, self._version, size))
 
 
 def _with_lists(answer: Answer) -> Answer:
     if answer.kept_ids is None:
         return answer
-    return dataclasses.replace(answer, kept_ids=list(map(list, answer.kept_ids)))
+    return dataclasses.replace(answer, kept_ids=list(answer.kept_ids))
 
 
 def _step_cost(network: Network, has_states: bool, rows: int) -> float:

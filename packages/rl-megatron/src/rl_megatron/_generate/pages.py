@@ -1,7 +1,7 @@
 """Who holds which page or state of the cache, and which prefixes are stored there."""
 
 import bisect
-import operator
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ PAGE = 16  # tokens
 # Runs of keys are handled as bytes, which Python slices, hashes and orders fast.
 _KEY_BYTES = 8
 _PAGE_BYTES = PAGE * _KEY_BYTES
-_RUN = operator.attrgetter("run")
+_ROOT = 0
 
 
 def pages_for(tokens: int) -> int:
@@ -82,47 +82,9 @@ class SlotPool:
                 self._empty.append(slot)
 
 
-class _Node:
-    """A stored page, in the tree of all stored prefixes. Only a full page has children.
-
-    Attributes:
-        run: The keys of the tokens that it holds.
-        children: Sorted by their runs.
-    """
-
-    __slots__ = ("children", "page", "parent", "run")
-
-    def __init__(self, parent: "_Node | None", run: bytes, page: int) -> None:
-        self.parent: _Node = parent or self
-        self.run = run
-        self.page = page
-        self.children: list[_Node] = []
-
-    def index(self, run: bytes) -> int:
-        return bisect.bisect_left(self.children, run, key=_RUN)
-
-    def child(self, run: bytes) -> "_Node | None":
-        children = self.children
-        at = self.index(run) if len(children) > 1 else 0
-        return children[at] if at < len(children) and children[at].run == run else None
-
-    def nearest(self, run: bytes) -> tuple["_Node | None", int]:
-        """The child that begins most like `run`, and with how many equal keys."""
-        best = None
-        most = 0
-        at = self.index(run)
-        for child in self.children[max(0, at - 1) : at + 1]:  # in sorted order it is a neighbour
-            size = min(len(run), len(child.run))
-            difference = int.from_bytes(run[:size]) ^ int.from_bytes(child.run[:size])
-            equal = (8 * size - difference.bit_length()) // (8 * _KEY_BYTES)
-            if equal > most:
-                best = child
-                most = equal
-        return best, most
-
-
-# Names a place in the tree: the last full page before it, and the keys that follow that page.
-Place = tuple[_Node, bytes]
+# Stored pages form a tree of numbered nodes, in which only a full page has children. A place in it
+# is the node of the last full page before it, and the keys that follow that page.
+Place = tuple[int, bytes]
 
 
 class Prefix(NamedTuple):
@@ -148,15 +110,22 @@ class Prefix(NamedTuple):
 
 
 class PrefixCache:
-    """Finds stored pages and snapshots of recurrent states by the keys of the tokens before."""
+    """Finds stored pages and snapshots of recurrent states by the keys of the tokens before.
+
+    The tree is dicts of numbers and bytes. An object for each page would soon set off the garbage
+    collector's full passes, which take as long as a thousand steps' work here.
+    """
 
     def __init__(self, size: CacheSize) -> None:
         self.has_states = size.states > 0
-        self._root = _Node(None, b"", -1)
-        self._page_nodes: dict[int, _Node] = {}
-        self._snapshots: dict[_Node, dict[bytes, int]] = {}  # the slot at each place
+        self._numbers = itertools.count(_ROOT + 1)
+        self._nodes: dict[Place, int] = {}  # by the place where the page's tokens end
+        self._runs: dict[int, tuple[bytes, ...]] = {}  # the keys of a node's children, sorted
+        self._node_pages: dict[int, int] = {}
+        self._page_places: dict[int, Place] = {}
+        self._snapshots: dict[int, dict[bytes, int]] = {}  # the slot at each place
         self._snapshot_places: dict[int, Place] = {}
-        self.pages = SlotPool(size.pages, self._page_nodes, self._forget_page)
+        self.pages = SlotPool(size.pages, self._page_places, self._forget_page)
         self.states = SlotPool(size.states, self._snapshot_places, self._forget_snapshot)
 
     def find(self, keys: Ints) -> Prefix:
@@ -164,27 +133,26 @@ class PrefixCache:
         text = keys[:-1].tobytes()
         path = self._path(text)
         at = (len(path) - 1) * _PAGE_BYTES
-        last, equal = path[-1].nearest(text[at : at + _PAGE_BYTES])
+        last, equal = self._nearest(path[-1], text[at : at + _PAGE_BYTES])
         text = text[: at + equal * _KEY_BYTES]
         matched = len(text) // _KEY_BYTES
         end = path[-1], text[at:]
         next_page = path[-1], keys[matched - equal :][:PAGE].tobytes()
         length, state = self._last_snapshot(path, text) if self.has_states else (matched, NO_STATE)
-        pages = [node.page for node in path[1:]] + ([last.page] if last else [])
+        pages = [self._node_pages[node] for node in path[1:] + [last] * bool(equal)]
         partial = pages[length // PAGE] if length % PAGE else None
         return Prefix(length, pages[: length // PAGE], partial, state, matched, end, next_page)
 
-    def record(self, keys: Ints, pages: Sequence[int]) -> _Node:
-        """Note that `pages` hold these tokens. Returns the last full page."""
+    def record(self, keys: Ints, pages: Sequence[int]) -> int:
+        """Note that `pages` hold these tokens. Returns the node of the last full page."""
         text = keys.tobytes()
-        node = self._root
+        node = _ROOT
         for at, page in zip(range(0, len(text), _PAGE_BYTES), pages, strict=False):
-            run = text[at : at + _PAGE_BYTES]
-            child = node.child(run)
-            if child is None or child.page != page:
-                child = self._link(node, run, page)
-            if len(run) == _PAGE_BYTES:
-                node = child
+            place = node, text[at : at + _PAGE_BYTES]
+            if self._page_places.get(page) != place:
+                self._link(place, page)
+            if len(place[1]) == _PAGE_BYTES:
+                node = self._nodes[place]
         return node
 
     def record_state(self, keys: Ints, slot: int) -> None:
@@ -196,38 +164,29 @@ class PrefixCache:
             self._snapshots.setdefault(path[-1], {})[run] = slot
             self._snapshot_places[slot] = path[-1], run
 
-    def _path(self, text: bytes) -> list[_Node]:
+    def _path(self, text: bytes) -> list[int]:
         """The root, and the full pages with which the text begins."""
-        path = [self._root]
+        path = [_ROOT]
         for at in range(0, len(text) - _PAGE_BYTES + 1, _PAGE_BYTES):
-            if (child := path[-1].child(text[at : at + _PAGE_BYTES])) is None:
+            if (node := self._nodes.get((path[-1], text[at : at + _PAGE_BYTES]))) is None:
                 break
-            path.append(child)
+            path.append(node)
         return path
 
-    def _link(self, parent: _Node, run: bytes, page: int) -> _Node:
-        if page in self._page_nodes:  # as it was when it held fewer tokens
-            self._forget_page(page)
-        if (node := parent.child(run)) is None:
-            node = _Node(parent, run, page)
-            bisect.insort(parent.children, node, key=_RUN)
-        else:  # of two equal pages, the newer will be kept longer
-            del self._page_nodes[node.page]
-            node.page = page
-        self._page_nodes[page] = node
-        return node
+    def _nearest(self, parent: int, run: bytes) -> tuple[int, int]:
+        """The child that begins most like `run`, and with how many equal keys."""
+        best = _ROOT, 0
+        runs = self._runs.get(parent, ())
+        at = bisect.bisect(runs, run)
+        for other in runs[max(0, at - 1) : at + 1]:  # in sorted order it is a neighbour
+            size = min(len(run), len(other))
+            difference = int.from_bytes(run[:size]) ^ int.from_bytes(other[:size])
+            equal = (8 * size - difference.bit_length()) // (8 * _KEY_BYTES)
+            if equal > best[1]:
+                best = self._nodes[parent, other], equal
+        return best
 
-    def _forget_page(self, page: int) -> None:
-        node = self._page_nodes.pop(page)
-        del node.parent.children[node.parent.index(node.run)]
-
-    def _forget_snapshot(self, slot: int) -> None:
-        node, run = self._snapshot_places.pop(slot)
-        del self._snapshots[node][run]
-        if not self._snapshots[node]:
-            del self._snapshots[node]
-
-    def _last_snapshot(self, path: list[_Node], text: bytes) -> tuple[int, int]:
+    def _last_snapshot(self, path: list[int], text: bytes) -> tuple[int, int]:
         for depth in reversed(range(len(path))):
             if snapshots := self._snapshots.get(path[depth]):
                 run = text[depth * _PAGE_BYTES : (depth + 1) * _PAGE_BYTES]
@@ -235,3 +194,31 @@ class PrefixCache:
                     if (slot := snapshots.get(run[: count * _KEY_BYTES])) is not None:
                         return depth * PAGE + count, slot
         return 0, NO_STATE
+
+    def _link(self, place: Place, page: int) -> None:
+        if page in self._page_places:  # as it was when it held fewer tokens
+            self._forget_page(page)
+        if (node := self._nodes.get(place)) is None:
+            node = self._nodes[place] = next(self._numbers)
+            parent, run = place
+            runs = self._runs.get(parent, ())
+            at = bisect.bisect(runs, run)
+            self._runs[parent] = (*runs[:at], run, *runs[at:])
+        else:  # of two equal pages, the newer will be kept longer
+            del self._page_places[self._node_pages[node]]
+        self._node_pages[node] = page
+        self._page_places[page] = place
+
+    def _forget_page(self, page: int) -> None:
+        parent, run = place = self._page_places.pop(page)
+        del self._node_pages[self._nodes.pop(place)]
+        runs = self._runs.pop(parent)
+        if len(runs) > 1:
+            at = bisect.bisect_left(runs, run)
+            self._runs[parent] = runs[:at] + runs[at + 1 :]
+
+    def _forget_snapshot(self, slot: int) -> None:
+        node, run = self._snapshot_places.pop(slot)
+        del self._snapshots[node][run]
+        if not self._snapshots[node]:
+            del self._snapshots[node]

@@ -1,6 +1,5 @@
 """Which tokens each step of the engine computes. The ranks of a model group decide alike."""
 
-import functools
 import math
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -355,11 +354,12 @@ class Scheduler:
         is_listed = self._table.lists_kept_ids[lanes]
         if draws.kept_offsets is None or draws.kept_ids is None or not is_listed.any():
             return
-        # Tuples, as the garbage collector would go through a step's million lists again and again.
-        ids = tuple(_int_objects(int(draws.kept_ids.max()).bit_length())[draws.kept_ids].tolist())
-        offsets = draws.kept_offsets.tolist()
-        for lane, row in zip(lanes[is_listed].tolist(), rows[is_listed].tolist(), strict=True):
-            answers[lane].kept_ids.append(ids[offsets[row] : offsets[row + 1]])  # type: ignore[union-attr]
+        ids = draws.kept_ids.astype(np.int32).tobytes()
+        rows = rows[is_listed]
+        starts, ends = (4 * draws.kept_offsets[at].astype(np.int64) for at in (rows, rows + 1))
+        lanes = lanes[is_listed]
+        for lane, start, end in zip(lanes.tolist(), starts.tolist(), ends.tolist(), strict=True):
+            answers[lane].kept_ids.append(ids[start:end])  # type: ignore[union-attr]
 
     def _publish(self, lane: int, is_complete: bool) -> None:
         """Let others find a piece of a prompt. Drawn tokens follow only when their answer ends."""
@@ -427,15 +427,6 @@ def _awaited(prefix: Prefix, length: int) -> list[Place]:
     if prefix.length == length - 1:
         return []
     return [prefix.next_page, prefix.end] if _fork(prefix) else [prefix.next_page]
-
-
-@functools.cache
-def _int_objects(bits: int) -> np.ndarray:
-    """Ids that share these take a fifth of the memory, and are faster to make.
-
-    The last entry is -1, which a row that keeps all ids lists.
-    """
-    return np.array([*range(1 << bits), -1], object)
 
 
 def _ranges(starts: Ints, counts: Ints) -> Ints:
