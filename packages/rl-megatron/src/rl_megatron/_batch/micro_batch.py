@@ -131,6 +131,7 @@ class MicroBatch:
     ) -> Tensor:
         """Each token's attention to its ancestors, across CP ranks."""
         options = {"window": pages.window, "scale": scale, "sinks": sinks}
+        options["backend"] = "numba_pairs" if q.is_cpu else None  # exact mode gets plain numba
         return attention(q, k, v, self.packing, exact_chunk=self._exact_chunk, **options)
 
     @functools.cached_property
