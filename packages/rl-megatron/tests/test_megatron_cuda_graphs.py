@@ -1,4 +1,4 @@
-"""Decoding steps as graphs on the simulated CUDA device, against the CPU's answers."""
+"""Decoding steps as graphs: on the simulated CUDA device, and on a real one if there is one."""
 
 import importlib.util
 from unittest import mock
@@ -15,7 +15,7 @@ from rl_megatron._generate.recorded import RecordedSteps
 from rl_megatron._model.recording.cuda import CudaGraph
 from rl_megatron.models import GatedMLP
 
-pytestmark = pytest.mark.skipif(
+simulated = pytest.mark.skipif(
     torch.cuda.is_available() or not importlib.util.find_spec("triton"),
     reason="needs Triton and no GPU",
 )
@@ -66,6 +66,7 @@ def answers_from_graphs(config):
     return found
 
 
+@simulated
 @pytest.mark.parametrize(
     ("name", "layout"),
     [("qwen3_moe", {}), slow("qwen3", {}), slow("qwen3_5_text", {}), slow("qwen3", {"tp": 2})],
@@ -102,7 +103,44 @@ def answers_of_a_block_that_waits(config):
     return found
 
 
+def answers_of_a_block_that_fails_a_capture(config):
+    forward = GatedMLP.forward
+
+    def fails(self, x, ops):
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return forward(self, x, ops)
+
+    with simulated_cuda() as device, mock.patch.object(GatedMLP, "forward", fails):
+        found = answers(config)
+    assert [graph.replays for graph in device.graphs] == [0]
+    return found
+
+
+@simulated
 @pytest.mark.slow
-def test_a_block_that_waits_for_the_device_is_never_captured(tiny):
+@pytest.mark.parametrize(
+    "run", [answers_of_a_block_that_waits, answers_of_a_block_that_fails_a_capture]
+)
+def test_a_block_that_no_graph_can_hold_runs_plainly(tiny, run):
     config = make_config(tiny("qwen3", **SHAPE), exact=True)
-    assert on_ranks(answers_of_a_block_that_waits, config) == on_ranks(answers, config)
+    assert on_ranks(run, config) == on_ranks(answers, config)
+
+
+def answers_with_and_without_graphs(config):
+    with mock.patch("rl_megatron._generate.recorded.padded_size", return_value=None):
+        expected = answers(config)
+    replay = torch.cuda.CUDAGraph.replay
+    with mock.patch.object(
+        torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay
+    ) as spy:
+        assert answers(config) == expected
+    assert spy.call_count >= 3
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe", "qwen3_5_text"])
+def test_real_graphs_give_the_plain_steps_bits(tiny, tmp_path, name, dtype):
+    model = make_hybrid(tmp_path, name) if name == "qwen3_5_text" else tiny(name)
+    on_ranks(answers_with_and_without_graphs, make_config(model, exact=True, dtype=dtype))

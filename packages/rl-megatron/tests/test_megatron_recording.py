@@ -69,6 +69,7 @@ ON_FLOATS = [
     lambda x, y: x * y,
     lambda x, y: x / y,
     lambda x, y: x.clone().add_(y).mul_(y),
+    lambda x, y: -x,
     lambda x, y: x + 0.1,
     lambda x, y: x - 257,
     lambda x, y: x * 0.1,

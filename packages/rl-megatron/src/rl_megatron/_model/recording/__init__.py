@@ -57,8 +57,12 @@ class Recorded:
         from rl_megatron._model.recording.cuda import CudaGraph
 
         if self._is_warm:
-            self.replay = CudaGraph(self.function, self._pool)
-            return self.replay()
+            try:
+                self.replay = CudaGraph(self.function, self._pool)
+            except RuntimeError as error:  # a capture runs nothing, so the plain call can follow
+                reason = str(error).partition("\n")[0]
+                self.obstacle = f"something that CUDA cannot capture ({reason})"
+            return self()
         # A wait for the device would spoil a capture, so the first call looks for one.
         self._is_warm = True
         watch = Watch(self._device)

@@ -154,6 +154,7 @@ _TRANSLATIONS: dict[str, Callable[..., Calls]] = {
     "copy": lambda out, _, x, *__: [copy(out, x) if isinstance(x, Tensor) else None],
     "masked_fill": _masked_fill,
     "ne": lambda out, x, y: [_on_integers(elements.DIFFERS, out, x, y)],
+    "neg": lambda out, x: [_arithmetic("mul", out, x, -1.0)],
     "stack": lambda out, parts, axis=0: list(map(copy, out.unbind(axis), parts)),
     "to_copy": lambda out, x: [copy(out, x)],
 }

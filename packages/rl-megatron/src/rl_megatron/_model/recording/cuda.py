@@ -15,8 +15,12 @@ class CudaGraph:
 
     def __init__(self, function: Callable[[], Tensor], pool: Any) -> None:
         self._graph = torch.cuda.CUDAGraph()
-        # Other threads may use the device meanwhile, such as the one that saves a checkpoint.
-        with torch.cuda.graph(self._graph, pool=pool, capture_error_mode="thread_local"):
+        with (
+            # After a capture that fails, torch would stay on the stream that it captured on.
+            torch.cuda.stream(torch.cuda.current_stream()),
+            # Other threads may use the device meanwhile, such as the one that saves a checkpoint.
+            torch.cuda.graph(self._graph, pool=pool, capture_error_mode="thread_local"),
+        ):
             self._result = function()
 
     def __call__(self) -> Tensor:

@@ -20,6 +20,7 @@ aten = torch.ops.aten
 _READERS = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})
 # Their CPU kernels all start through `threads.run`, which tells the recorder.
 _OUR_PACKAGES = ("rl_attention.", "rl_detcollective.", "rl_ppo_fused.", "rl_megatron.")
+_PUTS = (aten.index_put, aten.index_put_)
 _MOVE_MEMORY = (aten.resize_, aten.resize_as_, aten.set_)
 
 
@@ -80,7 +81,8 @@ class Watch(TorchDispatchMode):
         # Another library's operator need not say whether its results' shapes follow its values.
         if func.namespace != "aten" or func.overloadpacket in _MOVE_MEMORY:
             return False
-        if func is aten.index.Tensor:
+        # A mask becomes a list of indices, whose length the host must read.
+        if func is aten.index.Tensor or (func.overloadpacket in _PUTS and not self._is_cpu):
             if any(x.dtype in (torch.bool, torch.uint8) for x in tensors_in(args[1])):
                 return False
         elif kwargs.get("output_size") is None and (
