@@ -100,12 +100,12 @@ class Side:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--median", type=int, default=16, help="of the answers' lengths")
-    parser.add_argument("--round-tokens", type=int, default=8)
-    parser.add_argument("--in-flight", type=int)
-    parser.add_argument("--max-staleness", type=int)
-    parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--every", type=int, default=4, help="steps for each without the feature")
+    parser.add_argument("--median", type=int, default=12, help="of the answers' lengths")
+    parser.add_argument("--round-tokens", type=int, default=6)
+    parser.add_argument("--in-flight", type=int, default=14)
+    parser.add_argument("--max-staleness", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--every", type=int, default=5, help="steps for each without the feature")
     parser.add_argument("--independent", action="store_true", help="draw each length by itself")
     options = parser.parse_args()
     with ExitStack() as stack:
