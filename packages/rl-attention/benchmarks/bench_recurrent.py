@@ -56,17 +56,17 @@ def peak_bytes():
     return torch.cuda.max_memory_allocated() or resident
 
 
-def measure(layer, kind, tokens):
+def measure(layer, kind, tokens, clock):
     groups, heads, key_dim, value_dim = SIZES[kind]
     channels = 2 * groups * key_dim + heads * value_dim
 
     def run(tokens):
         shapes = (tokens, channels), (channels, 4), (heads,), (tokens, heads)
         x, weight, rates, steps = (torch.rand(x, device=DEVICE, requires_grad=True) for x in shapes)
-        start = time.perf_counter()
+        start = clock()
         layer(kind, x, weight, -rates, steps).sum().backward()
         weight.grad[0, 0].item()  # waits for a GPU
-        return time.perf_counter() - start
+        return clock() - start
 
     run(2)
     before = peak_bytes()
@@ -77,15 +77,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[1000, 3000, 10_000])
     parser.add_argument("--transformers", action="store_true")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread of a busy machine")
     parser.add_argument("--quick", action="store_true", help="toy sizes")
     options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
     layers = {"rl-attention": ours} | ({"transformers": theirs} if options.transformers else {})
     print("| | tokens | µs a token | KiB a token |\n| --- | --- | --- | --- |")
     for kind in SIZES:
         for tokens in [64] if options.quick else options.lengths:
             for name, layer in layers.items():
                 with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                    seconds, memory = pool.submit(measure, layer, kind, tokens).result()
+                    seconds, memory = pool.submit(measure, layer, kind, tokens, clock).result()
                 each = f"{seconds / tokens * 1e6:.0f} | {memory / tokens / 1024:.0f}"
                 print(f"| {kind}: {name} | {tokens:,} | {each} |", flush=True)
 

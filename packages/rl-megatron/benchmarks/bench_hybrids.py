@@ -51,25 +51,25 @@ TOY = {
 
 
 def measure(update, sample, options):
-    """The best seconds of each, after short calls that load the kernels and make Adam's state."""
+    """The seconds of each, after short calls that load the kernels and make Adam's state."""
     prompt = options.length // 8
     samples = make_samples([options.length - prompt] * options.samples, prompt, 1)
     draw = random.Random(0).choices
 
     def seconds(run, *arguments):
-        start = time.perf_counter()
+        clock = time.process_time if options.cpu_time else time.perf_counter
+        start = clock()
         run(*arguments)
-        return time.perf_counter() - start
+        return clock() - start
 
     def prompts():  # new ones each time, so that no cache helps
         return [draw(range(1000), k=PROMPT) for _ in range(options.answers)]
 
     update(make_samples([4, 4], 4, 1))
     sample(prompts()[:2], 4)
-    repeats = range(options.repeats)
     return {
-        "update": min(seconds(update, samples) for _ in repeats),
-        "sampling": min(seconds(sample, prompts(), options.new_tokens) for _ in repeats),
+        "update": min(seconds(update, samples) for _ in range(options.updates)),
+        "sampling": seconds(sample, prompts(), options.new_tokens),
     }
 
 
@@ -127,14 +127,15 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--samples", type=int, default=2, help="in an update")
-    parser.add_argument("--length", type=int, default=512, help="of each of those")
+    parser.add_argument("--length", type=int, default=1024, help="of each of those")
     parser.add_argument("--answers", type=int, default=32, help="to sample at once")
     parser.add_argument("--new-tokens", type=int, default=32)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--updates", type=int, default=2, help="of which the best counts")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread of a busy machine")
     parser.add_argument("--quick", action="store_true", help="toy sizes")
     options = parser.parse_args()
     if options.quick:
-        vars(options).update(length=32, answers=2, new_tokens=4, repeats=1)
+        vars(options).update(length=32, answers=2, new_tokens=4, updates=1)
     print("| | update, s | speed | sampling, tokens/s | speed | peak memory, GiB |")
     print("| --- | --- | --- | --- | --- | --- |")
     for model in options.models:
