@@ -5,6 +5,8 @@ import importlib.util
 import os
 import re
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -184,7 +186,7 @@ def test_the_trainer_frees_a_simulated_gpu_and_goes_on_with_the_same_bits(tiny):
 
 
 KILLING_REWARD = """
-import os, re, signal, urllib.error, urllib.request
+import os, signal, urllib.error, urllib.request
 from pathlib import Path
 
 import psutil
@@ -226,7 +228,9 @@ def test_a_real_server_that_the_run_starts(config, tmp_path, monkeypatch, engine
         given |= {"sampling__stream_weights": True}
     else:
         given |= {"sampling__share_devices": True, "lora__rank": 4, "optimizer__lr": 0.05}
-    train(config, out := tmp_path / "out", *settings(**given))
+    # A command of its own, as the launcher may have to install the server, and it starts twice.
+    flags = ["--out", out := tmp_path / "out", *settings(**given, sampling__servers=1)]
+    subprocess.run([sys.executable, "-m", "rl_megatron", "train", config, *flags], check=True)
     assert agrees(out, gap=1e-3)
     assert log_of(out).count("] starting ") == 1 + is_killed
     assert ("load_lora_adapter" in log_of(out)) != is_killed
