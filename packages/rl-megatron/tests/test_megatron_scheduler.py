@@ -4,6 +4,7 @@ A wrong page, state, position or kept draft changes the answer, which is also wo
 """
 
 import random
+import weakref
 from collections import Counter, deque
 from types import SimpleNamespace
 
@@ -260,6 +261,21 @@ def test_drafts_stop_where_few_are_kept():
     prompt = [rng.randrange(1, PLACEHOLDER) for _ in range(300)]
     answers = answers_to(prompt, range(24), 40)
     assert rig.complete(answers) - 299 < 0.01 * sum(len(answer.tokens) for answer in answers)
+
+
+def test_the_drafter_forgets_old_answers_to_a_prompt_that_always_has_one_more():
+    drafter = Drafter(float)
+    (last,) = answers_to([1], [0], 4)
+    drafter.add(last)
+    first = weakref.ref(last)
+    for _ in range(1100):
+        (answer,) = answers_to([1], [0], 4)
+        drafter.add(answer)
+        drafter.remove(last)
+        last = answer
+    assert first() is None
+    drafter.remove(last)
+    assert not drafter._groups
 
 
 def byte_level():

@@ -16,6 +16,7 @@ _LEAST_CHANCE = 0.15  # a margin, since a step's cost is only estimated
 _CONTEXTS = (4, 2)  # how many last tokens are looked up
 _LONGEST_MATCH = 32  # a longer one is no better evidence
 _MEMORY = 512  # guesses, about as many as the odds follow
+_MOST_JOINED = 1024  # answers; a server that always has one to some prompt must forget their texts
 _TEXT_PRIORS = (0, 0, 0.1, 0.5, 0.8, 0.9, 0.95)  # for a match of 0, 1, 2, 4, 8, 16 and 32 tokens
 
 # A text, and the place in it that is expected to come next.
@@ -44,6 +45,7 @@ class _Group:
     """The texts of the answers to one prompt, or of the episodes of one group."""
 
     members: int = 0
+    joined: int = 0  # ever
     # Apart, since an answer that copies would hide the prompt, where more of the passage follows.
     prompts: _Index = field(default_factory=_Index)
     answers: _Index = field(default_factory=_Index)
@@ -107,16 +109,19 @@ class Drafter:
         self._head_odds = _Odds([0.6, 0.6, 0.6])
 
     def add(self, answer: PendingAnswer) -> None:
-        group = self._groups.setdefault(_group_name(answer), _Group())
+        name = _group_name(answer)
+        if (group := self._groups.get(name)) is None or group.joined == _MOST_JOINED:
+            group = self._groups[name] = _Group()
         group.members += 1
+        group.joined += 1
         self._writers[answer] = _Writer(group, self._prompt_odds)
 
     def remove(self, answer: PendingAnswer) -> None:
         group = self._writers.pop(answer).group
         group.members -= 1
         group.unread.append(answer)
-        if not group.members:
-            del self._groups[_group_name(answer)]
+        if not group.members and self._groups.get(name := _group_name(answer)) is group:
+            del self._groups[name]
 
     def drafts(
         self, table: Lanes, lanes: Sequence[int], rows: int, most_rows: int
