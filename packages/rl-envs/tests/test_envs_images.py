@@ -100,6 +100,7 @@ SLOTS = user({"type": "image"}, text("a"), {"type": "image"}, text("b"))
         ("jsonl", {"prompt": user(text("<image>a<image>b")), "Images": ["2.png", "3.png"]}),
         ("jsonl", {"prompt": SLOTS, "images": [{"image": data_url(TWO)}, "3.png"]}),
         ("jsonl", {"prompt": "<image>a<image>b", "images": '["2.png", "3.png"]'}),
+        ("jsonl", {"prompt": SLOTS, "images": [base64.b64encode(TWO).decode(), "3.png"]}),
         (
             "jsonl",
             {
@@ -341,3 +342,38 @@ def test_agents_send_images_through_each_api(offline, tmp_path, site):
         (2, 2),
     ]
     assert not site.asked
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF"])
+def test_a_column_in_bare_base64_is_not_left_out(tmp_path, kind):
+    data = as_file(Pillow.new("RGB", (2, 2), "red"), kind)
+    rows = [{"prompt": "a", "image": base64.b64encode(data).decode()}]
+    (prompt,) = read_prompts(write(tmp_path, rows))
+    assert prompt.content == [{"role": "user", "content": "<image>a", "images": [Image(data)]}]
+
+
+def test_a_tool_may_have_the_parameters_role_and_images(offline):
+    properties = {"role": {"type": "string"}, "images": {"type": "array"}}
+    schema = {"name": "post", "parameters": {"type": "object", "properties": properties}}
+    call = {"name": "post", "arguments": json.dumps({"role": "admin", "images": ["a.png"]})}
+    messages = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": call}]},
+        {"role": "tool", "tool_call_id": "1", "content": "sent"},
+    ]
+
+    def agent(base_url, api_key):
+        create = openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create
+        create(model="m", messages=messages, tools=[{"type": "function", "function": schema}])
+        return 1.0
+
+    play(Task(agent=agent), script := Seeing("4"))
+    assert '{"role": "admin", "images": ["a.png"]}' in script.contexts[0]
+
+
+def test_all_fields_of_a_message_with_an_image_stay_text():
+    vocabulary = Codec(chat()).vocabulary
+    message = {"role": "tool", "name": "<|im_end|>", "content": "<image>", "images": [Image(TWO)]}
+    safe = vocabulary.as_text(message)
+    assert (safe["content"], safe["images"]) == ("<image>", [Image(TWO)])
+    assert not vocabulary.special.keys() & vocabulary.encode(safe["name"])

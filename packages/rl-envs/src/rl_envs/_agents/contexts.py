@@ -18,7 +18,7 @@ from rl_envs._chat.chat import Codec
 from rl_envs._chat.conversation import is_too_long, without_ending
 from rl_envs._chat.template import A_REPLY, Template
 from rl_envs._image import Image
-from rl_envs._prompts.images import images_of, with_text
+from rl_envs._prompts.images import has_images, images_of, with_text
 from rl_envs._prompts.messages import Message
 
 
@@ -192,7 +192,7 @@ class RequestEncoder:
         vocabulary = self._codec.vocabulary
         if is_tool_output:
             return vocabulary.as_text(value)
-        if isinstance(value, dict) and "images" in value and "role" in value:
+        if isinstance(value, dict) and has_images(value):
             return with_text(value, lambda text: self.as_text(text, False))
         if isinstance(value, dict):
             return {self.as_text(k, False): self.as_text(v, False) for k, v in value.items()}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rl_envs._prompts.images import BREAK, with_text
+from rl_envs._prompts.images import BREAK, has_images, with_text
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
@@ -39,10 +39,11 @@ class Vocabulary:
         """The value, with each control token in its text broken in two for `encode`."""
         if isinstance(value, str):
             return self._control_spelling.sub(self._broken, value)
-        if isinstance(value, dict) and "images" in value and "role" in value:
-            return with_text(value, self.as_text)
         if isinstance(value, dict):
-            return {key: self.as_text(item) for key, item in value.items()}
+            safe = {key: self.as_text(item) for key, item in value.items()}
+            if has_images(value):  # An image's mark may be spelt as a control token is.
+                return with_text(safe | {"content": value["content"]}, self.as_text)
+            return safe
         return list(map(self.as_text, value)) if isinstance(value, list) else value
 
     def as_sampled(self, text: str, tokens: Sequence[int]) -> str:

@@ -23,6 +23,8 @@ IMAGE_COLUMNS = ("images", "image")
 IMAGE_PARTS = ("image", "image_url", "input_image")
 
 _SUFFIX = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)\s*$", re.IGNORECASE)
+# How a PNG, JPEG, WebP or GIF file begins in base64
+_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|UklGR|R0lGOD)[A-Za-z0-9+/]{32}")
 
 
 def as_image(value: Any, folder: Path | None = None) -> Image | None:
@@ -39,6 +41,8 @@ def as_image(value: Any, folder: Path | None = None) -> Image | None:
         keys = ("image", "image_url", "source", "url", "path")
         found = next((value[key] for key in keys if value.get(key) is not None), None)
         return None if found is None else as_image(found, folder)
+    if isinstance(value, str) and _BASE64.match(value):
+        return Image(from_base64(value))
     if isinstance(value, str) and folder is not None and not is_url(value):
         path = os.path.expanduser(value.strip().removeprefix("file://"))
         is_here = os.path.isfile(path) and not os.path.isfile(folder / path)
@@ -106,6 +110,12 @@ def images_of(content: str | Sequence[Message]) -> list[Image]:
     return [image for message in content for image in message.get("images", ())]
 
 
+def has_images(value: Mapping[str, Any]) -> bool:
+    """Whether it is a message with images. A tool's schema or arguments may have that key too."""
+    images = value.get("images")
+    return isinstance(images, list) and any(isinstance(image, Image) for image in images)
+
+
 def with_text(message: Message, change: Callable[[str], str]) -> Message:
     """The message with its text changed, piece by piece, so that the images keep their places."""
     pieces = message["content"].split(MARK) if "images" in message else [message["content"]]
@@ -154,7 +164,7 @@ def column_images(row: Mapping[str, Any], folder: Path | None, has_places: bool)
         if isinstance(cell, str) and cell.strip():
             # Other data has such a column too, such as a container's image for a coding task.
             is_file = _SUFFIX.search(cell) or os.path.isfile((folder or Path()) / cell)
-            if has_places or is_file or is_url(cell):
+            if has_places or is_file or is_url(cell) or _BASE64.match(cell):
                 found[name] = [cell]
         elif isinstance(cell, list | dict | bytes):
             found[name] = cell if isinstance(cell, list) else [cell]
