@@ -16,6 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rl_envs import Chat, Task, read_reply
+from rl_envs._chat.call_forms import with_structured_calls
 from rl_envs.support import Codec, passages, tool_schemas
 
 if (_TRL := importlib.util.find_spec("trl")) is None:
@@ -205,3 +206,11 @@ def test_an_environments_next_turn_drops_the_reasoning_as_the_template_does(name
     turns = [QUESTION, {"role": "assistant", "content": "5"}, {"role": "user", "content": "Again."}]
     expected = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
     assert script.contexts[1].partition("2+2?")[2] == expected.partition("2+2?")[2]
+
+
+def test_after_a_malformed_call_each_reply_keeps_its_own_tool():
+    response = "".join(f"<|tool_call>{x}<tool_call|>" for x in ("oops", "call:a{}", "call:b{n:1}"))
+    replies = [{"role": "tool", "content": "?", **x} for x in ({}, {"name": "a"}, {"name": "b"})]
+    turn, *replies = with_structured_calls([{"role": "assistant", "content": response}, *replies])
+    assert [reply["name"] for reply in replies] == ["unknown", "a", "b"]
+    assert [call["function"]["arguments"] for call in turn["tool_calls"]] == [{}, {}, {"n": 1}]

@@ -8,7 +8,6 @@ never tell the model of its tools.
 import json
 import re
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 
 from rl_envs._chat.reasoning import final_part
 from rl_envs._prompts.messages import Message
@@ -75,7 +74,7 @@ def with_structured_calls(messages: Sequence[Message]) -> list[Message]:
         for number, reply in enumerate(messages[at + 1 : end]):
             # A malformed call has a reply too, and the template needs something to attach it to.
             named = ToolCall(reply.get("name") or "unknown", {})
-            call = calls[number] if number < len(calls) else named
+            call = (calls[number] if number < len(calls) else None) or named
             id_ = f"call{number}"
             function = {"name": call.name, "arguments": call.arguments}
             entry = {"type": "function", "id": id_, "function": function}
@@ -84,14 +83,20 @@ def with_structured_calls(messages: Sequence[Message]) -> list[Message]:
     return result
 
 
-def _split(response: str, *, has_replies: bool) -> tuple[str, list[ToolCall]]:
-    """The text before the calls, less any reasoning, which these templates drop from past turns."""
+def _split(response: str, *, has_replies: bool) -> tuple[str, list[ToolCall | None]]:
+    """The text before the calls, less any reasoning, which these templates drop from past turns.
+
+    A malformed call is `None`, so that each later one stays in line with its reply.
+    """
     if "<|channel" in response:
         response = final_part(response)
     openers = list(_OPENER.finditer(response)) if has_replies else []
-    calls = []
+    calls: list[ToolCall | None] = []
     for opener in openers:
-        with suppress(Malformed):
-            calls += [x for x in read_calls(response, opener.end(), {})[0] if type(x) is ToolCall]
+        try:
+            found, _ = read_calls(response, opener.end(), {})
+            calls += [x if isinstance(x, ToolCall) else None for x in found]
+        except Malformed:
+            calls.append(None)
     text = response[: openers[0].start()].rstrip() if openers else response
     return _HARMONY_HEADER.sub("", text), calls
