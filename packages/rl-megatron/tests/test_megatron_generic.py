@@ -23,6 +23,7 @@ from safetensors.torch import load_file, save_file
 
 from rl_megatron import InputError, Learner, Request, Sample
 from rl_megatron._families.find import find_policy
+from rl_megatron.models import check_conformance, check_model
 
 SHAPE = {
     "vocab_size": VOCAB,
@@ -204,6 +205,12 @@ def test_train_says_once_what_is_lacking_and_resumes(folders, tmp_path):
 def test_what_needs_a_family_is_refused(folders, settings, named):
     with pytest.raises(InputError, match=f"{named} needs a family.*docs/families.md"):
         find_policy(make_config(folders["olmoe"], **settings))
+
+
+@pytest.mark.parametrize("check", [check_model, check_conformance])
+def test_check_model_needs_a_family(folders, check):
+    with pytest.raises(InputError, match="check-model needs a family, and PhiForCausalLM has none"):
+        check(make_config(folders["phi"]))
 
 
 def edited(source, folder, **changes):

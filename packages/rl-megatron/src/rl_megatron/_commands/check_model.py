@@ -14,7 +14,8 @@ from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._errors import InputError
 from rl_megatron._families.blocks.block import declared
 from rl_megatron._families.blocks.rotary import Rotary
-from rl_megatron._families.find import find_policy
+from rl_megatron._families.find import find_config, find_policy
+from rl_megatron._families.generic_limits import needs_family
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tensors import place_weights
 from rl_megatron._generate.interface import Request
@@ -42,6 +43,7 @@ def check_model(
     """
     if max_length is not None and max_length < 2:
         raise InputError(f"--max-length {max_length}: it must be at least 2")
+    _check_has_family(config)
     plain = _changed(config, layout=Layout(), lora=Lora(), dtype="float32", exact=False)
     spec = find_policy(plain)
     limit = min(spec.context_length, max_length or spec.context_length)
@@ -71,6 +73,7 @@ def check_conformance(config: TrainerConfig, *, layouts: Sequence[Layout] | None
     Args:
         layouts: To compare with one rank. By default, each axis alone.
     """
+    _check_has_family(config)
     # Short chunks let CP cut these short samples.
     exact = _changed(config, exact=True, exact_chunk=16, exact_tree_tokens=2048, layout=Layout())
     if layouts is None:
@@ -101,6 +104,12 @@ def check_conformance(config: TrainerConfig, *, layouts: Sequence[Layout] | None
             ),
         ]
     )
+
+
+def _check_has_family(config: TrainerConfig) -> None:
+    """A model without one runs on `transformers`' layers, so there is nothing to compare."""
+    if (spec := find_config(config.model, "--model", config)).is_generic:
+        raise needs_family(spec, "check-model")
 
 
 class _Outcome(NamedTuple):
