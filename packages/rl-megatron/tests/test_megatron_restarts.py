@@ -13,6 +13,7 @@ from rl_megatron import Layout, RunError
 from rl_megatron._dist import local
 from rl_megatron._dist.launch import launch_with_restarts
 from rl_megatron._dist.launcher import NoRoom, RankLost
+from rl_megatron._run.restarts import Signature
 from rl_megatron._store.folder import RunFolder
 from rl_megatron.cli import main
 
@@ -93,6 +94,13 @@ def test_train_returns_the_steps_of_all_its_starts_even_on_one_rank(config, tmp_
     assert "restart 1 of 1, at --dp 1" in output
     assert "returned [2, 3, 4]" in output
     assert results(out)[0][-1]["step"] == STEPS
+
+
+def test_a_signature_that_cannot_be_read_is_not_taken_for_none(tmp_path):
+    assert Signature().find(tmp_path) is None
+    (tmp_path / ".lock").mkdir()  # it fails to open, as a file on a troubled server does
+    with pytest.raises(RunError, match=r"\.lock"):
+        Signature().find(tmp_path)
 
 
 def test_a_restart_never_resumes_the_run_that_overwrite_discards(config, unbroken, tmp_path):

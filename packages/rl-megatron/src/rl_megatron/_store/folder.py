@@ -94,7 +94,9 @@ class RunFolder:
     def signature(self, patience: float) -> str:
         """The last text of `sign`, after waiting up to so many seconds for its run to end."""
         deadline = time.monotonic() + patience
-        with suppress(OSError, ValueError), (self.path / _LOCK).open("r+") as file:
+        path = self.path / _LOCK
+        # Any other failure is raised. Taken for no signature, it would repeat an `--overwrite`.
+        with writing(path), suppress(FileNotFoundError, ValueError), path.open("r+") as file:
             while _is_held(file) and time.monotonic() < deadline:
                 time.sleep(0.1)
             return file.read()
