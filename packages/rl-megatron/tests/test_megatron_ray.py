@@ -93,6 +93,13 @@ def test_a_shipment_has_the_named_files_and_their_imports_and_nothing_else(confi
     assert (moved.model, moved.data.prompts) == (own.model, own.data.prompts)
 
 
+def test_a_private_file_is_private_where_it_is_shipped(config, tmp_path):
+    (config.parent / "rules/numbers.py").chmod(0o600)
+    Shipment.of(load_config(config)).write(tmp_path)
+    (copy,) = tmp_path.rglob("numbers.py")
+    assert copy.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_cluster_that_is_too_small_is_named(cluster, config, tmp_path):
     status, output = warm(ended, cluster.environment, config, tmp_path / "out", "--dp=3", "--tp=2")
     assert status == 2, output

@@ -21,10 +21,12 @@ class Shipment:
 
     Attributes:
         programs: Each file as the settings name it, and where that leads, links followed.
+        modes: Each file's permissions. One that holds a key must stay private in a shared folder.
     """
 
     programs: Mapping[str, Path] = field(default_factory=dict)
     files: Mapping[Path, bytes] = field(default_factory=dict)
+    modes: Mapping[Path, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, config: TrainerConfig) -> "Shipment":
@@ -37,7 +39,8 @@ class Shipment:
 
         with_paths(config, note)
         paths = [*programs.values(), *imported_beside(list(programs.values()))]
-        return cls(programs, {path: path.read_bytes() for path in paths})
+        modes = {path: path.stat().st_mode & 0o777 for path in paths}
+        return cls(programs, {path: path.read_bytes() for path in paths}, modes)
 
     def is_here(self) -> bool:
         """Then the files are best used in place, where they find any data that lies beside them."""
@@ -53,6 +56,7 @@ class Shipment:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 # In one step, as the ranks of another run may be reading the same copy.
                 staging = scratch(copy, str(os.getpid()))
+                staging.touch(self.modes[path] | 0o600)
                 staging.write_bytes(content)
                 staging.replace(copy)
 
