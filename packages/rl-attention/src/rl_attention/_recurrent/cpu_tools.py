@@ -80,7 +80,7 @@ class JobLayout:
         for name in self._rows:
             values += _described(fields.get(name))
         job = self._words(*(x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in values))
-        threads.run(_compiled(kernel), job, workers, keep=values)
+        threads.run(_compiled(kernel), job, workers)
 
 
 def _described(x: Tensor | None) -> list[Any]:
