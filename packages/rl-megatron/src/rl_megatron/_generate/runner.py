@@ -27,8 +27,13 @@ def state_bytes(network: Network) -> int:
 
 
 class ModelRunner:
-    """Holds the KV cache, and the steps that have been recorded on it."""
+    """Holds the KV cache, and the steps that have been recorded on it.
 
+    It leaves a caller's inference mode. In that mode, and on tensors made in it, a recorder sees
+    `reshape`, `to` and the like whole, as views, and a replay would leave out their copies.
+    """
+
+    @torch.inference_mode(False)
     def __init__(self, network: Network, size: CacheSize, vocab_size: int) -> None:
         self._network = network
         self._size = size
@@ -53,6 +58,7 @@ class ModelRunner:
         """Whether it has such a cache, and the weights lie where its recordings read them."""
         return size == self._size and _weight_addresses(self._network) == self._addresses
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def run(self, step: EngineStep) -> Draws | None:
         """Compute the step. Only the last stage's ranks know what was drawn."""

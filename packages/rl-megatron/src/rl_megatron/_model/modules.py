@@ -57,9 +57,7 @@ def run_stage(stage: Any, given: Tensor, ops: RankOps) -> Tensor:
     It goes from token ids, or the previous stage's hidden states, to the next stage's, or to what
     the output matrix takes.
     """
-    # Not inference mode, where a recorder would see `reshape` and the like whole, as no kernels.
-    with torch.inference_mode(False), torch.no_grad():
-        hidden = stage.embedding.block.forward(given, ops) if stage.pre_process else given
-        for layer in stage.decoder.layers:
-            hidden = layer.block.forward(hidden, ops)
-        return stage.output_layer.block.forward(hidden, ops) if stage.post_process else hidden
+    hidden = stage.embedding.block.forward(given, ops) if stage.pre_process else given
+    for layer in stage.decoder.layers:
+        hidden = layer.block.forward(hidden, ops)
+    return stage.output_layer.block.forward(hidden, ops) if stage.post_process else hidden
