@@ -6,12 +6,15 @@ import itertools
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
 
+import megatron_hybrids
+import megatron_published
 import proof
 import pytest
 import torch
@@ -19,7 +22,6 @@ from workspace import ROOT
 
 from rl_megatron._commands.digests import digest_run
 from rl_megatron._config import PRESETS, Layout
-from rl_megatron._families.family import built_in_families
 from rl_megatron.cli import main
 from rl_testing import RankError, run_ranks
 
@@ -112,6 +114,11 @@ def test_make_proof_shows_it(tmp_path):
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 16}
 MIXTURES = {"qwen3_moe": proof.MIXTURE, "mixtral": EXPERTS, "granitemoe": EXPERTS}
 WINDOWS = dict.fromkeys(["mistral", "gemma3_text", "phi3"], {"sliding_window": 6})  # noqa: RUF024
+# These take the shapes of the game's model. The others come from their own tests, with its words.
+LLAMA_LIKE = [*MIXTURES, *WINDOWS, "llama", "qwen2", "qwen3", "granite", "olmo2", "smollm3"]
+BUILDERS = dict.fromkeys(megatron_hybrids.HYBRIDS, megatron_hybrids.make_hybrid)
+BUILDERS |= dict.fromkeys(megatron_published.PUBLISHED, megatron_published.make_published)
+WITH_EXPERTS = {*MIXTURES, *megatron_hybrids.WITH_EXPERTS, *megatron_published.MIXTURES}
 LAYOUTS = {
     "dp": {"dp": 2, "distributed_optimizer": True},
     "tp": {"tp": 2},  # above the one key-value head
@@ -120,19 +127,20 @@ LAYOUTS = {
     "ep": {"dp": 2, "ep": 2},
 }
 CHOICES = {
-    "family": sorted(built_in_families()),
+    "family": sorted([*LLAMA_LIKE, *BUILDERS]),
     "algorithm": list(PRESETS),
     "dtype": ["float32", "bfloat16"],
     "lora": [False, True],
     "turns": [False, True],
     "lag": [0, 1],
+    "partial": [False, True],
     "layout": list(LAYOUTS),
 }
 
 
 def refusal(case):
     """As docs/exact.md lists them."""
-    if case.get("layout") == "ep" and case.get("family", "mixtral") not in MIXTURES:
+    if case.get("layout") == "ep" and case.get("family", "mixtral") not in WITH_EXPERTS:
         return "has no experts"
     return None
 
@@ -159,9 +167,13 @@ def draw_cases(seed):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pairs")
-    for family in CHOICES["family"]:
+    for family in LLAMA_LIKE:
         shape = {"num_key_value_heads": 1} | MIXTURES.get(family, {}) | WINDOWS.get(family, {})
         proof.write_model(folder / family, family, **shape)
+    for family, build in BUILDERS.items():
+        build(folder / family, family)
+        for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+            shutil.copy(folder / "llama" / name, folder / family)
     (folder / "rewards.py").write_text(
         "def spread(response):\n    return sum(response.encode()) % 7\n"
     )
@@ -186,14 +198,15 @@ def command_for(case, folder, out, layout):
     settings |= {"dtype": case["dtype"], "sampling.lag": case["lag"]}
     if case["lora"]:
         settings["lora.rank"] = 2
+    if case["partial"]:
+        settings["sampling.round_tokens"] = 1
     if case["turns"]:
         settings["data.env"] = f"{proof.CONFIG.with_name('guess.py')}:Guess"
     if (rows := folder / f"{case['algorithm']}.jsonl").exists():
         settings["data.prompts"] = str(rows)
     if case["algorithm"] == "distill":
-        settings["teacher_model"] = str(
-            folder / ("qwen2" if case["family"] == "llama" else "llama")
-        )
+        teachers = ("llama", "qwen2") if case["family"] in LLAMA_LIKE else ("glm4_moe", "gemma3")
+        settings["teacher_model"] = str(folder / teachers[teachers[0] == case["family"]])
     flags = [x for key, value in settings.items() for x in ("--set", f"{key}={json.dumps(value)}")]
     flags += ["--model", folder / case["family"], "--algorithm", case["algorithm"]]
     return ["train", folder / "run.toml", "--out", out, *flags]

@@ -1,4 +1,4 @@
-"""A model without a family, beside a plain `transformers` loop and `generate` on the same layers."""
+"""A model without a family, beside a plain `transformers` loop and `generate`."""
 
 import argparse
 import random

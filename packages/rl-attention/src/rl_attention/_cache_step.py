@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -114,7 +114,8 @@ class CacheStep:
             # One more sequence, all of whose pages are the spare one. Nobody reads its results.
             slots = spare * size + np.arange(padding) % size
             more = [0], [padding], [len(given.table)], [spare] * -(-padding // size), slots
-            given = _Sequences(*map(np.concatenate, zip(given, more, strict=True)))
+            pairs: Any = zip(given, more, strict=True)
+            given = _Sequences(*(np.concatenate(pair) for pair in pairs))
         _overwrite(self._slots, given.slots)
         self._tables.refill(given)
 

@@ -17,7 +17,7 @@ from ._plan import UNBOUNDED, Run
 
 T = TypeVar("T")
 
-Integers = Tensor | Sequence[int]
+Integers = Tensor | np.ndarray | Sequence[int]
 
 
 class Packing:

@@ -75,7 +75,7 @@ class JobLayout:
         tasks = segments.trees * parts
         workers = min(torch.get_num_threads(), tasks, 1 + work // _WORK_OF_A_THREAD)
         scratch = torch.empty(workers * scratch_size, dtype=torch.uint8)
-        values = [0, 0, tasks, workers, scratch, scratch_size, *segments[:3]]
+        values: list[Any] = [0, 0, tasks, workers, scratch, scratch_size, *segments[:3]]
         values += [fields.get(name, 0) for name in self._integers]
         for name in self._rows:
             values += _described(fields.get(name))
@@ -85,7 +85,7 @@ class JobLayout:
 
 def _described(x: Tensor | None) -> list[Any]:
     if x is None:
-        return [0] * len(_ROWS)
+        return [0] * len(_ROWS.names or ())
     if not x.data_ptr():
         raise TypeError(f"the kernels need plain tensors, but a {type(x).__name__} has no memory")
     token, group, member, *_ = (stride * x.element_size() for stride in x.stride())
@@ -148,7 +148,7 @@ def row_at(rows: Any, token: int, group: int, member: int, column: int) -> int:
     return start + column * (FLOAT if rows.dtype == llvm.FLOAT32 else 2)
 
 
-def _convert(b: Any, staged: Any, row: Any, width: Any, dtype: Any, is_stored: bool) -> None:
+def _convert(is_stored: bool, b: Any, staged: Any, row: Any, width: Any, dtype: Any) -> None:
     whole = b.and_(width, I64(-LANES))
     for code in llvm.cases(b, dtype, _HALF_OR_FULL):
         size = FLOAT if code == llvm.FLOAT32 else 2
@@ -164,8 +164,8 @@ def _convert(b: Any, staged: Any, row: Any, width: Any, dtype: Any, is_stored: b
                     llvm.write(b, ours, llvm.read_floats(b, theirs, code, lanes))
 
 
-_read_row = operation()(lambda b, *arguments: _convert(b, *arguments, False))
-_write_row = operation()(lambda b, *arguments: _convert(b, *arguments, True))
+_read_row = operation()(lambda b, *arguments: _convert(False, b, *arguments))
+_write_row = operation()(lambda b, *arguments: _convert(True, b, *arguments))
 
 
 @jit.helper

@@ -1,5 +1,8 @@
 """What the recurrent Triton kernels are made of. They take the CPU's steps, in its order."""
 
+# Triton builds a tuple by adding to an empty one, and takes no annotation for that.
+# mypy: disable-error-code="assignment"
+
 from typing import Any
 
 import torch

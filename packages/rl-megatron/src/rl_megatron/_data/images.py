@@ -24,7 +24,7 @@ class RankImage(Image):
         try:
             return super().read()
         except InputError as error:  # only a path's can fail
-            raise InputError(f"{self.source}: {error}") from None
+            raise InputError(f"{self.source!s}: {error}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RankImage, (self.digest, self.size)

@@ -98,7 +98,8 @@ def _carried(family: Family, hf: Any) -> tuple[str, ...]:
 
 def _rename(model: Model, stored: Mapping[str, str], loaded: Mapping[str, str]) -> None:
     """Change the prefixes of the weights' names, in the files and in `transformers`' model."""
-    for part in (*declared(model, WeightSpec), model.head) if stored or loaded else ():
+    parts: list[Any] = [*declared(model, WeightSpec), model.head]
+    for part in parts if stored or loaded else ():
         # In place, though a declaration is frozen: the blocks hold it, and know it by identity.
         vars(part).update(
             name=_renamed(part.name, stored),

@@ -249,8 +249,8 @@ class _Service:
             self._add(asked)
         for rank, news in posted.news.items():
             for number in news.given_up:
-                if (answer := self._pending.pop((rank, number), None)) is not None:
-                    self._scheduler.give_up(answer)
+                if (unwanted := self._pending.pop((rank, number), None)) is not None:
+                    self._scheduler.give_up(unwanted)
                     if rank == self._rank:
                         del self._futures[number]
 

@@ -142,14 +142,15 @@ class Vision:
         numbers, offsets, positions = [], [], []
         has_axes = False
         for sample in batch.samples:
-            own = [digests.setdefault(x.digest, len(digests)) for x in sample.images or ()]
+            images = sample.images or ()
+            own = [digests.setdefault(x.digest, len(digests)) for x in images]
             indices = np.arange(len(sample.tokens))
-            placement = self._spec.processor.place(sample.tokens, sample.images) if own else None
+            placement = self._spec.processor.place(sample.tokens, images) if own else None
             numbers.append(np.array([*own, -1])[placement.numbers] if placement else -1)
             offsets.append(placement.offsets if placement else 0)
-            with_axes = placement and placement.positions is not None
-            positions.append(placement.positions if with_axes else indices)
-            has_axes |= bool(with_axes)
+            axes = placement.positions if placement else None
+            positions.append(indices if axes is None else axes)
+            has_axes |= axes is not None
         by_row, offset_by_row = batch.by_row(numbers), batch.by_row(offsets)
         rows = {digest: np.flatnonzero(by_row == number) for digest, number in digests.items()}
         by_image = {digest: (offset_by_row[x], x) for digest, x in rows.items() if len(x)}

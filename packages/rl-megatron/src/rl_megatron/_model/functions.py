@@ -130,7 +130,8 @@ class Normalize(Function):
     def again(ctx: Any) -> Tensor:
         """The output, for a backward pass that comes before the norm's own frees the input."""
         _, gain, eps, *_ = ctx.call
-        return kernels.normalize(*ctx.saved_tensors, gain, eps)
+        (x,) = ctx.saved_tensors
+        return kernels.normalize(x, gain, eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -113,4 +113,5 @@ class Gate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return kernels.gate_backward(grad, *ctx.saved_tensors, ctx.activation)[0], None
+        (x,) = ctx.saved_tensors
+        return kernels.gate_backward(grad, x, ctx.activation)[0], None

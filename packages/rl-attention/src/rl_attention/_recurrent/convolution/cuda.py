@@ -1,5 +1,8 @@
 """The convolution in Triton. A program walks one tree with a window of some channels."""
 
+# Triton builds a tuple by adding to an empty one, and takes no annotation for that.
+# mypy: disable-error-code="assignment"
+
 # ruff: noqa: RUF005 (Triton cannot unpack a tuple into another)
 
 import triton

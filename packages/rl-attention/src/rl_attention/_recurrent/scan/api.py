@@ -76,7 +76,9 @@ def _scan(
     gates += [torch.zeros_like(gates[0])] * (len(GATES) - len(gates))  # no skip
     by_group = tokens, groups, members
     inputs = ScanInputs(
-        *map(with_adjacent_columns, (q, k, v.view(*by_group, v.shape[-1]))),
+        with_adjacent_columns(q),
+        with_adjacent_columns(k),
+        with_adjacent_columns(v.view(*by_group, v.shape[-1])),
         torch.stack([x.float() for x in gates], 2).view(*by_group, len(gates)),
     )
     if isinstance(sequences, StateStep):

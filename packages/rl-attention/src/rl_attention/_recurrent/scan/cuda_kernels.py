@@ -5,6 +5,9 @@ and tile `i` has row `i` of each chain. So a chain is a run of element-wise mult
 no register layout can change the order.
 """
 
+# Triton builds a tuple by adding to an empty one, and takes no annotation for that.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -43,8 +43,8 @@ def _feed_forward(config: Any, layer: int) -> Block:
     def mlp(prefix: str, hidden: int, shardings: tuple[Sharding, Sharding], *loaded: str) -> Block:
         parts = ("input_linear", width, hidden), ("output_linear", hidden, width)
         inputs, output = (
-            Linear(f"{prefix}{name}.weight", *sizes, sharding, experts=count, loaded_name=other)
-            for (name, *sizes), sharding, other in zip(parts, shardings, loaded, strict=True)
+            Linear(f"{prefix}{name}.weight", m, n, sharding, experts=count, loaded_name=other)
+            for (name, m, n), sharding, other in zip(parts, shardings, loaded, strict=True)
         )
         return GatedMLP(inputs, inputs, output, config.hidden_act)
 

@@ -56,7 +56,8 @@ def _nibbles(
             spread[2 * i + 1] = given[i] >> 4
         for at in range(blocks):
             # A scale is an exponent. The lowest is 2**-127, which float32 holds as a fraction.
-            scale = reinterpret(int32(max(int32(scales[row * blocks + at]) << 23, 1 << 22)))
+            bits = int(scales[row * blocks + at]) << 23
+            scale = reinterpret(int32(max(bits, 1 << 22)))
             same = row_of(factors, at, 32)
             for i in range(32):
                 same[i] = scale
