@@ -27,3 +27,14 @@ def seeded_noise(seeds, positions, columns):
 torch.ops.sgl_kernel.murmur_hash32_cpu = SimpleNamespace(default=seeded_noise)
 # The buffer of routed experts is pinned for a GPU even where there is none.
 torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
+
+
+def unpinned(make):
+    return lambda *args, pin_memory=False, **options: make(*args, **options)
+
+
+# So are the tables of its LoRA layers.
+torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+torch.Tensor.pin_memory = lambda self, *_, **__: self
+# It waits for the GPU when it gives up its memory.
+torch.cuda.synchronize = lambda *_: None

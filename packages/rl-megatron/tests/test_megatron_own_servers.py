@@ -11,8 +11,15 @@ import sys
 import psutil
 import pytest
 import torch
-from megatron_fixtures import command, make_config, on_ranks, read_metrics
-from megatron_server import Server, read_lines, settings, write_run
+from megatron_fixtures import (
+    add_tokenizer,
+    command,
+    make_config,
+    make_model,
+    on_ranks,
+    read_metrics,
+)
+from megatron_server import WORDS, Server, read_lines, settings, write_run
 from megatron_server_program import fake_server_python
 
 import rl_megatron
@@ -228,6 +235,12 @@ def test_a_real_server_that_the_run_starts(config, tmp_path, monkeypatch, engine
         given |= {"sampling__stream_weights": True}
     else:
         given |= {"sampling__share_devices": True, "lora__rank": 4, "optimizer__lr": 0.05}
+    if engine == "sglang" and not is_killed:  # on a CPU it pads odd widths, but not an adapter's
+        shape = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+        shape |= {"num_key_value_heads": 2, "num_hidden_layers": 2, "rope_parameters": None}
+        shape |= {"tie_word_embeddings": False, "vocab_size": WORDS}
+        add_tokenizer(model := make_model(tmp_path / "model", "llama", **shape), WORDS)
+        given["model"] = str(model)
     # A command of its own, as the launcher may have to install the server, and it starts twice.
     flags = ["--out", out := tmp_path / "out", *settings(**given, sampling__servers=1)]
     subprocess.run([sys.executable, "-m", "rl_megatron", "train", config, *flags], check=True)
