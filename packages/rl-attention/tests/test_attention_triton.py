@@ -180,9 +180,9 @@ def compile_kernels(capability, dtype, head_dim):
         name, *cached = variant.split()
         name += "_float32" * (name == "forward" and dtype == torch.float32)
         kernel = getattr(kernels, name)
-        options = launch.launch_options(name, dtype, head_dim, head_dim)
+        options = launch.launch_options(name, dtype, head_dim, head_dim, capability // 10)
         given = {"PAGE": 16, "key_rows": None, "stats": None} if cached else {"PAGE": 64}
-        given |= {"sinks": None} if cached else {}
+        given |= {"sinks": None} if cached else {"MEMBERS": 4}
         constants = {arg: x for arg, x in (options | given).items() if arg in kernel.arg_names}
         signature = {
             arg: "constexpr" if arg in constants else types.get(arg, "i32")
@@ -219,7 +219,8 @@ def test_kernels_compile(capability, dtype, head_dim, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     [sizes] = run_ranks(compile_kernels, 1, args=[capability, dtype, head_dim], timeout=200)
     assert len(sizes) == 5
-    assert all(code > 0 and shared <= 99 * 1024 for code, shared in sizes.values()), sizes
+    room = {80: 99, 90: 227}[capability] * 1024
+    assert all(code > 0 and shared <= room for code, shared in sizes.values()), sizes
 
 
 def refuse_cpu_tensors():

@@ -9,6 +9,7 @@ from det_reference import FLOATS, HALVES, INTEGERS, assert_same, leaves
 
 from rl_detcollective import ExactSum, matmul, tree_sum
 from rl_testing import run_ranks
+from rl_testing._triton import round_as_a_gpu
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 def kernels_match_the_cpu(device):
     # Triton settles at import whether it interprets, so this has a process of its own.
     os.environ["TRITON_INTERPRET"] = str(int(device == "cpu"))
+    round_as_a_gpu()
     from rl_detcollective._tree import cuda as cuda_tree
 
     for dtype in FLOATS + INTEGERS:
@@ -69,13 +71,21 @@ def products_match_the_cpu(device):
         a *= 2.0 ** torch.randint(-20, 20, (rows, 1, leaves, 1))
         return a.flatten(1), torch.randint(-9, 9, (columns, parts * leaves * length)).float().T
 
-    # The interpreter multiplies bfloat16 wrongly.
-    for dtype in [torch.float32] + [torch.bfloat16] * (device == "cuda"):
-        for shape in ((1, 1, 1, 5), (130, 3, 2, 70), (9, 7, 1, 130), (1100, 2, 1, 129)):
+    for dtype in (torch.float32, torch.bfloat16):
+        for shape in (
+            (1, 1, 1, 5),
+            (130, 3, 2, 70),
+            (9, 7, 1, 130),
+            (1100, 2, 1, 129),
+            (5, 8, 2, 9),
+        ):
             a, b = (x.to(dtype) for x in operands(*shape))
             out = torch.empty(len(a), b.shape[1], device=device)
             cuda.multiply(a.to(device), b.to(device), out, *shape[1:3])
             assert_same(out, matmul(a, b, leaves=shape[1], parts=shape[2]), shape)
+        rounded = torch.empty_like(out, dtype=torch.bfloat16)
+        cuda.multiply(a.to(device), b.to(device), rounded, *shape[1:3])
+        assert_same(rounded, out.cpu().bfloat16())
 
         a, b = (x.to(dtype) for x in operands(130, 4, 1, 70))
         a[0, 0], a[1, 0], a[1, 30], a[2] = torch.inf, torch.inf, -torch.inf, a[2] * 2.0**-100

@@ -193,16 +193,19 @@ def query_grads(
     store(dq, places_m * DIM, held_m, dq_md if AS_CPU else dq_md * scale, DIM)
 
 
-@triton.jit(do_not_specialize=["heads", "members", "before", "after", "tokens"])
+@triton.jit(do_not_specialize=["heads", "before", "after", "tokens"])
 def key_grads(
     blocks, steps, facts, q, k, v, d_out, stats, delta, dk, dv,
     q_token, q_head, k_token, k_head, v_token, v_head, d_out_token, d_out_head,
-    heads, members, before, after, scale, tokens,
+    heads, before, after, scale, tokens, MEMBERS: tl.constexpr,
     DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """`blocks`, `steps` and `facts` are the three tables of a `KeyBlocks`."""
-    groups = heads // members
+    """`blocks`, `steps` and `facts` are the three tables of a `KeyBlocks`.
+
+    A group's number of heads is a constant, since the loop divides each row's index by it.
+    """
+    groups = heads // MEMBERS
     block = blocks + tl.program_id(0) // groups * 6
     group = (tl.program_id(0) % groups).to(tl.int64)
     query_rows = facts
@@ -222,11 +225,11 @@ def key_grads(
     AS_CPU: tl.constexpr = q.dtype.element_ty == tl.float32
     # One loop over steps and heads, since only an innermost loop's loads are pipelined.
     steps += tl.load(block + 3)
-    for turn in range((tl.load(block + 4) - tl.load(block + 3)) * members):
+    for turn in range((tl.load(block + 4) - tl.load(block + 3)) * MEMBERS):
         # As on a CPU, the rows are the step's tokens in order, and within a token its heads.
-        pairs_m = turn % members * STEP + tl.arange(0, STEP)
-        heads_m = group * members + pairs_m % members
-        indices_m = tl.load(steps + turn // members) + pairs_m // members
+        pairs_m = turn % MEMBERS * STEP + tl.arange(0, STEP)
+        heads_m = group * MEMBERS + pairs_m % MEMBERS
+        indices_m = tl.load(steps + turn // MEMBERS) + pairs_m // MEMBERS
         rows_m = tl.load(query_rows + indices_m, indices_m < tree_end, -1).to(tl.int64)
         held_m = rows_m >= 0
         depths_m = tl.load(depths + indices_m, held_m, 0)

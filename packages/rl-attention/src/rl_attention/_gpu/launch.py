@@ -18,12 +18,18 @@ __all__ = ["INTERPRETED", "backward", "forward", "prepare_step"]
 
 
 @cache
-def launch_options(
-    kernel: str, dtype: torch.dtype, head_dim: int, value_dim: int
-) -> dict[str, int]:
-    """Block sizes that fit in registers, and in the 99 KiB of shared memory of a small sm8x GPU.
+def generation(device: torch.device) -> int:
+    """8 for Ampere, 9 for Hopper, and so on. The interpreter counts as Ampere."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 8
 
-    They depend on nothing else, since a row's bits depend on them.
+
+@cache
+def launch_options(
+    kernel: str, dtype: torch.dtype, head_dim: int, value_dim: int, generation: int
+) -> dict[str, int]:
+    """Block sizes that fit in the registers and the shared memory of that generation's GPUs.
+
+    They must not depend on the batch, since a row's bits may depend on them.
     """
     key_width, value_width = (max(16, 1 << (x - 1).bit_length()) for x in (head_dim, value_dim))
     width = max(key_width, value_width)
@@ -40,9 +46,17 @@ def launch_options(
         own, step, warps = (64, 32, 8) if kernel == "forward" else (32, 16, 8)
     elif kernel == "forward":
         own, step, warps = 64, 64, 4
+    elif generation in (9, 10):  # the others have as little as 99 KiB of shared memory
+        # Their tensor cores give 64 rows to four warps. Eight warps on 64 rows would have to
+        # hand each step's weights to each other through shared memory.
+        own, step, warps = 128, 64 if kernel == "query_grads" else 32, 8
     else:
         own, step, warps = 64, 32, 4 if width <= 64 else 8
     return {**common, **sizes, "OWN": own, "STEP": step, "num_warps": warps, "num_stages": 2}
+
+
+def _options_for(kernel: str, q: Tensor, v: Tensor) -> dict[str, int]:
+    return launch_options(kernel, q.dtype, q.shape[2], v.shape[2], generation(q.device))
 
 
 def _launch(kernel: str, programs: int, *args: Any, **options: int) -> None:
@@ -60,7 +74,7 @@ def _by_queries(
 ) -> None:
     """Launches a program for each block of queries and each few heads of a group."""
     q, k, v = strided[:3]
-    options = launch_options(kernel, q.dtype, q.shape[2], v.shape[2])
+    options = _options_for(kernel, q, v)
     heads = q.shape[1]
     members = q.shape[1] // k.shape[1]
     # The most heads of a group that fit in one program and divide the group evenly.
@@ -100,12 +114,12 @@ def backward(
     sinks: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     q, out, d_out, stats = queries
-    tokens, heads, head_dim = q.shape
+    tokens, heads, _ = q.shape
     groups = k.shape[1]
     stats = stats.contiguous()
     delta = stats.new_empty(tokens, heads)
     d_sinks = None if sinks is None else stats.new_empty(sinks.shape)
-    options = launch_options("row_dots", q.dtype, head_dim, v.shape[2])
+    options = _options_for("row_dots", q, v)
     strides = _strides(out, d_out, sinks)
     args = out, d_out, sinks, stats, delta, d_sinks, *strides, heads, tokens, scale
     _launch("row_dots", -(-tokens // options["OWN"]) * heads, *args, **options)
@@ -116,12 +130,12 @@ def backward(
         _by_queries("query_grads", work, scale, [q, k, v, d_out], stats, delta, dq)
     if of_kv:
         dk, dv = k.new_empty(k.shape), v.new_empty(v.shape)
-        options = launch_options("key_grads", q.dtype, head_dim, v.shape[2])
+        options = _options_for("key_grads", q, v)
         tables = work.key_blocks(options["OWN"], options["STEP"])
         _launch(
             "key_grads", len(tables.keys) * groups, *tables, q, k, v, d_out, stats, delta, dk, dv,
-            *_strides(q, k, v, d_out), heads, heads // groups, work.before, work.after, scale,
-            work.forest.tokens, **options,
+            *_strides(q, k, v, d_out), heads, work.before, work.after, scale,
+            work.forest.tokens, MEMBERS=heads // groups, **options,
         )  # fmt: skip
     return dq, dk, dv, d_sinks
 

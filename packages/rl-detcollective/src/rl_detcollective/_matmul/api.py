@@ -48,20 +48,19 @@ def matmul(
     if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled() and out is None:
         return _Matmul.apply(a, b, leaves, parts, dtype, paired)
     if out is None:
-        result = a.new_empty(rows, columns, dtype=dtype if a.is_cpu else torch.float32)
+        result = a.new_empty(rows, columns, dtype=dtype)
     else:
         _check_out(out, a, (rows, columns), dtype)
         # The kernels write whole rows while they still read the operands.
         is_usable = out.stride(1) == 1 and out.stride(0) >= columns
         is_usable = is_usable and not (_overlap(out, a) or _overlap(out, b))
-        is_usable = is_usable and (a.is_cpu or dtype is torch.float32)
         result = out if is_usable else out.new_empty(out.shape, dtype=torch.float32)
     if inner == 0:
         result.detach().zero_()
     elif rows and columns:
         kernels(a.device).multiply(a, b, result, leaves, parts, *options(a, paired))
     if out is None:
-        return result if result.dtype is dtype else result.to(dtype)
+        return result
     if result is not out:
         out.detach().copy_(result)
     return out

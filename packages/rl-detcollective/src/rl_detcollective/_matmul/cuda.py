@@ -66,6 +66,13 @@ def _subtree(
             total = chain(
                 total, a, b, a_k, b_k, a_mask, b_mask, first + index * part, length, DEPTH
             )
+    elif LEAVES == SPAN:
+        # A loop keeps one copy of the code. With a copy for each leaf, the registers spill.
+        # It starts from -0, the one number that changes no bit of what is added to it.
+        total = tl.full((a.shape[0], b.shape[1]), -(2**31), tl.int32).to(tl.float32, bitcast=True)
+        for half in range(2):
+            start = first + half * (SPAN // 2) * length
+            total += _subtree(operands, start, length, part, SPAN // 2, SPAN // 2, PARTS, DEPTH)
     elif LEAVES <= SPAN // 2:
         total = _subtree(operands, first, length, part, LEAVES, SPAN // 2, PARTS, DEPTH)
     else:
@@ -165,11 +172,21 @@ def of_one_dtype(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return (a, b) if a.dtype == b.dtype else (a.float(), b.float())
 
 
+@functools.cache
+def generation(device: torch.device) -> int:
+    """8 for Ampere, 9 for Hopper, and so on. The interpreter counts as Hopper."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 9
+
+
 def tiling(rows: int, columns: int, a: Tensor, width: int) -> tuple[tuple[int], dict[str, Any]]:
     height = 128 if rows > 64 else 64
-    tile = {"ROWS": height, "COLUMNS": width, "DEPTH": 64 if a.itemsize == 2 else 16}
+    depth, stages = (64 if a.itemsize == 2 else 16), 3
+    if a.itemsize == 2 and generation(a.device) not in (9, 10):
+        # Other tensor cores read their operands from registers, which a deeper tile would spill.
+        depth, stages = 32, 4
+    tile = {"ROWS": height, "COLUMNS": width, "DEPTH": depth}
     grid = (triton.cdiv(rows, height) * triton.cdiv(columns, width),)
-    return grid, tile | {"num_warps": height // 16, "num_stages": 3}
+    return grid, tile | {"num_warps": height // 16, "num_stages": stages}
 
 
 @functools.lru_cache(maxsize=64)

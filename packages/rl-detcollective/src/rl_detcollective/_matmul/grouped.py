@@ -40,12 +40,12 @@ def grouped_matmul(
     if len(bounds) != len(b) + 1:
         raise ValueError(f"{len(b)} groups need {len(b) + 1} bounds, not {len(bounds)}")
     api.check_dtype(dtype)
-    out = a.new_empty(rows, columns, dtype=dtype if a.is_cpu else torch.float32)
+    out = a.new_empty(rows, columns, dtype=dtype)
     if inner == 0:
         out.zero_()
     elif rows and columns:
         _kernels(a.device).multiply_groups(a, b, out, bounds, *api.options(a, paired))
-    return out if out.dtype is dtype else out.to(dtype)
+    return out
 
 
 def add_grouped_products(
