@@ -49,7 +49,8 @@ def gpu_contestants(edges: list[int], longest: int, device: str) -> dict[str, Ca
         return varlen_attn(q, k, v, *sizes, **causal)
 
     exact = partial(attention, cu_seqlens=Packing(edges), exact_chunk=256)
-    functions = {"rl-attention, exact": exact, "varlen_attn": varlen}
+    own = partial(attention, cu_seqlens=Packing(edges), backend="triton")
+    functions = {"rl-attention, triton": own, "rl-attention, exact": exact, "varlen_attn": varlen}
     try:
         from flash_attn import flash_attn_varlen_func
     except ImportError:

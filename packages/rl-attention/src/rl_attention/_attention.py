@@ -59,7 +59,7 @@ def attention(
         positions: Each token's place in its sample, for context parallelism.
         group: The context-parallel ranks. All of them make the call and its backward pass, also
             those with no tokens.
-        backend: "numba", "triton", "flash", "sdpa" or a `Backend`; by default the best one present.
+        backend: A name, such as "triton" or "varlen", or a `Backend`; by default the best present.
         exact_chunk: Makes outputs and gradients batch-invariant: their bits do not depend on the
             layout, the other samples, the number of groups or the thread count. Samples may be cut
             between ranks only at multiples of it.

@@ -1,4 +1,4 @@
-"""The FlashAttention 2 back end, through `flash_attn.flash_attn_varlen_func`."""
+"""The FlashAttention 2 back ends: the copy inside torch, and the flash-attn package."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,6 +16,8 @@ from ._plan import UNBOUNDED, Plan, Run, Span
 from ._triton import is_ampere_or_later
 
 MAX_HEAD_DIM = 256
+Window = tuple[int, int]  # how far back and ahead a query sees
+_NO_WINDOW = (-1, -1)
 
 
 @cache
@@ -44,7 +46,7 @@ class _Packed(NamedTuple):
 class _FlashCall(NamedTuple):
     queries: _Packed
     keys: _Packed
-    window: tuple[int, int]
+    window: Window
 
 
 class FlashBackend(Backend):
@@ -52,8 +54,8 @@ class FlashBackend(Backend):
     takes_strided = True
 
     def refusal(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
-        if _varlen_func() is None:
-            return "the flash-attn package cannot be imported"
+        if absence := self._absence(head_dim):
+            return absence
         if not is_ampere_or_later(device):
             return "it needs a GPU of sm80 or later"
         if dtype not in (torch.float16, torch.bfloat16) or head_dim > MAX_HEAD_DIM:
@@ -61,26 +63,39 @@ class FlashBackend(Backend):
         return None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> Tensor:
+        calls, order = plan.memo(("flash", q.device), lambda: _schedule(plan, q.device))
+        outs = []
+        for queries, keys, window in calls:
+            tensors = queries.take(q), keys.take(k), keys.take(v), queries.bounds, keys.bounds
+            arguments = *tensors, queries.longest, keys.longest
+            outs.append(self._attend(arguments, scale, plan.after == 0, window))
+        return outs[0] if order is None else torch.cat(outs).index_select(0, order)
+
+    def _absence(self, head_dim: int) -> str | None:
+        return None if _varlen_func() else "the flash-attn package cannot be imported"
+
+    def _attend(self, arguments: tuple, scale: float, causal: bool, window: Window) -> Tensor:
         varlen = _varlen_func()
         if varlen is None:
             raise ImportError("the flash back end needs the flash-attn package")
-        calls, order = plan.memo(("flash", q.device), lambda: _schedule(plan, q.device))
-        outs = [
-            varlen(
-                queries.take(q),
-                keys.take(k),
-                keys.take(v),
-                cu_seqlens_q=queries.bounds,
-                cu_seqlens_k=keys.bounds,
-                max_seqlen_q=queries.longest,
-                max_seqlen_k=keys.longest,
-                softmax_scale=scale,
-                causal=plan.after == 0,
-                window_size=window,
-            )
-            for queries, keys, window in calls
-        ]
-        return outs[0] if order is None else torch.cat(outs).index_select(0, order)
+        return varlen(*arguments, softmax_scale=scale, causal=causal, window_size=window)
+
+
+class VarlenBackend(FlashBackend):
+    """The operator behind torch's `varlen_attn`, which in torch 2.10 takes no scale or window."""
+
+    name = "varlen"
+
+    def _absence(self, head_dim: int) -> str | None:
+        if not torch.backends.cuda.is_flash_attention_available():
+            return "this torch was built without FlashAttention"
+        return "it takes a head_dim that is a multiple of 8" if head_dim % 8 else None
+
+    def _attend(self, arguments: tuple, scale: float, causal: bool, window: Window) -> Tensor:
+        left, right = (None, None) if window == _NO_WINDOW else window
+        options = {"scale": scale, "window_size_left": left, "window_size_right": right}
+        # No dropout, and no copy of the weights.
+        return torch.ops.aten._flash_attention_forward(*arguments, 0.0, causal, False, **options)[0]
 
 
 def _pack(runs: Sequence[Run], device: torch.device) -> _Packed:
@@ -100,13 +115,11 @@ def _schedule(plan: Plan, device: torch.device) -> tuple[list[_FlashCall], Tenso
     FlashAttention lines a span's last query up with its last key. Under context parallelism a
     window that looks ahead has keys beyond that query, so it is moved back by their number.
     """
-    by_window: dict[tuple[int, int], list[Span]] = defaultdict(list)
+    by_window: dict[Window, list[Span]] = defaultdict(list)
     for span in plan.spans:
         beyond = span.keys.stop - span.queries.stop
-        windowed = plan.before < UNBOUNDED
-        by_window[(plan.before + beyond, plan.after - beyond) if windowed else (-1, -1)].append(
-            span
-        )
+        window = plan.before + beyond, plan.after - beyond
+        by_window[window if plan.before < UNBOUNDED else _NO_WINDOW].append(span)
     calls = [
         _FlashCall(
             _pack([s.queries for s in spans], device), _pack([s.keys for s in spans], device), w

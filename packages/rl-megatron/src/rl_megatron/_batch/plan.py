@@ -12,6 +12,9 @@ from rl_megatron._config import TrainerConfig
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._families.spec import ModelSpec
 
+# On a GPU, trees must save this share of the tokens, since they rule out torch's own attention.
+_LEAST_SAVING = 0.1
+
 
 class RankPlan(NamedTuple):
     micro_batches: list[MicroBatch]
@@ -23,12 +26,16 @@ def plan_batch(
 ) -> RankPlan:
     """This rank's share of the trained samples. A policy and its critic get the same one."""
     if spec.is_generic:  # its layers cannot follow a tree
-        unshared = config.layout.model_copy(update={"share_prompts": False})
-        config = config.model_copy(update={"layout": unshared})
+        config = _unshared(config)
     key = (spec.cost, spec.vocab_size), config
     if key not in samples.plans:
         samples.plans[key] = _plan(samples, spec, config, ranks)
     return samples.plans[key]
+
+
+def _unshared(config: TrainerConfig) -> TrainerConfig:
+    layout = config.layout.model_copy(update={"share_prompts": False})
+    return config.model_copy(update={"layout": layout})
 
 
 def _plan(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ranks) -> RankPlan:
@@ -71,4 +78,7 @@ def _plan(samples: TokenBatch, spec: ModelSpec, config: TrainerConfig, ranks: Ra
         (step,) = rl_dpsched.plan(trees, limits, cost=spec.cost).steps
         mine = [trees.cut(None, some) for some in step.ranks[ranks.dp.rank()]]
     saved = 1 - step.tokens / int(samples.lengths.total_lengths[samples.trained].sum())
+    has_choice = not on_cpu and not config.exact and config.dtype == "bfloat16"
+    if has_choice and layout.share_prompts and saved < _LEAST_SAVING:
+        return _plan(samples, spec, _unshared(config), ranks)
     return RankPlan(build(mine), {"balance": step.balance, "tokens_saved": saved})
