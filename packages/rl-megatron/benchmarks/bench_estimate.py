@@ -112,7 +112,7 @@ def main():
             )
             expected = footprint.peak(footprint.fullest(config.layout)) / 2**30
             work = functools.partial(train_and_measure, config)
-            peak = launch(config.layout, work, isolated=True) / 2**30
+            peak = launch(config.layout, work, for_check=True) / 2**30
             print(f"{case:16} {expected:9.2f} {peak:9.2f} {expected / peak - 1:+7.0%}", flush=True)
 
 

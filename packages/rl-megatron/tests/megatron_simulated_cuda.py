@@ -24,6 +24,7 @@ CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 # Their results' values or sizes go to the host.
 WAITING = {"_local_scalar_dense", "nonzero", "_unique2", "masked_select", "equal", "bincount"}
 INDEXING = {"index", "index_put_", "index_put", "_index_put_impl_"}
+NOT_IN_GLOO = {"send", "recv_", "alltoall_", "allgather_into_tensor_coalesced_"}
 NO_KERNEL = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "lift_fresh"}
 
 
@@ -62,8 +63,10 @@ def names_cuda(device):
 class Device:
     def __init__(self):
         self.launches, self.waits_in_layers, self.layers_entered = 0, [], 0
+        self.launches_in_layers = 0
         # Where the Python call in progress makes new tensors. Autograd's own are on the device.
         self.makes_on_device = True
+        self.is_shared = False  # by several ranks, which then use gloo in place of NCCL
         self.capturing = None
         self.graphs = []
 
@@ -73,6 +76,10 @@ class Device:
         if self.layers_entered:
             ours = [frame for frame in traceback.extract_stack() if "/src/rl_" in frame.filename]
             self.waits_in_layers.append(f"{what} at {ours[-1].filename}:{ours[-1].lineno}")
+
+    def count_launch(self):
+        self.launches += 1
+        self.launches_in_layers += self.layers_entered > 0
 
     def enter_layer(self, _=None):
         self.layers_entered += 1
@@ -161,7 +168,10 @@ class Operators(TorchDispatchMode):
         given = tensors_in(args, kwargs)
         placed = [is_on_device(x) for x in given]
         on_host = [x for x, there in zip(given, placed, strict=True) if not there and x.dim()]
-        if func.namespace == "c10d":
+        if func.namespace == "c10d" and self.device.is_shared:
+            if any(placed) and name in NOT_IN_GLOO:
+                raise DeviceFault(f"gloo cannot take a CUDA tensor in {name}")
+        elif func.namespace == "c10d":
             if on_host and name != "barrier":
                 raise DeviceFault(f"NCCL cannot take a host tensor in {name}")
         elif any(placed) and on_host:
@@ -172,7 +182,8 @@ class Operators(TorchDispatchMode):
             masks = name in INDEXING and any(x.dtype == torch.bool for x in tensors_in(args[1]))
             if name in WAITING or masks:
                 self.device.wait(name)
-            self.device.launches += not func.is_view and name not in NO_KERNEL
+            if not func.is_view and name not in NO_KERNEL:
+                self.device.count_launch()
         is_there = any(placed) or (not given and self.device.makes_on_device)
         if self.device.capturing is not None and is_there and not func.is_view:
             result = self.device.capturing.capture(func, args, kwargs)
@@ -277,7 +288,7 @@ def simulated_cuda():
         start(executor.fn.__name__, interpret, executor, *args, grid=executor.grid, **kwargs)
 
     def start(name, function, first, *args, grid=(), **kwargs):
-        device.launches += 1
+        device.count_launch()
         call = functools.partial(function, first, *args, **kwargs)
         if device.capturing is not None:
             device.capturing.launches.append((name, (grid, args, kwargs), call))
@@ -303,7 +314,8 @@ def simulated_cuda():
         """gloo makes it of a copy and an all-reduce, which NCCL does not."""
         if not (is_on_device(share) and is_on_device(whole)):
             raise DeviceFault("NCCL cannot take a host tensor in reduce_scatter")
-        return start("reduce_scatter", real, share, whole, **options)
+        work = start("reduce_scatter", real, share, whole, **options)
+        return work and mock.Mock(wait=as_it_is()(work.wait))
 
     def no_state(*_, **__):
         return torch.zeros(0, dtype=torch.uint8)

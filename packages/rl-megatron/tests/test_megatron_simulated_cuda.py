@@ -29,12 +29,16 @@ SAMPLES = [
 ]
 
 
+# The most launches of a layer on one rank, forward and backward together.
+MOST_LAUNCHES = {"qwen3": 70, "qwen3_moe": 105}
+
+
 def two_steps(config, device=None):
     """The gradient norms. The second step has nothing left to set up, and is the one watched."""
     learner, norms = rl_megatron.Learner(config), []
     for step in range(2):
         if device and step:
-            device.launches = 0
+            device.launches = device.launches_in_layers = 0
             for layer in network_of(learner).stages[0].decoder.layers:
                 device.watch(layer)
         learner.forward_backward(SAMPLES, lambda tokens: -tokens.scores)
@@ -46,7 +50,7 @@ def both_modes_on_cuda(_, configs):
     found = []
     with simulated_cuda() as device:
         for config in configs:
-            found.append((two_steps(config, device), device.launches))
+            found.append((two_steps(config, device), device.launches, device.launches_in_layers))
         assert device.layers_entered == 0
         # Only EP must wait, to learn how many tokens each rank sends and gets.
         allowed = ("dispatch.py", "row.py") if configs[0].layout.ep > 1 else ()
@@ -84,8 +88,13 @@ def test_updates_have_no_fault_no_wait_in_a_layer_and_few_launches(tiny, name, l
         make_config(model, layout, exact=x, exact_chunk=4, **settings) for x in (False, True)
     ]
     expected = on_ranks(two_steps, configs[1])[0]
-    for (default, few), (exact, more) in on_ranks(both_modes_on_cuda, configs[0], configs):
+    for found in on_ranks(both_modes_on_cuda, configs[0], configs):
+        (default, few, few_in_layer), (exact, more, more_in_layer) = found
         assert 50 < more <= 2 * few
-        if "dtype" not in settings:  # the interpreter multiplies bfloat16 wrongly
+        if not layout and name in MOST_LAUNCHES:
+            assert all(20 < x <= MOST_LAUNCHES[name] for x in (few_in_layer, more_in_layer))
+        if "dtype" in settings:  # a GPU's attention then takes its softmax in another order
+            assert [*default, *exact] == pytest.approx(2 * expected, rel=1e-3)
+        else:
             assert default == pytest.approx(expected, rel=1e-4)
             assert exact == expected  # to the bit, as float32 takes no tensor core

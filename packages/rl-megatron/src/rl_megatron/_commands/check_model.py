@@ -209,7 +209,7 @@ def _on_ranks(work: Callable[..., T], config: TrainerConfig, *arguments: Any) ->
 
     if launched_size() or dist.is_initialized():
         raise InputError("the check starts each layout's ranks itself; run it outside any job")
-    return launch(config.layout, functools.partial(work, config, *arguments), isolated=True)
+    return launch(config.layout, functools.partial(work, config, *arguments), for_check=True)
 
 
 def _changed(config: TrainerConfig, **changes: Any) -> TrainerConfig:

@@ -37,7 +37,7 @@ def verify_update(
 
     def update(config: TrainerConfig) -> Digests:
         work = functools.partial(train_and_digest, config, samples, steps)
-        return launch(config.layout, work, isolated=True)
+        return launch(config.layout, work, for_check=True)
 
     return compare({name: functools.partial(update, x) for name, x in configs.items()}, "layout")
 
@@ -63,13 +63,11 @@ def verify_run(configs: Mapping[str, RunConfig], steps: int | None) -> bool:
 
 
 def default_layouts(config: TrainerConfig) -> list[str]:
-    """One rank, small micro-batches, and each axis at the smallest size that can run here."""
-    import torch
-
+    """One rank, small micro-batches, and each axis at the smallest size that the model takes."""
     spec = find_policy(config)
     layouts = ["dp=1", "max_tokens=1"]
     for axes in (["dp"], ["tp"], ["cp"], ["pp"], ["dp", "ep"], ["tp", "etp"]):
-        for size in range(2, 1 + (torch.cuda.device_count() or 8)):
+        for size in range(2, 9):
             layout = Layout.model_validate(dict.fromkeys(axes, size))
             with contextlib.suppress(InputError):
                 check_layout(spec, config.model_copy(update={"layout": layout}))
@@ -91,15 +89,12 @@ def train_and_digest(config: TrainerConfig, samples: Sequence[Sample], steps: in
 
 
 def _checked(configs: Iterable[TrainerConfig]) -> ModelSpec:
-    """The policy, once every layout is known to fit it and this host."""
-    from rl_megatron._dist.world import check_gpus
-
+    """The policy, once every layout is known to fit it."""
     if launched_size():
         raise InputError("verify starts each layout's ranks itself; run it without torchrun")
     for config in configs:
         spec = find_policy(config)
         find_frozen(config, spec)
-        check_gpus(config.layout)
     return spec
 
 
@@ -110,7 +105,7 @@ def _run(parts: Sequence[tuple[RunConfig, int]], settings: Mapping[str, object])
     with tempfile.TemporaryDirectory(prefix="rl-megatron-verify-") as folder:
         for config, steps in parts:
             config = config.model_copy(update={**settings, "out": Path(folder), "steps": steps})
-            launch(config.layout, functools.partial(_train_quietly, config), isolated=True)
+            launch(config.layout, functools.partial(_train_quietly, config), for_check=True)
         return digest_run(Path(folder))
 
 

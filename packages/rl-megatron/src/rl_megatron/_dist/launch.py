@@ -42,11 +42,14 @@ def named_launcher(
     *,
     isolated: bool = False,
     shares_script: bool = True,
+    shares_gpus: bool = False,
     run: RunConfig | None = None,
 ) -> Starter:
     """The first options are `LocalLauncher`'s. Ray also places the servers of a `run`."""
     if name == "local":
-        return LocalLauncher(isolated=isolated, shares_script=shares_script)
+        return LocalLauncher(
+            isolated=isolated, shares_script=shares_script, shares_gpus=shares_gpus
+        )
     if name != "ray":
         raise InputError(f"launcher: {shown(name)} is neither 'local' nor 'ray'")
     if importlib.util.find_spec("ray") is None:
@@ -61,17 +64,18 @@ def launch(
     layout: Layout,
     work: Callable[..., T],
     *,
-    isolated: bool = False,
+    for_check: bool = False,
     shares: Sequence[object] | None = None,
 ) -> T:
     """Run `work` on each rank of the layout, and return this rank's or rank 0's result.
 
-    It joins the job's ranks if there are any. A single rank is this process, unless `isolated`
-    asks for a new one. Ranks that it starts may each get one of `shares` as an argument.
+    It joins the job's ranks if there are any. Ranks that it starts may each get one of `shares` as
+    an argument. `for_check` is for comparing layouts, where speed matters little: even a single
+    rank is then a new process, and ranks share the GPUs if there are too few.
     """
     calls = [functools.partial(work, share) for share in shares or ()]
     with _as_command():
-        return find_launcher(isolated=isolated).run(layout, calls or [work])
+        return find_launcher(isolated=for_check, shares_gpus=for_check).run(layout, calls or [work])
 
 
 def launch_with_restarts(

@@ -27,9 +27,13 @@ class LocalLauncher(Starter):
     """A single rank is this process, unless `isolated` asks for a new one.
 
     With `shares_script`, new ranks import the running script, which must then guard its work.
+    With `shares_gpus`, there may be more ranks than GPUs.
     """
 
-    def __init__(self, *, isolated: bool = False, shares_script: bool = True) -> None:
+    def __init__(
+        self, *, isolated: bool = False, shares_script: bool = True, shares_gpus: bool = False
+    ) -> None:
+        self._shares_gpus = shares_gpus
         self._isolated = isolated
         self._shares_script = shares_script
         self._room: int | None = None  # for ranks, once a device has been lost
@@ -50,7 +54,9 @@ class LocalLauncher(Starter):
         size = layout.world_size
         if self._room is not None and size > self._room:
             raise NoRoom(f"{self._room} of this host's devices are left", self._room)
-        options = {"on_gpus": check_gpus(layout) > 0, "shares_script": self._shares_script}
+        if not self._shares_gpus:
+            check_gpus(layout)
+        options = {"on_gpus": torch.cuda.device_count() > 0, "shares_script": self._shares_script}
         threads = max(1, torch.get_num_threads() // size)
         with closing(HostRanks(range(size), threads, self._environment, **options)) as ranks:
             ranks.call([functools.partial(_meet, ranks.folder, x, size) for x in range(size)])
@@ -68,7 +74,9 @@ class LocalLauncher(Starter):
 
 def _meet(folder: Path, rank: int, size: int) -> None:
     """Through a file, as another job might hold any port."""
-    start_process_group(dist.FileStore(str(folder / "store"), size), rank, size, device=rank)
+    gpus = torch.cuda.device_count() or size
+    store = dist.FileStore(str(folder / "store"), size)
+    start_process_group(store, rank, size, device=rank % gpus, shares_gpu=gpus < size)
 
 
 def _working_gpus(count: int) -> list[str]:

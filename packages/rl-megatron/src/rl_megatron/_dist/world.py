@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from rl_megatron._config import Layout
 from rl_megatron._dist.quiet import without_stdout
+from rl_megatron._dist.shared_gpu import copy_for_gloo
 from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._errors import InputError, RunError
 
@@ -36,25 +37,30 @@ def check_world_size(layout: Layout, world_size: int) -> None:
         )
 
 
-def check_gpus(layout: Layout) -> int:
-    """The number of GPUs, which is none or enough."""
+def check_gpus(layout: Layout) -> None:
+    """There must be none, or one for each rank."""
     gpus = torch.cuda.device_count()
     if 0 < gpus < layout.world_size:
         raise InputError(
             f"{_describe(layout)} needs {layout.world_size} GPUs and this host has {gpus}. Choose "
             f"sizes whose product is at most {gpus}, or span hosts with torchrun or Ray"
         )
-    return gpus
 
 
 @without_stdout()
 def start_process_group(
-    store: dist.Store | None = None, rank: int = 0, world_size: int = 1, device: int | None = None
+    store: dist.Store | None = None,
+    rank: int = 0,
+    world_size: int = 1,
+    device: int | None = None,
+    shares_gpu: bool = False,
 ) -> None:
-    """NCCL where there is a GPU, else gloo; through a launcher's store, `torchrun`'s, or alone."""
+    """Through a launcher's store, `torchrun`'s, or alone. NCCL needs a GPU for each rank."""
     backend = "gloo"
+    if shares_gpu:
+        copy_for_gloo()
     if torch.cuda.is_available():
-        backend = "nccl"
+        backend = "gloo" if shares_gpu else "nccl"
         # Before any collective, or NCCL would put every rank of a host on its first GPU.
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) if device is None else device)
     if store is None and launched_size():

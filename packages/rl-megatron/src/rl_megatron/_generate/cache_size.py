@@ -26,6 +26,8 @@ def cache_size(
     elif device.type == "cuda":
         torch.cuda.empty_cache()  # the update's activations
         room = torch.cuda.mem_get_info(device)[0] * 3 // 4
+        if dist.get_backend() == "gloo":  # ranks share the GPU, and all see the same free memory
+            room //= dist.get_world_size()
     ranks = from_all((room, max(1, page_bytes(network)), state_bytes(network)), group)
     longest = pages_for(network.spec.context_length)
     most_pages = max_answers * longest

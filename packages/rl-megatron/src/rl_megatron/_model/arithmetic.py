@@ -18,12 +18,22 @@ from rl_megatron._model.weights import Weight
 from rl_ppo_fused import FixedOrder
 
 Chunks = Sequence[slice]
+Pending = Callable[[], Tensor]  # waits for an exchange, and returns its result
 # Up to this many rows, as in decoding, `matmul` is faster than a CPU's BLAS.
 FEW_ROWS = 64
 
 
 def main_grad(param: nn.Parameter) -> Tensor:
     return vars(param)["main_grad"]
+
+
+def once_done(work: dist.Work | None, result: Pending) -> Pending:
+    def wait() -> Tensor:
+        if work is not None:
+            work.wait()  # under NCCL only the device's stream waits, not the host
+        return result()
+
+    return wait
 
 
 def widened(x: Tensor) -> Tensor:
@@ -94,18 +104,30 @@ class Arithmetic:
         return share if self.ranks.tp.size() == 1 else as_one_call(self._gather_over_tp, share)
 
     def _gather_over_tp(self, share: Tensor) -> Tensor:
+        return self.start_gather(share, overlap=False)()
+
+    def start_gather(self, share: Tensor, overlap: bool = True) -> Pending:
+        """`gather_tokens`. With `overlap`, it runs beside whatever is launched until it is read."""
         tokens = share.new_empty(len(share) * self.ranks.tp.size(), *share.shape[1:])
-        dist.all_gather_into_tensor(tokens, share.contiguous(), group=self.ranks.tp)
-        return tokens
+        work = dist.all_gather_into_tensor(
+            tokens, share.contiguous(), group=self.ranks.tp, async_op=overlap
+        )
+        return once_done(work, lambda: tokens)
 
     def scatter_tokens(self, partial: Tensor) -> Tensor:
         """The sum over TP ranks, for this rank's share of the tokens."""
         return partial if self.ranks.tp.size() == 1 else as_one_call(self._sum_over_tp, partial)
 
     def _sum_over_tp(self, partial: Tensor) -> Tensor:
+        return self.start_scatter(partial, overlap=False)()
+
+    def start_scatter(self, partial: Tensor, overlap: bool = True) -> Pending:
+        """`scatter_tokens`, as `start_gather` is `gather_tokens`."""
         share = partial.new_empty(len(partial) // self.ranks.tp.size(), *partial.shape[1:])
-        dist.reduce_scatter_tensor(share, partial.contiguous(), group=self.ranks.tp)
-        return share
+        work = dist.reduce_scatter_tensor(
+            share, partial.contiguous(), group=self.ranks.tp, async_op=overlap
+        )
+        return once_done(work, lambda: share)
 
     def reduce(
         self,

@@ -16,7 +16,14 @@ from torch import Tensor, nn
 from rl_detcollective import ExactSum, matmul, reduce_scatter, tree_sum
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._model import kernels
-from rl_megatron._model.arithmetic import Arithmetic, Chunks, main_grad, owned_gradients
+from rl_megatron._model.arithmetic import (
+    Arithmetic,
+    Chunks,
+    Pending,
+    main_grad,
+    once_done,
+    owned_gradients,
+)
 from rl_megatron._model.weights import Weight
 from rl_ppo_fused import FixedOrder
 from rl_ppo_fused._common.devices import keep_portable_kernels
@@ -64,13 +71,16 @@ class ExactArithmetic(Arithmetic):
             picks = distinct.to(rows.device, non_blocking=True)[:, None] == rows[chunk]
             self._total(param).add(matmul(picks.to(terms.dtype), terms[chunk]), rows=distinct)
 
-    def _sum_over_tp(self, partial: Tensor) -> Tensor:
+    def start_scatter(self, partial: Tensor, overlap: bool = True) -> Pending:
         if partial.is_cpu:
-            return reduce_scatter(partial, self.ranks.tp)
+            share = reduce_scatter(partial, self.ranks.tp)
+            return lambda: share
         # The same tree. The collective would first compare the ranks' calls, and so wait for CUDA.
         parts = partial.new_empty(partial.shape)
-        dist.all_to_all_single(parts, partial.contiguous(), group=self.ranks.tp)
-        return tree_sum(parts.chunk(self.ranks.tp.size()))
+        work = dist.all_to_all_single(
+            parts, partial.contiguous(), group=self.ranks.tp, async_op=overlap
+        )
+        return once_done(work, lambda: tree_sum(parts.chunk(self.ranks.tp.size())))
 
     def reduce(
         self,

@@ -44,10 +44,16 @@ class Project(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         x, *narrow = ctx.saved_tensors
         projection, row = ctx.call
-        grad_x, accumulate = projection.backward(grad, row, narrow)
-        if projection.needs_input and ctx.norm is not None:
-            x = Normalize.again(ctx.norm)
-        accumulate(x)
+
+        def recall_input() -> Tensor:
+            return (
+                Normalize.again(ctx.norm) if projection.needs_input and ctx.norm is not None else x
+            )
+
+        # Otherwise the input is made as late as can be, which lowers the peak of memory.
+        early = recall_input() if projection.overlaps else None
+        grad_x, accumulate = projection.backward(grad, row, narrow, early)
+        accumulate(recall_input() if early is None else early)
         return grad_x, None, None
 
 

@@ -104,6 +104,14 @@ class ColumnMatrix(Matrix):
         partial = arithmetic.product(grad, self.param, self._parts)
         return _as_dtype(arithmetic.scatter_tokens(partial), grad.dtype), accumulate
 
+    def overlapped_backward(self, grad: Tensor, x: Tensor, row: Row) -> Tensor:
+        """Both gradients, with each exchange beside the product that does not need it."""
+        arithmetic = self.arithmetic
+        tokens = arithmetic.start_gather(x)
+        grad_x = arithmetic.start_scatter(arithmetic.product(grad, self.param, self._parts))
+        arithmetic.add_outer(self.param, grad, tokens(), row.chunks or ())
+        return _as_dtype(grad_x(), grad.dtype)
+
 
 class RowMatrix(Matrix):
     """Row-parallel: all tokens and a share of the columns in, a share of the tokens out."""

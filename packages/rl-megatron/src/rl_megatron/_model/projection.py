@@ -34,6 +34,7 @@ class Projection:
     Attributes:
         slabs: The output is this many runs of columns, each with its share of every part.
         widths: Each part's columns in a slab.
+        overlaps: Whether `backward` can hide TP's exchanges behind its products.
     """
 
     def __init__(self, linear: Linear, make: WeightMaker, arithmetic: Arithmetic) -> None:
@@ -78,6 +79,9 @@ class Projection:
                 adapters[module].ups.append((piece.rows, matrix(make.added(b), cut=CutAdapterUp)))
         self._adapters = list(adapters.values())
         self.needs_input = weight.param.requires_grad or bool(adapters)
+        # On a CPU the exchanges would only take cores from the products.
+        is_split = arithmetic.ranks.tp.size() > 1 and weight.sharding == "column"
+        self.overlaps = is_split and weight.param.requires_grad and weight.param.is_cuda
 
     def forward(self, x: Tensor, row: Any) -> tuple[Tensor, list[Tensor]]:
         """The output, and each adapter's narrow activations, which `backward` takes."""
@@ -95,11 +99,20 @@ class Projection:
         return out, narrow
 
     def backward(
-        self, grad: Tensor, row: Any, narrow: Sequence[Tensor]
+        self, grad: Tensor, row: Any, narrow: Sequence[Tensor], x: Tensor | None = None
     ) -> tuple[Tensor, Accumulate]:
+        """The input's gradient, and a function that takes the input and adds the weights'.
+
+        If `overlaps`, pass the input here too.
+        """
         self._unpack(row)
-        grad_x, accumulate = self._matrix.backward(grad, row)
-        waiting = [(self._matrix, accumulate)] if self._matrix.param.requires_grad else []
+        waiting: list[tuple[Matrix, Accumulate]] = []
+        if x is not None and isinstance(self._matrix, ColumnMatrix):
+            grad_x = self._matrix.overlapped_backward(grad, x, row)
+            self._arithmetic.after_product(self._matrix.param)
+        else:
+            grad_x, accumulate = self._matrix.backward(grad, row)
+            waiting += [(self._matrix, accumulate)] if self._matrix.param.requires_grad else []
         if self._bias is not None and self._bias.requires_grad:
             self._arithmetic.add_rows(self._bias, grad)
         if (biases := self._expert_biases) is not None and biases.param.requires_grad:
