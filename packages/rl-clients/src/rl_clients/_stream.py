@@ -44,7 +44,7 @@ class WeightGroup:
 
         def broadcast() -> None:
             for work in [backend.broadcast([tensor]) for tensor in tensors]:  # From rank 0.
-                work.wait()
+                work.wait(self._timeout)  # With no limit, NCCL would not wait here, but later.
 
         description = {
             "names": list(bucket),
