@@ -71,7 +71,10 @@ def parts(folder: Path, toy: bool) -> Iterator[Part]:
     yield Part("float32 has the CPU's digest", pinned, 3)
     for script in KERNEL_BENCHMARKS:
         device = ["--device", "cpu" if toy else "cuda"]
-        yield Part(Path(script).stem, [f"packages/{script}", *device, *quick])
+        arguments = [f"packages/{script}", *device, *quick]
+        if "recurrent" in script:  # each row starts a process, so one length must do
+            arguments += ["--transformers", "--lengths", "3000"]
+        yield Part(Path(script).stem, arguments, 2 if "recurrent" in script else 1)
 
 
 def _files_with_cuda_tests() -> list[str]:

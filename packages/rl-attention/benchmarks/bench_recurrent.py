@@ -17,7 +17,6 @@ from rl_attention import gated_delta_rule, mamba2, short_convolution
 
 # Groups, heads, key_dim and value_dim.
 SIZES = {"delta rule": (16, 16, 128, 128), "Mamba-2": (8, 64, 128, 64)}
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def split(kind, x):
@@ -56,13 +55,13 @@ def peak_bytes():
     return torch.cuda.max_memory_allocated() or resident
 
 
-def measure(layer, kind, tokens, clock):
+def measure(layer, kind, tokens, clock, device):
     groups, heads, key_dim, value_dim = SIZES[kind]
     channels = 2 * groups * key_dim + heads * value_dim
 
     def run(tokens):
         shapes = (tokens, channels), (channels, 4), (heads,), (tokens, heads)
-        x, weight, rates, steps = (torch.rand(x, device=DEVICE, requires_grad=True) for x in shapes)
+        x, weight, rates, steps = (torch.rand(x, device=device, requires_grad=True) for x in shapes)
         start = clock()
         layer(kind, x, weight, -rates, steps).sum().backward()
         weight.grad[0, 0].item()  # waits for a GPU
@@ -76,6 +75,7 @@ def measure(layer, kind, tokens, clock):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[1000, 3000, 10_000])
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--transformers", action="store_true")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread of a busy machine")
     parser.add_argument("--quick", action="store_true", help="toy sizes")
@@ -87,7 +87,8 @@ def main():
         for tokens in [64] if options.quick else options.lengths:
             for name, layer in layers.items():
                 with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                    seconds, memory = pool.submit(measure, layer, kind, tokens, clock).result()
+                    job = pool.submit(measure, layer, kind, tokens, clock, options.device)
+                    seconds, memory = job.result()
                 each = f"{seconds / tokens * 1e6:.0f} | {memory / tokens / 1024:.0f}"
                 print(f"| {kind}: {name} | {tokens:,} | {each} |", flush=True)
 
