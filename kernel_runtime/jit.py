@@ -44,7 +44,7 @@ def native_kernel(
 ) -> Any:
     """Compile a function of one address, for `threads.run` to start without entering Python."""
     options = _OPTIONS | {"_nrt": allocates}
-    compiled = CFunc(_named(function), ((argument,), numba.void), {}, options, KernelPipeline)
+    compiled: Any = CFunc(_named(function), ((argument,), numba.void), {}, options, KernelPipeline)
     _add_cache(compiled, function)
     compiled.compile()
     native: Any = NativeFunction(compiled.address)
