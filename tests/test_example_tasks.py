@@ -25,8 +25,8 @@ CHANCE = {"demo.toml": 1 / 3, "boxes/run.toml": 0.5 * 4 / PROMPTS, "proof/run.to
 WITH_REWARDS = sorted(
     str(path.relative_to(EXAMPLES))
     for path in EXAMPLES.rglob("*.toml")
-    # The examples of agents and of preferences have such tests of their own.
-    if path.parent.name not in ("agent", "preferences")
+    # The examples of agents, preferences and shapes have such tests of their own.
+    if path.parent.name not in ("agent", "preferences", "shapes")
     and load_config(path).algorithm.name != "sft"
 )
 

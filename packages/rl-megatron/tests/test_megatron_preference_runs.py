@@ -8,6 +8,7 @@ import torch
 import transformers
 from megatron_fixtures import add_tokenizer, command, make_model, model_bytes, read_metrics, train
 from megatron_server import read_lines, settings, write_run
+from PIL import Image
 
 from rl_envs import Chat, read_prompts
 from rl_megatron import InputError, load_config
@@ -130,13 +131,22 @@ def test_texts_that_start_alike_are_cut_between_words_and_get_no_template(config
         ({"chosen": reply("w6"), "rejected": reply("w7")}, "two answers and no prompt"),
         ({"chosen": chat("w6", "w7"), "rejected": chat("w8", "w7")}, "part at message 1"),
         ({"prompt": "w6", "chosen": [3], "rejected": "w7"}, "chosen must be text or a list"),
-        ({"images": ["a.png"], **WHOLE}, "'images' holds media"),
+        ({"videos": ["a.mp4"], **WHOLE}, "'videos' holds media"),
         ({"instruction": "w6", "question": "w7", "chosen": "w8", "rejected": "w9"}, "prompt_key"),
     ],
 )
 def test_a_row_that_is_no_pair_is_named(config, tmp_path, row, message):
     with pytest.raises(InputError, match=f"pairs.jsonl:1: .*{message}"):
         read(config, write_rows(tmp_path / "pairs.jsonl", row))
+
+
+def test_a_text_model_refuses_a_pair_with_an_image(config, tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    pairs = write_rows(tmp_path / "pairs.jsonl", {"images": ["a.png"], **WHOLE})
+    flags = "--set", f"data.prompts={pairs}", "--out", tmp_path / "out"
+    status, _, error = command("train", config, *flags)
+    assert status == 2
+    assert "pairs.jsonl:1: it has an image, and the model takes only text" in error
 
 
 def test_equal_and_empty_sides_are_counted_in_every_form(config, tmp_path):

@@ -130,7 +130,8 @@ def test_a_mistake_is_found_without_importing_torch():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "wte.weight is missing"),
+        ({"model_type": "t5", "architectures": ["T5Model"]}, "T5Model .* is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "a sequence classifier"),
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu"'),
         ({"attention_bias": True}, "q_proj.bias is missing"),

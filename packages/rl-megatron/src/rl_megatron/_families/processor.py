@@ -1,19 +1,22 @@
 """A model's image processor, and which of a sample's tokens each image has."""
 
+from __future__ import annotations
+
 import functools
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rl_envs import Image, ImageFormat
 from rl_envs.support import as_image, suggestion
 from rl_megatron._config.images import Images
 from rl_megatron._errors import InputError, shown
 from rl_megatron._families.blocks.tower import Tower
+
+if TYPE_CHECKING:  # commands that only read files start without it
+    import numpy as np
 
 _WHOLE = "processor_config.json"
 _OF_IMAGES = "preprocessor_config.json"
@@ -78,6 +81,8 @@ class Processor:
 
     def place(self, tokens: Sequence[int], images: Sequence[Image]) -> Placement:
         """The images take the placeholders in order. It raises unless those come out even."""
+        import numpy as np
+
         rows = np.flatnonzero(np.asarray(tokens) == self._tower.placeholder)
         shapes = list(map(self._shape, images))
         counts = np.array([count for count, _ in shapes], np.int64)
@@ -158,6 +163,8 @@ def _positions(
     tokens: int, rows: Sequence[np.ndarray], grids: Sequence[tuple[int, int]]
 ) -> np.ndarray:
     """Text advances all axes by one a token, and an image by its longer side, once it is over."""
+    import numpy as np
+
     steps = np.ones(tokens, np.int64)
     within = np.zeros((3, tokens), np.int64)
     for number, (own, (height, width)) in enumerate(zip(rows, grids, strict=True), 1):

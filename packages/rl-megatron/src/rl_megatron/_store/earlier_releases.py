@@ -14,7 +14,7 @@ from rl_megatron._store.manifest import MANIFEST, SETTINGS, saved_steps
 from rl_megatron._store.starts import STARTS, read_starts
 
 # Only a run spells out every default, so these tell its file from one that was written by hand.
-_SPELT_OUT = {"version", "exact_chunk", "layout.max_tokens", "optimizer.eps"}
+_SPELT_OUT = {"version", "exact_chunk", "layout.distributed_optimizer", "optimizer.eps"}
 _WEIGHTS = {
     "model": ("model.safetensors", "model-?????-of-?????.safetensors", "*.index.json"),
     "adapter": ("adapter_model.safetensors",),
