@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import json
 import random
+import signal
+import subprocess
 
 import pytest
 import torch
@@ -172,6 +175,12 @@ def command(*arguments, ranks=None, before=None):
     skip_without_devices(ranks or 1)
     backend = BACKEND if ranks else None
     return run_ranks(run, ranks or 1, backend=backend, preload=PRELOAD, timeout=240)[0]
+
+
+def interruptible(arguments):
+    """A process that SIGINT reaches. It would inherit that a shell's background job ignores it."""
+    restore = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, preexec_fn=restore)
 
 
 def train(config, out, *flags, **options):

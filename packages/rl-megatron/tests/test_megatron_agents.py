@@ -3,12 +3,11 @@
 import json
 import re
 import signal
-import subprocess
 import sys
 
 import openai
 import pytest
-from megatron_fixtures import command, model_bytes, read_metrics, train
+from megatron_fixtures import command, interruptible, model_bytes, read_metrics, train
 from megatron_server import Server, read_lines, settings, write_run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -113,7 +112,7 @@ def test_serve_answers_with_the_runs_last_weights(whole):
     )
     flags = ["--port", "0", "--tp", "2", *settings(sampling__top_k=1)]
     arguments = [sys.executable, "-m", "rl_megatron", "serve", whole[0], *flags]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as server:
+    with interruptible(arguments) as server:
         try:
             url = next(line for line in server.stdout if line.startswith("serving")).split()[-1]
             assert url.startswith("http://127.0.0.1:")

@@ -1,6 +1,7 @@
 """Published hybrids' configs, and the names and shapes of their tensors, all map.
 
-No weights are read. Of the vision tower and of multi-token prediction, a few tensors stand for all.
+No weights are read. The vision tower has one small layer, and two tensors stand for multi-token
+prediction.
 """
 
 import json
@@ -14,6 +15,7 @@ from rl_megatron._families import find
 
 DELTA = {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 DELTA |= {"linear_conv_kernel_dim": 4, "full_attention_interval": 4, "head_dim": 256}
+VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 12, "num_heads": 2}
 MTP = {"mtp.fc.weight": (8, 16), "mtp.layers.0.self_attn.q_proj.weight": (8, 8)}
 
 
@@ -39,6 +41,16 @@ def shared_and_router(width, hidden, experts):
     return under("", gates) | under("shared_expert.", mlp(width, hidden))
 
 
+def tower_tensors(width):
+    weights = {"attn.qkv": (24, 8), "attn.proj": (8, 8), "norm1": (8,), "norm2": (8,)}
+    weights |= {"mlp.linear_fc1": (12, 8), "mlp.linear_fc2": (8, 12)}
+    weights = under("blocks.0.", weights, "") | {"patch_embed.proj": (8, 3, 2, 16, 16)}
+    weights |= {"merger.norm": (8,), "merger.linear_fc1": (32, 32)}
+    weights |= {"merger.linear_fc2": (width, 32)}
+    biases = {f"{name}.bias": shape[:1] for name, shape in weights.items()}
+    return under("", weights | {"pos_embed": (2304, 8)}) | biases
+
+
 def qwen3_5(kind, architecture, text, feed_forward, tied):
     width, heads = text["hidden_size"], text["linear_num_value_heads"]
     rope = {"rope_type": "default", "rope_theta": 10000000, "partial_rotary_factor": 0.25}
@@ -52,7 +64,8 @@ def qwen3_5(kind, architecture, text, feed_forward, tied):
     inputs |= {"in_proj_a": (heads, width), "in_proj_b": (heads, width)}
     tensors = under("model.language_model.", qwen_tensors(text, inputs, feed_forward), "")
     tensors |= {} if tied else {"lm_head.weight": (248320, width)}
-    others = MTP | {"model.visual.blocks.0.attn.qkv.weight": (24, 8)}
+    config["vision_config"] = VISION | {"out_hidden_size": width}
+    others = MTP | under("model.visual.", tower_tensors(width), "")
     return config | {"tie_word_embeddings": tied}, tensors | others
 
 
@@ -152,8 +165,8 @@ def granite_4_h_350m():
 @pytest.mark.parametrize(
     ("checkpoint", "carried", "layout"),
     [
-        (qwen3_5_0_8b, 3, {"tp": 8, "cp": 4}),
-        (qwen3_5_122b, 3, {"tp": 8, "pp": 4, "ep": 8}),
+        (qwen3_5_0_8b, 23, {"tp": 8, "cp": 4}),
+        (qwen3_5_122b, 23, {"tp": 8, "pp": 4, "ep": 8}),
         (qwen3_next_80b, 2, {"tp": 4, "dp": 4, "ep": 16}),
         (nemotron_3_nano, 0, {"tp": 8, "ep": 8}),
         (granite_4_h_350m, 0, {"tp": 4}),

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import signal
-import subprocess
 import sys
 from unittest import mock
 
@@ -12,6 +11,7 @@ import pytest
 import torch.distributed as dist
 from megatron_fixtures import (
     add_tokenizer,
+    interruptible,
     layout_id,
     make_config,
     make_model,
@@ -137,7 +137,7 @@ def test_serve_refuses_a_prompt_that_its_cache_cannot_hold_and_goes_on(looping, 
     two_pages = 2.5 * (2 * 16 * 2 * 4 * 6 * 4) / 2**30
     flags = settings(sampling__cache_gib=two_pages, sampling__max_new_tokens=200)
     arguments = [sys.executable, "-m", "rl_megatron", "serve", folder, "--port", "0", *flags]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as server:
+    with interruptible(arguments) as server:
         try:
             url = next(line for line in server.stdout if line.startswith("serving")).split()[-1]
             with openai.OpenAI(base_url=url, api_key="any", max_retries=0) as client:
