@@ -1,5 +1,6 @@
 """Runs and scripts on a real Ray cluster of two nodes."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -25,7 +26,10 @@ from rl_megatron._dist.launcher import NoRoom
 from rl_megatron._dist.ray_nodes import Demand
 from rl_megatron._dist.shipping import Shipment
 
-pytest.importorskip("ray")
+# Not importorskip: Ray reads the variables that keep it on loopback when it is first imported, and
+# the jobs are forked from a process that has loaded this file.
+if importlib.util.find_spec("ray") is None:
+    pytest.skip("needs Ray", allow_module_level=True)
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA does not survive a fork")
 
 TWO_CPUS = {"num_cpus": 2}
