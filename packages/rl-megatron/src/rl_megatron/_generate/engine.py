@@ -32,7 +32,7 @@ from rl_megatron._generate.event_loop import EventLoop, settle
 from rl_megatron._generate.interface import Answer, Generator, Request, StopReason
 from rl_megatron._generate.prompts import read_prompts
 from rl_megatron._generate.recorded import padded_size
-from rl_megatron._generate.rules import RequestRules
+from rl_megatron._generate.rules import RequestRules, keeps_ids
 from rl_megatron._generate.runner import ModelRunner
 from rl_megatron._generate.scheduler import ScheduledStep, Scheduler
 from rl_megatron._learner.network import Network
@@ -260,9 +260,9 @@ class _Service:
         requests = [request for _, _, request in asked]
         prompts = read_prompts(engine.network, requests, engine.channel.group)
         for (rank, first, request), prompt in zip(asked, prompts, strict=True):
-            narrows = request.temperature > 0 and (request.top_p < 1 or request.top_k is not None)
+            needs_ids = rank == self._rank and keeps_ids(request)
             for number, seed in enumerate(request.seeds, first):
-                kept_ids: Any = [] if narrows and rank == self._rank else None
+                kept_ids: Any = [] if needs_ids else None
                 answer = PendingAnswer((rank, number), request, prompt, seed, kept_ids)
                 self._pending[answer.name] = answer
                 self._scheduler.add(answer)

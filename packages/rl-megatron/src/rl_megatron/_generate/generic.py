@@ -20,7 +20,7 @@ from rl_megatron._config import Sampling
 from rl_megatron._errors import RunError
 from rl_megatron._generate.engine import Engine
 from rl_megatron._generate.interface import Answer, Request, StopReason
-from rl_megatron._generate.rules import RequestRules
+from rl_megatron._generate.rules import RequestRules, keeps_ids
 from rl_megatron._generate.users_sampler import SamplerAdapter
 from rl_megatron._learner.network import Network
 from rl_megatron._model.generic import GenericDecoder
@@ -158,11 +158,10 @@ class _BatchSampler:
 
     def _answer(self, draw: _Draw) -> Answer:
         request = draw.request
-        narrowed = request.temperature > 0 and (request.top_p < 1 or request.top_k is not None)
         return Answer(
             draw.tokens[len(request.prompt) :],
             draw.log_probs,
-            draw.kept_ids if narrowed else None,
+            draw.kept_ids if keeps_ids(request) else None,
             draw.stop_reason,
             vocab_size=self._rules.vocab_size,
         )

@@ -72,6 +72,11 @@ class RequestRules:
         return "length" if len(tokens) - len(request.prompt) >= request.max_new_tokens else None
 
 
+def keeps_ids(request: Request) -> bool:
+    """Whether it draws from only some ids, so that its answers must list them."""
+    return request.temperature > 0 and (request.top_p < 1 or request.top_k is not None)
+
+
 def ends_with_stop(
     tokenizer: Any, stops: Sequence[str], tokens: Sequence[int], start: int, end: int
 ) -> bool:
