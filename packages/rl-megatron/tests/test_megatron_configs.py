@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 import rl_megatron
 from rl_megatron import Family, InputError, Request
-from rl_megatron._families.find import find_frozen, find_policy
+from rl_megatron._families.find import find_other_models, find_policy
 from rl_megatron._families.hf_config import end_tokens, read_config
 
 
@@ -76,11 +76,11 @@ def test_a_reference_whose_ids_are_other_tokens_is_refused(tiny, tmp_path):
     for folder in (policy, reference):
         add_tokenizer(folder, VOCAB)
     config = make_config(policy, algorithm={"kl_coef": 0.1}, reference_model=str(reference))
-    assert find_frozen(config, find_policy(config))["reference"].folder == reference
+    assert find_other_models(config, find_policy(config))["reference"].folder == reference
     path = reference / "tokenizer.json"
     path.write_text(path.read_text().replace('"w7"', '"other"'))
     with pytest.raises(InputError, match="reference_model has another vocabulary: id 7 is 'w7'"):
-        find_frozen(config, find_policy(config))
+        find_other_models(config, find_policy(config))
 
 
 def test_the_folder_may_go_once_a_run_has_begun_and_its_secrets_stay_out(tiny, tmp_path):

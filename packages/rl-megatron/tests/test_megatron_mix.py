@@ -307,7 +307,8 @@ def test_eval_writes_the_prompts_in_a_range_of_pass_rates(trained, tmp_path):
 )
 def test_eval_refuses_before_it_samples(config, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(config.parent)
-    monkeypatch.setattr("rl_megatron._episodes.task._opening_length", lambda *_: 1)  # no template
+    # The model has no template.
+    monkeypatch.setattr("rl_megatron._episodes.prompt_checks._opening_length", lambda *_: 1)
     cell = '"[{""role"": ""user"", ""content"": ""w3""}]"'
     config.with_name("chat.csv").write_text(f"prompt,word\n{cell},w3\n")
     assert main(["eval", str(config), *flags.split()]) == 2

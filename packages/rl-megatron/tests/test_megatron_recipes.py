@@ -23,7 +23,7 @@ import rl_megatron
 from rl_megatron import Algorithm, InputError, Optimizer, Sample
 from rl_megatron._commands.digests import digest_state
 from rl_megatron._config.optimizer import rate
-from rl_megatron._families.find import find_frozen, find_policy
+from rl_megatron._families.find import find_other_models, find_policy
 
 BATCHES = [make_samples(0)[1:], make_samples(1)[1:]]
 
@@ -262,7 +262,7 @@ def test_a_teacher_must_share_the_vocabulary_but_not_its_padding(tmp_path):
 
     def find(teacher):
         config = make_config(policy, {}, {"name": "distill"}, teacher_model=teacher)
-        return find_frozen(config, find_policy(config))["teacher"]
+        return find_other_models(config, find_policy(config))["teacher"]
 
     policy = model("policy", 16, 12)
     assert find(model("padded", 14, 12)).vocab_size == 14

@@ -286,7 +286,7 @@ def test_text_files_load_no_heavy_library(tmp_path):
     (tmp_path / "r.jsonl").write_text(jsonl([ROW]))
     script = """
 import sys
-import rl_megatron._commands.plot, rl_megatron._episodes.task
+import rl_megatron._commands.plot, rl_megatron._episodes.prompt_checks
 from rl_megatron._data.rollouts import read_rollouts
 read_rollouts("r.jsonl", vocab_size=10, max_length=8)
 print(sorted({"torch", "pyarrow", "numpy", "matplotlib", "sympy"} & set(sys.modules)))

@@ -8,7 +8,7 @@ from rl_megatron._dist.agree import together
 from rl_megatron._dist.memory import memory_explained
 from rl_megatron._dist.ranks import join
 from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_frozen, find_policy
+from rl_megatron._families.find import find_other_models, find_policy
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._families.tokenizer import load_tokenizer
 from rl_megatron._generate.engine import Engine
@@ -51,7 +51,7 @@ class Learner(ShardedModel):
         join(config.layout)
         spec = together(lambda: find_policy(config, critic=critic, scorer=scorer))
         if critic and config.critic_model:
-            spec = together(lambda: find_frozen(config, spec)["critic"])
+            spec = together(lambda: find_other_models(config, spec)["critic"])
         super().__init__(build_network(spec, config, frozen, critic=critic))
 
     def sample(

@@ -1,12 +1,7 @@
 """One update as an algorithm sees it: the batch, and timed and logged ways to train on it."""
 
 import functools
-import math
-import operator
-import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +10,7 @@ from torch import Tensor
 from rl_megatron._algorithm.learner import Learner
 from rl_megatron._algorithm.losses import Advantages, CustomLoss, PolicyLoss
 from rl_megatron._algorithm.rollouts import Rollouts, sum_in_order
+from rl_megatron._algorithm.update_log import UpdateLog
 from rl_megatron._batch.token_batch import TokenBatch, accept
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.optimizer import rate
@@ -24,17 +20,6 @@ from rl_megatron._learner.group_loss import GroupLoss
 from rl_megatron._learner.learner import PassResult, network_of
 from rl_megatron._learner.token_loss import Loss, SampleTerms
 from rl_ppo_fused import kl_estimate
-
-_PHASES = ("score_seconds", "gradient_seconds", "optimizer_seconds")
-# What is logged for a mini-batch that has no trained token.
-_NO_POLICY_STEP = {
-    "entropy": 0.0,
-    "kl": 0.0,
-    "clip_fraction": 0.0,
-    "balance": 1.0,
-    "tokens_saved": 0.0,
-}
-_NO_CRITIC_STEP = {"value_loss": 0.0, "critic_grad_norm": 0.0, "critic_lr": 0.0}
 
 
 @dataclass(frozen=True)
@@ -50,42 +35,6 @@ class MiniBatch:
     samples: Sequence[Sample]
     indices: Sequence[int]
     weights: Tensor
-
-
-class UpdateLog:
-    """What an `Update` records for the `Trainer`.
-
-    Attributes:
-        seconds: This rank's time in each phase.
-        defaults: For the metrics that no optimizer step reports.
-        advantages: The column that the policy was trained on, if any.
-    """
-
-    def __init__(self) -> None:
-        self.seconds = dict.fromkeys(_PHASES, 0.0)
-        self.defaults = dict.fromkeys(("loss", "grad_norm", "lr"), 0.0)
-        self.skipped = 0
-        self.advantages: Tensor | None = None
-        self._reported: dict[str, list[float]] = defaultdict(list)
-
-    def report(self, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            self._reported[name].append(value)
-
-    def metrics(self) -> dict[str, float]:
-        """Means over the optimizer steps. A policy that took none has a loss and a rate of 0."""
-        # Not `sum`, which rounds otherwise from Python 3.12 on.
-        means = {
-            name: functools.reduce(operator.add, values) / len(values)
-            for name, values in self._reported.items()
-        }
-        return self.defaults | means | {"skipped": self.skipped}
-
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.seconds[phase] += time.perf_counter() - started
 
 
 class Update:
@@ -200,7 +149,7 @@ class Update:
         log = self._log
         batch: TokenBatch = accept(mini_batch.samples, network.spec)
         if not batch.trained:  # Adam's momentum and the weight decay would still move the weights
-            log.defaults |= _NO_CRITIC_STEP if network.is_critic else _NO_POLICY_STEP
+            log.report_no_step(network)
             return batch.new_column().to(self._device)
         with log.timing("gradient_seconds"):
             result = learner.forward_backward(batch, loss, sample_terms=sample_terms)
@@ -247,21 +196,13 @@ class Update:
     def _step(self, learner: Learner, result: PassResult, lr: float | None) -> None:
         """Apply the gradient of a pass, and log both."""
         network = network_of(learner)
-        log = self._log
-        with log.timing("optimizer_seconds"):
+        with self._log.timing("optimizer_seconds"):
             norm = learner.optimizer_step(lr=lr)
-        settings = network.config.optimizer
-        loss = result.sums["loss"]
-        if not math.isfinite(norm):
-            log.skipped += 1
-            lr = 0.0
-        elif lr is None:
+        if lr is None:
+            settings = network.config.optimizer
             full_rate = settings.critic_lr if network.is_critic else settings.lr
             lr = full_rate * rate(settings, learner.steps)
-        if network.is_critic:
-            log.report({"value_loss": loss, "critic_grad_norm": norm, "critic_lr": lr})
-        else:
-            log.report({"loss": loss, "grad_norm": norm, "lr": lr})
+        self._log.report_step(network, result.sums["loss"], norm, lr)
 
     def train_policy(
         self,

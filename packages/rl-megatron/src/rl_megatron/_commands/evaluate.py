@@ -9,11 +9,14 @@ from pathlib import Path
 from rl_megatron._commands.pass_rates import RatedPrompts
 from rl_megatron._commands.preflight import checked
 from rl_megatron._commands.tables import table
-from rl_megatron._config import Algorithm, RunConfig
+from rl_megatron._config import RunConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.files import anchored, anchored_path
+from rl_megatron._config.run import only_sampling
 from rl_megatron._config.sources import source_configs
-from rl_megatron._episodes.task import Inputs, gather_inputs, load_tasks, read_sources
+from rl_megatron._episodes.inputs import Inputs
+from rl_megatron._episodes.prompt_checks import gather_inputs, read_sources
+from rl_megatron._episodes.task import load_tasks
 from rl_megatron._errors import InputError, listed
 from rl_megatron._families.find import find_policy, find_reward_model
 from rl_megatron._files import ledger, replace_text, writing
@@ -42,10 +45,7 @@ def evaluate(
         )
     config = anchored(config)
     checkpoint, out = anchored_path(checkpoint), anchored_path(out)
-    # Only the policy answers, but a checkpoint is loaded with its critic. The servers of a run's
-    # settings may still be serving that run, so they are left alone.
-    algorithm = Algorithm(name="ppo" if config.algorithm.has_critic else "grpo")
-    config = config.model_copy(update={"algorithm": algorithm})
+    config = only_sampling(config)
 
     def prepare() -> Inputs:
         if out is not None:
@@ -56,7 +56,7 @@ def evaluate(
         for source in source_configs(config).values():
             find_reward_model(source)
         if checkpoint is not None:
-            read_manifest(checkpoint, spec.shapes(), algorithm.has_critic)
+            read_manifest(checkpoint, spec.shapes(), config.algorithm.has_critic)
         inputs = gather_inputs(config, [spec], tasks, {}, prompts)
         if rated is not None:
             if len(prompts) > 1:
@@ -93,6 +93,7 @@ def _on_rank(
     for note in (f"{checkpoint or config.model} on {', '.join(map(str, named))}", *inputs.notes):
         say(note)
     tasks = together(lambda: inputs.tasks or load_tasks(config, None))
+    # Never the settings' servers, which may still be serving that run.
     generator = built_in_engine(config, policy, inputs)
     with guarding_user_code(), closing(generator):
         worker = RolloutWorker(config, inputs, tasks, generator)

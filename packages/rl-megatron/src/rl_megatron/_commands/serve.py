@@ -9,9 +9,10 @@ from pathlib import Path
 
 from rl_envs.endpoint import serve as serve_routes
 from rl_megatron._commands.preflight import checked
-from rl_megatron._config import Algorithm, RunConfig
+from rl_megatron._config import RunConfig
 from rl_megatron._config.files import anchored, anchored_path
-from rl_megatron._episodes.task import Inputs, image_format, required_tokenizer
+from rl_megatron._config.run import only_sampling
+from rl_megatron._episodes.inputs import Inputs, image_format, required_tokenizer
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_policy
 from rl_megatron._store.manifest import read_manifest
@@ -23,18 +24,16 @@ def serve(config: RunConfig, checkpoint: Path | None, host: str, port: int) -> N
     """Answer requests with the run's sampling settings, until the process is stopped."""
     config = anchored(config)
     checkpoint = anchored_path(checkpoint)
-    # One rank listens, so a second copy of the model would get no request. A checkpoint is loaded
-    # with its critic, but no frozen model is needed.
+    # One rank listens, so a second copy of the model would get no request.
     ep = math.gcd(config.layout.ep, config.layout.tp // config.layout.etp)
     one_copy = {"dp": 1, "cp": 1, "ep": ep}
     layout = config.layout.model_copy(update=one_copy)
-    algorithm = Algorithm(name="ppo" if config.algorithm.has_critic else "grpo")
-    config = config.model_copy(update={"layout": layout, "algorithm": algorithm})
+    config = only_sampling(config).model_copy(update={"layout": layout})
 
     def prepare() -> Inputs:
         spec = find_policy(config)
         if checkpoint is not None:
-            read_manifest(checkpoint, spec.shapes(), algorithm.has_critic)
+            read_manifest(checkpoint, spec.shapes(), config.algorithm.has_critic)
         tokenizer = required_tokenizer(config, spec)
         if not tokenizer.chat_template:
             raise InputError(f"{config.model}: serve needs a chat template, and there is none")

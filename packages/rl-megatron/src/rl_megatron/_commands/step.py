@@ -18,7 +18,7 @@ from rl_megatron._config.files import anchored, anchored_path
 from rl_megatron._data.rank_local import kept_on_rank
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.signals import stopped_by
-from rl_megatron._families.find import find_frozen, find_policy
+from rl_megatron._families.find import find_other_models, find_policy
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._run.crashes import guarding_user_code
 from rl_megatron._store.starts import GivenRollouts
@@ -52,7 +52,7 @@ def step(
     def prepare() -> tuple[ModelSpec, _Named]:
         check_code(config)
         spec = find_policy(config)
-        models = [spec, *find_frozen(config, spec).values()]
+        models = [spec, *find_other_models(config, spec).values()]
         named = read_part(source or rollouts, spec, config, reward_key, *place or ())
         if place is None:
             check_whole(source, named, spec, config)

@@ -21,7 +21,7 @@ from rl_megatron._config import Layout, RunConfig, TrainerConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_frozen, find_policy
+from rl_megatron._families.find import find_other_models, find_policy
 from rl_megatron._families.layouts import check_layout
 from rl_megatron._families.spec import ModelSpec
 
@@ -94,7 +94,7 @@ def _checked(configs: Iterable[TrainerConfig]) -> ModelSpec:
         raise InputError("verify starts each layout's ranks itself; run it without torchrun")
     for config in configs:
         spec = find_policy(config)
-        find_frozen(config, spec)
+        find_other_models(config, spec)
     return spec
 
 

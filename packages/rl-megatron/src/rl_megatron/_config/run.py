@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, model_validator
 
-from rl_megatron._config.algorithm import needs_of
+from rl_megatron._config.algorithm import Algorithm, needs_of
 from rl_megatron._config.data import Data
 from rl_megatron._config.sampling import Sampling
 from rl_megatron._config.section import Count, NonNegative, Whole, names_code
@@ -50,11 +50,6 @@ class RunConfig(TrainerConfig):
     def _settings_agree(self) -> "RunConfig":
         name = self.algorithm.name
         needs = needs_of(self.algorithm)
-        if any(set(url) & set("@?#") for url in self.sampling.urls):
-            raise ValueError(
-                "sampling.urls: an address must have no user, password or query, since settings "
-                "are stored and logged; put a key in RL_CLIENTS_API_KEY"
-            )
         if self.keep_best and (not self.data.has_held_out or not needs.samples):
             raise ValueError(
                 "keep_best ranks checkpoints by their held-out reward, "
@@ -64,6 +59,12 @@ class RunConfig(TrainerConfig):
             if getattr(self.sampling, key) and not needs.rewards:
                 raise ValueError(f"sampling.{key} works on rewards, which {name} does not use")
         return self
+
+
+def only_sampling(config: RunConfig) -> RunConfig:
+    """For a command that trains nothing. A critic stays, since a checkpoint loads only whole."""
+    algorithm = Algorithm(name="ppo" if config.algorithm.has_critic else "grpo")
+    return config.model_copy(update={"algorithm": algorithm})
 
 
 def needs_undo_copy(config: TrainerConfig) -> bool:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rl_megatron._config.section import Count, Positive, Section, Whole
 
@@ -17,8 +17,6 @@ _Size = Annotated[Count, Field(le=65_536)]
 
 class Sampling(Section):
     """How many answers a step draws, and how."""
-
-    model_config = ConfigDict(hide_input_in_errors=True)  # see `_urls_hold_no_secret`
 
     prompts_per_step: _Size = 8
     group_size: _Size = 8

@@ -1,10 +1,13 @@
 """A run's sources of prompts, each as the settings of a run that has only that one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rl_envs.support import find_files
 from rl_megatron._config.data import Data, HubDataset, Place, Source
 from rl_megatron._config.run import RunConfig
+from rl_megatron._errors import InputError
 
 _LIMITS = ("max_new_tokens", "max_turns")
 _REWARD_KEYS = ("reward", "reward_weights", "reward_model")
@@ -45,6 +48,22 @@ def has_own_reward(source: Source) -> bool:
 def key_of(source: str, key: str) -> str:
     """A source's setting, as a message names it."""
     return f"data.sources.{source}.{key}" if source else f"data.{key}"
+
+
+@contextmanager
+def naming_source(source: str) -> Iterator[None]:
+    """Put the source's name before any refusal in the block."""
+    try:
+        yield
+    except InputError as error:
+        if not source:
+            raise
+        raise InputError(f"data.sources.{source}: {error}") from None
+
+
+def has_turns(source: RunConfig) -> bool:
+    """Whether something answers the model: an environment, tools or an agent."""
+    return any(getattr(source.data, key) is not None for key in TURN_KEYS)
 
 
 def places_of(prompts: Place | tuple[Place, ...] | None) -> tuple[Place, ...]:

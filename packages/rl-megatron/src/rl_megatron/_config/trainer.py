@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from rl_megatron._config.algorithm import Algorithm, needs_of
 from rl_megatron._config.images import Images
@@ -22,8 +22,6 @@ from rl_megatron._config.section import (
 
 class TrainerConfig(Section):
     """The settings of a `Trainer` or a `Learner`: all that an update depends on, but its data."""
-
-    model_config = ConfigDict(hide_input_in_errors=True)  # a refused address may hold a password
 
     model: Annotated[ModelName, Field(min_length=1)]
     reference_model: ModelName | None = None

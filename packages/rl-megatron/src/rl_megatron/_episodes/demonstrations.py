@@ -16,9 +16,9 @@ from rl_megatron._dist.agree import together
 from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._episodes.evaluation import Evaluation, timed
 from rl_megatron._episodes.feed import Feed
+from rl_megatron._episodes.inputs import Inputs, make_reader
 from rl_megatron._episodes.mix import Mix, Pick
 from rl_megatron._episodes.rows import extra_of, origin, split_by_source
-from rl_megatron._episodes.task import Inputs, make_reader
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._store.ahead import StepData
 from rl_megatron._store.progress import Progress

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from rl_megatron._config import RunConfig
 from rl_megatron._dist.agree import from_all
+from rl_megatron._episodes.inputs import BySource
 from rl_megatron._episodes.mix import Pick
 from rl_megatron._episodes.rows import Row, split_by_source
-from rl_megatron._episodes.task import BySource
 from rl_megatron._episodes.worker import Group, RolloutWorker, episodes_of, truncated_share
 from rl_megatron._logs.console import say
 

@@ -11,8 +11,9 @@ from rl_megatron._dist.agree import together
 from rl_megatron._episodes.demonstrations import Demonstrations
 from rl_megatron._episodes.feed import Feed
 from rl_megatron._episodes.generators import choose_generator
+from rl_megatron._episodes.inputs import Inputs
 from rl_megatron._episodes.sampled import SampledEpisodes
-from rl_megatron._episodes.task import Inputs, load_tasks
+from rl_megatron._episodes.task import load_tasks
 from rl_megatron._generate.interface import Generator, Sampler
 from rl_megatron._learner.learner import ShardedModel, network_of
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rl_megatron._config import RunConfig
-from rl_megatron._episodes.task import Inputs
+from rl_megatron._episodes.inputs import Inputs
 from rl_megatron._errors import InputError
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._generate.driver import GeneratorDriver

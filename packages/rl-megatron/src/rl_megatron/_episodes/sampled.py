@@ -21,6 +21,7 @@ from rl_megatron._episodes.evaluation import (
     timed,
 )
 from rl_megatron._episodes.feed import Feed
+from rl_megatron._episodes.inputs import Inputs
 from rl_megatron._episodes.mix import Mix, Pick, record_of
 from rl_megatron._episodes.partial.rounds import PartialDraw, PartialRollouts
 from rl_megatron._episodes.rows import SAMPLE_COUNT, extra_of, origin
@@ -30,7 +31,7 @@ from rl_megatron._episodes.step_metrics import (
     staleness,
     step_metrics,
 )
-from rl_megatron._episodes.task import UNSCORED, Inputs
+from rl_megatron._episodes.task import UNSCORED
 from rl_megatron._episodes.worker import FinishedEpisode, Group, RolloutWorker, episodes_of
 from rl_megatron._errors import InputError
 from rl_megatron._generate.driver import GeneratorDriver

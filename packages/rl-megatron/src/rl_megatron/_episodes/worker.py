@@ -15,14 +15,14 @@ import torch.distributed as dist
 from rl_envs import Episode, Generate, Image, Task
 from rl_envs.support import all_of
 from rl_megatron._config import RunConfig, Sampling
-from rl_megatron._config.sources import source_configs
+from rl_megatron._config.sources import has_turns, source_configs
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._dist.memory import memory_explained
+from rl_megatron._episodes.inputs import Inputs, make_runner
 from rl_megatron._episodes.mix import Pick
 from rl_megatron._episodes.reward_model import RewardModels
 from rl_megatron._episodes.segments import sample_of, without_tokens
-from rl_megatron._episodes.task import Inputs, has_turns, make_runner
 from rl_megatron._generate.driver import GeneratorDriver
 from rl_megatron._generate.interface import Answer, Request
 from rl_megatron._logs.console import say

@@ -30,10 +30,10 @@ _CONSTANTS = "*rotary_emb.inv_freq"  # which older files store
 _ANY_HEAD: tuple[Classifier | None, ...] = (None, "sequence", "token")
 
 
-def find_frozen(config: TrainerConfig, policy: ModelSpec) -> dict[str, ModelSpec]:
-    """The other models that the algorithm reads, by role: frozen ones, and any `critic_model`.
+def find_other_models(config: TrainerConfig, policy: ModelSpec) -> dict[str, ModelSpec]:
+    """The algorithm's "reference", "teacher" and "critic", where it has them, by those names.
 
-    The default reference is `policy`.
+    The default reference is `policy`. The default critic is left out, as it has no files.
     """
     found: dict[str, ModelSpec] = {}
     if config.critic_model is not None:
@@ -46,6 +46,9 @@ def find_frozen(config: TrainerConfig, policy: ModelSpec) -> dict[str, ModelSpec
         elif role != "reference":
             raise InputError(f"{config.algorithm.name} needs {role}_model")
     return found
+
+
+find_frozen = find_other_models
 
 
 def find_policy(config: TrainerConfig, *, critic: bool = False, scorer: bool = False) -> ModelSpec:

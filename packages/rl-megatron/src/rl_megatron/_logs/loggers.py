@@ -86,7 +86,9 @@ class Guarded(Logger):
     """Keeps a logger's failures from ending the run. One that repeats is told once."""
 
     def __init__(self, name: str, logger: Any) -> None:
-        self._name, self._logger, self._last_failure = name, logger, ""
+        self._name = name
+        self._logger = logger
+        self._last_failure = ""
 
     def log(self, metrics: Mapping[str, float], episodes: Episodes) -> None:
         self._try(lambda: self._logger.log(dict(metrics), episodes))

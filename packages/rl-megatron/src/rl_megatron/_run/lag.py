@@ -7,12 +7,22 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Protocol
 
 from rl_megatron._dist.agree import from_all
 from rl_megatron._episodes.feed import Feed
-from rl_megatron._run.run import Run
+from rl_megatron._run.trainer import Trainer
 from rl_megatron._store.ahead import StepData, with_unfinished
-from rl_megatron._store.progress import Taken
+from rl_megatron._store.progress import Progress, Taken
+
+
+class DataPosition(Protocol):
+    """Where a `Run`, or a replay of one, stands in its data."""
+
+    trainer: Trainer
+    prompts_drawn: int
+    progress: Progress
+    ahead: list[StepData]
 
 
 def _taken(drawn: StepData) -> dict[str, Taken]:
@@ -23,7 +33,7 @@ def _taken(drawn: StepData) -> dict[str, Taken]:
 class Schedule:
     """Keeps `run.ahead` filled. At most one draw is under way, and it is the last in line."""
 
-    def __init__(self, run: Run, episodes: Feed, lag: int) -> None:
+    def __init__(self, run: DataPosition, episodes: Feed, lag: int) -> None:
         self._run = run
         self._episodes = episodes
         self._lag = lag
@@ -34,7 +44,7 @@ class Schedule:
     def next_step(self) -> StepData:
         """Start whatever the present weights must draw, and give the coming update's data."""
         run = self._run
-        version = self._run.trainer.step
+        version = run.trainer.step
         self._step_began = time.perf_counter()
         with self._waiting():
             self._finish()

@@ -51,7 +51,7 @@ def _steps(config: RunConfig, run: Run, episodes: Feed) -> Iterator[Metrics]:
         now_doing(f"evaluating step {trainer.step}")
         schedule.catch_up()
         found = episodes.evaluate(trainer.step)
-        run.report_held_out(found.metrics, found.rows)
+        run.reporter.log_held_out(trainer.step, found.metrics, found.rows)
         return found.for_the_step
 
     if trainer.step == 0:

@@ -1,11 +1,14 @@
 """The lines with which a run begins."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 
 import rl_ppo_fused
 from rl_megatron._config import Algorithm, RunConfig, TrainerConfig
+from rl_megatron._store.dependencies import other_arithmetic
+from rl_megatron._store.manifest import Manifest
 
 
 def describe_run(config: TrainerConfig, device: torch.device) -> str:
@@ -31,6 +34,21 @@ def describe_promise(sampler: str) -> str:
         "differ from this one. Each step's samples are kept in rollouts/, and from those `replay` "
         "recomputes any step to the bit, at any layout"
     )
+
+
+def describe_resume(
+    origin: Path, manifest: Manifest, inputs: Sequence[str], settings: Sequence[str] | None
+) -> Iterator[str]:
+    """`inputs` and `settings` are those that have changed, or `None` if that is not known."""
+    yield f"resumed from {origin}"
+    if note := other_arithmetic(manifest.arithmetic):
+        yield note
+    if inputs:
+        yield "inputs that have changed since then: " + "; ".join(inputs)
+    if settings is None:
+        yield f"a version {manifest.version} checkpoint has no settings to compare with these"
+    elif settings:
+        yield "settings that differ from before: " + "; ".join(settings)
 
 
 def describe_ahead(config: TrainerConfig, steps: int, changed_settings: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""What `step` and `train` share on every rank: starting, reporting, saving and stopping."""
+"""What `step` and `train` share on every rank: starting, stepping, saving and stopping."""
 
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
@@ -19,19 +19,19 @@ from rl_megatron._dist.ranks import join
 from rl_megatron._dist.shared_folder import check_shared
 from rl_megatron._dist.watch import now_doing, watched
 from rl_megatron._errors import Halt, Stopped, add_line
-from rl_megatron._logs.console import Console, say
-from rl_megatron._logs.loggers import JsonLines, Logger
+from rl_megatron._logs.console import say
+from rl_megatron._logs.loggers import Logger
 from rl_megatron._model.exact import ARITHMETIC_VERSION
-from rl_megatron._run.chain import STEP_DIGEST, StepLog
 from rl_megatron._run.finite_check import FiniteCheck
-from rl_megatron._run.opening import describe_ahead, describe_promise, describe_run
+from rl_megatron._run.opening import describe_ahead, describe_promise, describe_resume, describe_run
+from rl_megatron._run.reporter import Reporter
 from rl_megatron._run.saving import Saver
 from rl_megatron._run.step_digests import step_digests
 from rl_megatron._run.trainer import Trainer, rows_after_update, trained_networks
 from rl_megatron._run.undo import Undo
 from rl_megatron._store import checkpoint
 from rl_megatron._store.ahead import PendingLog, StepData, episode_files, read_episodes
-from rl_megatron._store.dependencies import Functions, other_arithmetic, record
+from rl_megatron._store.dependencies import Functions, record
 from rl_megatron._store.folder import RunFolder
 from rl_megatron._store.images import save_thumbnails
 from rl_megatron._store.manifest import settings_file
@@ -97,7 +97,7 @@ def make_step(trainer: Trainer, data: StepData) -> PendingLog:
 
 
 class Run:
-    """A trainer with its folder and loggers.
+    """A trainer with its folder, and the state that a checkpoint holds beside the weights.
 
     Attributes:
         prompts_drawn: By the finished steps, over all epochs.
@@ -121,11 +121,9 @@ class Run:
         self.ahead: list[StepData] = []
         self.pending_log: PendingLog | None = None
         self.retention = Retention()
-        self._step_digest = 0
-        self._held_out_rows: list[dict[str, Any]] = []
+        self.reporter = Reporter(config, folder)
         self._config = with_python_reward(config, functions.get("reward"))
         self._networks = trained_networks(self.trainer)
-        self._loggers: list[Logger] = [JsonLines(folder.path), Console(config, folder.path)]
         # Recorded once, so that a save needs none of the files that the run began with.
         self._depends_on = record(self._networks["policy"], functions)
         say(describe_run(config, self._networks["policy"].ranks.device))
@@ -136,21 +134,7 @@ class Run:
             rules = config.keep_last, config.keep_every, config.keep_best
             self.retention = self.retention.changed_to(saved, *rules)
         on_first_rank(lambda: folder.begin(self._config, origin, self.logged_steps))
-        sampler = None if rollouts else _outside_sampler(config, functions)
-        start = Start(
-            first_step=self.trainer.step + 1,
-            settings=tomllib.loads(dump_config(self._config)),
-            arithmetic=ARITHMETIC_VERSION,
-            depends_on=self._depends_on,
-            origin=str(origin) if origin else None,
-            ahead=len(self.ahead),
-            previous_digest=self._step_digest,
-            rollouts=rollouts,
-            sampler=sampler,
-        )
-        on_first_rank(lambda: add_start(folder.path, start, goes_on=is_own))
-        if sampler and config.exact:
-            say(describe_promise(sampler))
+        self._record_start(origin, rollouts, functions, goes_on=is_own)
         if is_own:
             on_first_rank(lambda: folder.tidy(self.retention))
         self._saver = Saver(self.trainer, folder)
@@ -158,12 +142,37 @@ class Run:
         self._saved: tuple[int, bool] | None = self._position
         self._data_before_step = self.prompts_drawn, self.progress
 
+    def _record_start(
+        self,
+        origin: Path | None,
+        rollouts: GivenRollouts | None,
+        functions: Functions,
+        *,
+        goes_on: bool,
+    ) -> None:
+        """In `starts.json`, from which `replay` knows what the coming steps were made with."""
+        sampler = None if rollouts else _outside_sampler(self._config, functions)
+        start = Start(
+            first_step=self.trainer.step + 1,
+            settings=tomllib.loads(dump_config(self._config)),
+            arithmetic=ARITHMETIC_VERSION,
+            depends_on=self._depends_on,
+            origin=str(origin) if origin else None,
+            ahead=len(self.ahead),
+            previous_digest=self.reporter.step_digest,
+            rollouts=rollouts,
+            sampler=sampler,
+        )
+        on_first_rank(lambda: add_start(self.folder.path, start, goes_on=goes_on))
+        if sampler and self._config.exact:
+            say(describe_promise(sampler))
+
     def _resume(self, origin: Path) -> FiniteCheck:
         manifest, inputs = checkpoint.restore(origin, self._networks, self._depends_on)
         self.trainer.step = manifest.step
         self.trainer.algorithm_state = manifest.algorithm_state
         self.prompts_drawn = manifest.prompts_drawn
-        self._step_digest = manifest.step_digest
+        self.reporter.step_digest = manifest.step_digest
         self.progress = together(lambda: read_progress(origin, manifest.files, self.prompts_drawn))
         self.ahead, self.pending_log = read_episodes(origin, manifest.files)
         if self.folder.is_own(origin):
@@ -172,28 +181,21 @@ class Run:
             # `step` reads no prompts or rewards, but a later `train` will.
             self._depends_on.inputs = manifest.depends_on.inputs | self._depends_on.inputs
             self._depends_on.code = manifest.depends_on.code | self._depends_on.code
-        numbers = FiniteCheck(self._networks, manifest.skipped_in_a_row)
-        numbers.check_weights(f"in {origin}")
-        say(f"resumed from {origin}")
-        if note := other_arithmetic(manifest.arithmetic):
-            say(note)
-        if inputs:
-            say("inputs that have changed since then: " + "; ".join(inputs))
+        finite = FiniteCheck(self._networks, manifest.skipped_in_a_row)
+        finite.check_weights(f"in {origin}")
         settings = on_first_rank(lambda: changed_settings(settings_file(origin), self._config))
-        if settings is None:
-            say(f"a version {manifest.version} checkpoint has no settings to compare with these")
-        elif settings:
-            say("settings that differ from before: " + "; ".join(settings))
+        for line in describe_resume(origin, manifest, inputs, settings):
+            say(line)
         if self.ahead:
             say(describe_ahead(self._config, len(self.ahead), settings or ()))
-        return numbers
+        return finite
 
     @property
     def logged_steps(self) -> int:
         return self.trainer.step - (self.pending_log is not None)
 
     def add_logger(self, make: Callable[[], Logger]) -> None:
-        on_first_rank(lambda: self._loggers.append(make()))
+        self.reporter.add_logger(make)
 
     def begin_step(self) -> int | None:
         """Call it before a step's data is drawn. Returns a signal to stop, if any rank has had one.
@@ -235,39 +237,14 @@ class Run:
 
     def report(self, more: Mapping[str, float]) -> dict[str, float]:
         """Log the step in `pending_log` with these further metrics, and return all of them."""
-        pending = self.pending_log or PendingLog({}, [])
-        metrics = pending.metrics | dict(more)
         if isinstance(self._config, RunConfig):
-            metrics["save_seconds"] = self._saver.take_seconds()
+            more = {**more, "save_seconds": self._saver.take_seconds()}
         now_doing(f"logging step {self.trainer.step}")
-        # The tags tell whether the step was exact: a resume with other settings may be logging it.
-        if pending.tags:
-            metrics |= on_first_rank(lambda: self._log_digests(metrics, pending))
-        self._to_loggers(lambda logger: logger.log(metrics, pending.rows))
+        metrics = self.reporter.log_step(self.pending_log or PendingLog({}, []), more)
         # Only now, so that a step whose logging fails is saved with its rows.
         self.pending_log = None
-        self._step_digest = int(metrics.get(STEP_DIGEST, 0))
-        self._held_out_rows = []
         self.retention = self.retention.after(self.trainer.step, metrics)
         return metrics
-
-    def _log_digests(self, metrics: Mapping[str, float], pending: PendingLog) -> dict[str, int]:
-        log = StepLog.of(metrics, pending.rows, self._held_out_rows)
-        self.folder.log_tags(log.step, log.own_tags() | pending.tags)
-        return log.digests(self._step_digest)
-
-    def report_held_out(self, metrics: Mapping[str, float], rows: list[dict[str, Any]]) -> None:
-        """Log an evaluation of the present weights."""
-        save_thumbnails(self.folder.path, rows)
-        self._held_out_rows = rows if self.pending_log else []  # step 0 has no row for a digest
-        self._to_loggers(lambda logger: logger.log_held_out(self.trainer.step, metrics, rows))
-
-    def _to_loggers(self, send: Callable[[Logger], None]) -> None:
-        def to_all() -> None:
-            for logger in self._loggers:
-                send(logger)
-
-        on_first_rank(to_all)
 
     def save(self, *, is_last: bool = False) -> None:
         """Begin to save the state, unless it is saved already. The last save is also finished."""
@@ -285,7 +262,7 @@ class Run:
                 prompts_drawn=self.prompts_drawn,
                 depends_on=self._depends_on,
                 algorithm_state=self.trainer.algorithm_state,
-                step_digest=self._step_digest,
+                step_digest=self.reporter.step_digest,
                 skipped_in_a_row=self._finite.skipped_in_a_row,
             )
             self._saved = self._position
@@ -325,8 +302,7 @@ class Run:
 
     def close(self) -> None:
         self._saver.close()
-        for logger in self._loggers:
-            logger.close()
+        self.reporter.close()
 
     @property
     def _position(self) -> tuple[int, bool]:

@@ -16,7 +16,8 @@ from rl_megatron._algorithm.base import BaseAlgorithm
 from rl_megatron._algorithm.learner import critic_for, frozen_for, learner_for
 from rl_megatron._algorithm.losses import CustomLoss
 from rl_megatron._algorithm.rollouts import Rollouts, check_for_algorithm, sum_in_order
-from rl_megatron._algorithm.update import Update, UpdateLog
+from rl_megatron._algorithm.update import Update
+from rl_megatron._algorithm.update_log import UpdateLog
 from rl_megatron._batch.token_batch import TokenBatch, accept
 from rl_megatron._config import TrainerConfig
 from rl_megatron._config.algorithm import needs_of
@@ -27,10 +28,10 @@ from rl_megatron._data.sample import Sample, plain
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._dist.memory import memory_explained, peak_gib
 from rl_megatron._dist.ranks import join
+from rl_megatron._episodes.inputs import image_format, make_chat, required_tokenizer
 from rl_megatron._episodes.rows import Row, with_advantages
-from rl_megatron._episodes.task import image_format, make_chat, required_tokenizer
 from rl_megatron._errors import InputError, shown
-from rl_megatron._families.find import find_frozen, find_policy
+from rl_megatron._families.find import find_other_models, find_policy
 from rl_megatron._generate.interface import Answer, Request
 from rl_megatron._learner.learner import network_of, trained_network_of
 from rl_megatron._learner.network import TrainedNetwork
@@ -58,7 +59,7 @@ class Trainer:
         settings = config.algorithm
         join(config.layout)
         self._spec = spec = together(lambda: find_policy(config))
-        frozen_specs = together(lambda: find_frozen(config, spec))
+        others = together(lambda: find_other_models(config, spec))
         kind = together(lambda: algorithm_class(settings.name))
         if loss is None and names_code(settings.loss):
             loss = together(lambda: load_named(settings.loss, "loss"))
@@ -69,9 +70,9 @@ class Trainer:
         self._advantages: list[tuple[float, int]] | None = None
         with memory_explained(config):
             self.policy = learner_for(spec, config)
-            critic_spec = frozen_specs.pop("critic", None)
+            critic_spec = others.pop("critic", None)
             self.critic = critic_for(self.policy, critic_spec) if settings.has_critic else None
-            frozen = {role: frozen_for(self.policy, each) for role, each in frozen_specs.items()}
+            frozen = {role: frozen_for(self.policy, each) for role, each in others.items()}
         self.reference = frozen.get("reference")
         self.teacher = frozen.get("teacher")
 
@@ -105,14 +106,13 @@ class Trainer:
         """
         started = time.perf_counter()
         config = self.config
-        settings = self.config.algorithm
+        settings = config.algorithm
         batch = accept(samples, self._spec)
         together(lambda: self._check(batch))
         if not self._needs.samples:
+            # Normalised over the few ids that a sampler kept, there may be nothing to learn.
             batch = copy.copy(batch)
-            batch.has_top_p = (
-                False  # over the ids that a sampler kept, there may be nothing to learn
-            )
+            batch.has_top_p = False
         has_pairs = self._needs.data == "pairs"
         rollouts = Rollouts(batch, pairs=has_pairs)
         log = UpdateLog()

@@ -19,7 +19,7 @@ from rl_megatron._config.data import Data
 from rl_megatron._config.sources import key_of, prompt_files, source_configs
 from rl_megatron._dist.agree import from_all, on_first_rank, together
 from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_frozen, find_reward_model
+from rl_megatron._families.find import find_other_models, find_reward_model
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._files import checksum
 from rl_megatron._files.code import imported_beside
@@ -132,11 +132,11 @@ def _reference_moved(folder: Path, first: str) -> InputError:
 def _inputs(config: TrainerConfig, spec: ModelSpec) -> dict[str, tuple[Path, list[Path]]]:
     """Each input's place, and its files."""
     inputs = {}
-    for role, frozen in find_frozen(config, spec).items():
-        weights = _weights(frozen)
-        if frozen.adapter and frozen.adapter.file:
-            weights.append(frozen.adapter.file)
-        inputs[f"the {role}"] = frozen.folder, weights
+    for role, other in find_other_models(config, spec).items():
+        weights = _weights(other)
+        if other.adapter and other.adapter.file:
+            weights.append(other.adapter.file)
+        inputs[f"the {role}"] = other.folder, weights
     if spec.adapter:
         inputs = {_BASE: (spec.folder, _weights(spec)), **inputs}
     elif spec.frozen:
