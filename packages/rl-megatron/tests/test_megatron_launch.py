@@ -1,16 +1,20 @@
 """The command starting its own ranks, and joining torchrun's."""
 
 import contextlib
+import importlib.util
 import io
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
+from megatron_faults import write_task
 from megatron_fixtures import (
     BACKEND,
     PRELOAD,
@@ -226,6 +230,51 @@ def test_torchrun_on_two_hosts_gives_the_bits_of_one_rank(inputs, tmp_path, two_
     assert command(*step, tmp_path / "one")[0] == 0
     assert model_bytes(tmp_path / "two") == model_bytes(tmp_path / "one")
 
+
+LISTENING = """
+import psutil
+
+def reward(response):
+    for port in psutil.Process().net_connections("tcp"):
+        if port.status == psutil.CONN_LISTEN:
+            print("listens on", port.laddr.ip, flush=True)
+    return len(response)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("launcher", "ranks"), [("local", 1), ("local", 2), ("ray", 2)])
+def test_ranks_of_one_host_stay_off_its_network(tmp_path, two_hosts, launcher, ranks):
+    host, address = next(iter(two_hosts.items()))
+    config = write_task(tmp_path)
+    (tmp_path / "listening.py").write_text(LISTENING)
+    train = ["train", config, "--steps=1", f"--dp={ranks}", f"--launcher={launcher}"]
+    train += ["--out", tmp_path / "out", "--set", f"data.reward={tmp_path}/listening.py:reward"]
+    program = [sys.executable, "-m", "rl_megatron", *train]
+    if launcher == "ray":
+        if importlib.util.find_spec("ray") is None:
+            pytest.skip("needs Ray")
+        program = [sys.executable, "-c", ON_ONE_NODE, address, *program]
+    # The host's name means its address on the cable, as on most clusters.
+    named = ["unshare", "--uts", "sh", "-c", f'hostname {address} && exec "$@"', "sh"]
+    done = subprocess.run(
+        ["ip", "netns", "exec", host, *named, *program],
+        env={k: v for k, v in os.environ.items() if k != "GLOO_SOCKET_IFNAME"},
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert set(re.findall(r"listens on ([\d.:a-f]+)", done.stdout)) == {"127.0.0.1"}
+
+
+ON_ONE_NODE = """
+import os, subprocess, sys
+from megatron_ray import Cluster
+
+with Cluster({"num_cpus": 2, "node_ip_address": sys.argv[1]}) as cluster:
+    sys.exit(subprocess.call(sys.argv[2:], env=os.environ | cluster.environment))
+"""
 
 COUNT_GROUPS_AT_EXIT = """
 import atexit, gc, sys

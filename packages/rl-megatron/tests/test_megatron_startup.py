@@ -1,8 +1,11 @@
 """A command's start: the garbage collector, and what is said of compiling."""
 
 import gc
+import os
 import subprocess
 import sys
+
+import pytest
 
 from rl_megatron import RunConfig
 from rl_megatron._dist import startup
@@ -48,3 +51,17 @@ def test_compiling_is_timed_and_told_once():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("compiling kernels") == 1
+
+
+@pytest.mark.parametrize("has_kernels", [False, True])
+def test_only_a_first_run_compiles_beside_its_imports(tmp_path, has_kernels):
+    if has_kernels:
+        (tmp_path / "package").mkdir()
+        (tmp_path / "package" / "kernel.nbc").touch()
+    script = (
+        "import psutil; from rl_megatron._dist import second_compiler;"
+        "second_compiler.start_if_first_run(); print(len(psutil.Process().children()))"
+    )
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    started = subprocess.check_output([sys.executable, "-c", script], env=environment)
+    assert int(started) == (not has_kernels and len(os.sched_getaffinity(0)) > 1)

@@ -5,8 +5,9 @@ import importlib
 import torch
 
 from rl_detcollective import matmul
+from rl_megatron._dist import second_compiler
 from rl_megatron._dist.compile_ahead import load_late_kernels
-from rl_megatron._dist.compiling import end_second_compiler, watch_compiler
+from rl_megatron._dist.compiling import watch_compiler
 from rl_megatron._dist.quiet import quiet_libraries
 from rl_megatron._dist.startup import collecting_rarely, imports_are_done
 from rl_megatron._model import kernels
@@ -31,5 +32,5 @@ watch_compiler()
 _threads = torch.get_num_threads()
 torch.set_num_threads(1)  # a fork would lose any others
 _load_kernels()
-end_second_compiler()  # the fork server would warn of a child that it does not know
+second_compiler.end()  # the fork server would warn of a child that it does not know
 torch.set_num_threads(_threads)

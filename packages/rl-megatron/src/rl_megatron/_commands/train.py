@@ -15,6 +15,7 @@ from rl_megatron._config.files import anchored, anchored_path, stored_settings
 from rl_megatron._config.run import DASHBOARDS
 from rl_megatron._config.sources import key_of, prompt_files, source_configs
 from rl_megatron._data.sample import Sample
+from rl_megatron._dist import second_compiler
 from rl_megatron._dist.shipping import Shipment
 from rl_megatron._dist.torchrun import launched_size
 from rl_megatron._episodes.prompt_files import check_held_out_apart, with_revisions
@@ -61,6 +62,8 @@ def train(
     resume = anchored_path(resume)
     makers: dict[str, Any] = {"make_sampler": make_sampler, "make_generator": make_generator}
     _check_settings(config, [name for name, make in makers.items() if make is not None])
+    if launcher == "local" and not launched_size():
+        second_compiler.start_if_first_run()
 
     def prepare() -> tuple[RunConfig, Inputs]:
         if _RAY_UPLOADS in config.out.parts:

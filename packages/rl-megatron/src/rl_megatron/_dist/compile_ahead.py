@@ -20,7 +20,7 @@ def load_late_kernels() -> None:
     rl_ppo_fused.gae(torch.zeros(1), torch.zeros(1), [1])
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and not torch.cuda.device_count():
     gc.disable()
     torch.set_num_threads(1)
     load_late_kernels()

@@ -1,20 +1,17 @@
 """While kernels are being compiled: telling the user, timing it, and using a second core."""
 
-import atexit
 import contextlib
 import functools
-import os
-import subprocess
 import sys
 import threading
 import time
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from numba.core import event
 from tqdm import tqdm
 
+from rl_megatron._dist import second_compiler
 from rl_megatron._dist.startup import collecting_rarely
 
 _NOTICE = "compiling kernels for this processor; later runs load them from a cache"
@@ -57,33 +54,13 @@ class _Notice(event.Listener):
                 tqdm.write(_NOTICE, sys.stderr)
                 # If the very first kernel is missing, the others probably are too.
                 if not _clock.seconds:
-                    _start_second_compiler()
+                    second_compiler.start()
 
     def on_end(self, _: Any) -> None:
         return None
 
 
 _clock = _Clock()
-_second_compilers: list[subprocess.Popen[bytes]] = []
-
-
-def _start_second_compiler() -> None:
-    """Whichever process comes to a kernel first compiles it, and the other loads it."""
-    if torch.cuda.is_available() or len(os.sched_getaffinity(0)) < 2:
-        return
-    command = [sys.executable, "-P", "-m", "rl_megatron._dist.compile_ahead"]
-    nowhere = subprocess.DEVNULL
-    # Nothing depends on it: this process compiles whatever it leaves undone.
-    with contextlib.suppress(OSError):
-        process = subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere)
-        _second_compilers.append(process)
-
-
-@atexit.register
-def end_second_compiler() -> None:
-    while _second_compilers:
-        with _second_compilers.pop() as process:
-            process.kill()
 
 
 @functools.cache

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from rl_megatron._config import Layout
+from rl_megatron._dist import loopback
 from rl_megatron._dist.launcher import Calls, NoRoom, RankGroup, RankLost, Starter
 from rl_megatron._dist.rank_process import HostRanks
 from rl_megatron._dist.world import check_gpus, start_process_group
@@ -58,7 +59,8 @@ class LocalLauncher(Starter):
             check_gpus(layout)
         options = {"on_gpus": torch.cuda.device_count() > 0, "shares_script": self._shares_script}
         threads = max(1, torch.get_num_threads() // size)
-        with closing(HostRanks(range(size), threads, self._environment, **options)) as ranks:
+        environment = self._environment | loopback.gloo_environment()
+        with closing(HostRanks(range(size), threads, environment, **options)) as ranks:
             ranks.call([functools.partial(_meet, ranks.folder, x, size) for x in range(size)])
             yield ranks
 

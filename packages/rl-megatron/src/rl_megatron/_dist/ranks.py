@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rl_megatron._config import Layout
-from rl_megatron._dist import cpu, heap
+from rl_megatron._dist import cpu, heap, loopback
 from rl_megatron._dist.agree import from_all
 from rl_megatron._dist.compiling import watch_compiler
 from rl_megatron._dist.megatron import parallel_state, tensor_parallel
@@ -65,7 +65,7 @@ def join(layout: Layout) -> Ranks:
     watch_compiler()
     on_gpu = torch.cuda.is_available()
     if not parallel_state.model_parallel_is_initialized():
-        with without_stdout(), without_notices():
+        with without_stdout(), without_notices(), loopback.making_groups(layout.world_size):
             parallel_state.initialize_model_parallel(
                 tensor_model_parallel_size=layout.tp,
                 pipeline_model_parallel_size=layout.pp,

@@ -20,7 +20,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rl_megatron._config import Layout
-from rl_megatron._dist import signals
+from rl_megatron._dist import loopback, signals
 from rl_megatron._dist.launcher import POLL_SECONDS, NoRoom, RankGroup, RankLost, Report, Starter
 from rl_megatron._dist.ray_host import RayHost, RayServer
 from rl_megatron._dist.ray_nodes import Bundle, Demand
@@ -72,10 +72,17 @@ class RayLauncher(Starter):
                 actors.append(maker.remote(*arguments))
                 return actors[-1]
 
+            nodes = {node["NodeID"]: node for node in ray.nodes()}
+
+            def listens_on(bundle: Bundle) -> str:
+                """Only what a rank on another node must reach goes on the network."""
+                is_local = all(other.node == bundle.node for other in of_ranks)
+                return loopback.ADDRESS if is_local else nodes[bundle.node]["NodeManagerAddress"]
+
             servers = [new_actor(RayServer, bundle) for bundle in of_servers]
             if self._servers is not None:
-                environment |= _start_servers(self._servers, servers, environment)
-            nodes = {node["NodeID"]: node for node in ray.nodes()}
+                places = list(zip(servers, map(listens_on, of_servers), strict=True))
+                environment |= _start_servers(self._servers, places, environment)
             hosts: list[_Host] = []
             for bundle in of_ranks:
                 node = nodes[bundle.node]
@@ -83,9 +90,9 @@ class RayLauncher(Starter):
                 own = range(first, first + bundle.devices // demand.per_rank)
                 cores_a_device = node["Resources"].get("CPU", 0) / node["Resources"][self._kind]
                 threads = max(1, int(cores_a_device * demand.per_rank))
-                actor = new_actor(RayHost, bundle, own, threads, environment)
+                actor = new_actor(RayHost, bundle, own, threads, environment, listens_on(bundle))
                 hosts.append(_Host(actor, own, node["NodeManagerAddress"]))
-            yield _joined(hosts, servers)
+            yield _joined(hosts, servers, listens_on(of_ranks[0]))
 
     def _demand(self, layout: Layout) -> Demand:
         on_cpus = self._kind == "CPU"
@@ -151,11 +158,15 @@ def _connect() -> None:
 
 
 def _start_servers(
-    plan: ServerPlan, servers: list[Any], environment: dict[str, str]
+    plan: ServerPlan, servers: list[tuple[Any, str]], environment: dict[str, str]
 ) -> dict[str, str]:
-    """Returns the variables that lead ranks to them."""
+    """From their actors and addresses. Returns the variables that lead ranks to them."""
+    starts = [
+        actor.start.remote(plan, index, environment, address)
+        for index, (actor, address) in enumerate(servers)
+    ]
     try:
-        urls = ray.get([x.start.remote(plan, at, environment) for at, x in enumerate(servers)])
+        urls = ray.get(starts)
     except RayTaskError as error:
         raise error.cause from None
     except RayError as error:
@@ -261,10 +272,9 @@ class _RayRanks(RankGroup):
         return reports
 
 
-def _joined(hosts: list[_Host], servers: list[Any]) -> RankGroup:
-    """The hosts' ranks, once they have their process group."""
+def _joined(hosts: list[_Host], servers: list[Any], address: str) -> RankGroup:
+    """The hosts' ranks, once they have their process group. They meet at `address`."""
     ranks = _RayRanks(hosts, servers)
-    address = hosts[0].address
     port = ranks.call([functools.partial(_open_store, address, x) for x in range(ranks.size)])
     meet = functools.partial(_meet, address, port, ranks.size)
     ranks.call([functools.partial(meet, rank, x.ranks) for x in hosts for rank in x.ranks])
@@ -272,7 +282,7 @@ def _joined(hosts: list[_Host], servers: list[Any]) -> RankGroup:
 
 
 def _open_store(address: str, rank: int) -> int:
-    """On a free port of the node's own address. By itself the store would listen on all of them."""
+    """On a free port of that address. By itself the store would listen on all of the node's."""
     if rank:
         return 0
     family = socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import psutil
 import ray
 
+from rl_megatron._dist import loopback
 from rl_megatron._dist.launcher import Report
 from rl_megatron._dist.rank_process import HostRanks
 from rl_megatron._dist.server_process import ServerPlan
@@ -31,9 +32,11 @@ class RayHost:
     and an actor that is busy on that thread can be told nothing, not even to save and stop.
     """
 
-    def __init__(self, ranks: range, threads: int, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, ranks: range, threads: int, environment: Mapping[str, str], address: str
+    ) -> None:
         on_gpus = bool(ray.get_gpu_ids())
-        _set_environment({**_interface_for_gloo(), **environment, "PYTHONUNBUFFERED": "1"})
+        _set_environment({**_interface_for_gloo(address), **environment, "PYTHONUNBUFFERED": "1"})
         self._streams = _Stream(1), _Stream(2)
         with self._streams[0].capturing(), self._streams[1].capturing():
             self._ranks = HostRanks(ranks, threads, {}, on_gpus=on_gpus, shares_script=False)
@@ -55,10 +58,12 @@ class RayHost:
 class RayServer:
     """Keeps one vLLM or SGLang server running on the devices that Ray has given it."""
 
-    def start(self, plan: ServerPlan, index: int, environment: Mapping[str, str]) -> str:
+    def start(
+        self, plan: ServerPlan, index: int, environment: Mapping[str, str], address: str
+    ) -> str:
         """Its URL, before it is ready."""
         _set_environment(environment)
-        self._process = plan.start(index, ray.util.get_node_ip_address())
+        self._process = plan.start(index, address)
         return self._process.url
 
     def is_there(self) -> bool:
@@ -108,10 +113,9 @@ class _Stream:
         return self._decoder.decode(new)
 
 
-def _interface_for_gloo() -> dict[str, str]:
-    """The one with Ray's address. gloo would go by the host's name, which may mean loopback."""
-    address = ray.util.get_node_ip_address()
+def _interface_for_gloo(address: str) -> dict[str, str]:
+    """The one with that address. gloo would go by the host's name, which may mean another."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
-            return {"GLOO_SOCKET_IFNAME": name}
+            return {loopback.INTERFACE_VARIABLE: name}
     return {}

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rl_megatron._config import RunConfig
+from rl_megatron._dist import loopback
 from rl_megatron._dist.agree import from_all, on_first_rank, together
 from rl_megatron._dist.server_process import KEY_VARIABLE, URLS_VARIABLE, ServerProcess, server_plan
 from rl_megatron._errors import InputError
@@ -44,7 +45,7 @@ def start_servers(config: RunConfig, spec: ModelSpec, cleanup: ExitStack) -> Sta
     processes: dict[int, ServerProcess] = {}
 
     def start() -> None:
-        host = "127.0.0.1" if len({rank.host for rank in ranks}) == 1 else _own_address()
+        host = loopback.ADDRESS if len({rank.host for rank in ranks}) == 1 else _own_address()
         for index, (rank, devices) in enumerate(place(ranks, plan.count, plan.gpus, shares=shares)):
             if rank == dist.get_rank():
                 processes[index] = plan.start(index, host, devices or None)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rl_megatron._config import Layout
+from rl_megatron._dist import loopback
 from rl_megatron._dist.quiet import without_stdout
 from rl_megatron._dist.shared_gpu import copy_for_gloo
 from rl_megatron._dist.torchrun import launched_size
@@ -69,9 +70,10 @@ def start_process_group(
     elif store is None:
         store = dist.HashStore()
     store.set_timeout(group_timeout())  # a file store would give up after its own five minutes
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=world_size, timeout=group_timeout()
-    )
+    with loopback.making_groups(world_size):
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=world_size, timeout=group_timeout()
+        )
 
 
 def _name_this_attempt(store: dist.Store, rank: int, world_size: int) -> str:
