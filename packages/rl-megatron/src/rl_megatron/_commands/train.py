@@ -18,10 +18,12 @@ from rl_megatron._data.sample import Sample
 from rl_megatron._dist import second_compiler
 from rl_megatron._dist.shipping import Shipment
 from rl_megatron._dist.torchrun import launched_size
+from rl_megatron._episodes.inputs import Inputs
+from rl_megatron._episodes.prompt_checks import gather_inputs, read_sources
 from rl_megatron._episodes.prompt_files import check_held_out_apart, with_revisions
-from rl_megatron._episodes.task import Inputs, gather_inputs, load_tasks, read_sources
+from rl_megatron._episodes.task import load_tasks
 from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_frozen, find_policy, find_reward_model
+from rl_megatron._families.find import find_other_models, find_policy, find_reward_model
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._generate.interface import Generator, Sampler
 from rl_megatron._logs.dashboards import Dashboard, check_dashboard, forget_dashboards
@@ -109,7 +111,7 @@ def prepare_inputs(
     prompts, held_out = read_sources(config, tasks)
     check_held_out_apart(source_configs(config))
     policy = find_policy(config)
-    models = [policy, *find_frozen(config, policy).values()]
+    models = [policy, *find_other_models(config, policy).values()]
     check([*models, *filter(None, map(find_reward_model, source_configs(config).values()))])
     return gather_inputs(config, models, tasks, prompts, held_out)
 
@@ -219,12 +221,12 @@ class _Training:
         folder = run.folder
         for note in self.inputs.notes:
             say(note)
-        run.add_logger(lambda: Guarded("tensorboard", TensorBoard(folder.path)))
+        run.reporter.add_logger(lambda: Guarded("tensorboard", TensorBoard(folder.path)))
         for name in config.loggers:
             if name in DASHBOARDS:
-                run.add_logger(functools.partial(Dashboard, name, config, folder.path))
+                run.reporter.add_logger(functools.partial(Dashboard, name, config, folder.path))
             else:
-                run.add_logger(functools.partial(users_logger, name, config))
+                run.reporter.add_logger(functools.partial(users_logger, name, config))
 
         def score(samples: Sequence[Sample]) -> dict[str, float]:
             return numbers_of(run.trainer.algorithm.evaluate(samples), config.algorithm.name)
