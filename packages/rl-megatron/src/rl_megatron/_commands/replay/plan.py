@@ -13,9 +13,9 @@ from rl_megatron._commands.train import prepare_inputs
 from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.files import PYTHON_REWARD, anchored, dump_stored
 from rl_megatron._config.section import names_code
-from rl_megatron._episodes.task import Inputs
+from rl_megatron._episodes.inputs import Inputs
 from rl_megatron._errors import InputError
-from rl_megatron._families.find import find_frozen, find_policy
+from rl_megatron._families.find import find_other_models, find_policy
 from rl_megatron._logs.reading import logged_rows
 from rl_megatron._run.chain import first_edit
 from rl_megatron._store.folder import RunFolder, rollouts_name
@@ -153,7 +153,7 @@ def _stretches(
                 f"step {steps[0]} was made by `step`, from "
                 + (f"{given}, which is gone" if given else "samples that were not kept")
             )
-        find_frozen(config, find_policy(config))
+        find_other_models(config, find_policy(config))
         stretches.append(Stretch(start, steps, config, None, files))
     return stretches[::-1]
 

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import cast
 
 import torch.distributed as dist
 
@@ -22,7 +21,7 @@ from rl_megatron._run.chain import StepLog, logged_steps
 from rl_megatron._run.crashes import guarding_user_code
 from rl_megatron._run.lag import Schedule
 from rl_megatron._run.opening import describe_run
-from rl_megatron._run.run import Run, make_step
+from rl_megatron._run.run import make_step
 from rl_megatron._run.step_digests import tensor_names
 from rl_megatron._run.trainer import Trainer, trained_networks
 from rl_megatron._store import checkpoint
@@ -208,7 +207,7 @@ class _Replay:
             return
         # Nothing is evaluated, so held-out samples need no score.
         with open_feed(config, stretch.inputs, self.trainer.policy, lambda _: {}) as feed:
-            schedule = Schedule(cast(Run, self), feed, config.sampling.lag)
+            schedule = Schedule(self, feed, config.sampling.lag)
             for _ in stretch.steps:
                 yield schedule.next_step()
             schedule.catch_up()

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from rl_envs.support import all_of
 from rl_megatron._config import RunConfig
-from rl_megatron._config.sources import key_of, source_configs
+from rl_megatron._config.sources import has_turns, key_of, source_configs
 from rl_megatron._dist.agree import RankError, from_all
 from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._episodes.dynamic import differs
@@ -26,7 +26,6 @@ from rl_megatron._episodes.partial.episode import PausingEpisode
 from rl_megatron._episodes.partial.exchange import RoundExchange
 from rl_megatron._episodes.partial.group import GroupInFlight, PlayedGroup
 from rl_megatron._episodes.partial.pool import SourceGroups, StepChoice
-from rl_megatron._episodes.task import has_turns
 from rl_megatron._episodes.worker import Group, RolloutWorker, as_generate, request_like
 from rl_megatron._errors import InputError
 from rl_megatron._generate.driver import GeneratorDriver
