@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rl_envs.support import supervised
-from rl_megatron._config import RunConfig, TrainerConfig
+from rl_megatron._config import RunConfig, Sampling, TrainerConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._errors import InputError
 from rl_megatron._families.find import find_policy
@@ -57,6 +57,23 @@ def served_adapter(spec: ModelSpec, engine: str) -> tuple[int, list[str]] | None
     if has_experts or is_misread or rank > _HIGHEST_SERVED_RANK or not targets <= _SERVED_TARGETS:
         return None
     return rank, sorted(targets)
+
+
+def may_send_adapter(spec: ModelSpec, sampling: Sampling) -> bool:
+    """Whether the servers get an adapter alone, if they turn out to take one."""
+    # An adapter travels as a folder, which streaming to others' servers is meant to avoid.
+    takes_folders = sampling.servers > 0 or not sampling.stream_weights
+    return takes_folders and served_adapter(spec, sampling.engine) is not None
+
+
+def check_takes_whole_weights(config: RunConfig, spec: ModelSpec) -> None:
+    """For a run whose servers get no adapter alone."""
+    if spec.quantized:
+        raise InputError(
+            f"--model {config.model}: it is quantised, so servers that hold it can take an adapter "
+            "alone, but not the plain weights that this run would send. Write a plain copy with "
+            "Trainer.save_model, and start the servers and the run from that"
+        )
 
 
 @dataclass(frozen=True)
