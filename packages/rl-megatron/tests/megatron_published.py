@@ -123,7 +123,7 @@ PUBLISHED = {
     "gemma3": ("gemma3_text", GEMMA, "gemma3"),
 }
 MIXTURES = ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "gpt_oss", "gemma4_experts"]
-_TOWER = {
+TOWER = {
     "hidden_size": 16,
     "intermediate_size": 8,
     "num_hidden_layers": 1,
@@ -151,9 +151,7 @@ def make_published(folder, name):
         model = transformers.AutoModelForCausalLM.from_config(config)
     else:
         text = settings | {"model_type": model_type}
-        config = transformers.AutoConfig.for_model(
-            outer, text_config=text, vision_config={**_TOWER}
-        )
+        config = transformers.AutoConfig.for_model(outer, text_config=text, vision_config={**TOWER})
         config.image_token_id = VOCAB  # random ids must not ask for an image
         config.tie_word_embeddings = name != "ministral3"
         model = transformers.AutoModelForImageTextToText.from_config(config)

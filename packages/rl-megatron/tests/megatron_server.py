@@ -59,26 +59,36 @@ class Server(ThreadingHTTPServer):
     """`dies_at` is the version at whose first request it goes away for good."""
 
     request_queue_size = 64
+    routed = ()  # each layer's experts in the last pass, if it reports them
 
     def __init__(self, model, dies_at=None, key=None, port=0):
-        self.model, self.lock = AutoModelForCausalLM.from_pretrained(model), threading.Lock()
+        self.model, self.lock = self.load(model), threading.Lock()
         super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.takes_adapters, self.receiver, self.paths = False, None, []
         self.base = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
         self.label, self.dies_at, self.key, self.is_dead = "default", dies_at, key, False
         self.requests, self.returns_kept_ids, self.skips = [], False, ()
-        self.routes_otherwise, self.nan_at = False, None
-        self.context, self.dtype = self.model.config.max_position_embeddings, "torch.float32"
+        self.nan_at = None
+        self.context = getattr(self.model.config.get_text_config(), "max_position_embeddings", 4096)
+        self.dtype = "torch.float32"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
 
+    def load(self, folder):
+        return AutoModelForCausalLM.from_pretrained(folder)
+
+    def reload(self, weights):
+        for file in weights.iterdir():
+            tensors = {k: v for k, v in load_file(file).items() if k not in self.skips}
+            self.model.load_state_dict(tensors, strict=False)
+
     def route_otherwise(self):
         """While it draws, a mixture takes its worst experts, so only a replay can agree with it."""
-        self.routes_otherwise, self.routed = True, [None] * len(self.model.model.layers)
+        self.routed = [None] * len(self.model.model.layers)
 
         def route(layer, logits, best):
             self.routed[layer] = chosen = (-logits).topk(best.shape[1]).indices
@@ -102,14 +112,12 @@ class Server(ThreadingHTTPServer):
         if path == "/update_weight_version":
             self.label = body["new_version"]
         if path == "/collective_rpc":
-            for file in Path(body["kwargs"]["weights_path"]).iterdir():
-                tensors = {k: v for k, v in load_file(file).items() if k not in self.skips}
-                self.model.load_state_dict(tensors, strict=False)
+            self.reload(Path(body["kwargs"]["weights_path"]))
         model = {"logprobs_mode": "processed_logprobs", "logits_processors": None}
         model |= {"skip_tokenizer_init": False, "return_sampling_mask": self.returns_kept_ids}
         model |= {"max_model_len": self.context, "dtype": self.dtype}
         config = {"model_config": model, "speculative_config": None, "watermark_config": None}
-        config["aux_output_config"] = {"enable_return_routed_experts": self.routes_otherwise}
+        config["aux_output_config"] = {"enable_return_routed_experts": bool(self.routed)}
         config["lora_config"] = {} if self.takes_adapters else None
         sizes = {f"{kind}_parallel_size": 1 for kind in ("tensor", "pipeline", "data")}
         extension = "rl_clients_vllm.WeightReceiver" if self.receiver else ""
@@ -137,7 +145,7 @@ class Server(ThreadingHTTPServer):
         tokens, entries, kept, random = [], [], [], torch.Generator().manual_seed(seed)
         while len(tokens) < max_tokens and not set(tokens) & set(more["stop_token_ids"]):
             logits = self.model(torch.tensor([prompt + tokens])).logits[0, -1]
-            best, ids = (logits / (temperature or 1)).topk(min(top_k or WORDS, WORDS))
+            best, ids = (logits / (temperature or 1)).topk(min(top_k or len(logits), len(logits)))
             at = torch.multinomial(best.softmax(0), 1, generator=random).item() * bool(temperature)
             tokens.append(ids[at].item())
             entries.append({"logprob": best.log_softmax(0)[at].item()})
@@ -147,7 +155,7 @@ class Server(ThreadingHTTPServer):
         choice = {"token_ids": tokens, "logprobs": {"content": entries}, "stop_reason": None}
         choice["finish_reason"] = "stop" if tokens[-1] in more["stop_token_ids"] else "length"
         choice["sampling_mask"] = kept if self.returns_kept_ids else None
-        if self.routes_otherwise:
+        if self.routed:
             np.save(file := io.BytesIO(), torch.stack(self.routed, 1).numpy())
             choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
         return {"choices": [choice | {"weight_versions": [{"version": self.label}]}]}
