@@ -8,10 +8,6 @@ from rl_megatron._config import RunConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.run import uses_reward
 from rl_megatron._config.sources import TURN_KEYS, has_own_reward, naming_source, source_configs
-from rl_megatron._config.sources import has_turns as has_turns
-from rl_megatron._episodes.inputs import Inputs as Inputs
-from rl_megatron._episodes.prompt_checks import gather_inputs as gather_inputs
-from rl_megatron._episodes.prompt_checks import read_sources as read_sources
 from rl_megatron._errors import InputError
 
 

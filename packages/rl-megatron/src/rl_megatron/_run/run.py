@@ -20,7 +20,6 @@ from rl_megatron._dist.shared_folder import check_shared
 from rl_megatron._dist.watch import now_doing, watched
 from rl_megatron._errors import Halt, Stopped, add_line
 from rl_megatron._logs.console import say
-from rl_megatron._logs.loggers import Logger
 from rl_megatron._model.exact import ARITHMETIC_VERSION
 from rl_megatron._run.finite_check import FiniteCheck
 from rl_megatron._run.opening import describe_ahead, describe_promise, describe_resume, describe_run
@@ -193,9 +192,6 @@ class Run:
     @property
     def logged_steps(self) -> int:
         return self.trainer.step - (self.pending_log is not None)
-
-    def add_logger(self, make: Callable[[], Logger]) -> None:
-        self.reporter.add_logger(make)
 
     def begin_step(self) -> int | None:
         """Call it before a step's data is drawn. Returns a signal to stop, if any rank has had one.

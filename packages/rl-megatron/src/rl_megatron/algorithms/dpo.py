@@ -55,6 +55,11 @@ class DPO(BaseAlgorithm):
         ratios = ratios / self._lengths(samples)
         return {"loss": fmean(self._losses(ratios).tolist())} | self._metrics(log_probs, ratios)
 
+    @staticmethod
+    def accuracy(margins: Tensor) -> float:
+        """The share of them that are above 0. A tie counts as half."""
+        return fmean(((margins.sign() + 1) / 2).tolist())
+
     def _lengths(self, samples: Sequence[Sample]) -> Tensor:
         """What each log-ratio is divided by: IPO and SimPO take it per token."""
         import torch
@@ -76,7 +81,7 @@ class DPO(BaseAlgorithm):
     def _metrics(self, log_probs: Tensor, ratios: Tensor) -> dict[str, float]:
         margins = self.settings.beta * (ratios[0::2] - ratios[1::2])
         return {
-            "accuracy": fmean(((margins.sign() + 1) / 2).tolist()),  # a tie counts as half
+            "accuracy": self.accuracy(margins),
             "margin": fmean(margins.tolist()),
             "chosen_log_prob": fmean(log_probs[0::2].tolist()),
             "rejected_log_prob": fmean(log_probs[1::2].tolist()),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from rl_megatron import Algorithm, BaseAlgorithm, InputError, Needs, Sample
-from rl_megatron.algorithms.sft import SFT
+from rl_megatron.algorithms.dpo import DPO
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +27,7 @@ class KTO(BaseAlgorithm):
         undesirable_weight: Annotated[float, Field(ge=0)] = 1.0
 
     settings: Any
-    unused = (*SFT.unused, "average")
+    unused = DPO.unused
 
     @classmethod
     def needs(cls, settings: Algorithm) -> Needs:
@@ -89,7 +89,7 @@ class KTO(BaseAlgorithm):
     ) -> dict[str, float]:
         """A batch that lacks a yes or a no has no figure for that side, and no margin."""
         gains = ratios.where(labels, -ratios)
-        metrics = {"accuracy": fmean(((gains.sign() + 1) / 2).tolist()), "kl_baseline": baseline}
+        metrics = {"accuracy": DPO.accuracy(gains), "kl_baseline": baseline}
         for name, side in (("chosen", labels), ("rejected", ~labels)):
             if side.any():
                 metrics[f"{name}_log_prob"] = fmean(log_probs[side].tolist())

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from rl_megatron import Algorithm, BaseAlgorithm, Needs, Sample
-from rl_megatron.algorithms.sft import SFT
+from rl_megatron.algorithms.dpo import DPO
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class RewardModel(BaseAlgorithm):
     """Trains the model, as a sequence classifier, to score each pair's chosen side higher."""
 
-    unused = (*SFT.unused, "average")
+    unused = DPO.unused
 
     @classmethod
     def needs(cls, settings: Algorithm) -> Needs:
@@ -41,7 +41,7 @@ def _losses(scores: Tensor) -> Tensor:
 def _metrics(scores: Tensor) -> dict[str, float]:
     margins = scores[0::2] - scores[1::2]
     return {
-        "accuracy": fmean(((margins.sign() + 1) / 2).tolist()),  # a tie counts as half
+        "accuracy": DPO.accuracy(margins),
         "margin": fmean(margins.tolist()),
         "chosen_score": fmean(scores[0::2].tolist()),
         "rejected_score": fmean(scores[1::2].tolist()),

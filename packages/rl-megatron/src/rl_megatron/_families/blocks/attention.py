@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from rl_megatron._families.blocks.activations import sigmoid
 from rl_megatron._families.blocks.block import Block
 from rl_megatron._families.blocks.declarations import KVPages, WeightSpec
 from rl_megatron._families.blocks.layers import RMSNorm
 from rl_megatron._families.blocks.linear import Linear, Stack
 from rl_megatron._families.blocks.rotary import Rotary
-from rl_megatron._families.blocks.routers import sigmoid
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,9 +6,10 @@ import json
 from typing import TYPE_CHECKING
 
 from rl_megatron._errors import InputError
+from rl_megatron._families.blocks.activations import sigmoid
 from rl_megatron._families.blocks.block import Block, declared
 from rl_megatron._families.blocks.linear import Linear, Stack
-from rl_megatron._families.blocks.routers import Router, sigmoid
+from rl_megatron._families.blocks.routers import Router
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,6 +7,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from rl_megatron._errors import InputError
+from rl_megatron._families.blocks.activations import sigmoid, softmax
 from rl_megatron._families.blocks.declarations import WeightSpec
 from rl_megatron._families.blocks.linear import Linear
 
@@ -52,12 +53,12 @@ class Router(Linear):
     def weigh(self, logits: Tensor, chosen: Tensor, ops: Ops) -> Tensor:
         """The float32 weight of each chosen expert. The choice may be one that is replayed."""
         if self.normalize:
-            return _softmax(logits.gather(1, chosen), ops)
-        return _softmax(logits, ops).gather(1, chosen)
+            return softmax(logits.gather(1, chosen), ops)
+        return softmax(logits, ops).gather(1, chosen)
 
     def probabilities(self, logits: Tensor, ops: Ops) -> Tensor:
         """Of all experts: what the auxiliary loss evens out."""
-        return _softmax(logits, ops)
+        return softmax(logits, ops)
 
     def activations(self, tp: int) -> int:
         return self.inputs + 2 * self.experts
@@ -131,20 +132,6 @@ class GroupedRouter(Router):
 
     def probabilities(self, logits: Tensor, ops: Ops) -> Tensor:
         return _shares(sigmoid(logits, ops), ops)
-
-
-def sigmoid(x: Tensor, ops: Ops) -> Tensor:
-    """torch's is faster, but its bits follow the processor and the place in the tensor."""
-    from rl_ppo_fused import portable  # it imports torch, which declaring a model does not need
-
-    return portable.sigmoid(x) if ops.is_exact else x.sigmoid()
-
-
-def _softmax(logits: Tensor, ops: Ops) -> Tensor:
-    """torch's is one kernel, but its bits follow the processor."""
-    from rl_ppo_fused import portable  # it imports torch, which declaring a model does not need
-
-    return portable.softmax(logits) if ops.is_exact else logits.softmax(1)
 
 
 def _shares(scores: Tensor, ops: Ops) -> Tensor:
