@@ -92,7 +92,8 @@ def results(out):
 
 
 def leftovers(out):
-    return [path.name for path in out.rglob(".*") if path.name not in (".lock", ".written.json")]
+    kept = ".lock", ".started-by", ".written.json"
+    return [path.name for path in out.rglob(".*") if path.name not in kept]
 
 
 def warm(function, *arguments, timeout=240):

@@ -96,6 +96,17 @@ def test_train_returns_the_steps_of_all_its_starts_even_on_one_rank(config, tmp_
     assert results(out)[0][-1]["step"] == STEPS
 
 
+def test_a_signature_outlasts_a_deleted_lock(tmp_path):
+    signature = Signature()
+    folder = RunFolder(tmp_path)
+    folder.lock()
+    signature.write(folder, 3)
+    folder.close()
+    (tmp_path / ".lock").unlink()
+    assert signature.find(tmp_path) == 3
+    assert Signature().find(tmp_path) is None
+
+
 def test_a_signature_that_cannot_be_read_is_not_taken_for_none(tmp_path):
     assert Signature().find(tmp_path) is None
     (tmp_path / ".lock").mkdir()  # it fails to open, as a file on a troubled server does

@@ -37,6 +37,7 @@ _ROLLOUTS = "rollouts/step-??????.jsonl"
 # Exists until a run's first save is whole, and names the checkpoint that it began from, if any.
 _UNSAVED = ".unsaved"
 _LOCK = ".lock"
+_SIGNATURE = ".started-by"  # not in the lock's file, which people delete when a job seems stuck
 
 
 class RunFolder:
@@ -83,23 +84,20 @@ class RunFolder:
             adopt(self.path)
 
     def sign(self, text: str) -> None:
-        """Leave it in the lock's file, for whoever has the lock next."""
-        if self._lock is not None:
-            with writing(self.path):
-                self._lock.truncate(0)
-                self._lock.write(text)
-                self._lock.flush()
-                os.fsync(self._lock.fileno())
+        """Leave it for whoever has the lock next."""
+        replace_text(self.path / _SIGNATURE, text)
 
     def signature(self, patience: float) -> str:
         """The last text of `sign`, after waiting up to so many seconds for its run to end."""
         deadline = time.monotonic() + patience
-        path = self.path / _LOCK
+        lock = self.path / _LOCK
+        path = self.path / _SIGNATURE
         # Any other failure is raised. Taken for no signature, it would repeat an `--overwrite`.
-        with writing(path), suppress(FileNotFoundError, ValueError), path.open("r+") as file:
+        with writing(lock), suppress(FileNotFoundError), lock.open("r+") as file:
             while _is_held(file) and time.monotonic() < deadline:
                 time.sleep(0.1)
-            return file.read()
+        with writing(path), suppress(FileNotFoundError):
+            return path.read_text(encoding="utf-8", errors="replace")
         return ""
 
     def check_room(self, config: TrainerConfig, origin: Path | None) -> None:
