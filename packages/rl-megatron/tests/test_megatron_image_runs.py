@@ -3,14 +3,18 @@
 import json
 import pickle
 import shutil
+import signal
 import socket
+import sys
 
+import openai
 import pyarrow
 import pyarrow.parquet
 import pytest
-from megatron_fixtures import command, model_bytes, read_metrics, slow, train
+import transformers
+from megatron_fixtures import command, interruptible, model_bytes, read_metrics, slow, train
 from megatron_server import read_lines, settings
-from megatron_vision import make_vision_model, png
+from megatron_vision import make_vision_model, png, their_inputs
 
 from rl_envs import Episode, Image, Prompt
 from rl_megatron import Sample
@@ -47,7 +51,7 @@ def folder(tmp_path_factory):
     make_vision_model(folder / "model", "qwen3_vl")
     rows = [
         {"prompt": "<image>What?", "images": [{"bytes": data}], "label": "it"}
-        | {"chosen": "good", "rejected": "bad"}
+        | {"chosen": "good", "rejected": "bad", "completion": "it", "liked": data != PICTURES[1]}
         for data in PICTURES
     ]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet")
@@ -136,9 +140,10 @@ def test_the_report_shows_the_pictures(whole, tmp_path):
         assert set(page.eval_on_selector_all("img.picture", decode)) == {30, 12}
 
 
-@pytest.mark.parametrize("algorithm", ["sft", "dpo"])
-def test_demonstrations_and_pairs_depend_on_their_pictures(folder, tmp_path, algorithm):
+@pytest.mark.parametrize("algorithm", ["sft", "dpo", "kto"])
+def test_demonstrations_and_preferences_depend_on_their_pictures(folder, tmp_path, algorithm):
     flags = settings(algorithm__name=algorithm, sampling__prompts_per_step=3, steps=1)
+    flags += settings(data__label_key="liked") if algorithm == "kto" else []
     train(folder / "rows.toml", tmp_path / "a", *flags, "--dp", 2, ranks=2)
     rows = pyarrow.parquet.read_table(folder / "rows.parquet").to_pylist()
     rows[0]["images"] = [{"bytes": png(9, 20, 30)}]
@@ -147,6 +152,37 @@ def test_demonstrations_and_pairs_depend_on_their_pictures(folder, tmp_path, alg
     a, b = (read_metrics(tmp_path / name)[0]["grad_norm"] for name in "ab")
     assert 0 < a != b
     assert len(list((tmp_path / "a/images").glob("*.webp"))) == 3
+
+
+@pytest.mark.slow
+def test_serve_sees_a_picture_as_transformers_does(folder):
+    arguments = [sys.executable, "-m", "rl_megatron", "serve", folder / "model", "--port", "0"]
+    with interruptible([*arguments, *settings(sampling__top_k=1)]) as server:
+        try:
+            url = next(line for line in server.stdout if line.startswith("serving")).split()[-1]
+            with openai.OpenAI(base_url=url, api_key="any") as client:
+                served = [_ask(client, data) for data in PICTURES]
+        finally:
+            server.send_signal(signal.SIGINT)
+    processor = transformers.AutoProcessor.from_pretrained(folder / "model")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder / "model")
+    reserved = [model.config.image_token_id, model.config.video_token_id]
+    for data, text in zip(PICTURES, served, strict=True):
+        inputs = their_inputs(processor, [Image(data).open(), "What?"])
+        ids = model.generate(**inputs, max_new_tokens=8, do_sample=False, suppress_tokens=reserved)
+        answer = ids[0, inputs["input_ids"].shape[1] :]
+        assert text == processor.decode(answer, skip_special_tokens=True)
+    assert len(set(served)) > 1
+
+
+def _ask(client, picture):
+    parts = [
+        {"type": "image_url", "image_url": {"url": Image(picture).as_url()}},
+        {"type": "text", "text": "What?"},
+    ]
+    messages = [{"role": "user", "content": parts}]
+    reply = client.chat.completions.create(model="policy", messages=messages, max_tokens=8)
+    return reply.choices[0].message.content
 
 
 def test_servers_are_refused_with_the_row_before_any_is_asked(folder, tmp_path):
