@@ -144,6 +144,16 @@ def test_lora_equals_peft(folders, tmp_path):
             torch.testing.assert_close(scores_of(model), after, atol=2e-3, rtol=0)
 
 
+def test_an_adapter_beside_the_weights_counts_once(folders, tmp_path):
+    folder = shutil.copytree(folders["lfm2"], tmp_path / "model")
+    settings = peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(load(folder), settings).eval()
+    model.save_pretrained(folder)
+    config = make_config(folder, lora={"adapter": folder})
+    (found,) = on_ranks(lambda config: Learner(config).forward(make_samples()), config)
+    torch.testing.assert_close(found, scores_of(model), atol=1e-4, rtol=0)
+
+
 PROMPTS = [[5, 6, 7, 8, 9, 10], [11], [12, 13, 14]]
 
 

@@ -11,7 +11,7 @@ import pytest
 from megatron_fixtures import make_config
 from test_megatron_real_names import attention, mlp, norms, sizes, spelt_out, under
 
-from rl_megatron._families import find
+from rl_megatron._families import find, model_files
 
 DELTA = {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 DELTA |= {"linear_conv_kernel_dim": 4, "full_attention_interval": 4, "head_dim": 256}
@@ -177,7 +177,7 @@ def test_every_tensor_has_its_place(tmp_path, monkeypatch, checkpoint, carried, 
     shapes = dict(spelt_out(tensors))
     (tmp_path / "config.json").write_text(json.dumps(config))
     files = dict.fromkeys(shapes, tmp_path / "model.safetensors")
-    monkeypatch.setattr(find, "_read_headers", lambda _: (files, shapes))
+    monkeypatch.setattr(model_files, "_read_headers", lambda _: (files, shapes))
     spec = find.find_policy(make_config(tmp_path, layout, exact=True, lora={"rank": 8}))
     assert not spec.is_generic
     assert len(spec.carried) == carried

@@ -3,13 +3,17 @@
 import json
 import math
 import shutil
+from os.path import basename
 
 import megatron_families  # noqa: F401 (it adds the tiny models)
 import pytest
+import transformers
+from huggingface_hub.utils import filter_repo_objects
 from megatron_fixtures import make_config
 from safetensors.torch import load_file, save_file
 
 from rl_megatron import Family, InputError
+from rl_megatron._families.config_keys import unaccounted_keys
 from rl_megatron._families.find import find_policy
 from rl_megatron._families.hf_config import read_config
 
@@ -37,6 +41,33 @@ def changed(folder, to, **changes):
 def test_an_option_that_we_do_not_compute_is_refused(tiny, tmp_path, name, changes, message):
     with pytest.raises(InputError, match=message):
         find_policy(make_config(changed(tiny(name), tmp_path, **changes)))
+
+
+def test_a_hub_model_s_shards_are_fetched_by_its_index(tiny, tmp_path, monkeypatch):
+    """Qwen's FP8 checkpoints call them `layers-0.safetensors` and `outside.safetensors`."""
+
+    def download(name, allow_patterns, **_):
+        for path in filter_repo_objects(hub.iterdir(), allow_patterns=allow_patterns, key=basename):
+            shutil.copy(path, cache)
+        return cache
+
+    hub = shutil.copytree(tiny("mistral"), tmp_path / "hub")
+    (cache := tmp_path / "cache").mkdir()
+    shard = (hub / "model.safetensors").rename(hub / "layers-0.safetensors")
+    shutil.copy(shard, hub / "consolidated.safetensors")
+    index = {"weight_map": dict.fromkeys(load_file(shard), shard.name)}
+    (hub / "model.safetensors.index.json").write_text(json.dumps(index))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert set(find_policy(make_config("someone/model")).files.values()) == {cache / shard.name}
+    assert not (cache / "consolidated.safetensors").exists()
+
+
+def test_a_key_that_changes_the_output_is_not_taken_for_one_that_asks_for_more_outputs():
+    config = transformers.AutoConfig.for_model("qwen4_exp").get_text_config()
+    config.output_gate_type = "sigmoid"
+    keys = unaccounted_keys(config, "", set())
+    assert "output_gate_type" in keys
+    assert "output_hidden_states" not in keys
 
 
 def test_a_context_ends_where_longrope_would_change_every_angle(tiny):

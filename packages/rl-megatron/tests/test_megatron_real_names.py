@@ -10,7 +10,7 @@ import re
 import pytest
 from megatron_fixtures import make_config
 
-from rl_megatron._families import find
+from rl_megatron._families import find, model_files
 
 YARN = {"type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 
@@ -259,7 +259,7 @@ def test_every_tensor_has_its_place(
     assert count in (None, len(shapes))
     (tmp_path / "config.json").write_text(json.dumps(config))
     files = dict.fromkeys(shapes, tmp_path / "model.safetensors")
-    monkeypatch.setattr(find, "_read_headers", lambda _: (files, shapes))
+    monkeypatch.setattr(model_files, "_read_headers", lambda _: (files, shapes))
     spec = find.find_policy(make_config(tmp_path, layout, exact=True, lora={"rank": 8}))
     assert not spec.is_generic
     assert len(spec.carried) == carried

@@ -198,7 +198,7 @@ def _differences(config: TrainerConfig, lengths: list[int]) -> tuple[list[float]
 
 def _random_tokens(spec: ModelSpec, length: int) -> list[int]:
     """Never a placeholder, or the padding's id, whose embedding gets no gradient in theirs."""
-    unused = {getattr(spec.hf, "pad_token_id", None), *spec.reserved_ids}
+    unused = {spec.pad_token_id, *spec.reserved_ids}
     return random.Random(length).choices(sorted({*range(spec.vocab_size)} - unused), k=length)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 # Dropout is never applied, since the sampler and the trainer must agree. The others belong to
 # `transformers`' losses, its outputs and its generation.
 _NO_EFFECT = re.compile(
-    r"_.*|.*(dropout|pdrop).*|output_.*|.*_token_id|use_cache|per_layer_.*|return_dict|router_aux_loss_coef"
+    r"_.*|.*(dropout|pdrop).*|.*_token_id|use_cache|per_layer_config|return_dict"
+    r"|output_(attentions|hidden_states|router_logits)|router_aux_loss_coef"
 )
 # Keys that a model's file reads through these names, which the library defines elsewhere.
 _READ_BY_HELPERS = {

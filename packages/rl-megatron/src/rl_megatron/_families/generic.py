@@ -4,9 +4,8 @@ It declares the model's weights as a block does, so the optimizer, adapters and 
 them like any others. `_model/generic.py` runs it.
 """
 
-import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,6 @@ from rl_megatron._families.blocks.layers import Sequential
 from rl_megatron._families.blocks.linear import Linear
 from rl_megatron._families.blocks.model import Head, Input, Model
 from rl_megatron._families.generic_limits import FAMILY_DOCS
-from rl_megatron._families.spec import ModelSpec
 
 _UNLIMITED_CONTEXT = 1 << 20  # for a model, such as Mamba, whose config names no limit
 
@@ -116,26 +114,6 @@ class GenericModel(Model):
                 if names.keys() <= stored.keys():
                     return {name: x.contiguous() for name, x in names.items()}
         return published
-
-
-def with_files(spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> ModelSpec:
-    """Check that the files have every weight. Whatever else they have is carried to exports."""
-    model = cast(GenericModel, spec.model)
-    empty = {x: torch.empty(shape, device="meta") for x, shape in spec.stored_shapes().items()}
-    expected = model.as_stored(empty, shapes)
-    for name, tensor in expected.items():
-        if shapes.get(name) != tuple(tensor.shape):
-            found = f"has shape {list(shapes[name])}" if name in shapes else "is missing"
-            raise InputError(
-                f"{spec.folder}: {name} {found}; config.json implies {list(tensor.shape)}"
-            )
-    # A tied output layer may be stored too. That copy would go stale.
-    copies = {
-        model.head.name,
-        *model.as_stored({model.head.name: empty[model.output.name]}, shapes),
-    }
-    carried = {name: shapes[name] for name in sorted(shapes.keys() - expected.keys() - copies)}
-    return dataclasses.replace(spec, carried=carried)
 
 
 def generic_architecture(raw: Mapping[str, Any]) -> Any | None:

@@ -114,7 +114,8 @@ def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
 
 def end_tokens(spec: ModelSpec, tokenizer_end: int | None = None) -> frozenset[int]:
     """Chat models often end a turn on a token that only one of their files names."""
-    named = [spec.hf.eos_token_id, getattr(spec.whole_hf, "eos_token_id", None), tokenizer_end]
+    named = [getattr(hf, "eos_token_id", None) for hf in (spec.hf, spec.whole_hf)]
+    named.append(tokenizer_end)
     if (content := spec.side_files.get(name := "generation_config.json")) is not None:
         named.append(read_json(spec.folder / name, content).get("eos_token_id"))
     lists = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]

@@ -46,6 +46,8 @@ class ForwardCost:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """All that is known of a model before its weights are read. `find_model` makes one."""
+
     folder: Path
     config: Mapping[str, Any]  # config.json as it is stored
     hf: Any  # the language model's, as `transformers` reads it, with its defaults
@@ -104,6 +106,12 @@ class ModelSpec:
     def reserved_ids(self) -> tuple[int, ...]:
         """Those that are never drawn."""
         return self.tower.reserved_ids if self.tower else ()
+
+    @property
+    def pad_token_id(self) -> int | None:
+        """Where `transformers`' classifiers look for it: in a nested model, the inner config."""
+        own = self.config.get("text_config") or self.config
+        return own.get("pad_token_id", getattr(self.hf, "pad_token_id", None))
 
     @property
     def vocab_size(self) -> int:

@@ -41,6 +41,9 @@ def load_tokenizer(spec: ModelSpec) -> Any | None:
     # transformers reads a tokenizer only from a folder.
     with tempfile.TemporaryDirectory(prefix="rl-megatron-") as copy:
         files = {**spec.side_files, "config.json": json.dumps(spec.config).encode()}
+        if "tokenizer.json" in files:
+            # Wherever vLLM has brought mistral-common, this would give a tokenizer of another kind.
+            files.pop("tekken.json", None)
         for name, content in files.items():
             Path(copy, name).parent.mkdir(exist_ok=True)
             Path(copy, name).write_bytes(content)

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from rl_megatron._errors import InputError, listed
+from rl_megatron._families.adapter import ADAPTER_CONFIG
 from rl_megatron._families.generic import GenericModel
 from rl_megatron._families.generic_limits import FAMILY_DOCS
 from rl_megatron._model import functions
@@ -44,18 +47,20 @@ class GenericDecoder:
         """Fill the parameters through `transformers`, which knows how its files are laid out."""
         declared = self._declared
         device = self._binding.arithmetic.ranks.device
-        self.model = model = _pretrained(declared.skeleton, self._binding.spec.folder, dtype)
+        folder = self._binding.spec.folder
+        self.model = model = _pretrained(declared.skeleton, folder, dtype)
         output = model.get_output_embeddings()
         theirs = dict(model.named_parameters())
         model.requires_grad_(False)
         self._dtype = dtype
         for weight in weights:
-            name = weight.pieces[0].name
-            if (alias := theirs.get(name)) is None:  # an adapter's, or a critic's head
+            tensor = weight.pieces[0].tensor
+            if not tensor.stored:  # an adapter's, or a critic's head
                 continue
-            is_transposed = weight.pieces[0].tensor.weight.is_transposed
+            alias = theirs[tensor.name]
+            is_transposed = tensor.weight.is_transposed
             if not alias.isfinite().all():
-                raise InputError(f"{model.name_or_path}: {name} holds a value that is not finite")
+                raise InputError(f"{folder}: {tensor.name} holds a value that is not finite")
             if not weight.is_borrowed:
                 weight.param.data.copy_(alias.T if is_transposed else alias.view_as(weight.param))
             self._aliases.append((alias, weight.param, is_transposed))
@@ -74,8 +79,10 @@ class GenericDecoder:
             _recompute_layers(model)
 
     def refresh(self) -> None:
-        """Point the aliases at the parameters as they are now."""
+        """Point the aliases at the parameters, which Megatron's buffers and offloading move."""
         for alias, param, is_transposed in self._aliases:
+            if alias.data_ptr() == param.data_ptr():
+                continue
             # A copy only for the few weights that `transformers` keeps in float32.
             values = param.data.to(alias.dtype)
             alias.data = values.T if is_transposed else values.view(alias.shape)
@@ -126,8 +133,8 @@ class GenericDecoder:
         # Rounding may differ between rows, but by far less than a changed token does.
         if not earlier <= later * (0.05 if self._dtype != torch.float32 else 1e-4):
             raise InputError(
-                f"{self.model.name_or_path}: a token's output depends on the tokens after it, so "
-                "this is no causal language model"
+                f"{self._binding.spec.folder}: a token's output depends on the tokens after it, "
+                "so this is no causal language model"
             )
 
 
@@ -145,12 +152,16 @@ class GenericModule(nn.Module):
         return self.generic.forward(input_ids[0], position_ids).unsqueeze(1)
 
 
-def _pretrained(skeleton: Any, folder: Any, dtype: torch.dtype) -> Any:
+def _pretrained(skeleton: Any, folder: Path, dtype: torch.dtype) -> Any:
     from transformers import GenerationConfig
 
-    with _without_progress_bar():
+    with _without_progress_bar(), tempfile.TemporaryDirectory(prefix="rl-megatron-") as links:
+        # `transformers` would apply an adapter that lies there, and rename the weights under it.
+        for path in folder.iterdir():
+            if path.name != ADAPTER_CONFIG:
+                Path(links, path.name).symlink_to(path.absolute())
         model, found = type(skeleton).from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, output_loading_info=True
+            links, dtype=dtype, use_safetensors=True, output_loading_info=True
         )
     # `transformers` would only warn, and go on with random weights or with fewer layers.
     for key, fault in ("missing_keys", "lack"), ("unexpected_keys", "have no place for"):

@@ -13,6 +13,8 @@ _OWN_CODE = {
     "AutoModel": "modeling_deepseek.DeepseekV3Model",
     "AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM",
 }
+# `transformers` ignores these keys, but the models' own code and servers do not.
+ROUTING = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
 
 
 def latent_attention(config: Any, layer: int) -> LatentAttention:
@@ -47,6 +49,6 @@ FAMILY = Family(
     "DeepseekV3ForCausalLM",
     mixer=latent_attention,
     feed_forward=mixture_after_dense_layers,
-    only={"auto_map": (_OWN_CODE,)},
+    only={"auto_map": (_OWN_CODE,), **ROUTING},
     carried_tensors=prediction_layers,
 )

@@ -15,6 +15,7 @@ FAMILY = Family(
     "glm4_moe",
     "Glm4MoeForCausalLM",
     names=qwen3.FAMILY.names,
+    only=deepseek_v3.ROUTING,
     options=_options,
     feed_forward=deepseek_v3.mixture_after_dense_layers,
     carried_tensors=deepseek_v3.prediction_layers,

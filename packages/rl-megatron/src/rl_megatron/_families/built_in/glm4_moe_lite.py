@@ -16,6 +16,6 @@ FAMILY = Family(
     "Glm4MoeLiteForCausalLM",
     mixer=deepseek_v3.latent_attention,
     feed_forward=_feed_forward,
-    only={"partial_rotary_factor": (1,)},
+    only={"partial_rotary_factor": (1,), **deepseek_v3.ROUTING},
     carried_tensors=deepseek_v3.prediction_layers,
 )

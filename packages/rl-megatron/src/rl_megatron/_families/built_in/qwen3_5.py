@@ -58,7 +58,12 @@ FAMILY = Family(
     "qwen3_5_text",
     "Qwen3_5ForCausalLM",
     names=qwen3.FAMILY.names,
-    only={"hidden_act": ("silu", "swish")},  # the convolution has it too
+    only={
+        "hidden_act": ("silu", "swish"),  # the convolution has it too
+        # `transformers` ignores these keys, but servers do not.
+        "output_gate_type": ("silu", "swish"),
+        "mrope_interleaved": (True,),
+    },
     options=lambda _: {"norm_offset": 1.0, "gated_attention": True, "partial_rotary": True},
     mixer=_mixer,
     ignored_keys=("mrope_section",),  # only images have axes, and the tower reads it

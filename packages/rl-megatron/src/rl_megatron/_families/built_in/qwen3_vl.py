@@ -72,6 +72,7 @@ TEXT = dataclasses.replace(
     qwen3.FAMILY,
     model_type="qwen3_vl_text",
     architecture="Qwen3VLTextModel",
+    only={"mrope_interleaved": (True,)},  # `transformers` ignores it, but servers do not
     ignored_keys=["mrope_section"],  # the tower reads it
 )
 FAMILY = Family(
