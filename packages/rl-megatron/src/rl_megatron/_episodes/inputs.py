@@ -5,7 +5,7 @@ A function that takes a `source` takes the settings that `source_configs` gives 
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rl_envs import Chat, ImageFormat, Prompt, Runner, Task
@@ -40,7 +40,28 @@ class Inputs:
         return vars(self) | {"tasks": None}
 
     def chat(self, source: RunConfig) -> Chat:
-        return make_chat(source, self.tokenizer, self.context_length, self.vocab_size, self.images)
+        images = self.images
+        # A model with a tower may still train on text, so only an image itself is refused.
+        if images is not None and needs_of(source.algorithm).samples:
+            if source.sampling.uses_servers:
+                images = replace(images, expand=_refused_with_servers)
+            elif source.data.reward_model is not None:
+                images = replace(images, expand=_refused_with_reward_model)
+        return make_chat(source, self.tokenizer, self.context_length, self.vocab_size, images)
+
+
+def _refused_with_servers(width: int, height: int) -> str:
+    raise InputError(
+        "images cannot go to servers, which are sent token ids: a server makes room for an image "
+        "itself, so its ids need not be those that are trained on. Use the built-in engine"
+    )
+
+
+def _refused_with_reward_model(width: int, height: int) -> str:
+    raise InputError(
+        "it has an image, and a reward model reads only text. In place of data.reward_model, call "
+        "your own from a reward function, whose `prompt` has the images"
+    )
 
 
 def required_tokenizer(config: TrainerConfig, spec: ModelSpec) -> Any:

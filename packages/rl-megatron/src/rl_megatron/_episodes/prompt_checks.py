@@ -69,8 +69,6 @@ def gather_inputs(
     context = min(model.context_length for model in (spec, *frozen))
     tokenizer = required_tokenizer(config, spec)
     images = image_format(spec, tokenizer)
-    if images is not None and needs.samples and config.sampling.uses_servers:
-        images = replace(images, expand=_refused_with_servers)
     inputs = Inputs(tokenizer, context, spec.vocab_size, tasks=tasks, images=images)
     for name, source in source_configs(config).items():
         with naming_source(name):
@@ -136,13 +134,6 @@ def _with_source(
         held_out={**inputs.held_out, name: held_out} if held_out else inputs.held_out,
         notes=[*inputs.notes, *filter(None, notes)],
         longest_episode=max(inputs.longest_episode, most),
-    )
-
-
-def _refused_with_servers(width: int, height: int) -> str:
-    raise InputError(
-        "images cannot go to servers, which are sent token ids: a server makes room for an image "
-        "itself, so its ids need not be those that are trained on. Use the built-in engine"
     )
 
 
