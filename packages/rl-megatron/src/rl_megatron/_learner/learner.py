@@ -156,7 +156,7 @@ class ShardedModel:
         spec = self._network.spec
         batch = accept(samples, spec)
         if self._network.is_scorer:
-            return batch.at_last_tokens(spec.config.get("pad_token_id", spec.hf.pad_token_id))
+            return batch.at_last_tokens(spec.pad_token_id)
         return batch
 
     def optimizer_step(self, *, lr: float | None = None) -> float:
