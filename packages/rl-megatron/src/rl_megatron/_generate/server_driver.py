@@ -7,9 +7,12 @@ from typing import Any, TypeVar, cast
 from rl_megatron._config import RunConfig
 from rl_megatron._dist.agree import from_all, is_shared, on_first_rank, together
 from rl_megatron._dist.server_places import start_servers
-from rl_megatron._dist.server_process import ServerProcess, served_adapter
+from rl_megatron._dist.server_process import (
+    ServerProcess,
+    check_takes_whole_weights,
+    may_send_adapter,
+)
 from rl_megatron._dist.watch import now_doing
-from rl_megatron._errors import InputError
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._generate.driver import GeneratorDriver
 from rl_megatron._generate.event_loop import BackgroundLoop
@@ -78,10 +81,7 @@ class _ServerDriver(GeneratorDriver):
 
     def _open(self) -> None:
         sampling = self._config.sampling
-        # An adapter travels as a folder, which streaming to others' servers is meant to avoid.
-        self._sends_adapter = served_adapter(self._spec, sampling.engine) is not None and (
-            sampling.servers > 0 or not sampling.stream_weights
-        )
+        self._sends_adapter = may_send_adapter(self._spec, sampling)
         self._check_quantized()  # before the servers start, which is slow
         if sampling.servers:
             now_doing("waiting for the servers to start")
@@ -96,12 +96,8 @@ class _ServerDriver(GeneratorDriver):
         self._check_quantized()
 
     def _check_quantized(self) -> None:
-        if self._spec.quantized and not self._sends_adapter:
-            raise InputError(
-                f"--model {self._config.model}: it is quantised, so servers that hold it can take "
-                "an adapter alone, but not the plain weights that this run would send. Write a "
-                "plain copy with Trainer.save_model, and start the servers and the run from that"
-            )
+        if not self._sends_adapter:
+            check_takes_whole_weights(self._config, self._spec)
 
     def _stage(self, version: int) -> StagedWeights:
         if self._staged is None or self._staged.version != version:
