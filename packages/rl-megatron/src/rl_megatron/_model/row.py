@@ -33,6 +33,7 @@ class Row:
         loads: Each expert layer leaves here its experts' counts of this rank's tokens.
         images: The features of the tokens that stand for images.
         recurrence: For recurrent layers, the batch's `Packing` or the sampler's `StepStates`.
+        is_padded: Whether it is a short step of the sampler, of one size on all EP ranks.
     """
 
     ranks: Ranks
@@ -45,6 +46,7 @@ class Row:
     loads: dict[int, Tensor] = field(default_factory=dict)
     images: Sequence[ImagePiece] = ()
     recurrence: Any = None
+    is_padded: bool = False
 
     @functools.cached_property
     def share(self) -> "Share":
