@@ -6,6 +6,7 @@ Triton settles at import whether it interprets, so those tests get processes of 
 import importlib.util
 import os
 from random import Random
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from attention_reference import (
     assert_close,
     assert_same_bits,
     bounds,
+    dense,
     differentiate,
     generate,
     inputs,
@@ -24,7 +26,7 @@ from attention_reference import (
     shard,
 )
 
-from rl_attention import Packing, attention
+from rl_attention import CacheStep, KVCache, Packing, attention, cached_attention
 from rl_testing._triton import round_as_a_gpu
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -133,6 +135,45 @@ def check_float32_has_the_cpu_s_bits(device):
         assert_same_bits([x.cpu() for x in found], expected, heads)
 
 
+def check_split_keys(device, cases=((torch.bfloat16, None, True), (torch.float32, 520, True))):
+    """The last tokens of a sequence of three parts, beside a short one and a row of padding."""
+    from rl_attention._gpu import launch
+
+    torch.use_deterministic_algorithms(True)  # so that a slot that nobody wrote holds NaN
+    lengths, new = [1030, 5], [1028, 1029, 1034]
+    step = CacheStep.refillable(4, 65, 16, 66, device)
+    step.refill([range(65), [65]], [1028, 4], [2, 1])
+    for dtype, window, has_sinks in cases:
+        q, k, v, _ = inputs(lengths, 2, 1, 24, dtype=dtype)
+        sinks = torch.tensor([4.0, -1.0]) if has_sinks else None
+        cache = KVCache(1, 67, 16, 1, 24, dtype=dtype, device=device, backend="triton")
+        for stored, x in zip(cache._layers[0], (k, v), strict=True):
+            stored[:1030], stored[1040:1045] = x.to(device).split(lengths)
+        found = []
+        # One program for all parts, as in training; two workers for three parts; one for each.
+        for few, kernels in (0, 1), (4, 2), (512, 2):
+            with (
+                mock.patch.object(launch, "_FEW_PROGRAMS", few),
+                mock.patch.object(launch, "_launch", side_effect=launch._launch) as launched,
+            ):
+                rows = [x[[*new, 0]].to(device) for x in (q, k, v)]
+                options = {"window": window, "sinks": sinks.to(device) if has_sinks else None}
+                found.append(cached_attention(*rows, cache, 0, step, **options)[:3].cpu())
+            assert launched.call_count == kernels + bool(few and dtype == torch.float32)
+        assert_same_bits(found[1:], found[:1] * 2, dtype)
+        on_cpu = attention(q, k, v, bounds(lengths), window=window, sinks=sinks, backend="numba")
+        if dtype == torch.float32:
+            assert_same_bits(found[:1], [on_cpu[new]])
+        assert_close(found[:1], [on_cpu[new].double()], dtype)
+        if not has_sinks:
+            doubles = [x.double() for x in (q, k, v)]
+            assert_close(found[:1], [dense(*doubles, lengths, window=window)[new]], dtype)
+
+
+def check_more_split_keys(device):
+    check_split_keys(device, [(torch.float32, None, False), (torch.bfloat16, 520, False)])
+
+
 def run_check(check, device):
     if choose_device(device) == "cpu":
         round_as_a_gpu()
@@ -146,6 +187,8 @@ def run_check(check, device):
         check_views_and_isolation,
         check_trees_and_the_cache,
         check_float32_has_the_cpu_s_bits,
+        check_split_keys,
+        pytest.param(check_more_split_keys, marks=pytest.mark.slow),
         pytest.param(check_many_values, marks=pytest.mark.slow),
     ],
 )

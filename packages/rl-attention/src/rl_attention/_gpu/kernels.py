@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from .._runtime.triton_math import fold
+from . import parts
 from .tiles import (
     LANES,
     LOG2_E,
@@ -41,47 +42,29 @@ def forward_float32(
     )
     path, first, stop = key_range(block, table, before, after)
     q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
-    origin = first // STEP * STEP
+    walk = q_md, k + group * k_head, k_token, block, depths_m, before, after, path, first, stop
+    sinks_m = rows_m * sinks_token + heads_m * sinks_head
 
     peak_m = tl.full([OWN], -float("inf"), tl.float32)
-    for step in range(origin, stop, STEP):
-        rows_n, held_n = key_rows_at(step + tl.arange(0, STEP), path, first, stop, key_rows, PAGE)
-        k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
-        s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after)
-        peak_m = tl.maximum(peak_m, tl.max(s_mn, 1))
+    peak_m = parts.raised_peak(peak_m, first // STEP * STEP, stop, walk, key_rows, PAGE, DIM, STEP)
     if sinks is not None:
-        sink_m = tl.div_rn(
-            load_sinks(sinks, rows_m * sinks_token + heads_m * sinks_head, held_m), scale
-        )
-        peak_m = tl.maximum(peak_m, sink_m)
+        peak_m = tl.maximum(peak_m, parts.sink_scores(sinks, sinks_m, held_m, scale))
     peak_m = tl.where(held_m, peak_m, 0.0)
 
     totals_mn = tl.zeros([OWN, STEP], tl.float32)
     out_md = tl.zeros([OWN, V_WIDTH], tl.float32)
-    for part in range(first // PART * PART, stop, PART):
-        part_totals_mn = tl.zeros([OWN, STEP], tl.float32)
-        part_md = tl.zeros([OWN, V_WIDTH], tl.float32)
-        for step in range(tl.maximum(part, origin), tl.minimum(part + PART, stop), STEP):
-            depths_n = step + tl.arange(0, STEP)
-            rows_n, held_n = key_rows_at(depths_n, path, first, stop, key_rows, PAGE)
-            k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
-            v_nd = load(v + group * v_head, rows_n * v_token, held_n, V_DIM, V_WIDTH)
-            s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after)
-            p_mn = weights_below(s_mn, peak_m[:, None], scale)
-            part_totals_mn += p_mn
-            part_md = tl.dot(p_mn, v_nd, part_md, "ieee")
+    for part in range(first // PART, tl.cdiv(stop, PART)):
+        start, end = parts.steps_of(part, first, stop, STEP)
+        part_totals_mn, part_md = parts.sums_float32(
+            peak_m, start, end, walk, key_rows, v + group * v_head, v_token, scale,
+            PAGE, DIM, V_DIM, V_WIDTH, STEP,
+        )  # fmt: skip
         totals_mn += part_totals_mn
         out_md += part_md
-
-    total_m = fold(totals_mn, OWN, STEP)
-    if sinks is not None:
-        total_m += weights_below(sink_m, peak_m, scale)
-    share_m = tl.div_rn(1.0, tl.where(held_m, total_m, 1.0))
     places_m = rows_m * heads + heads_m
-    store(out, places_m * V_DIM, held_m, out_md * share_m[:, None], V_DIM)
-    if stats is not None:
-        tl.store(stats + 2 * places_m, peak_m, held_m)
-        tl.store(stats + 2 * places_m + 1, share_m, held_m)
+    parts.store_float32(
+        out, stats, places_m, held_m, peak_m, totals_mn, out_md, sinks, sinks_m, scale, V_DIM
+    )
 
 
 @triton.jit(do_not_specialize=_UNSPECIALIZED)
@@ -97,36 +80,20 @@ def forward(
     )
     path, first, stop = key_range(block, table, before, after)
     q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
+    walk = q_md, k + group * k_head, k_token, block, depths_m, before, after, path, first, stop
 
-    peak_m = tl.full([OWN], -float("inf"), tl.float32)
-    total_m = tl.zeros([OWN], tl.float32)
-    out_md = tl.zeros([OWN, V_WIDTH], tl.float32)
-    if sinks is not None:  # as if it were a first key, whose value is zero
-        peak_m = load_sinks(sinks, rows_m * sinks_token + heads_m * sinks_head, held_m) * LOG2_E
-        total_m += 1.0
-    # Steps start at multiples of STEP, so the rescaling falls at the same depths in any batch.
-    for step in range(first // STEP * STEP, stop, STEP):
-        rows_n, held_n = key_rows_at(step + tl.arange(0, STEP), path, first, stop, key_rows, PAGE)
-        k_nd = load(k + group * k_head, rows_n * k_token, held_n, DIM, WIDTH)
-        v_nd = load(v + group * v_head, rows_n * v_token, held_n, V_DIM, V_WIDTH)
-        s_mn = visible_scores(q_md, k_nd, block, depths_m, step, stop, before, after)
-        s_mn *= scale * LOG2_E
-        new_peak_m = tl.maximum(peak_m, tl.max(s_mn, 1))
-        # A row may have seen nothing yet, and -inf minus -inf is NaN.
-        shift_m = tl.where(new_peak_m == -float("inf"), 0.0, new_peak_m)
-        p_mn = tl.exp2(s_mn - shift_m[:, None])
-        decay_m = tl.exp2(peak_m - shift_m)
-        total_m = total_m * decay_m + tl.sum(p_mn, 1)
-        out_md = tl.dot(p_mn.to(v_nd.dtype), v_nd, out_md * decay_m[:, None], "ieee")
-        peak_m = new_peak_m
-
-    total_m = tl.where(held_m, total_m, 1.0)
-    places_m = rows_m * heads + heads_m
-    store(out, places_m * V_DIM, held_m, out_md / total_m[:, None], V_DIM)
-    if stats is not None:
-        # The denominator is folded into the peak, which spares the backward pass a product.
-        tl.store(stats + 2 * places_m, peak_m + tl.log2(total_m), held_m)
-        tl.store(stats + 2 * places_m + 1, 1.0, held_m)
+    sinks_m = rows_m * sinks_token + heads_m * sinks_head
+    peak_m, total_m, out_md = parts.first_sums(sinks, sinks_m, held_m, V_WIDTH)
+    for part in range(first // PART, tl.cdiv(stop, PART)):
+        start, end = parts.steps_of(part, first, stop, STEP)
+        part_peak_m, part_total_m, part_md = parts.sums_half(
+            held_m, start, end, walk, key_rows, v + group * v_head, v_token, scale,
+            PAGE, DIM, V_DIM, V_WIDTH, STEP,
+        )  # fmt: skip
+        peak_m, total_m, out_md = parts.joined(
+            peak_m, total_m, out_md, part_peak_m, part_total_m, part_md
+        )
+    parts.store_half(out, stats, rows_m * heads + heads_m, held_m, peak_m, total_m, out_md, V_DIM)
 
 
 @triton.jit(do_not_specialize=["heads", "tokens"])

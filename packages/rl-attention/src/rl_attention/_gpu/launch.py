@@ -8,13 +8,19 @@ import torch
 from torch import Tensor
 
 from .._backend import SavedQueries
-from .._blocks import BlockSource
-from .._order import LANES
+from .._blocks import BlockSource, QueryBlocks
+from .._order import LANES, PART
 from .._pairing import Pairing
-from . import kernels
+from . import kernels, split
 from .tiles import INTERPRETED
 
 __all__ = ["INTERPRETED", "backward", "forward", "prepare_step"]
+
+# Decoding shares out the keys where it would have at most this many programs, which is about twice
+# what a large GPU runs at once. It then starts about twice as many.
+_FEW_PROGRAMS = 512
+_MOST_SPLIT_BYTES = 256 << 20  # of the parts' sums
+_FEW_QUERIES = 16  # in a block
 
 
 @cache
@@ -59,32 +65,38 @@ def _options_for(kernel: str, q: Tensor, v: Tensor) -> dict[str, int]:
     return launch_options(kernel, q.dtype, q.shape[2], v.shape[2], generation(q.device))
 
 
-def _launch(kernel: str, programs: int, *args: Any, **options: int) -> None:
-    if programs:
+def _launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: int) -> None:
+    if grid[0]:
         with torch.cuda.device_of(args[0]):
-            getattr(kernels, kernel)[(programs,)](*args, **options)
+            kernel[grid](*args, **options)
 
 
 def _strides(*tensors: Tensor | None) -> list[int]:
     return [stride for x in tensors for stride in ((0, 0) if x is None else x.stride()[:2])]
 
 
-def _by_queries(
-    kernel: str, work: BlockSource, scale: float, strided: list[Any], *dense: Tensor | None
-) -> None:
-    """Launches a program for each block of queries and each few heads of a group."""
-    q, k, v = strided[:3]
-    options = _options_for(kernel, q, v)
-    heads = q.shape[1]
-    members = q.shape[1] // k.shape[1]
-    # The most heads of a group that fit in one program and divide the group evenly.
-    together = next(n for n in range(min(members, options["OWN"]), 0, -1) if members % n == 0)
-    blocks = work.blocks(options["OWN"] // together)
-    _launch(
-        kernel, blocks.count * (heads // together), blocks.queries, blocks.table, blocks.key_rows,
-        *strided, *dense, *_strides(*strided), heads, members, together,
-        blocks.before, blocks.after, scale, PAGE=blocks.page_size, **options,
-    )  # fmt: skip
+class _QueryPrograms:
+    """A program for each block of queries and each few heads of a group, with `tiles`' sizes."""
+
+    def __init__(
+        self, tiles: str, q: Tensor, k: Tensor, v: Tensor, work: BlockSource, scale: float
+    ) -> None:
+        self.options = _options_for(tiles, q, v)
+        own = self.options["OWN"]
+        heads = q.shape[1]
+        members = heads // k.shape[1]
+        # The most heads of a group that fit in one program and divide the group evenly.
+        together = next(n for n in range(min(members, own), 0, -1) if members % n == 0)
+        self.blocks: QueryBlocks = work.blocks(own // together)
+        self.count = self.blocks.count * (heads // together)
+        self._numbers = heads, members, together, self.blocks.before, self.blocks.after, scale
+
+    def launch(self, kernel: Any, strided: list[Any], *others: Any, workers: int = 1) -> None:
+        blocks = self.blocks
+        _launch(
+            kernel, (self.count, workers), blocks.queries, blocks.table, blocks.key_rows, *strided,
+            *others, *_strides(*strided), *self._numbers, PAGE=blocks.page_size, **self.options,
+        )  # fmt: skip
 
 
 def forward(
@@ -98,9 +110,43 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     out = q.new_empty(*q.shape[:2], v.shape[2])
     stats = q.new_empty((*q.shape[:2], 2), dtype=torch.float32) if for_backward else None
-    kernel = "forward_float32" if q.dtype == torch.float32 else "forward"
-    _by_queries(kernel, work, scale, [q, k, v, sinks], out, stats)
+    kernel = kernels.forward_float32 if q.dtype == torch.float32 else kernels.forward
+    _QueryPrograms("forward", q, k, v, work, scale).launch(kernel, [q, k, v, sinks], out, stats)
     return out, stats
+
+
+def decode(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, work: BlockSource, scale: float
+) -> Tensor:
+    """`forward`'s bits. A few queries' keys are shared out, so as to keep the whole GPU busy."""
+    programs = _QueryPrograms("forward", q, k, v, work, scale)
+    blocks = programs.blocks
+    tokens, heads, _ = q.shape
+    room = blocks.most_keys // PART + 2  # a window may begin and end inside a part
+    is_too_large = 4 * tokens * heads * room * v.shape[2] > _MOST_SPLIT_BYTES
+    if blocks.most_keys <= PART or not 0 < programs.count <= _FEW_PROGRAMS or is_too_large:
+        return forward(q, k, v, sinks, work, scale, False)[0]
+
+    workers = min(room, 2 * _FEW_PROGRAMS // programs.count)
+    outs = q.new_empty(tokens, heads, room, v.shape[2], dtype=torch.float32)
+    if q.dtype == torch.float32:
+        totals = outs.new_empty(tokens, heads, room, LANES)
+        peaks = outs.new_full((tokens, heads), -torch.inf)
+        programs.launch(split.split_peaks, [q, k, v, sinks], peaks, workers=workers)
+    else:
+        totals = outs.new_empty(tokens, heads, room)
+        peaks = torch.empty_like(totals)
+    programs.launch(split.split_sums, [q, k, v], peaks, totals, outs, room, workers=workers)
+    out = q.new_empty(tokens, heads, v.shape[2])
+    options = {x: programs.options[x] for x in ("V_DIM", "V_WIDTH", "enable_fp_fusion")}
+    # Two sizes, as each is compiled by itself.
+    own = _FEW_QUERIES if blocks.most_queries <= _FEW_QUERIES else programs.options["OWN"]
+    _launch(
+        split.join_parts, (blocks.count * heads,), blocks.queries, blocks.table, sinks, peaks,
+        totals, outs, room, out, *_strides(sinks), heads, blocks.before, blocks.after, scale,
+        OWN=own, num_warps=programs.options["num_warps"], **options,
+    )  # fmt: skip
+    return out
 
 
 def backward(
@@ -122,19 +168,20 @@ def backward(
     options = _options_for("row_dots", q, v)
     strides = _strides(out, d_out, sinks)
     args = out, d_out, sinks, stats, delta, d_sinks, *strides, heads, tokens, scale
-    _launch("row_dots", -(-tokens // options["OWN"]) * heads, *args, **options)
+    _launch(kernels.row_dots, (-(-tokens // options["OWN"]) * heads,), *args, **options)
 
     dq = dk = dv = None
     if of_q:
         dq = q.new_empty(q.shape)
-        _by_queries("query_grads", work, scale, [q, k, v, d_out], stats, delta, dq)
+        programs = _QueryPrograms("query_grads", q, k, v, work, scale)
+        programs.launch(kernels.query_grads, [q, k, v, d_out], stats, delta, dq)
     if of_kv:
         dk, dv = k.new_empty(k.shape), v.new_empty(v.shape)
         options = _options_for("key_grads", q, v)
         tables = work.key_blocks(options["OWN"], options["STEP"])
         _launch(
-            "key_grads", len(tables.keys) * groups, *tables, q, k, v, d_out, stats, delta, dk, dv,
-            *_strides(q, k, v, d_out), heads, work.before, work.after, scale,
+            kernels.key_grads, (len(tables.keys) * groups,), *tables, q, k, v, d_out, stats, delta,
+            dk, dv, *_strides(q, k, v, d_out), heads, work.before, work.after, scale,
             work.forest.tokens, MEMBERS=heads // groups, **options,
         )  # fmt: skip
     return dq, dk, dv, d_sinks
@@ -156,6 +203,6 @@ def prepare_step(
         values = values[..., : v.shape[2]]
         keys.index_copy_(0, slots, k.detach())
         values.index_copy_(0, slots, v.detach())
-        return forward(q, keys, values, sinks, work, scale, False)[0]
+        return decode(q, keys, values, sinks, work, scale)
 
     return attend
