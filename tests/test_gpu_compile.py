@@ -18,7 +18,7 @@ from rl_testing import run_ranks
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 PRODUCTS = {"product_kernel", "terms_kernel", "groups_kernel", "add_groups_kernel"}
-ATTENTION = {"forward", "query_grads", "key_grads"}
+ATTENTION = {"forward", "split_sums", "query_grads", "key_grads"}
 NEWEST = {80: "mma", 90: "wgmma", 100: "tcgen05"}
 QUICK = {("products", 90), ("experts-decoding", 80), ("experts-decoding", 100)}
 
@@ -48,6 +48,7 @@ def test_kernels_fit_and_use_the_tensor_cores(case, capability):
         else:
             assert kernel.tensor_cores == NEWEST[capability], kernel
             assert kernel.is_pipelined, kernel
+            assert not kernel.narrow_loads, kernel
 
 
 def launched_kernels():
@@ -76,8 +77,9 @@ def test_every_kernel_has_a_case():
 
 
 def test_a_spill_is_a_fault_only_inside_a_loop():
-    code = ["STL [R1], R2", "@P1 LDL.64 R2, [R1]", "HMMA.16816 R4", "@!P0 BRA 0x10", "LDL R2, [R1]"]
+    code = ["STL [R1], R2", "@P1 LDL.64 R2, [R1]", "HMMA.16816 R4", "LDG.E.U16 R3, [R6.64]"]
+    code += ["@!P0 BRA 0x10", "LDL R2, [R1]", "LDG.E.U16 R3, [R6.64]"]
     lines = [f"  /*{16 * at:04x}*/  {text} ;" for at, text in enumerate([*code, "EXIT", "BRA 0x0"])]
     kernel = read_listing("add", "\n".join(["REG:255 STACK:8", *lines]), 100 << 10)
-    assert kernel == ("add", 255, 100 << 10, 3, 1, "mma", False)
+    assert kernel == ("add", 255, 100 << 10, 3, 1, "mma", False, 1)
     assert [len(faults(kernel, sm)) for sm in (80, 90)] == [2, 1]

@@ -41,8 +41,11 @@ def attention(
     # Decoding reads pages, and notes nothing for a backward pass.
     table = empty(16, dtype=torch.int32)
     blocks = {"queries": table, "table": table, "key_rows": None, "page_size": 16}
-    work = mock.Mock(**{"blocks.return_value": mock.Mock(count=1, before=0, after=0, **blocks)})
-    launch.forward(q, k, v, None if logits is None else logits.expand(TOKENS, -1), work, 1.0, False)
+    logits = None if logits is None else logits.expand(TOKENS, -1)
+    for queries, keys in (1, 100), (1, 1000), (17, 1000):  # the longer ones' keys are shared out
+        sizes = {"count": 1, "before": 0, "after": 0, "most_queries": queries, "most_keys": keys}
+        work = mock.Mock(**{"blocks.return_value": mock.Mock(**blocks, **sizes)})
+        launch.decode(q, k, v, logits, work, 1.0)
 
 
 def products(rows: int, dtype: torch.dtype, leaves: int = LEAVES) -> None:
@@ -55,12 +58,13 @@ def products(rows: int, dtype: torch.dtype, leaves: int = LEAVES) -> None:
         cuda.multiply(a, weight.view(-1, WIDTH), out, leaves, 2)
 
 
-def head_gradient() -> None:
-    """The one product whose sum runs over the vocabulary."""
+def head_gradients(ids: int) -> None:
+    """The products whose sum, or whose rows, run over the vocabulary."""
     from rl_detcollective._matmul import cuda
 
-    out = empty(TOKENS, WIDTH, dtype=FULL)
-    cuda.multiply(empty(TOKENS, VOCABULARY), empty(VOCABULARY, WIDTH), out, LEAVES, 1)
+    grad = empty(TOKENS, ids)
+    cuda.multiply(grad, empty(ids, WIDTH), empty(TOKENS, WIDTH, dtype=FULL), LEAVES, 1)
+    cuda.add_products(_bins(1024), grad.T, empty(TOKENS, WIDTH), (0, 128, TOKENS))
 
 
 def _bins(size: int, compact: bool = True) -> Any:
@@ -196,7 +200,8 @@ CASES: dict[str, Callable[[], None]] = {
     "products-16-leaves": _with(products, TOKENS, HALF, 16),
     "products-decoding": _with(products, 64, HALF),
     "products-float32": _with(products, TOKENS, FULL),
-    "head-gradient": head_gradient,
+    "head-gradients": _with(head_gradients, VOCABULARY),
+    "head-gradients-odd-leaves": _with(head_gradients, 49_160),  # Granite 3's, padded to 8 leaves
     "weight-gradients": _with(weight_gradients, HALF),
     "weight-gradients-float32": _with(weight_gradients, FULL),
     "experts": _with(experts, 128),

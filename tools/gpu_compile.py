@@ -33,6 +33,7 @@ class Compiled(NamedTuple):
     spills_in_loops: int
     tensor_cores: str  # the newest kind that it uses, or ""
     is_pipelined: bool  # whether it loads its next tiles while it computes
+    narrow_loads: int  # instructions in loops that load a single 16-bit number
 
 
 def launches_of(case: str, capability: int) -> list[Launch]:
@@ -82,14 +83,20 @@ def read_listing(name: str, listing: str, shared_bytes: int) -> Compiled:
     branches = [(int(rest.split("0x")[-1], 16), at) for at, x, rest in code if x == "BRA"]
     loops = [(first, last) for first, last in branches if first < last < end]
     spills = [at for at, operation, _ in code if operation in ("LDL", "STL")]
+    narrow = [at for at, operation, rest in code if operation == "LDG" and ".U16" in rest]
+
+    def in_loops(places: list[int]) -> int:
+        return sum(any(first <= at <= last for first, last in loops) for at in places)
+
     return Compiled(
         name,
         int(re.findall(r"REG:(\d+)", listing)[0]),
         shared_bytes,
         len(spills),
-        sum(any(first <= at <= last for first, last in loops) for at in spills),
+        in_loops(spills),
         next((kind for operation, kind in _TENSOR_CORES.items() if operation in operations), ""),
         "LDGSTS" in operations,
+        in_loops(narrow),
     )
 
 
@@ -109,8 +116,9 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(sorted(unknown))}")
-    print("| case | sm | kernel | registers | KiB | spills | in loops | tensor cores | prefetch |")
-    print("| --- " * 9 + "|")
+    columns = "case", "sm", "kernel", "registers", "KiB", "spills", "in loops", "tensor cores"
+    print("|", " | ".join((*columns, "prefetch", "narrow loads")), "|")
+    print("| --- " * 10 + "|")
     failed = False
     for case in options.cases or CASES:
         for capability in options.sm:

@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -40,11 +41,22 @@ def chain(
     total: tl.tensor, a: tl.tensor, b: tl.tensor, a_k: tl.tensor, b_k: tl.tensor,
     a_mask: tl.tensor, b_mask: tl.tensor, first: tl.tensor, length: tl.tensor, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    operands = a, b, a_k, b_k, a_mask, b_mask
+    return _chain(total, operands, first, length, first, length, DEPTH)
+
+
+@triton.jit
+def _chain(
+    total: tl.tensor, operands: tl.tuple, a_first: tl.tensor, a_length: tl.tensor,
+    first: tl.tensor, length: tl.tensor, DEPTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`a` has its own run of K, which may go on with zeros."""
+    a, b, a_k, b_k, a_mask, b_mask = operands
     ks = tl.arange(0, DEPTH)
-    a += (first + ks).to(tl.int64)[None, :] * a_k
+    a += (a_first + ks).to(tl.int64)[None, :] * a_k
     b += (first + ks).to(tl.int64)[:, None] * b_k
     for done in range(0, length, DEPTH):
-        left = tl.load(a, a_mask & (ks[None, :] < length - done), other=0)
+        left = tl.load(a, a_mask & (ks[None, :] < a_length - done), other=0)
         right = tl.load(b, b_mask & (ks[:, None] < length - done), other=0)
         # "ieee", because the default would round float32 operands to TF32.
         total = tl.dot(left, right, total, input_precision="ieee")
@@ -55,31 +67,31 @@ def chain(
 
 @triton.jit
 def _subtree(
-    operands: tl.tuple, first: tl.tensor, length: tl.tensor, part: tl.tensor,
+    operands: tl.tuple, first: tl.tensor, sizes: tl.tuple,
     LEAVES: tl.constexpr, SPAN: tl.constexpr, PARTS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`LEAVES` leaves from `first` on, in a tree with room for `SPAN`, a power of two."""
-    a, b, a_k, b_k, a_mask, b_mask = operands
+    """`LEAVES` leaves from number `first` on, in a tree with room for `SPAN`, a power of two."""
+    a_length, length, leaves_in_part = sizes
+    ROWS: tl.constexpr = operands[0].shape[0]
+    COLUMNS: tl.constexpr = operands[1].shape[1]
     if SPAN == 1:
-        total = tl.zeros((a.shape[0], b.shape[1]), tl.float32)
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for index in range(PARTS):
-            total = chain(
-                total, a, b, a_k, b_k, a_mask, b_mask, first + index * part, length, DEPTH
-            )
+            run = first + index * leaves_in_part
+            total = _chain(total, operands, run * a_length, a_length, run * length, length, DEPTH)
     elif LEAVES == SPAN:
         # A loop keeps one copy of the code. With a copy for each leaf, the registers spill.
         # It starts from -0, the one number that changes no bit of what is added to it.
-        total = tl.full((a.shape[0], b.shape[1]), -(2**31), tl.int32).to(tl.float32, bitcast=True)
+        total = tl.full((ROWS, COLUMNS), -(2**31), tl.int32).to(tl.float32, bitcast=True)
         for half in range(2):
-            start = first + half * (SPAN // 2) * length
-            total += _subtree(operands, start, length, part, SPAN // 2, SPAN // 2, PARTS, DEPTH)
+            start = first + half * (SPAN // 2)
+            total += _subtree(operands, start, sizes, SPAN // 2, SPAN // 2, PARTS, DEPTH)
     elif LEAVES <= SPAN // 2:
-        total = _subtree(operands, first, length, part, LEAVES, SPAN // 2, PARTS, DEPTH)
+        total = _subtree(operands, first, sizes, LEAVES, SPAN // 2, PARTS, DEPTH)
     else:
         HALF: tl.constexpr = SPAN // 2
-        total = _subtree(operands, first, length, part, HALF, HALF, PARTS, DEPTH)
-        rest = first + HALF * length
-        total += _subtree(operands, rest, length, part, LEAVES - HALF, HALF, PARTS, DEPTH)
+        total = _subtree(operands, first, sizes, HALF, HALF, PARTS, DEPTH)
+        total += _subtree(operands, first + HALF, sizes, LEAVES - HALF, HALF, PARTS, DEPTH)
     return total
 
 
@@ -87,14 +99,14 @@ def _subtree(
 def product_kernel(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     a_row: tl.tensor, a_k: tl.tensor, b_k: tl.tensor, b_column: tl.tensor, out_row: tl.tensor,
-    length: tl.tensor, LEAVES: tl.constexpr, SPAN: tl.constexpr, PARTS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    a_length: tl.tensor, length: tl.tensor, LEAVES: tl.constexpr, SPAN: tl.constexpr,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     down, across = tile_of(rows, columns, ROWS, COLUMNS)
     lefts = tl.broadcast_to(a + down * a_row, (ROWS, DEPTH))
     rights = tl.broadcast_to(b + across * b_column, (DEPTH, COLUMNS))
     operands = lefts, rights, a_k, b_k, down < rows, across < columns
-    total = _subtree(operands, 0, length, LEAVES * length, LEAVES, SPAN, PARTS, DEPTH)
+    total = _subtree(operands, 0, (a_length, length, LEAVES), LEAVES, SPAN, PARTS, DEPTH)
     tl.store(out + down * out_row + across, total, (down < rows) & (across < columns))
 
 
@@ -102,12 +114,13 @@ def product_kernel(
 def terms_kernel(
     a: tl.tensor, b: tl.tensor, windows: tl.tensor, highs: tl.tensor, lows: tl.tensor,
     bounds: tl.tensor, chunks: tl.tensor, rows: tl.tensor, columns: tl.tensor,
-    a_row: tl.tensor, a_k: tl.tensor, b_k: tl.tensor, b_column: tl.tensor,
+    a_row: tl.tensor, a_k: tl.tensor, b_k: tl.tensor, b_column: tl.tensor, a_rows: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """The compact counts stay in registers from the first chunk to the last.
 
-    The grid's second axis counts groups, each with its own `chunks` and its own counts.
+    The grid's second axis counts groups, each with its own `chunks` and its own counts. `a` may
+    have more rows than the result, `a_rows` in all.
     """
     group = tl.program_id(1).to(tl.int64)
     bounds += group * chunks
@@ -123,7 +136,7 @@ def terms_kernel(
         length = tl.load(bounds + chunk + 1) - first
         term = tl.zeros((ROWS, COLUMNS), tl.float32)
         term = chain(
-            term, lefts, rights, a_k, b_k, down < rows, across < columns, first, length, DEPTH
+            term, lefts, rights, a_k, b_k, down < a_rows, across < columns, first, length, DEPTH
         )
 
         # From here on as in `_bins.cpu_compact`, whose bits this must give.
@@ -148,24 +161,41 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, leaves: int, parts: int) -> None
     rows, inner = a.shape
     columns = b.shape[1]
     a, b = of_one_dtype(a, b)
+    length = inner // (leaves * parts)
+    if a.stride(1) == b.stride(1) == 1:  # as in an input's gradient
+        a = _in_aligned_runs(a, length)
     # Each level of the tree holds a tile in registers.
     grid, tile = tiling(rows, columns, a, 128 if leaves <= 2 and rows > 64 else 64)
     with torch.cuda.device_of(a):
         product_kernel[grid](
             a, b, out, rows, columns, *a.stride(), *b.stride(), out.stride(0),
-            inner // (leaves * parts), leaves, triton.next_power_of_2(leaves), parts, **tile,
+            a.shape[1] // (leaves * parts), length, leaves, triton.next_power_of_2(leaves), parts,
+            **tile,
         )  # fmt: skip
 
 
 def add_products(bins: Bins, a: Tensor, b: Tensor, bounds: tuple[int, ...]) -> None:
     rows, columns = len(a), b.shape[1]
     a, b = of_one_dtype(a, b)
+    if a.stride(0) == 1:  # as in a weight's gradient
+        a = _in_aligned_runs(a.T, rows).T
     grid, tile = tiling(rows, columns, a, 64)
     with torch.cuda.device_of(a):
         terms_kernel[grid](
             a, b, *bins, _on_device(bounds, a.device), len(bounds) - 1, rows, columns,
-            *a.stride(), *b.stride(), **tile,
+            *a.stride(), *b.stride(), len(a), **tile,
         )  # fmt: skip
+
+
+def _in_aligned_runs(x: Tensor, length: int) -> Tensor:
+    """`x`, with zeros after each run of `length` columns if that is no multiple of 16.
+
+    Triton would else load its numbers one by one, as with many a vocabulary. The product reads `x`
+    once for each tile of columns, so one copy costs little. A masked load gives the same zeros.
+    """
+    if not (padding := -length % 16):
+        return x
+    return F.pad(x.detach().unflatten(1, (-1, length)), (0, padding)).flatten(1)
 
 
 def of_one_dtype(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -79,6 +79,8 @@ def add_grouped_products(
     a, b = of_one_dtype(a, b)
     kernel, outputs = (add_groups_kernel, (to,)) if isinstance(to, Tensor) else (terms_kernel, to)
     grid, tile = tiling(rows, columns, a, 64)
+    if kernel is terms_kernel:
+        tile["a_rows"] = rows
     with torch.cuda.device_of(a):
         kernel[(*grid, count)](
             a, b, *outputs, bounds, (len(bounds) - 1) // count, rows, columns,
