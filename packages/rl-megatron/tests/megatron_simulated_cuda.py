@@ -67,6 +67,7 @@ class Device:
         # Where the Python call in progress makes new tensors. Autograd's own are on the device.
         self.makes_on_device = True
         self.is_shared = False  # by several ranks, which then use gloo in place of NCCL
+        self.host_groups = set()  # the names of those that were asked for as gloo's
         self.capturing = None
         self.graphs = []
 
@@ -132,7 +133,11 @@ class Graph:
     def capture(self, func, args, kwargs):
         """Note an operator, and return results of the right shapes."""
         if func.namespace == "c10d":  # all ranks are capturing, on memory that the graph made
-            self.launches.append((str(func), args[:2], lambda: func(*args, **kwargs)[-1].wait()))
+
+            def exchange():
+                tree_leaves(func(*args, **kwargs))[-1].wait()  # its work comes last, or alone
+
+            self.launches.append((str(func), tensors_in(args), exchange))
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             self.launches.append((str(func), (args, kwargs), lambda: func(*args, **kwargs)))
@@ -172,7 +177,9 @@ class Operators(TorchDispatchMode):
             if any(placed) and name in NOT_IN_GLOO:
                 raise DeviceFault(f"gloo cannot take a CUDA tensor in {name}")
         elif func.namespace == "c10d":
-            if on_host and name != "barrier":
+            group = next(x for x in args if isinstance(x, torch.ScriptObject))
+            is_gloo = dist.ProcessGroup.unbox(group).group_name in self.device.host_groups
+            if on_host and name != "barrier" and not is_gloo:
                 raise DeviceFault(f"NCCL cannot take a host tensor in {name}")
         elif any(placed) and on_host:
             if name != "copy_" and not (name in INDEXING and placed[0]):
@@ -317,6 +324,12 @@ def simulated_cuda():
         work = start("reduce_scatter", real, share, whole, **options)
         return work and mock.Mock(wait=as_it_is()(work.wait))
 
+    def new_groups(ranks, timeout=None, backend=None, real=dist.new_subgroups_by_enumeration):
+        mine, every = real(ranks, timeout, backend)
+        if backend == "gloo":
+            device.host_groups.add(mine.group_name)
+        return mine, every
+
     def no_state(*_, **__):
         return torch.zeros(0, dtype=torch.uint8)
 
@@ -331,6 +344,7 @@ def simulated_cuda():
         "get_device_capability": lambda *_: (9, 0),
         "get_device_properties": lambda *_: mock.Mock(multi_processor_count=132),
         "is_current_stream_capturing": lambda: device.capturing is not None,
+        "Event": lambda: mock.Mock(synchronize=lambda: device.wait("an earlier event")),
         "CUDAGraph": Graph,
         "graph": capture,
         "graph_pool_handle": object,
@@ -345,6 +359,7 @@ def simulated_cuda():
     with (
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(dist, reduce_scatter_tensor=reduce_scatter, **objects),
+        mock.patch.object(dist, "new_subgroups_by_enumeration", new_groups),
         mock.patch.multiple(random, _get_cuda_rng_state=no_state, _set_cuda_rng_state=nothing),
         mock.patch.object(Tensor, "record_stream", nothing),
         mock.patch.object(GridExecutor, "__call__", launch),
