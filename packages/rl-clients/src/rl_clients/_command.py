@@ -22,6 +22,7 @@ class ServerCommand:
         adapter_rank, adapter_targets: For `load_adapter`: the highest rank, and the last names of
             the projections.
         sleeps: Whether `sleep` must free a GPU's memory. The servers refuse that on a CPU.
+        streams: Whether weights will be broadcast to it.
     """
 
     engine: Literal["vllm", "sglang"]
@@ -34,6 +35,7 @@ class ServerCommand:
     adapter_rank: int | None = None
     adapter_targets: Sequence[str] = ("all",)
     sleeps: bool = False
+    streams: bool = False
 
     def __post_init__(self) -> None:
         if self.engine not in ("vllm", "sglang"):
@@ -55,7 +57,9 @@ class ServerCommand:
         """`inherited`, with what the server needs. Usage statistics are off unless it says so."""
         path = os.pathsep.join(filter(None, [str(_SERVER_SIDE), inherited.get("PYTHONPATH")]))
         if self.engine == "sglang":
-            return inherited | {"PYTHONPATH": path, "RL_CLIENTS_API_KEY": self.key}
+            # SGLang would turn this off, and NCCL's default, which the sender has, is on.
+            defaults = {"NCCL_CUMEM_ENABLE": "1"} if self.streams else {}
+            return defaults | inherited | {"PYTHONPATH": path, "RL_CLIENTS_API_KEY": self.key}
         own = {"PYTHONPATH": path, "VLLM_API_KEY": self.key, "VLLM_SERVER_DEV_MODE": "1"}
         if self.adapter_rank:
             own["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,7 @@ class SGLang(Engine):
     context_flags = "--context-length or --max-total-tokens"
 
     _vocabulary = 0
+    _seeds_top_k = True
 
     async def label(self) -> str | None:
         label = (await self.http.ping("/model_info"))["weight_version"]
@@ -51,6 +52,10 @@ class SGLang(Engine):
                 ),
             }
         )
+        # A seed moves top-k from FlashInfer's kernel to a sort of the whole vocabulary. That buys
+        # nothing unless the logits repeat too, and on a GPU they depend on the rest of the batch.
+        has_fast_top_k = info.get("sampling_backend") == "flashinfer"
+        self._seeds_top_k = info["enable_deterministic_inference"] or not has_fast_top_k
         self.takes_adapters = bool(info.get("enable_lora"))
         # The lesser of its context and its KV cache. Its dtype "auto" never means float32.
         self.check_model(info["max_req_len"], info.get("dtype"))
@@ -93,7 +98,7 @@ class SGLang(Engine):
     async def generate(self, request: Request) -> Answer:
         sampling = {
             "max_new_tokens": self.token_limit(request),
-            "sampling_seed": request.seed,
+            "sampling_seed": request.seed if self._seeds_top_k or not request.top_k else None,
             "temperature": request.temperature,
             "top_p": request.top_p,
             # It refuses a top_k above --sampling-mask-max-tokens, however small the vocabulary.
@@ -157,6 +162,10 @@ class SGLang(Engine):
         with unless_refused():
             await self.http.control("/unload_lora_adapter", name)
         await self.http.control("/load_lora_adapter", name | {"lora_path": str(folder)})
+
+    async def nccl_settings(self) -> Mapping[str, Any]:
+        info = await self.http.call("/server_info", method="GET")
+        return info.get("extra_metric_labels") or {}  # See `rl_clients_sglang`.
 
     async def _begin_receiving(self) -> None:
         await self.http.control("/begin_weight_update", {})

@@ -5,10 +5,12 @@ Each server has a group of its own, so one that dies in a broadcast holds up no 
 
 import asyncio
 import concurrent.futures
+import contextlib
+import os
 import socket
 import threading
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -18,12 +20,25 @@ import torch.distributed as dist
 
 from rl_clients._errors import ServerError, Unavailable
 from rl_clients._http import Endpoint
+from rl_clients._server_side.rl_clients_nccl import nccl_settings
 
 _LEAVE_SECONDS = 5
+_GRACE_SECONDS = 5  # So that a half's own time-out, which says more, comes first.
+_NCCL_SETTINGS = {"nccl_version": "NCCL", "nccl_cumem": "NCCL_CUMEM_ENABLE"}
+_NCCL_HINT = ". Both sides need the same version of NCCL, and the same NCCL_CUMEM_ENABLE"
+_environment_lock = threading.Lock()  # Each server's group is made in a thread of its own.
 
 Action = Literal["join", "receive", "leave"]
 # Has the server do its half of an action, with these arguments and within so many seconds.
 Ask = Callable[[Action, dict[str, Any], float], Awaitable[object]]
+
+
+def nccl_mismatch(http: Endpoint, theirs: Mapping[str, Any]) -> str | None:
+    for key, ours in nccl_settings().items():
+        if theirs.get(key, ours) != ours:
+            stated = http.quote(str(theirs[key]))
+            return f"{http.url} has {_NCCL_SETTINGS[key]} {stated}, and this process {ours}"
+    return None
 
 
 class WeightGroup:
@@ -79,7 +94,8 @@ class WeightGroup:
             options._timeout = self._timeout
             if not cuda:
                 options._devices = [kind.create_device(hostname=host)]
-            return kind(store, 0, self._size, options)
+            with _without_watchdog() if cuda else contextlib.nullcontext():
+                return kind(store, 0, self._size, options)
 
         invitation = {
             "master_address": host,
@@ -99,13 +115,19 @@ class WeightGroup:
             asyncio.wrap_future(_in_a_thread(ours)),
             asyncio.ensure_future(self._ask(action, body, self._http.timeout)),
         ]
+        broke = f"the process group with {self._http.url} broke"
+        hint = _NCCL_HINT if self.cuda else ""
         try:
-            return (await asyncio.gather(*halves))[0]
+            # NCCL's first broadcast waits for its peers without any limit.
+            async with asyncio.timeout(self._http.timeout + _GRACE_SECONDS):
+                return (await asyncio.gather(*halves))[0]
+        except TimeoutError:
+            cause = f"it did not answer in {self._http.timeout:g} s"
+            raise Unavailable(f"{broke}: {cause}{hint}") from None
         except ServerError:
             raise
         except RuntimeError as error:
-            cause = self._http.quote(str(error))
-            raise Unavailable(f"the process group with {self._http.url} broke: {cause}") from None
+            raise Unavailable(f"{broke}: {self._http.quote(str(error))}{hint}") from None
         finally:
             for half in halves:
                 half.cancel()
@@ -115,6 +137,22 @@ class WeightGroup:
         if backend is not None:
             _in_a_thread(backend.shutdown)  # NCCL's ranks must leave at the same time.
         await self._ask("leave", {"group_name": self._name}, _LEAVE_SECONDS)
+
+
+@contextlib.contextmanager
+def _without_watchdog() -> Iterator[None]:
+    """For making an NCCL group whose failure raises. torch's watchdog would end the process."""
+    name = "TORCH_NCCL_BLOCKING_WAIT"  # A group reads it once, and there is no option for it.
+    with _environment_lock:
+        before = os.environ.get(name)
+        os.environ[name] = "1"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = before
 
 
 def _listen_towards(url: str) -> socket.socket:

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -136,6 +136,9 @@ class VLLM(Engine):
             await self.http.call("/v1/unload_lora_adapter", name)
         await self.http.call("/v1/load_lora_adapter", name | {"lora_path": str(folder)})
 
+    async def nccl_settings(self) -> Mapping[str, Any]:
+        return (await self._on_workers("rl_nccl", {}))["results"][0]
+
     async def _begin_receiving(self) -> None:
         await self._on_workers("rl_begin", {})
 
@@ -145,8 +148,9 @@ class VLLM(Engine):
 
     async def _on_workers(
         self, method: str, arguments: dict[str, Any], seconds: float | None = None
-    ) -> None:
-        await self.http.control("/collective_rpc", {"method": method, "kwargs": arguments}, seconds)
+    ) -> Any:
+        body = {"method": method, "kwargs": arguments}
+        return await self.http.control("/collective_rpc", body, seconds)
 
     async def sleep(self) -> None:
         await self.http.control("/sleep?level=1")

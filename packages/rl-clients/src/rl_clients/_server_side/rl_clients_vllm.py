@@ -18,6 +18,11 @@ class WeightReceiver:
 
     _rl_group = None
 
+    def rl_nccl(self):
+        from rl_clients_nccl import nccl_settings
+
+        return nccl_settings()
+
     def rl_join(
         self, group_name, master_address, master_port, rank_offset, world_size, backend, seconds
     ):
