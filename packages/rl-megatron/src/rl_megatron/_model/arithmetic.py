@@ -63,6 +63,10 @@ class Arithmetic:
             return matmul(a, b, dtype=self.result_dtype(a, parts))
         return widened(a) @ widened(b)
 
+    def product_into(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        """On CUDA, `product` straight into some rows of a larger result."""
+        torch.mm(a, b, out=out)
+
     def result_dtype(self, a: Tensor, parts: int) -> torch.dtype:
         """A product is rounded as it is stored, unless it is yet to be summed over TP."""
         return torch.float32 if parts and self.ranks.tp.size() > 1 else a.dtype

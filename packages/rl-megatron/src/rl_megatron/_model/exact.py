@@ -46,6 +46,9 @@ class ExactArithmetic(Arithmetic):
         leaves = self.leaves // self.ranks.tp.size() if parts else 1
         return matmul(a, b, leaves=leaves, parts=parts or 1, dtype=self.result_dtype(a, parts))
 
+    def product_into(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        matmul(a, b, out=out, dtype=out.dtype)
+
     def head_order(self, weight: nn.Parameter, bounds: Sequence[int]) -> FixedOrder:
         def add(grad_logits: Tensor, hidden: Tensor, bounds: list[int]) -> None:
             self._total(weight).add_products(grad_logits.T, hidden, bounds)

@@ -12,6 +12,7 @@ from torch import Tensor
 from rl_detcollective import matmul
 from rl_megatron._errors import InputError
 from rl_megatron._model.arithmetic import Arithmetic
+from rl_megatron._model.cuda_overlap import gather_and_multiply, multiply_and_scatter
 from rl_megatron._model.row import Row
 from rl_megatron._model.weights import Weight
 
@@ -81,9 +82,7 @@ class ColumnMatrix(Matrix):
         self._parts = parts
 
     def forward(self, x: Tensor, row: Row) -> Tensor:
-        return _as_dtype(
-            self.arithmetic.product(self.arithmetic.gather_tokens(x), self.param.T), x.dtype
-        )
+        return _as_dtype(gather_and_multiply(x, self.param.T, self.arithmetic)[1], x.dtype)
 
     def add_forward(self, out: Tensor, x: Tensor, row: Row) -> None:
         """These are the widest products, so where any order will do they get no temporary."""
@@ -101,8 +100,8 @@ class ColumnMatrix(Matrix):
             # Gathering again spares keeping all ranks' tokens since the forward pass.
             arithmetic.add_outer(self.param, grad, arithmetic.gather_tokens(x), row.chunks or ())
 
-        partial = arithmetic.product(grad, self.param, self._parts)
-        return _as_dtype(arithmetic.scatter_tokens(partial), grad.dtype), accumulate
+        grad_x = multiply_and_scatter(grad, self.param, self._parts, arithmetic)
+        return _as_dtype(grad_x, grad.dtype), accumulate
 
     def overlapped_backward(self, grad: Tensor, x: Tensor, row: Row) -> Tensor:
         """Both gradients, with each exchange beside the product that does not need it."""
@@ -117,18 +116,16 @@ class RowMatrix(Matrix):
     """Row-parallel: all tokens and a share of the columns in, a share of the tokens out."""
 
     def forward(self, x: Tensor, row: Row) -> Tensor:
-        return _as_dtype(
-            self.arithmetic.scatter_tokens(self.arithmetic.product(x, self.param.T, 1)), x.dtype
-        )
+        return _as_dtype(multiply_and_scatter(x, self.param.T, 1, self.arithmetic), x.dtype)
 
     def backward(self, grad: Tensor, row: Row) -> tuple[Tensor, Accumulate]:
         arithmetic = self.arithmetic
-        grad = arithmetic.gather_tokens(grad)
+        grad, grad_x = gather_and_multiply(grad, self.param, arithmetic)
 
         def accumulate(x: Tensor) -> None:
             arithmetic.add_outer(self.param, grad, x, row.chunks or ())
 
-        return _as_dtype(arithmetic.product(grad, self.param), grad.dtype), accumulate
+        return _as_dtype(grad_x, grad.dtype), accumulate
 
 
 class ExpertMatrices(Matrix):
