@@ -52,8 +52,9 @@ def both_modes_on_cuda(_, configs):
         for config in configs:
             found.append((two_steps(config, device), device.launches, device.launches_in_layers))
         assert device.layers_entered == 0
-        # Only EP must wait, to learn how many tokens each rank sends and gets.
-        allowed = ("dispatch.py", "row.py") if configs[0].layout.ep > 1 else ()
+        # With EP the host reads each layer's counts while the device works on. In exact mode the
+        # ranks also agree on their most chunks, once for a micro-batch.
+        allowed = ("an earlier event", "row.py") if configs[0].layout.ep > 1 else ()
         assert not [x for x in device.waits_in_layers if not any(name in x for name in allowed)]
 
         # The device notices what it should.
