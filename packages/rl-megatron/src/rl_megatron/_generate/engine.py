@@ -31,10 +31,11 @@ from rl_megatron._generate.endings import Endings
 from rl_megatron._generate.event_loop import EventLoop, settle
 from rl_megatron._generate.interface import Answer, Generator, Request, StopReason
 from rl_megatron._generate.prompts import read_prompts
-from rl_megatron._generate.recorded import padded_size
+from rl_megatron._generate.recorded import padded_size, recorded_tokens
 from rl_megatron._generate.rules import RequestRules, keeps_ids
 from rl_megatron._generate.runner import ModelRunner
 from rl_megatron._generate.scheduler import ScheduledStep, Scheduler
+from rl_megatron._generate.step import EngineStep
 from rl_megatron._learner.network import Network
 
 _IDLE_SECONDS = 0.002  # between looks for another rank's requests
@@ -212,22 +213,25 @@ class _Service:
                 self._take_in(under_way.popleft(), posted)
                 is_done = posted.is_done
             scheduled = self._scheduler.next_step()
-            is_done, has_work = self._with_peers(is_done, len(scheduled.lanes) > 0)
+            is_done, has_work, step = self._with_peers(is_done, scheduled)
             if is_done:
                 engine.channel.drain()
                 return
             under_way.append(scheduled if has_work else None)
-            draws = runner.run(scheduled.step) if has_work else None
+            draws = runner.run(step) if has_work else None
             engine.counts["steps"] += has_work
             if not any(under_way):
                 await self._idle()
 
-    def _with_peers(self, is_done: bool, has_work: bool) -> tuple[bool, bool]:
-        """Whether all are done, and whether any has work: its tokens need this rank's experts."""
+    def _with_peers(self, is_done: bool, scheduled: ScheduledStep) -> tuple[bool, bool, EngineStep]:
+        """Whether all are done, whether any has tokens for this rank's experts, and the step."""
+        has_work = len(scheduled.lanes) > 0
         if (peers := self._engine.peers) is None:
-            return is_done, has_work
-        dist.all_reduce(flags := torch.tensor([not is_done, has_work]).int(), group=peers)
-        return not flags[0], bool(flags[1])
+            return is_done, has_work, scheduled.step
+        facts = torch.tensor([not is_done, has_work, recorded_tokens(scheduled.step)])
+        dist.all_reduce(facts, dist.ReduceOp.MAX, peers)
+        any_goes_on, any_has_work, tokens = facts.tolist()
+        return not any_goes_on, bool(any_has_work), scheduled.step._replace(peer_tokens=tokens)
 
     async def _idle(self) -> None:
         is_alone = self._engine.channel.group.size() == 1 and self._engine.peers is None

@@ -11,12 +11,19 @@ from rl_megatron._dist.notices import warn_once
 from rl_megatron._generate.rows import LayerCaches, PaddedRows
 from rl_megatron._generate.step import EngineStep
 from rl_megatron._learner.network import Network
+from rl_megatron._model.dispatch import fixed_dispatch_pays
 from rl_megatron._model.recording import Recorded, memory_pool
 
 # Above these many tokens, a step's kernels take so long that Python's share is small.
 _MOST_TOKENS = {"cpu": 256, "cuda": 1024}
 # Why a stage cannot be recorded, or None once a recording of it has been checked.
 _OBSTACLES: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+
+
+def recorded_tokens(step: EngineStep) -> int:
+    """The step's tokens, or too many to record if it has images."""
+    has_images = step.media or step.positions.ndim > 1
+    return max(_MOST_TOKENS.values()) + 1 if has_images else len(step.tokens)
 
 
 def padded_size(tokens: int, device_type: str, tp: int) -> int | None:
@@ -43,11 +50,16 @@ class RecordedSteps:
     def rows_for(self, step: EngineStep) -> PaddedRows | None:
         """The fixed rows, filled with this step, if it is of a kind that is recorded."""
         ranks = self._network.ranks
-        size = padded_size(len(step.tokens), ranks.device.type, ranks.tp.size())
-        # With EP, the host must learn in each layer how many rows to send.
-        if size is None or ranks.ep.size() > 1 or step.media or step.positions.ndim > 1:
+        # Ranks that trade tokens for their experts must all pad to one size, or none may.
+        tokens = max(recorded_tokens(step), step.peer_tokens)
+        if (size := padded_size(tokens, ranks.device.type, ranks.tp.size())) is None:
             return None
         if size not in self._rows:
+            spec = self._network.spec
+            itemsize = getattr(torch, self._network.config.dtype).itemsize
+            trades_tokens = ranks.ep.size() > 1 and spec.experts
+            if trades_tokens and not fixed_dispatch_pays(size, spec, ranks, itemsize):
+                return None
             self._rows[size] = PaddedRows(size, self._network, self._caches)
         self._rows[size].refill(step)
         return self._rows[size]

@@ -64,6 +64,8 @@ class LayerCaches:
 class Rows:
     """What one forward pass reads, on the device. Filler brings `tokens` to a multiple of TP."""
 
+    is_padded = False
+
     def __init__(
         self,
         network: Network,
@@ -118,7 +120,14 @@ class Rows:
         network = self._network
         tokens = self._cache_step.tokens
         states = self._state_step and self._caches.states.at(self._state_step)
-        row = Row(network.ranks, tokens, self._attend, images=self._images, recurrence=states)
+        row = Row(
+            network.ranks,
+            tokens,
+            self._attend,
+            images=self._images,
+            recurrence=states,
+            is_padded=self.is_padded,
+        )
         ops = RankOps(network.binding, row, self._positions)
         return run_stage(stage, self.input_of(stage), ops)
 
@@ -133,6 +142,8 @@ class Rows:
 
 class PaddedRows(Rows):
     """`size` rows at fixed addresses, which serve one step after another."""
+
+    is_padded = True
 
     def __init__(self, size: int, network: Network, caches: LayerCaches) -> None:
         device = network.ranks.device

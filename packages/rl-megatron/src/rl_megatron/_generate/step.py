@@ -41,6 +41,7 @@ class EngineStep(NamedTuple):
         draw_rows: The tokens after which one is drawn. The fields below have an entry for each.
         draw_positions: The drawn token's index in its sequence. With the seed, it gives the noise.
         top_k: 0 keeps all.
+        peer_tokens: Where EP spans model groups, the most `recorded_tokens` of any of their steps.
     """
 
     tokens: Ints
@@ -58,6 +59,7 @@ class EngineStep(NamedTuple):
     temperature: Floats
     top_p: Floats
     top_k: Ints
+    peer_tokens: int = 0
 
 
 class Draws(NamedTuple):
