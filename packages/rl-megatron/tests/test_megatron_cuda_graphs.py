@@ -69,7 +69,14 @@ def answers_from_graphs(config):
 @simulated
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [("qwen3_moe", {}), slow("qwen3", {}), slow("qwen3_5_text", {}), slow("qwen3", {"tp": 2})],
+    [
+        ("qwen3_moe", {}),
+        slow("qwen3", {}),
+        slow("qwen3_5_text", {}),
+        slow("qwen3", {"tp": 2}),
+        slow("qwen3_moe", {"dp": 2, "ep": 2}),  # one rank has three answers, and the other one
+        slow("qwen3_moe", {"tp": 2, "etp": 2}),
+    ],
     ids=layout_id,
 )
 def test_a_step_makes_the_same_calls_on_the_same_addresses_and_its_graph_gives_the_cpu_s_bits(

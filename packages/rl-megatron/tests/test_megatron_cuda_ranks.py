@@ -1,6 +1,7 @@
 """What ranks do differently on CUDA, with a simulated device and real gloo groups."""
 
 import importlib.util
+from itertools import pairwise
 from unittest import mock
 
 import megatron_families  # noqa: F401 (it adds the tiny models)
@@ -18,8 +19,12 @@ from rl_megatron._dist import local, world
 from rl_megatron._dist.shared_gpu import copy_for_gloo
 from rl_megatron._errors import InputError
 from rl_megatron._learner.learner import network_of
+from rl_megatron._model import cuda_overlap
 from rl_megatron._model.arithmetic import Arithmetic
-from rl_megatron._model.matrices import ColumnMatrix
+from rl_megatron._model.dispatch import Dispatch, FixedDispatch, fixed_dispatch_pays
+from rl_megatron._model.matrices import ColumnMatrix, RowMatrix
+from rl_megatron._model.row import Row
+from rl_megatron.models import Router
 from rl_testing import run_ranks
 
 pytestmark = pytest.mark.skipif(
@@ -92,7 +97,7 @@ def test_ranks_on_a_shared_gpu_have_the_cpu_s_bits(tiny, layout):
     assert on_ranks(steps_on_a_shared_gpu, spread) == 2 * on_ranks(two_steps, alone)
 
 
-def order_of_a_backward_pass():
+def orders_of_exchanges_and_products():
     events = []
 
     def noted(name, function):
@@ -106,35 +111,118 @@ def order_of_a_backward_pass():
 
     class Noting(Arithmetic):
         def product(self, *args):
-            events.append("input's gradient")
+            events.append("product")
             return super().product(*args)
+
+        def product_into(self, *args):
+            events.append("product")
+            super().product_into(*args)
 
         def add_outer(self, *args):
             events.append("weight's gradient")
             super().add_outer(*args)
 
+    def own(x, dim):
+        return x.chunk(3, dim)[dist.get_rank()].float().cuda()
+
+    def matrix(kind, part):
+        param = torch.nn.Parameter(part, requires_grad=False)
+        param.main_grad = torch.zeros_like(part)
+        return kind(mock.Mock(param=param), Noting(mock.Mock(tp=dist.group.WORLD)))
+
+    def check(found, expected):
+        torch.testing.assert_close(found.cpu(), expected.cpu())
+        orders.append(", ".join(events))
+        events.clear()
+
     torch.manual_seed(0)
-    x, weight, grad = (torch.randn(shape).double() for shape in ((6, 5), (8, 5), (6, 8)))
+    x, weight, y = (torch.randn(shape).double() for shape in ((6, 24), (9, 24), (6, 9)))
+    orders, row = [], mock.Mock(chunks=None)
+    with simulated_cuda(), mock.patch.object(cuda_overlap, "PIECE_FLOPS", 1):
+        exchanges = {
+            "all_gather_into_tensor": noted("gather", dist.all_gather_into_tensor),
+            "reduce_scatter_tensor": noted("sum", dist.reduce_scatter_tensor),
+        }
+        up, down = matrix(ColumnMatrix, own(weight, 0)), matrix(RowMatrix, own(weight.T, 1))
+        with mock.patch.multiple(dist, **exchanges):
+            check(up.forward(own(x, 0), row), own(x @ weight.T, 1))
+            check(down.backward(own(x, 0), row)[0], own(x @ weight.T, 1))
+            check(down.forward(own(y, 1), row), own(y @ weight, 0))
+            check(up.backward(own(y, 1), row)[0], own(y @ weight, 0))
+            check(up.overlapped_backward(own(y, 1), own(x, 0), row), own(y @ weight, 0))
+        torch.testing.assert_close(up.param.main_grad.cpu(), own(y.T @ x, 0).cpu())
+    return orders
+
+
+def test_each_tp_exchange_runs_beside_a_product():
+    found = run_ranks(orders_of_exchanges_and_products, 3, preload=PRELOAD, timeout=120)
+    scattering = "product, sum, product, sum, wait for sum, wait for sum"
+    both = "gather, product, sum, wait for gather, weight's gradient, wait for sum"
+    for rank, orders in enumerate(found):
+        # The middle rank has others' tokens on both sides of its own.
+        gathering = "gather, product, wait for gather, product" + ", product" * (rank == 1)
+        assert orders == [gathering, gathering, scattering, scattering, both]
+
+
+def steps_in_pieces(config):
+    with simulated_cuda(), mock.patch.object(cuda_overlap, "PIECE_FLOPS", 1):
+        return two_steps(config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"lora": {"rank": 2}}], ids=["whole", "lora"])
+def test_overlapped_exchanges_keep_the_cpu_s_bits(tiny, settings):
+    model = tiny("qwen3", **SHAPE)
+    alone, spread = (
+        make_config(model, x, exact=True, exact_chunk=4, **settings) for x in ({}, {"tp": 2})
+    )
+    assert on_ranks(steps_in_pieces, spread) == 2 * on_ranks(two_steps, alone)
+
+
+def fixed_and_counted_dispatches():
+    """Each expert multiplies by its own number. Unused slots hold NaN, as they might on a GPU."""
     rank = dist.get_rank()
-    param = torch.nn.Parameter(weight.chunk(2)[rank].float(), requires_grad=False)
-    param.main_grad = torch.zeros(4, 5)
-    matrix = ColumnMatrix(mock.Mock(param=param), Noting(mock.Mock(tp=dist.group.WORLD)))
-    exchanges = {
-        "all_gather_into_tensor": noted("gather", dist.all_gather_into_tensor),
-        "reduce_scatter_tensor": noted("sum", dist.reduce_scatter_tensor),
-    }
-    with mock.patch.multiple(dist, **exchanges):
-        mine = grad.chunk(2, 1)[rank].float(), x.chunk(2)[rank].float()
-        grad_x = matrix.overlapped_backward(*mine, mock.Mock(chunks=None))
-    torch.testing.assert_close(grad_x, (grad @ weight).chunk(2)[rank].float())
-    torch.testing.assert_close(param.main_grad, (grad.T @ x).chunk(2)[rank].float())
-    return events
+    alone, _ = dist.new_subgroups(1)
+    pair, _ = dist.new_subgroups(2)
+    torch.manual_seed(rank)
+    x = torch.randn(5, 6)
+    for etp, experts, top_k in (alone, 4, 2), (alone, 8, 3), (alone, 16, 3), (pair, 8, 2):
+        row = Row(mock.Mock(ep=dist.group.WORLD, etp=etp, tp=alone), len(x), None)
+        held = experts * etp.size() // 4
+        weights = torch.rand(len(x), top_k)
+        at_random = torch.rand(len(x), experts).topk(top_k).indices.sort(1).values
+        all_alike = torch.arange(experts - top_k, experts).repeat(len(x), 1)  # fills every slot
+        for chosen in (at_random, all_alike):
+            results = []
+            for kind in (Dispatch, FixedDispatch):
+                dispatch = kind(chosen, experts, row)
+                rows = dispatch.send(x)
+                outputs = torch.full_like(rows, torch.nan)
+                first = rank // etp.size() * held
+                for expert, run in enumerate(pairwise(dispatch.groups.bounds.tolist()), first):
+                    outputs[slice(*run)] = rows[slice(*run)] * (expert + 1)
+                results.append(dispatch.combine(outputs, weights))
+            assert torch.equal(*results)
+            torch.testing.assert_close(results[1], x * (weights * (chosen + 1)).sum(1, True))
 
 
-def test_each_tp_exchange_of_the_backward_pass_runs_beside_a_product():
-    expected = ["gather", "input's gradient", "sum", "wait for gather", "weight's gradient"]
-    found = run_ranks(order_of_a_backward_pass, 2, preload=PRELOAD, timeout=120)
-    assert found == [[*expected, "wait for sum"]] * 2
+def test_fixed_buffers_hold_any_routing_and_give_the_counted_dispatch_s_bits():
+    run_ranks(fixed_and_counted_dispatches, 4, preload=PRELOAD, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("router", "ep", "longest"),
+    [((2048, 128, 8), 8, 512), ((7168, 256, 8), 32, 9)],
+    ids=["Qwen3-30B-A3B", "DeepSeek-V3"],
+)
+def test_only_short_steps_on_a_gpu_take_fixed_buffers(router, ep, longest):
+    spec = mock.Mock(mixtures=[mock.Mock(router=Router("router", *router))])
+    one = mock.Mock(size=lambda: 1)
+    ranks = mock.Mock(ep=mock.Mock(size=lambda: ep), etp=one, tp=one, device=torch.device("cuda"))
+    assert fixed_dispatch_pays(longest, spec, ranks, 2)
+    assert not fixed_dispatch_pays(longest + 1, spec, ranks, 2)
+    ranks.device = torch.device("cpu")
+    assert not fixed_dispatch_pays(1, spec, ranks, 2)
 
 
 def savings(config):
