@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_cp import Metrics
+from rl_cp import Metrics, _exact
 
 KINDS = ("sum", "mean", "std", "min", "max")
 
@@ -87,3 +87,11 @@ def test_bad_input_names_the_metric_and_loses_nothing():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
     assert metrics.reduce(None) == {"x": 1}
+
+
+@ref.seeded(max_examples=60)
+@given(st.lists(st.floats() | st.floats(-4, 4), max_size=12), st.sampled_from([1, 3000]))
+def test_a_cpu_fills_the_very_cells_that_a_gpu_would(values, repeats):
+    terms = torch.tensor(values, dtype=torch.float64).repeat(repeats)
+    scattered = _exact.accumulate(terms, torch.zeros_like(terms, dtype=torch.int64), 1)
+    assert torch.equal(_exact.accumulate_each([terms]), scattered)

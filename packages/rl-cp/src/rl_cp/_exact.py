@@ -10,8 +10,10 @@ Each sum is a row of cells. Rows from different ranks are added cell by cell, an
 """
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +27,8 @@ _CELLS = _DIGITS + 3
 _DIGIT_BITS = 32
 _DIGIT_MASK = 2**_DIGIT_BITS - 1
 _STEP_EXPONENT = -1074
+_PEELED_TERMS = 2**15  # Two rows of this many float64 stay in the cache.
+_LEAST_PEELED = 2.0**-900  # Below it a digit's unit could be subnormal.
 
 
 def accumulate(terms: Tensor, rows: Tensor, num_rows: int) -> Tensor:
@@ -38,6 +42,40 @@ def accumulate(terms: Tensor, rows: Tensor, num_rows: int) -> Tensor:
     for tile in tiles(terms, rows):
         add(cells.view(-1), *tile)
     return cells
+
+
+def accumulate_each(rows: Sequence[Tensor]) -> Tensor:
+    """`accumulate` for a few float64 rows, of any lengths, that are each one sum."""
+    if not rows[0].is_cpu:
+        index = [torch.full_like(row, i, dtype=torch.int64) for i, row in enumerate(rows)]
+        return accumulate(torch.cat(list(rows)), torch.cat(index), len(rows))
+    cells = np.zeros((len(rows), _CELLS), np.int64)
+    with np.errstate(under="ignore"):
+        for own_cells, row in zip(cells, rows, strict=True):
+            terms = row.detach().numpy()
+            for start in range(0, len(terms), _PEELED_TERMS):
+                _peel(own_cells, terms[start : start + _PEELED_TERMS].copy())
+    return torch.from_numpy(cells)
+
+
+def _peel(cells: np.ndarray, rest: np.ndarray) -> None:
+    """Fill one row as `_add_float64` would, a digit of all terms at a time, from the highest down.
+
+    Real terms span only a few digits, so this beats scattering. It has to look at the values to
+    know which, and on a GPU that would make the host wait.
+    """
+    digits = np.empty_like(rest)
+    while (largest := float(np.abs(rest, out=digits).max())) != 0:
+        if not _LEAST_PEELED < largest < math.inf:  # NaN too
+            terms = torch.from_numpy(rest)
+            _add_float64(torch.from_numpy(cells), terms, torch.zeros_like(terms, dtype=torch.int64))
+            return
+        place = (math.frexp(largest)[1] - 1 - _STEP_EXPONENT) // _DIGIT_BITS
+        unit = math.ldexp(1, _DIGIT_BITS * place + _STEP_EXPONENT)
+        # Nothing here rounds: the factors are powers of two, and the sum stays under 2**53.
+        np.trunc(np.multiply(rest, 1 / unit, out=digits), out=digits)
+        cells[place] += int(digits.sum())
+        rest -= np.multiply(digits, unit, out=digits)
 
 
 def _add_float32(cells: Tensor, terms: Tensor, rows: Tensor) -> None:

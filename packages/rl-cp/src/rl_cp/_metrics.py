@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._exact import accumulate, carry, to_fraction
+from ._exact import accumulate_each, carry, to_fraction
 from ._inputs import mask_problem
 
 Values: TypeAlias = Tensor | Sequence[float] | float
@@ -108,9 +108,7 @@ class Metrics:
     def _add(self, name: str, kind: str, *rows: Tensor) -> None:
         """Add to the metric's running sums: of values, of counts and perhaps of squares."""
         key = self._register(name, kind, rows[0])
-        index = [torch.full_like(row, i, dtype=torch.int64) for i, row in enumerate(rows)]
-        cells = accumulate(torch.cat(rows), torch.cat(index), len(rows))
-        self._states[key] = carry(cells + self._states.get(key, 0))
+        self._states[key] = carry(accumulate_each(rows) + self._states.get(key, 0))
 
     def _update_max(self, name: str, kind: str, terms: Tensor, count: Tensor) -> None:
         key = self._register(name, kind, terms)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._batch import Batch
-from ._inputs import is_placeholder
+from ._inputs import integers, is_placeholder
 from ._memory import empty, tiles
 
 Average = Literal["token", "sample", "rollout", "prompt", "constant"]
@@ -78,7 +78,7 @@ def _renumbered(name: str, ids: Ids | None, samples: int) -> Tensor:
         if key != key:
             raise ValueError(f"sample {sample}: its entry in {name} is NaN")
         units.append(numbers.setdefault(object() if key is None else key, len(numbers)))
-    return torch.tensor(units, dtype=torch.int64, device="cpu")
+    return integers(name, units)
 
 
 def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:

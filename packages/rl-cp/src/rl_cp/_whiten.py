@@ -32,20 +32,25 @@ def whiten(
     """
     values = on_group_device(values, group)
     problem = mask_problem(values, mask) if eps >= 0 else f"eps must be at least 0, not {eps}"
-    if mask is None or problem:
-        mask = torch.ones_like(values, dtype=torch.bool)
-    keep = mask.to(values.device, torch.bool)
-    kept = torch.where(keep, values.double(), 0)
+    dropped = None if mask is None or problem else mask.to(values.device).logical_not()
+
+    def masked(fresh: Tensor) -> Tensor:
+        return fresh if dropped is None else fresh.masked_fill_(dropped, 0)
+
+    # In place where autograd allows it, since a large new tensor costs more than its arithmetic.
+    kept = masked(values.to(torch.float64, copy=True))
+    own_count = kept.new_full((1,), kept.numel())
+    if dropped is not None:
+        own_count -= dropped.count_nonzero()
     # Deviations are summed in a second pass, since E[x²] - E[x]² cancels when the mean is large.
-    total, count = _group_sums(torch.stack([kept, keep.double()]), group, exact, problem)
-    count = count.detach()
+    total, count = _sum_and_count(kept, own_count, group, exact, problem)
     mean = total / count.clamp(min=1)
-    centred = torch.where(keep, kept - mean, 0)
-    (squares,) = _group_sums((centred * centred)[None], group, exact, None)
+    centred = masked(kept.sub_(mean))
+    squares, _ = _sum_and_count(centred * centred, own_count, group, exact, None)
     variance = squares / (count - int(unbiased)).clamp(min=1) + eps
     result = centred / _root(variance.masked_fill(variance == 0, 1), exact)
     if not shift_mean:
-        result = torch.where(keep, result + mean, 0)
+        result = masked(result + mean)
     return result.to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -57,21 +62,18 @@ def _root(variance: Tensor, exact: bool) -> Tensor:
     return (root - root.detach()).nan_to_num(0) + math.sqrt(variance.item())
 
 
-def _group_sums(
-    terms: Tensor, group: dist.ProcessGroup | None, exact: bool, problem: str | None
-) -> Tensor:
-    """For each `i`, the sum of `terms[i]` over the group."""
-    terms = terms[..., None].flatten(1)
-    shape = terms.shape
+def _sum_and_count(
+    terms: Tensor, count: Tensor, group: dist.ProcessGroup | None, exact: bool, problem: str | None
+) -> tuple[Tensor, Tensor]:
+    """The sums of `terms` and of `count` over the group, in one collective."""
+    terms = terms.flatten()
+    size = len(terms)
     all_reduce = AllReduce(group, terms, problem)
 
     def add_up(terms: Tensor) -> Tensor:
-        if not exact:
-            return all_reduce.sum(terms.sum(1))
-        rows = torch.arange(len(terms), device=terms.device)[:, None].expand(shape)
-        cells = _exact.accumulate(terms.flatten(), rows.flatten(), len(terms))
-        return _exact.to_float64(all_reduce.sum(cells))
+        if exact:
+            return _exact.to_float64(all_reduce.sum(_exact.accumulate_each([terms, count])))
+        return all_reduce.sum(torch.stack([terms.sum(), count[0]]))
 
-    return all_reduce.linear(
-        terms, add_up, lambda grad: all_reduce.sum(grad)[:, None].expand(shape)
-    )
+    sums = all_reduce.linear(terms, add_up, lambda grad: all_reduce.sum(grad)[0].expand(size))
+    return sums[0], sums[1].detach()
