@@ -8,7 +8,7 @@ from ppo_fused_value_checks import compare_head
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from rl_ppo_fused import linear_log_probs, linear_loss, ppo_loss
+from rl_ppo_fused import linear_log_probs, linear_loss, log_probs, ppo_loss
 
 each_form = pytest.mark.parametrize("form", FORMS)
 
@@ -208,3 +208,22 @@ def test_without_validation_a_broken_promise_is_still_an_error():
     loss = problem.loss_of("linear_loss", validate=False, grad_scale=1.0)(*problem.inputs)
     with pytest.raises(RuntimeError, match="promised a gradient of 1"):
         (2 * loss).backward()
+
+
+def test_a_large_gradient_is_reused_only_once_nothing_holds_it():
+    logits = torch.randn(33, 1 << 17, requires_grad=True)
+    targets = torch.arange(33)
+
+    def gradient(factor):
+        loss = factor * log_probs(logits, targets).log_probs.sum()
+        return torch.autograd.grad(loss, logits)[0]
+
+    row = gradient(1)[3]  # A view is all that is left of this one.
+    expected = row.clone()
+    second = gradient(2)
+    address = second.data_ptr()
+    del second
+    third = gradient(4)
+    assert third.data_ptr() == address
+    assert torch.equal(row, expected)
+    torch.testing.assert_close(third[3], 4 * expected)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,19 +79,26 @@ def with_adjacent_columns(matrix: Tensor) -> Tensor:
 
 def _tidy(ids: Tensor, offsets: Tensor, targets: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
     """Kept ids as `Rows` holds them. No size depends on a value, so no device is waited for."""
-    # One sort of `token * stride + id + 1` orders each token's ids, with ALL_IDS first.
-    stride = vocab_size + 1
-    bases = torch.arange(len(offsets), device=ids.device) * stride
-    places = torch.arange(len(ids), device=ids.device)
-    owners = torch.searchsorted(offsets[1:].long().contiguous(), places, right=True)
-    listed = owners * stride + ids.long().clamp(ALL_IDS, vocab_size - 1)
-    keys = torch.cat([listed, bases[:-1] + targets.clamp(0, vocab_size - 1)]).sort().values + 1
+    # One sort of `(token << bits) + id + 1` orders each token's ids, with ALL_IDS first.
+    bits = vocab_size.bit_length()
+    bases = torch.arange(len(offsets), device=ids.device) << bits
+    # Each id's base is a running sum, which steps up wherever a token's ids end.
+    ends = offsets[1:].long().clamp(0, len(ids))
+    steps = bases.new_zeros(len(ids) + 1).index_add_(0, ends, torch.full_like(ends, 1 << bits))
+    listed = steps[:-1].cumsum(0).add_(ids.clamp(ALL_IDS, vocab_size - 1))
+    keys = _sorted(torch.cat([listed, bases[:-1] + targets.clamp(0, vocab_size - 1)]).add_(1))
 
     starts = torch.searchsorted(keys, bases)
     some_only = torch.nn.functional.pad(keys[starts[:-1]] != bases[:-1], (0, 1))
-    wanted = some_only[keys // stride] | (keys % stride == 0)
-    wanted &= keys.diff(prepend=keys.new_full((1,), -1)) != 0
+    values = (keys & ((1 << bits) - 1)).sub_(1)
+    wanted = some_only.index_select(0, keys >> bits) | (values == ALL_IDS)
+    wanted[1:] &= keys[1:] != keys[:-1]
     counts = torch.nn.functional.pad(wanted.cumsum(0), (1, 0))
     tidy = keys.new_zeros(len(keys) + 1)  # the last entry takes what is not wanted
-    tidy.scatter_(0, counts[:-1].where(wanted, len(keys)), keys % stride - 1)
+    tidy.scatter_(0, counts[:-1].where(wanted, len(keys)), values)
     return tidy, counts[starts]
+
+
+def _sorted(keys: Tensor) -> Tensor:
+    # NumPy sorts with vector instructions, about ten times as fast as torch does on a CPU.
+    return torch.from_numpy(np.sort(keys.numpy())) if keys.is_cpu else keys.sort().values

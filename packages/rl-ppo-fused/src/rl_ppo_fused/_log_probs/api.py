@@ -19,7 +19,7 @@ from .._common.checks import LOGIT_DTYPES, check_tensor
 from .._common.devices import kernels_for
 from .._common.dtensor import is_dtensor
 from .._common.group import Group
-from .._common.memory import allocate
+from .._common.memory import recycled
 from .._common.operators import define_operator, flatten_call
 from .._common.rows import Rows, with_adjacent_columns
 from .._common.validation import RaiseOnAllRanks, ValueCheck
@@ -136,7 +136,7 @@ def _backward(
         torch.autograd.graph.increment_version(logits)
         grad = logits.detach()
     else:
-        grad = allocate((tokens, local_vocab), logits.dtype, logits.device)
+        grad = recycled((tokens, local_vocab), logits.dtype, logits.device)
     real = slice(0, settings.real_columns)
     if tokens and real.stop:
         rows = Rows.of(arguments, settings).columns(real)

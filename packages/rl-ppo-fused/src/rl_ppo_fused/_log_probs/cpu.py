@@ -176,12 +176,18 @@ def _gradient_job(job: int) -> None:
 
             # Everything is read before `grad` is written, as that may be the logits' own memory.
             kept = blocks.kept_from(ids, low, end, first_id + start + count) - low
+            masked = masks != 0 and blocks.may_keep(mask + start, count, target - start)
+            has_target = start <= target < start + count
+            is_plain = whole_row and count == BLOCK and dtype == out_dtype
+            if is_plain and not (kept or masked or has_target or cap):
+                source = logits + size * start
+                blocks.write_weighted(destination, source, dtype, top, scale, level, slope)
+                continue
             if kept:
                 blocks.gather_kept(picked, logits, dtype, ids + 8 * low, kept, first_id, cap)
                 add_weighted(
                     picked, nothing, picked, kept, kept_top, scale, kept_level, zero, ahead
                 )
-            masked = masks != 0 and blocks.may_keep(mask + start, count, target - start)
             capped = cap != 0 and (whole_row or masked or kept != 0)
             if whole_row or masked or capped:
                 read_block(block, logits + size * start, dtype, count, cap)
@@ -200,7 +206,7 @@ def _gradient_job(job: int) -> None:
                 column = get_int(ids, low + i) - first_id - start
                 set_float(grad, column, get_float(grad, column) + get_float(picked, i))
             low += kept
-            if start <= target < start + count:
+            if has_target:
                 at_target = get_float(per_row, 5 * tokens + row)
                 set_float(grad, target - start, get_float(grad, target - start) + at_target)
             for i in range(0, 4 * count if capped else 0, 4 * LANES):

@@ -91,17 +91,32 @@ def cap_slopes(out: int, block: int, count: int, cap: float) -> None:
 
 
 @helper
+def _load(source: int, dtype: int, index: int) -> Any:
+    """A vector of float32, from the values that start at `index`."""
+    if dtype == FLOAT32:
+        return simd.load(source + 4 * index)
+    if dtype == BFLOAT16:
+        return simd.load_bfloat16(source + 2 * index)
+    return simd.load_float16(source + 2 * index)
+
+
+@helper
+def _store(target: int, dtype: int, index: int, x: Any) -> None:
+    if dtype == FLOAT32:
+        simd.store(target + 4 * index, x)
+    elif dtype == BFLOAT16:
+        simd.store_bfloat16(target + 2 * index, x)
+    else:
+        simd.store_float16(target + 2 * index, x)
+
+
+@helper
 def read_block(block: int, source: int, dtype: int, count: int, cap: float) -> float:
     """Widens and caps `count` logits into `block`, pads it with -inf, and returns their maximum."""
     top = splat(LOWEST)
     whole = count - count % LANES
     for i in range(0, whole, LANES):
-        if dtype == FLOAT32:
-            x = simd.load(source + 4 * i)
-        elif dtype == BFLOAT16:
-            x = simd.load_bfloat16(source + 2 * i)
-        else:
-            x = simd.load_float16(source + 2 * i)
+        x = _load(source, dtype, i)
         simd.store(block + 4 * i, x)
         top = maximum(x, top)
     if whole < count:
@@ -118,13 +133,7 @@ def write_block(destination: int, dtype: int, block: int, count: int) -> None:
     # The last vector of a row must not spill over its end, so such a block is narrowed in place.
     target = block if count % LANES else destination
     for i in range(0, count, LANES):
-        x = simd.load(block + 4 * i)
-        if dtype == FLOAT32:
-            simd.store(target + 4 * i, x)
-        elif dtype == BFLOAT16:
-            simd.store_bfloat16(target + 2 * i, x)
-        else:
-            simd.store_float16(target + 2 * i, x)
+        _store(target, dtype, i, simd.load(block + 4 * i))
     if count % LANES:
         copy_bytes(destination, block, item_size(dtype) * count)
 
@@ -255,3 +264,27 @@ def add_weighted(
         d = simd.shifted(simd.load(block + 4 * i), tops, scales)
         rest = simd.load(addend + 4 * i) if addend else splat(0)
         simd.store(out + 4 * i, fma(exp(d), fma(slopes, d, levels), rest))
+
+
+@helper
+def write_weighted(
+    out: int, logits: int, dtype: int, top: float, scale: float, level: float, slope: float
+) -> None:
+    """`read_block`, `add_weighted` and `write_block` in one loop, for a whole block with no cap.
+
+    Converting half precision then overlaps the exponentials, which use other execution units.
+    """
+    size = item_size(dtype)
+    tops = splat(top)
+    scales = splat(scale)
+    levels = splat(level)
+    slopes = splat(slope)
+    for i in range(0, BLOCK, LANES):
+        ahead = size * (BLOCK + i)
+        simd.prefetch(logits + ahead)
+        simd.prefetch(out + ahead)
+        if dtype == FLOAT32:  # a vector spans two lines
+            simd.prefetch(logits + ahead + 64)
+            simd.prefetch(out + ahead + 64)
+        d = simd.shifted(_load(logits, dtype, i), tops, scales)
+        _store(out, dtype, i, fma(exp(d), fma(slopes, d, levels), splat(0)))

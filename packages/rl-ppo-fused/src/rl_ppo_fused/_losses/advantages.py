@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -134,12 +135,13 @@ def _centre(rewards: Tensor, groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
         raise ValueError(f"there are {len(rewards)} rewards but {len(groups)} group labels")
     if isinstance(groups, Tensor):
         check_tensor("groups", groups, ("samples",))
-        groups = groups.tolist()
-    # Tensors hash by identity, which would make each a group of its own.
-    labels = (label.item() if isinstance(label, Tensor) else label for label in groups)
+        labels = groups.tolist()
+    else:
+        # Tensors hash by identity, which would make each a group of its own.
+        labels = [label.item() if isinstance(label, Tensor) else label for label in groups]
     first: dict[Hashable, int] = {}
     leaders = [first.setdefault(label, sample) for sample, label in enumerate(labels)]
-    group = rewards.new_tensor(leaders, dtype=torch.int64)
+    group = torch.from_numpy(np.array(leaders, np.int64))
     # The mean of equal rewards can round away from them; the mean of zeros cannot.
     shifted = rewards - rewards[group]
     size = _group_sum(torch.ones_like(rewards), group)
