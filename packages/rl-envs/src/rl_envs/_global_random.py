@@ -4,6 +4,7 @@ Seeding those generators would not make it repeat: episodes run side by side, on
 them, so which call gets which number is a matter of timing.
 """
 
+import ctypes
 import logging
 import random
 import sys
@@ -13,11 +14,17 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_TWISTER_BYTES = 4 * 625  # The words, and then the position among them.
+
 _log = logging.getLogger(__name__)
 
 
 def _numpy_state(module: Any) -> object:
-    state = module.get_bit_generator().state["state"]
+    generator = module.get_bit_generator()
+    if type(generator) is module.MT19937:
+        # Its `state` copies the 624 words one by one, which takes longer than a turn's own work.
+        return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    state = generator.state["state"]
     return [x.tobytes() if hasattr(x, "tobytes") else x for x in state.values()]
 
 

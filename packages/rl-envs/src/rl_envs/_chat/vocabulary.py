@@ -80,15 +80,15 @@ class Vocabulary:
 
     def _continuation(self, text: str) -> list[int]:
         # SentencePiece adds a space at the start of a text, and none after a special token.
-        text = self._anchor + text
-        backend = self._backend
-        # For the short text of one turn, transformers' wrapper costs more than the work.
-        if backend is None or backend.truncation or backend.padding:
-            return self._encode(text)[self._anchor_size :]
-        return backend.encode(text, add_special_tokens=False).ids[self._anchor_size :]
+        return self._encode(self._anchor + text)[self._anchor_size :]
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        backend = self._backend
+        if backend is None or backend.truncation or backend.padding:
+            return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        # For a short text transformers' wrapper costs more than the work. Only this call of the
+        # backend's leaves out each token's place in the text, which is of no use here.
+        return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def decode(self, tokens: Sequence[int], *, skip_special: bool) -> str:
         if self._backend is not None and not self._cleans_up:

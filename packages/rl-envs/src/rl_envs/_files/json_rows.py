@@ -9,6 +9,8 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import compress, count, repeat
+from operator import contains, itemgetter
 from typing import Any
 
 from rl_envs._errors import InputError, shown
@@ -16,6 +18,7 @@ from rl_envs._files import reading
 from rl_envs._files.rows import Row, Rows
 
 _MOST_BRACKETS = 500
+_JOINT = '}{"'  # Where two files were joined, and the first had no last line ending.
 _NEXT_ROW = re.compile(r"[^\s,]")
 
 
@@ -35,10 +38,14 @@ class JsonRows(Rows):
 
     def __init__(self, name: str, lines: Sequence[str]) -> None:
         self._name = name
+        self._texts = list(filter(None, lines))
+        if _are_whole_rows(self._texts):  # As in nearly every file.
+            self._lines = array("q", compress(count(1), lines))
+            return
         self._lines = array("q")
-        self._texts: list[str] = []
+        self._texts = []
         for number, line in enumerate(lines, 1):
-            if line[:1] == "{" and line[-1] == "}" and '}{"' not in line:  # As nearly all are.
+            if line[:1] == "{" and line[-1] == "}" and _JOINT not in line:
                 self._texts.append(line)
                 self._lines.append(number)
             elif not self._texts and (line.strip() == "{" or line.lstrip().startswith("[")):
@@ -75,10 +82,11 @@ class JsonRows(Rows):
     def in_arrow(self, start: int, stop: int) -> Any:
         import pyarrow.json
 
-        data = "\n".join(self._texts[start:stop]).encode()
+        texts = self._texts[start:stop]
+        data = "\n".join(texts).encode()
         options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) % 2**31)
         # Arrow's parser recurses, so a row of many thousand brackets would crash the process.
-        long_rows = (text for text in self._texts[start:stop] if len(text) > _MOST_BRACKETS)
+        long_rows = [text for text in texts if len(text) > _MOST_BRACKETS]
         if any(text.count("[") + text.count("{") > _MOST_BRACKETS for text in long_rows):
             return None
         # Arrow reads ahead on a thread. If that held Python's bytes, it would need the interpreter
@@ -90,6 +98,13 @@ class JsonRows(Rows):
         except pyarrow.ArrowException:
             return None
         return table if len(table) == stop - start and table.num_columns else None
+
+
+def _are_whole_rows(lines: Sequence[str]) -> bool:
+    """Whether each line looks like one object. It runs no Python for a line."""
+    starts = set(map(itemgetter(0), lines))
+    ends = set(map(itemgetter(-1), lines))
+    return (starts, ends) == ({"{"}, {"}"}) and not any(map(contains, lines, repeat(_JOINT)))
 
 
 def _objects(name: str, first_line: int, text: str) -> Iterator[tuple[int, str, dict[str, Any]]]:

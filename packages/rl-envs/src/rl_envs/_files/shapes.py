@@ -6,14 +6,17 @@ roles and marks of its messages. Rows of one shape pass or fail nearly every che
 
 import json
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from rl_envs._files.columns import canonical
 from rl_envs._files.rows import Rows
 
 _BATCH = 8192
+_THREADS = 3
 _BY_VALUE = {"role", "from", "weight", "step_loss_mask", "loss_mask", "train", "training"}
 _JSON_START = r"^\s*[\[{]"
 _MIX = 0x1E3779B97F4A7C15  # Odd, so multiplying by it loses no bit.
@@ -48,17 +51,20 @@ def _shape(value: Any, name: str = "") -> Hashable:
     return not value.strip(), bool(SURROGATE.search(value))
 
 
-def _candidates(rows: Rows) -> Iterator[int]:
+def _candidates(rows: Rows) -> list[int]:
     """Every row but those that Arrow, ten times faster than Python, shows to repeat a shape."""
     import numpy
 
-    for start in range(0, len(rows), _BATCH):
+    def of_batch(start: int) -> Iterable[int]:
         stop = min(start + _BATCH, len(rows))
         if (table := rows.in_arrow(start, stop)) is None:
-            yield from range(start, stop)
-        else:
-            codes = _shape_codes(table.to_struct_array().combine_chunks())
-            yield from sorted((start + numpy.unique(codes, return_index=True)[1]).tolist())
+            return range(start, stop)
+        codes = _shape_codes(table.to_struct_array().combine_chunks())
+        return sorted((start + numpy.unique(codes, return_index=True)[1]).tolist())
+
+    # Arrow and NumPy let other threads run while they work.
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return [*chain.from_iterable(threads.map(of_batch, range(0, len(rows), _BATCH)))]
 
 
 def _shape_codes(values: Any, name: str = "") -> Any:
