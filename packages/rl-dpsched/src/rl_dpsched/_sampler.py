@@ -47,13 +47,20 @@ class BatchSampler:
             leftover=leftover,
             allow_empty=False,
         )
-        self.set_epoch(0)
+        self._plan_seed = self._seed_of(0)
+        self.plan = self._make_plan(seed=self._plan_seed)
         self._rank = whole_number("rank", rank, least=0, most=layout.dp - 1)
 
     def set_epoch(self, epoch: int) -> None:
         """Shuffle and plan for this epoch. Call it on every rank before the epoch starts."""
         epoch = whole_number("epoch", epoch, least=0, most=2**32 - 1)
-        self.plan = self._make_plan(seed=None if self._seed is None else self._seed << 32 | epoch)
+        # Planning a large data set takes a while, and loops call this for epoch 0 too.
+        if (seed := self._seed_of(epoch)) != self._plan_seed:
+            self.plan = self._make_plan(seed=seed)
+            self._plan_seed = seed
+
+    def _seed_of(self, epoch: int) -> int | None:
+        return None if self._seed is None else self._seed << 32 | epoch
 
     def __iter__(self) -> Iterator[list[int]]:
         return (list(batch) for step in self.plan.steps for batch in step.ranks[self._rank])
