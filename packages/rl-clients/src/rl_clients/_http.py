@@ -1,6 +1,6 @@
 """Calls to one server: its address, the keys, time-outs, and what a failure means."""
 
-import json
+import functools
 import os
 import socket
 import sys
@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+from pydantic_core import from_json, to_json
 
 from rl_clients._errors import ServerError, Unavailable
 
@@ -65,11 +66,12 @@ def new_session() -> aiohttp.ClientSession:
     connector = aiohttp.TCPConnector(
         limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_keepalive_socket
     )
-    return aiohttp.ClientSession(
-        connector=connector,
-        cookie_jar=aiohttp.DummyCookieJar(),
-        json_serialize=json.JSONEncoder(separators=(",", ":"), check_circular=False).encode,
-    )
+    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+
+
+@functools.lru_cache(maxsize=64)
+def _time_limit(seconds: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=seconds, sock_connect=_QUICK_SECONDS)
 
 
 def _key(variable: str) -> str:
@@ -98,7 +100,7 @@ class Endpoint:
         """Make a call that changes the server. It may report a failure with status 200."""
         reply = await self.call(path, body, key=ADMIN_KEY, seconds=seconds)
         if isinstance(reply, dict) and reply.get("success") is False:
-            raise ServerError(f"{self.url} failed at {path}: {self.quote(json.dumps(reply))}")
+            raise ServerError(f"{self.url} failed at {path}: {self.quote(to_json(reply).decode())}")
         return reply
 
     async def call(
@@ -112,14 +114,19 @@ class Endpoint:
     ) -> Any:
         """Return the reply's JSON, or None if it is of another type."""
         seconds = seconds or self.timeout
+        headers = {"Authorization": f"Bearer {self._keys[key]}"} if self._keys[key] else {}
+        data = None
+        if body is not None:
+            # Long lists of ids are most of a call's cost, and `json` takes several times as long.
+            data = aiohttp.BytesPayload(to_json(body), content_type="application/json")
         # `from None` throughout: aiohttp's errors hold the request's headers, and so the key.
         try:
             async with self._session.request(
                 method,
                 self.url + path,
-                json=body,
-                headers={"Authorization": f"Bearer {self._keys[key]}"} if self._keys[key] else None,
-                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_QUICK_SECONDS),
+                data=data,
+                headers=headers,
+                timeout=_time_limit(seconds),
                 allow_redirects=False,  # Prompts and keys go to this address alone.
             ) as response:
                 content = await response.read()
@@ -131,7 +138,7 @@ class Endpoint:
         if response.status != 200:
             raise self._failure(path, key, response.status, content.decode(errors="replace"))
         try:
-            return json.loads(content) if response.content_type == "application/json" else None
+            return from_json(content) if response.content_type == "application/json" else None
         except ValueError:
             raise Unavailable(f"{self.url} answered {path} with broken JSON") from None
 
