@@ -125,6 +125,18 @@ def strides_and_lists(c):
         assert call([]) == []
 
 
+def strided_on_one_rank(c):
+    # Only the others can send pieces ahead, so the ranks post their messages in different orders.
+    values = leaves(c.world_size, (6 * 1100, 2))
+    total = tree(values[..., 0])
+    own = values[c.rank, :, 0] if c.rank == 1 else values[c.rank, :, 0].clone()
+    assert_same(c.reduce_scatter(own), total.chunk(c.world_size)[c.rank])
+    assert_same(c.all_reduce(own, out=own), total)
+    values = leaves(c.world_size, (300_000, 2))  # Two ranks would swap a smaller one whole.
+    own = values[c.rank, :, 0] if c.rank == 1 else values[c.rank, :, 0].clone()
+    assert_same(c.all_reduce(own), tree(values[..., 0]))
+
+
 def overlapping_outputs(c):
     ranks = c.world_size
     values = leaves(ranks, (60, 60))
@@ -167,7 +179,14 @@ def on_every_transport(check):
 @backends(3)
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize(
-    "check", [dtypes_and_shapes, strides_and_lists, overlapping_outputs, background_calls]
+    "check",
+    [
+        dtypes_and_shapes,
+        strides_and_lists,
+        strided_on_one_rank,
+        overlapping_outputs,
+        background_calls,
+    ],
 )
 def test_on_every_transport_and_piece_size(check, ranks, backend):
     run_ranks(on_every_transport, ranks, args=(check,), backend=backend)

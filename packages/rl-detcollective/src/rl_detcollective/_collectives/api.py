@@ -166,10 +166,7 @@ class DeterministicCollective:
                 outs = arguments.checked(out, self.device)
                 result = out
                 arguments.check_outputs(outs, inputs, shapes)
-                inputs = [
-                    arguments.safe_to_read(t, own, outs, self.rank)
-                    for t, own in zip(inputs, outs, strict=True)
-                ]
+                inputs = arguments.safe_to_read(inputs, outs, self.rank)
         except (TypeError, ValueError) as error:
             self._refuse(error)
             raise

@@ -1,5 +1,7 @@
 """Checking a call's tensors."""
 
+import bisect
+import operator
 from collections.abc import Sequence
 from typing import Literal
 
@@ -60,16 +62,23 @@ def check_outputs(
             raise ValueError("two tensors of out share memory")
 
 
-def safe_to_read(x: Tensor, out: Tensor, outs: Sequence[Tensor], rank: int) -> Tensor:
-    """`x`, or a copy if writing a piece of `outs` could change a piece still to be read."""
-    if x is out or x.numel() == 0:
-        return x
-    start, stop = _span(x)
-    for other in outs:
-        other_start, other_stop = _span(other)
-        if start < other_stop and other_start < stop:
-            return x if other is out and _in_place(x, out, rank) else x.clone()
-    return x
+def safe_to_read(inputs: Sequence[Tensor], outs: Sequence[Tensor], rank: int) -> list[Tensor]:
+    """Each input, or its copy if writing a piece of `outs` could change a piece still unread."""
+    if all(map(operator.is_, inputs, outs)):
+        return list(inputs)
+    spans = [_span(out) for out in outs if out.numel()]
+    starts = sorted(start for start, _ in spans)
+    stops = sorted(stop for _, stop in spans)
+
+    def is_safe(x: Tensor, out: Tensor) -> bool:
+        if x is out or x.numel() == 0:
+            return True
+        start, stop = _span(x)
+        # The outputs that start before its end, less those that end before its start.
+        overlaps = bisect.bisect_left(starts, stop) - bisect.bisect_right(stops, start)
+        return overlaps == 0 or (overlaps == 1 and _in_place(x, out, rank))
+
+    return [x if is_safe(x, out) else x.clone() for x, out in zip(inputs, outs, strict=True)]
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

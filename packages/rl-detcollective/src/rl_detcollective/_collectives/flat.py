@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -27,24 +28,24 @@ class FlatView:
         return tensor if stop - start == end - first else tensor[start - first : stop - first]
 
     def read(self, start: int, buffer: Tensor) -> Tensor:
-        for box, packed in self._pairs(start, buffer):
-            packed.copy_(box)
+        boxes, packed = self._boxes_and_places(start, buffer)
+        torch._foreach_copy_(packed, boxes)
         return buffer
 
     def write(self, start: int, buffer: Tensor) -> None:
-        for box, packed in self._pairs(start, buffer):
-            box.copy_(packed)
+        torch._foreach_copy_(*self._boxes_and_places(start, buffer))
 
-    def _pairs(self, start: int, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _boxes_and_places(self, start: int, buffer: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The views that hold the elements from `start` on, and the part of `buffer` for each."""
         stop = start + buffer.numel()
-        offset = 0
+        boxes: list[Tensor] = []
         index = bisect.bisect_right(self._starts, start) - 1
         while (first := self._starts[index]) < stop:
-            for box in _boxes(self._tensors[index], max(start - first, 0), stop - first):
-                packed = buffer[offset : offset + box.numel()]
-                yield box, packed if box.dim() == 1 else packed.view(box.shape)
-                offset += box.numel()
+            boxes += _boxes(self._tensors[index], max(start - first, 0), stop - first)
             index += 1
+        parts = buffer.split_with_sizes(list(map(Tensor.numel, boxes)))
+        pairs = zip(parts, boxes, strict=True)
+        return boxes, [part if box.dim() == 1 else part.view(box.shape) for part, box in pairs]
 
 
 def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:

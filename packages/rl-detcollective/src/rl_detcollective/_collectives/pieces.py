@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._transports.base import Staging, Transport
+from .._transports.base import LOOK_AHEAD, Pieces, Staging, Transport
 from .flat import FlatView
 
 # Writes the combination of the ranks' pieces to its second argument, which may be one of them.
@@ -39,7 +39,13 @@ class PieceByPiece:
         # A small message goes whole to every rank, which takes one step. A large one is scattered,
         # added up in shares and gathered, which sends and adds less.
         swap = source.size * source.dtype.itemsize <= transport.swap_bytes
-        for start, size in self._cuts(source, 1 if swap else ranks):
+        cuts = self._cuts(source, 1 if swap else ranks)
+
+        def in_place(start: int, size: int) -> Pieces | None:
+            piece = source.view(start, start + size)
+            return None if piece is None else piece.tensor_split(ranks)
+
+        for index, (start, size) in enumerate(cuts):
             piece = self._read(source, start, size)
             # Where the output is one stretch of memory, the sum goes straight into it.
             direct = target.view(start, start + size)
@@ -48,7 +54,9 @@ class PieceByPiece:
                 combine(transport.share(piece), out)
             else:
                 shares = out.tensor_split(ranks)
-                combine(transport.scatter(piece.tensor_split(ranks)), shares[transport.rank])
+                upcoming = _upcoming(cuts, index, in_place)
+                received = transport.scatter(piece.tensor_split(ranks), upcoming)
+                combine(received, shares[transport.rank])
                 transport.gather(shares)
             if direct is None:
                 # The gather may still be under way, and the next piece reuses the staging buffer.
@@ -58,11 +66,18 @@ class PieceByPiece:
     def reduce_scatter(
         self, sources: Sequence[FlatView], target: FlatView, combine: Combine
     ) -> None:
-        for start, size in self._cuts(target):
+        cuts = self._cuts(target)
+
+        def in_place(start: int, size: int) -> Pieces | None:
+            views = (source.view(start, start + size) for source in sources)
+            pieces = [view for view in views if view is not None]
+            return pieces if len(pieces) == len(sources) else None
+
+        for index, (start, size) in enumerate(cuts):
             pieces = [self._read(source, start, size, r) for r, source in enumerate(sources)]
             direct = target.view(start, start + size)
             out = self._outputs.view(target.dtype, 0, size) if direct is None else direct
-            combine(self.transport.scatter(pieces), out)
+            combine(self.transport.scatter(pieces, _upcoming(cuts, index, in_place)), out)
             if direct is None:
                 target.write(start, out)
 
@@ -76,9 +91,9 @@ class PieceByPiece:
             ]
             source.read(start, outs[self.transport.rank])
             self.transport.gather(outs)
-            self.transport.settle()
             for target, view, out in zip(targets, direct, outs, strict=True):
                 if view is None:
+                    self.transport.settle()
                     target.write(start, out)
 
     def _cuts(self, flat: FlatView, shares: int = 1) -> list[tuple[int, int]]:
@@ -91,3 +106,15 @@ class PieceByPiece:
         if piece is None:
             piece = flat.read(start, self._inputs.view(flat.dtype, place * size, size))
         return piece
+
+
+def _upcoming(
+    cuts: list[tuple[int, int]], index: int, in_place: Callable[[int, int], Pieces | None]
+) -> list[Pieces]:
+    """The pieces that follow cut `index`, up to the first that would have to be packed."""
+    upcoming = []
+    for cut in cuts[index + 1 : index + 1 + LOOK_AHEAD]:
+        if (pieces := in_place(*cut)) is None:
+            break
+        upcoming.append(pieces)
+    return upcoming

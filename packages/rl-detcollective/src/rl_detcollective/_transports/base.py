@@ -16,6 +16,9 @@ from .notes import NOTE_BYTES, require_agreement
 
 # After this long, a millisecond's delay is no longer worth a busy core.
 _POLL_SECONDS = 0.1
+LOOK_AHEAD = 2
+
+Pieces = Sequence[Tensor]  # one for each rank
 
 
 class Staging:
@@ -66,17 +69,18 @@ class Transport(Protocol):
     def swap_notes(self, note: bytes) -> list[bytes]:
         """Every rank's note of `NOTE_BYTES`."""
 
-    def scatter(self, pieces: Sequence[Tensor]) -> list[Tensor]:
+    def scatter(self, pieces: Pieces, upcoming: Sequence[Pieces] = ()) -> list[Tensor]:
         """Send `pieces[r]` to rank r, and return what each rank sent here.
 
-        Sizes may differ by destination, but not by sender.
+        Sizes may differ by destination, but not by sender. `upcoming` has the pieces of up to
+        `LOOK_AHEAD` next calls, which a transport may send already. Ranks need not agree on it.
         """
 
     def share(self, piece: Tensor) -> list[Tensor]:
         """Every rank's `piece`, all of one size."""
 
     def gather(self, pieces: Sequence[Tensor]) -> None:
-        """Fill in `pieces[r]` from rank r, by the end of the next `scatter` or `settle`."""
+        """Fill in `pieces[r]` from rank r, by the end of the next `settle`."""
 
 
 class AllToAll(Transport):
@@ -114,7 +118,7 @@ class AllToAll(Transport):
         work.wait(self._timeout)
         return [row.tobytes() for row in notes.view(-1, NOTE_BYTES).cpu().numpy()]
 
-    def scatter(self, pieces: Sequence[Tensor]) -> list[Tensor]:
+    def scatter(self, pieces: Pieces, upcoming: Sequence[Pieces] = ()) -> list[Tensor]:
         own = pieces[self.rank]
         packed = self._outbox.view(own.dtype, 0, sum(piece.numel() for piece in pieces))
         torch.cat(list(pieces), out=packed)
@@ -175,7 +179,7 @@ class SingleRank(Transport):
     def swap_notes(self, note: bytes) -> list[bytes]:
         return [note]
 
-    def scatter(self, pieces: Sequence[Tensor]) -> list[Tensor]:
+    def scatter(self, pieces: Pieces, upcoming: Sequence[Pieces] = ()) -> list[Tensor]:
         return list(pieces)
 
     def share(self, piece: Tensor) -> list[Tensor]:

@@ -16,7 +16,7 @@ from .shared_memory import share_memory
 
 SMALLEST_STAGING = 4096
 _LARGEST_STAGING = 1 << 30
-_PROTOCOL = 1
+_PROTOCOL = 2
 _SETTINGS = struct.Struct("<Iq?16s")
 _SWITCH = "RL_DETCOLLECTIVE_SHARED_MEMORY"
 # Room for one element of the widest type from each rank.

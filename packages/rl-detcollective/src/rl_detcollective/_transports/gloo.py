@@ -1,9 +1,10 @@
-"""PieceByPiece over gloo's point-to-point messages, which go straight from tensor to tensor."""
+"""Pieces over gloo's point-to-point messages, which go straight from tensor to tensor."""
 
 import contextlib
 import os
 import sys
 import zlib
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -13,12 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .base import Staging, Transport
+from .base import LOOK_AHEAD, Pieces, Staging, Transport
 from .notes import NOTE_BYTES, require_agreement
 
 # Far from the small numbers that programs use, since the first notes travel on the user's group.
 _NOTE_TAG = 0x7FFF_D37C
 _CPU = torch.device("cpu")
+
+_Works = list[tuple[int, dist.Work]]  # each with its peer
 
 
 def own_connections(group: dist.ProcessGroup, name: str, timeout: timedelta) -> Any:
@@ -48,13 +51,14 @@ class Gloo(Transport):
         self.swap_bytes = 1 << 20 if self.world_size == 2 else 0
         self._group = group
         self._timeout = timeout
-        self._inbox = Staging.allocate(capacity, _CPU)
+        self._inboxes = deque(Staging.allocate(capacity, _CPU) for _ in range(1 + LOOK_AHEAD))
+        self._scatters: deque[tuple[list[Tensor], _Works]] = deque()  # begun, and not yet returned
         # Each rank starts with its next neighbour, so that they do not all send to rank 0 at once.
         self._peers = [(self.rank + step) % self.world_size for step in range(1, self.world_size)]
         self._notes = [bytearray(NOTE_BYTES) for _ in range(self.world_size)]
         self._note_tensors = [torch.frombuffer(note, dtype=torch.uint8) for note in self._notes]
-        self._note_works: list[tuple[int, dist.Work]] = []
-        self._works: list[tuple[int, dist.Work]] = []
+        self._note_works: _Works = []
+        self._works: _Works = []
         self._disagreements = 0
         self._tag = 0
 
@@ -83,29 +87,43 @@ class Gloo(Transport):
                 require_agreement(notes)
         self._wait(works)
 
-    def scatter(self, pieces: Sequence[Tensor]) -> list[Tensor]:
+    def scatter(self, pieces: Pieces, upcoming: Sequence[Pieces] = ()) -> list[Tensor]:
+        if not self._scatters:
+            self._begin_scatter(pieces)
+        received, works = self._scatters.popleft()
+        if self._note_works:  # Nothing is sent ahead until the ranks are known to agree.
+            self._works += works
+            works = []
+            self.settle()
+        # The next pieces then travel while this one is added up.
+        for later in upcoming[len(self._scatters) :]:
+            self._inboxes.rotate()
+            self._begin_scatter(later)
+        self._wait(works)
+        return received
+
+    def _begin_scatter(self, pieces: Pieces) -> None:
         own = pieces[self.rank]
         size = own.numel()
-        received = [self._inbox.view(own.dtype, r * size, size) for r in range(self.world_size)]
+        inbox = self._inboxes[0]
+        received = [inbox.view(own.dtype, r * size, size) for r in range(self.world_size)]
         received[self.rank] = own
-        self._works += self._post(pieces, received, self._tag)
-        self.settle()
-        return received
+        self._scatters.append((received, self._post(pieces, received, self._tag)))
 
     def share(self, piece: Tensor) -> list[Tensor]:
         return self.scatter([piece] * self.world_size)
 
     def gather(self, pieces: Sequence[Tensor]) -> None:
-        self._works += self._post([pieces[self.rank]] * self.world_size, pieces, self._tag)
+        # Under a tag of their own, since a rank that sends ahead mixes them into its scatters.
+        self._works += self._post([pieces[self.rank]] * self.world_size, pieces, self._tag ^ 1)
 
     def close(self) -> None:
         self._group = None
         self._works = []
         self._note_works = []
+        self._scatters.clear()
 
-    def _post(
-        self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], tag: int
-    ) -> list[tuple[int, dist.Work]]:
+    def _post(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], tag: int) -> _Works:
         works = []
         # Receives are posted first, so that a send finds its buffer ready.
         for begin, pieces in (self._group.recv, incoming), (self._group.send, outgoing):
@@ -123,7 +141,7 @@ class Gloo(Transport):
         self._wait(works)
         return [bytes(note) for note in self._notes]
 
-    def _wait(self, works: Sequence[tuple[int, dist.Work]]) -> None:
+    def _wait(self, works: _Works) -> None:
         for peer, work in works:
             try:
                 work.wait(self._timeout)

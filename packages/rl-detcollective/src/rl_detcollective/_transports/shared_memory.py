@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .base import Staging, Transport
+from .base import Pieces, Staging, Transport
 from .notes import NOTE_BYTES, require_agreement
 
 _CACHE_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
@@ -102,7 +102,7 @@ class SharedMemory(Transport):
             raise ConnectionError
         return note
 
-    def scatter(self, pieces: Sequence[Tensor]) -> list[Tensor]:
+    def scatter(self, pieces: Pieces, upcoming: Sequence[Pieces] = ()) -> list[Tensor]:
         slots = self._slots[0]
         own = pieces[self.rank]
         start = own_start = 0
