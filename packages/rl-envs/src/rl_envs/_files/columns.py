@@ -1,7 +1,7 @@
 """Column names, matched as people retype them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +16,11 @@ def canonical(name: str) -> str:
 
 def check_distinct(names: Iterable[str]) -> None:
     """Raise `InputError` if two names are spellings of one."""
+    _check_distinct(tuple(names))
+
+
+@lru_cache(maxsize=1024)  # A file's rows, and their messages, nearly all have the same names.
+def _check_distinct(names: tuple[str, ...]) -> None:
     seen: dict[str, str] = {}
     for name in names:
         key = canonical(name)
@@ -30,7 +35,13 @@ def lookup(values: Mapping[Any, Any], name: str, default: Any = None) -> Any:
     """The value under this name: its exact spelling first, else the only one like it."""
     if name in values:
         return values[name]
+    key = _key_like(name, tuple(values))
+    return default if key is None else values[key]
+
+
+@lru_cache(maxsize=1024)
+def _key_like(name: str, keys: tuple[Hashable, ...]) -> str | None:
     wanted = canonical(name)
-    alike = [key for key in values if isinstance(key, str) and canonical(key) == wanted]
+    alike = [key for key in keys if isinstance(key, str) and canonical(key) == wanted]
     check_distinct(alike)
-    return values[alike[0]] if alike else default
+    return alike[0] if alike else None

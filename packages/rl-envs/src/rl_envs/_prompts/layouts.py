@@ -266,5 +266,5 @@ def _check_text(texts: Sequence[str]) -> None:
         )
     if all(map(_is_blank, texts)):
         raise InputError("the prompt's messages are all empty")
-    if any(map(SURROGATE.search, texts)):
+    if not all(map(str.isascii, texts)) and any(map(SURROGATE.search, texts)):
         raise InputError("the prompt holds half of a character (a lone surrogate escape)")

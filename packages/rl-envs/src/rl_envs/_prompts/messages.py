@@ -34,7 +34,10 @@ def from_json(text: str, subject: str) -> Any:
         raise InputError(f"{subject} text that is not valid JSON: {error}") from None
 
 
-def _message(name: str, message: object, folder: Path | None) -> Message:
+def _message(name: str, message: Any, folder: Path | None) -> Message:
+    is_plain = type(message) is dict and len(message) == 2 and message.get("role") in _ROLES
+    if is_plain and type(message.get("content")) is str:  # As nearly all are.
+        return {"role": message["role"], "content": message["content"]}
     if not isinstance(message, dict) or not all(isinstance(key, str) for key in message):
         raise InputError(f"{name} must have a role and a content, not {shown(message)}")
     check_distinct(message)
