@@ -87,6 +87,30 @@ def compare_speed(samples, mean_response, device):
         print(f"{name:22}{seconds * 1e3:8.2f}{ratios if name in runs else ''}")
 
 
+def compare_statistics(tokens, device):
+    """Whitening and a metric, beside the usual float32 forms, which cover one rank and round."""
+    x = torch.randn(tokens, device=device)
+    mask = torch.arange(tokens, device=device) % 500 < 400
+
+    def mean(values):
+        return (values * mask).sum() / mask.sum()
+
+    def whiten():
+        centred = x - mean(x)
+        return centred * (mean(centred * centred) + 1e-8).rsqrt() * mask
+
+    contestants = {
+        "plain whitening": whiten,
+        "whiten": partial(rl_cp.whiten, x, None, mask=mask),
+        "whiten, exact": partial(rl_cp.whiten, x, None, mask=mask, exact=True),
+        "plain masked mean": partial(mean, x),
+        "Metrics.mean": partial(rl_cp.Metrics().mean, "x", x, mask=mask),
+    }
+    print(f"\n{tokens:,} tokens{'ns a token':>20}")
+    for name, seconds in best_times(contestants, 5, device).items():
+        print(f"{name:22}{seconds * 1e9 / tokens:8.1f}")
+
+
 def compare_gradients():
     """The token mean of 64 samples' policy gradients, in 16 micro-batches of 4."""
     lengths = (torch.randn(64) * 0.8).exp().mul(200).long().clamp(min=1)
@@ -123,6 +147,7 @@ def main():
     compare_gradients()
     for samples, mean_response in [(16, 16)] if args.quick else [(1024, 128), (1024, 1024)]:
         compare_speed(samples, mean_response, args.device)
+        compare_statistics(samples * mean_response, args.device)
 
 
 if __name__ == "__main__":
