@@ -5,6 +5,7 @@ import http.server
 import io
 import json
 import struct
+import sys
 import threading
 import zlib
 
@@ -127,10 +128,17 @@ def test_an_image_with_no_place_opens_the_question_and_other_text_is_no_image(tm
         {"prompt": [system, *user(text("a"))], "image": data_url(TWO)},
         {"prompt": "a", "image": "python:3.11"},
         {"prompt": "a", "images": []},
+        {"prompt": "a", "image": "env.sif"},
+        {"prompt": "a", "images": '["python:3.11", "node:22"]'},
+        {"prompt": "a", "image": "photo"},
     ]
-    first, *others = read_prompts(write(tmp_path, rows))
+    (tmp_path / "env.sif").write_text("#!/usr/bin/env run-singularity")
+    (tmp_path / "photo").write_bytes(TWO)
+    first, *others, last = read_prompts(write(tmp_path, rows))
     assert [message["content"] for message in first.content] == ["s", "<image>a"]
-    assert [prompt.content for prompt in others] == ["a", "a"]
+    assert [prompt.content for prompt in others] == ["a"] * 4
+    assert others[2].extra == {"image": "env.sif"}
+    assert last.content[0]["images"] == [Image(tmp_path / "photo")]
 
 
 def test_pairs_and_demonstrations_have_their_images(tmp_path):
@@ -306,6 +314,29 @@ def test_tools_return_images_which_a_text_model_goes_without():
     (episode,) = play(task, script := Seeing(calls, "4"))
     assert not any("images" in message for message in episode.messages)
     assert "Here:[image left out]" in script.contexts[1]
+
+
+CAMERA = '''
+from mcp.server.mcpserver import Image, MCPServer
+
+server = MCPServer("camera")
+
+@server.tool()
+def photo():
+    """Take a photo."""
+    return ["Here:", Image(data=%r, format="png")]
+
+server.run()
+'''
+
+
+def test_an_mcp_server_s_image_reaches_the_model(tmp_path):
+    (tmp_path / "camera.py").write_text(CAMERA % png(3, "blue"))
+    task = Task("exact", tools=[sys.executable, "camera.py"], base=tmp_path)
+    script = Seeing('<tool_call>{"name": "photo", "arguments": {}}</tool_call>', "4")
+    play(task, script, chat={"images": FORMAT})
+    assert script.colours == [[], [BLUE]]
+    assert f"Here:{SLOT * 3}<" in script.contexts[1]
 
 
 def test_agents_send_images_through_each_api(offline, tmp_path, site):

@@ -133,7 +133,10 @@ class Codec:
         if self._chat.images is not None:
             self._chat.images.check(images)
         elif images:
-            raise InputError("it has an image, and the model takes only text")
+            raise InputError(
+                "it has an image, and the model takes only text. If a column `image` or `images` "
+                "is only for the reward, rename it"
+            )
 
     def checked(self, tokens: list[int]) -> list[int]:
         if self._chat.vocab_size is not None and max(tokens, default=0) >= self._chat.vocab_size:

@@ -7,6 +7,7 @@ in its text where each of them stands.
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ IMAGE_COLUMNS = ("images", "image")
 IMAGE_PARTS = ("image", "image_url", "input_image")
 
 _SUFFIX = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)\s*$", re.IGNORECASE)
+_FIRST_BYTES = b"\x89PNG", b"\xff\xd8\xff", b"RIFF", b"GIF8", b"BM", b"II*\0", b"MM\0*"
 # How a PNG, JPEG, WebP or GIF file begins in base64
 _BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|UklGR|R0lGOD)[A-Za-z0-9+/]{32}")
 
@@ -161,13 +163,12 @@ def column_images(row: Mapping[str, Any], folder: Path | None, has_places: bool)
     for name, cell in row.items():
         if canonical(name) not in IMAGE_COLUMNS or not cell:
             continue
-        if isinstance(cell, str) and cell.strip():
-            # Other data has such a column too, such as a container's image for a coding task.
-            is_file = _SUFFIX.search(cell) or os.path.isfile((folder or Path()) / cell)
-            if has_places or is_file or is_url(cell) or _BASE64.match(cell):
-                found[name] = [cell]
-        elif isinstance(cell, list | dict | bytes):
-            found[name] = cell if isinstance(cell, list) else [cell]
+        if not isinstance(cell, str | list | dict | bytes):
+            continue
+        cells = cell if isinstance(cell, list) else [cell]
+        # Other data has such a column too, such as a container's image for a coding task.
+        if any(_is_picture(one, folder, has_places) for one in cells):
+            found[name] = cells
     if len(found) > 1 and len(set(map(repr, found.values()))) > 1:
         raise InputError("the columns 'image' and 'images' differ; keep one of them")
     images = []
@@ -177,6 +178,19 @@ def column_images(row: Mapping[str, Any], folder: Path | None, has_places: bool)
                 raise InputError(f"the column {name!r} holds {shown(cell)}, which is no image")
             images.append(image)
     return images
+
+
+def _is_picture(cell: Any, folder: Path | None, has_places: bool) -> bool:
+    """Whether it is meant as one. Plain text is, if the prompt has a place for it."""
+    if not isinstance(cell, str):
+        return True
+    if _SUFFIX.search(cell) or is_url(cell) or _BASE64.match(cell) or (has_places and cell.strip()):
+        return True
+    if not os.path.isfile(path := (folder or Path()) / cell):
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4).startswith(_FIRST_BYTES)
+    return True  # so that the user is told why it cannot be read
 
 
 def _unmarked(text: str) -> str:
