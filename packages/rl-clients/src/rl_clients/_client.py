@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from rl_clients._engine import Engine, Requirements
+from rl_clients._errors import Unavailable
 from rl_clients._http import Endpoint, base_urls, new_session
 from rl_clients._messages import Answer, Probe, Request, integer, positive
 from rl_clients._pool import Pool
@@ -213,6 +214,18 @@ class Client:
             for _ in source:  # Other ranks wait in the gathers that make each bucket.
                 pass
             raise
+
+    async def nccl_mismatch(self) -> str | None:
+        """Why CUDA tensors could not be broadcast to some server that is in reach, or None.
+
+        NCCL needs one version and one NCCL_CUMEM_ENABLE on both sides.
+        """
+        for server in self._open_pool().servers:
+            # One that is away now is checked before its first broadcast.
+            with contextlib.suppress(Unavailable):
+                if server.reachable and (mismatch := await server.engine.nccl_mismatch()):
+                    return mismatch
+        return None
 
     async def expect_weights(self, *, version: int, adapter: bool = False) -> None:
         """Accept only this version from now on, where another process's client sends it."""

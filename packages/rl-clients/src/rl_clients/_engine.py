@@ -115,11 +115,25 @@ class Engine(abc.ABC):
         if self._group is not None and self._group.cuda != cuda:  # It caught up from the host.
             await self.close()
         if self._group is None:
+            if cuda and (mismatch := await self.nccl_mismatch()):
+                raise ServerError(f"{mismatch}. Send the weights through a folder")
             self._group = WeightGroup(self.http, self._stream_ranks, self._ask_group, cuda=cuda)
         if not self._is_receiving:
             await self._begin_receiving()
             self._is_receiving = True
         await self._group.send(bucket)
+
+    async def nccl_mismatch(self) -> str | None:
+        """Why NCCL would not join it to this process, as far as it states its settings."""
+        from rl_clients._stream import nccl_mismatch
+
+        with self.explain_errors():
+            settings = {} if self._why_no_stream else await self.nccl_settings()
+            return nccl_mismatch(self.http, settings)
+
+    @abc.abstractmethod
+    async def nccl_settings(self) -> Mapping[str, Any]:
+        """As `rl_clients_nccl` gives them."""
 
     @abc.abstractmethod
     async def _begin_receiving(self) -> None: ...
