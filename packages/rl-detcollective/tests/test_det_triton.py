@@ -86,6 +86,9 @@ def products_match_the_cpu(device):
         rounded = torch.empty_like(out, dtype=torch.bfloat16)
         cuda.multiply(a.to(device), b.to(device), rounded, *shape[1:3])
         assert_same(rounded, out.cpu().bfloat16())
+        # Laid out as in an input's gradient, each leaf of `a` is padded for wide loads.
+        cuda.multiply(a.to(device), b.contiguous().to(device), padded := out * 0, *shape[1:3])
+        assert_same(padded, out.cpu())
 
         a, b = (x.to(dtype) for x in operands(130, 4, 1, 70))
         a[0, 0], a[1, 0], a[1, 30], a[2] = torch.inf, torch.inf, -torch.inf, a[2] * 2.0**-100
@@ -161,10 +164,10 @@ def compile_kernels(architecture):
     # Small tiles, which compile quickly.
     tile = {"ROWS": 64, "COLUMNS": 16, "DEPTH": 16}
     for operand in ("*bf16", "*fp32"):
-        types = [operand, operand, "*fp32", *["i32"] * 8]
+        types = [operand, operand, "*fp32", *["i32"] * 9]
         ptx = build(cuda.product_kernel, types, LEAVES=3, SPAN=4, PARTS=2, **tile)
         assert ("mma" in ptx) == (operand == "*bf16")  # float32 must not become TF32
-    types = ["*bf16", "*bf16", "*u8", "*i32", "*i32", "*i32", *["i32"] * 7]
+    types = ["*bf16", "*bf16", "*u8", "*i32", "*i32", "*i32", *["i32"] * 8]
     build(cuda.terms_kernel, types, **tile)
     types = ["*bf16", "*bf16", "*fp32", "*i64"]
     assert "mma" in build(cuda_groups.groups_kernel, types + ["i32"] * 8, GROUPS=32, **tile)
