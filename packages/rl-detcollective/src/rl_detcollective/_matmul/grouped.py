@@ -29,7 +29,8 @@ def grouped_matmul(
         a: `[M, K]`, float32 or bfloat16, with any strides.
         b: `[groups, K, N]`, likewise.
         bounds: `groups + 1` integers on the same device, which run from 0 to M and never fall.
-            On CUDA their values are not checked, so that the host need not wait.
+            On CUDA their values are not checked, so that the host need not wait. There they may
+            end before M, and the result's rows after them are left unwritten.
         dtype: As for `matmul`.
         paired: As for `matmul`.
     """
