@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 from rl_megatron._config import RunConfig
 from rl_megatron._dist.agree import from_all, is_shared, on_first_rank, together
+from rl_megatron._dist.notices import warn_once
 from rl_megatron._dist.server_places import start_servers
 from rl_megatron._dist.server_process import (
     ServerProcess,
@@ -29,6 +30,10 @@ def server_driver(
 ) -> GeneratorDriver:
     kind = _SharingDriver if config.sampling.share_devices else _ServerDriver
     return kind(config, policy, tokenizer, longest_episode)
+
+
+def _uses_nccl(policy: ShardedModel) -> bool:
+    return network_of(policy).ranks.device.type == "cuda"
 
 
 class _ServerDriver(GeneratorDriver):
@@ -94,6 +99,19 @@ class _ServerDriver(GeneratorDriver):
         if self._sends_adapter:
             self._sends_adapter = on_first_rank(lambda: self._servers.client.takes_adapters)
         self._check_quantized()
+        if self._weights.streams and not self._sends_adapter and _uses_nccl(self._policy):
+            self._check_nccl()
+
+    def _check_nccl(self) -> None:
+        """The folder gives the servers the same weights, so the run need not stop."""
+        if mismatch := on_first_rank(lambda: self._wait(self._servers.nccl_mismatch())):
+            self._weights.streams = False
+            warn_once(
+                "sampling.stream_weights is turned off, as %s. The weights go through %s, which "
+                "the servers must see at the same path",
+                mismatch,
+                self._weights.folder,
+            )
 
     def _check_quantized(self) -> None:
         if not self._sends_adapter:
@@ -116,10 +134,10 @@ class _ServerDriver(GeneratorDriver):
         together(send)
         self._weights.remove_others(staged)
 
-    def _wait(self, work: Coroutine[Any, Any, None]) -> None:
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         """A server may take minutes to start, so a signal to stop ends the wait."""
         events = cast(BackgroundLoop, self._events)
-        events.wait(events.start(work))
+        return events.wait(events.start(work))
 
 
 class _SharingDriver(_ServerDriver):

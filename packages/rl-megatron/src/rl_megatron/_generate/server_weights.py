@@ -58,13 +58,14 @@ class ServerWeights:
     keeps that draw's weights, and the resumed run makes the draw again from them.
 
     Attributes:
+        streams: Whether whole weights are broadcast, and get no folder.
         copies: On rank 0, the last streamed buckets on the host, for a server that restarts.
     """
 
     def __init__(self, config: RunConfig, policy: ShardedModel, tokenizer: Any) -> None:
         spec = network_of(policy).spec
         self._policy = policy
-        self._streams = config.sampling.stream_weights
+        self.streams = config.sampling.stream_weights
         self._tolerance = config.sampling.probe_tolerance or _TOLERANCES[config.dtype]
         self._own_folder = config.out.expanduser() / _OWN_FOLDER
         self.folder = (config.sampling.weights_folder or self._own_folder).expanduser()
@@ -82,7 +83,7 @@ class ServerWeights:
         if as_adapter:
             name = on_first_rank(lambda: f"version-{version}-{uuid.uuid4().hex[:8]}")
             self._policy.save_adapter(self.folder / name)
-        elif not self._streams:
+        elif not self.streams:
             name = together(lambda: self._write(version))
         self._staged.append(StagedWeights(version, probe, name, as_adapter))
         return self._staged[-1]

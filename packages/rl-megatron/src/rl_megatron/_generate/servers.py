@@ -71,6 +71,9 @@ class Servers(Generator):
     async def open(self) -> None:
         await self._explained(self._closing.enter_async_context(self.client))
 
+    async def nccl_mismatch(self) -> str | None:
+        return await self._explained(self.client.nccl_mismatch())
+
     async def load(self, staged: StagedWeights, stream: Iterable[tuple[str, Tensor]] = ()) -> None:
         """`stream` has the policy's tensors, if `staged` has no folder."""
         client = self.client
@@ -83,7 +86,7 @@ class Servers(Generator):
             update = client.send_weights(buckets, copies=weights.copies, **which)
         elif staged.is_adapter:
             update = client.load_adapter(weights.folder / staged.name, **which)
-        elif self._config.sampling.stream_weights:  # a lost draw's, which the servers may not see
+        elif weights.streams:  # a lost draw's, which the servers may not see
             stored = weights.stored_buckets(staged.name)
             update = client.send_weights(stored, copies=stored, **which)
         else:
