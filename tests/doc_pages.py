@@ -13,6 +13,7 @@ PAGES = sorted(
     for folder in (ROOT, *ROOT.glob("packages/*"))
     for page in (*folder.glob("README.md"), *folder.glob("docs/*.md"))
 )
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,14 @@ import runpy
 import shutil
 
 import pytest
-from doc_pages import blocks
+from doc_pages import TUTORIAL, blocks
 from workspace import ROOT
 
 from rl_testing import run_ranks
 
 TRAINER_IMPORTS = ("rl_megatron._commands.preload", "transformers.models.llama.modeling_llama")
+# The tutorial's blocks need its earlier steps, so test_doc_tutorial.py runs them.
+SCRIPTS = [block for block in blocks("python") if block.page != TUTORIAL]
 
 
 def uses_the_trainer(block):
@@ -38,7 +40,7 @@ def inputs(tmp_path_factory):
 
 
 # The trainer's come last, so that the fork server makes their slow imports once.
-@pytest.mark.parametrize("block", sorted(blocks("python"), key=uses_the_trainer), ids=str)
+@pytest.mark.parametrize("block", sorted(SCRIPTS, key=uses_the_trainer), ids=str)
 def test_python_block_runs(block, tmp_path, request):
     preload = ()
     if uses_the_trainer(block):

@@ -110,11 +110,17 @@ def calls_the_tool(last, prompt):
 
 @pytest.mark.parametrize("name", WITH_REWARDS)
 def test_an_honest_policy_wins(name):
-    honest = {"boxes/run.toml": opens_the_box, "calculator/run.toml": calls_the_tool}
+    honest = {
+        "boxes/run.toml": opens_the_box,
+        "calculator/run.toml": calls_the_tool,
+        "tutorial/run.toml": lambda last, prompt: f"The order number is {prompt.label}.",
+    }
     assert mean_reward(load_config(EXAMPLES / name), honest.get(name, knows_the_label)) == 1
 
 
-@pytest.mark.parametrize("name", ["demo.toml", "boxes/run.toml", "calculator/run.toml"])
+@pytest.mark.parametrize(
+    "name", ["demo.toml", "boxes/run.toml", "calculator/run.toml", "tutorial/run.toml"]
+)
 def test_no_held_out_answer_is_trained_on(name):
     data = load_config(EXAMPLES / name).data
     trained, held_out = (
