@@ -70,6 +70,12 @@ ON_FLOATS = [
     lambda x, y: x / y,
     lambda x, y: x.clone().add_(y).mul_(y),
     lambda x, y: -x,
+    lambda x, y: x.reciprocal(),
+    lambda x, y: x.relu(),
+    lambda x, y: x.clamp(-1.3, 0.7) + y.clamp(max=0.1) + y.clamp(min=-2),
+    lambda x, y: x[(0,) * (x.dim() - 2)].repeat(2, 3),
+    lambda x, y: x.double().cumsum(0),
+    lambda x, y: x.double().amax(0) + 0,  # which makes -0 equal to 0
     lambda x, y: x + 0.1,
     lambda x, y: x - 257,
     lambda x, y: x * 0.1,
@@ -96,6 +102,9 @@ def test_plain_arithmetic_replays_natively_with_torch_s_bits(seed):
 
 ON_INDICES = [
     lambda x, i: x[i],
+    lambda x, i: x[:, 1][torch.stack([i, i - 1])],
+    lambda x, i: (i.float() * 0.7).double().long(),
+    lambda x, i: x.clone().scatter_(1, x.argsort(dim=1, stable=True)[:, :2].contiguous(), 0.1),
     lambda x, i: x.index_select(0, (i - 1).clamp(0, 3)),
     lambda x, i: x[i].masked_fill_((i != 1)[:, None], 0),
     lambda x, i: (i + i.clamp(-1, 2)).float(),

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import rl_ppo_fused
-from rl_megatron._generate.step import Draws, EngineStep
+from rl_megatron._dist.notices import warn_once
+from rl_megatron._generate.step import Draws, EngineStep, Floats, Ints
 from rl_megatron._learner.network import Network
 from rl_megatron._model.recording import Recorded
 from rl_megatron._model.recording.cpu_memory import BufferPool
@@ -31,21 +32,34 @@ class TokenDrawer:
 
     def draw(self, hidden: Tensor, step: EngineStep) -> Draws:
         """`hidden` has all of the step's rows."""
-        temperature, top_p, top_k = map(_per_row, (step.temperature, step.top_p, step.top_k))
-        # The number of ids that top-p keeps is a size that a recording could not follow.
-        is_plain = type(temperature) is type(top_p) is float and type(top_k) is int
-        is_plain = is_plain and top_p == 1 and top_k == 0
-        if self._records and is_plain and len(step.draw_rows) <= _MOST_RECORDED:
-            return self._fixed(hidden, len(step.draw_rows), temperature).draw(hidden, step)
+        options = step.temperature, step.top_p, step.top_k
+        if self._records and len(step.draw_rows) <= _MOST_RECORDED:
+            temperatures, top_p, top_k = (set(values.tolist()) for values in options)
+            # The number of ids that top-p keeps is a size that a recording could not follow.
+            if len(temperatures) == 1 and top_p == {1} and top_k == {0}:
+                return self._fixed(hidden, len(step.draw_rows), *temperatures).draw(hidden, step)
         rows = torch.from_numpy(step.draw_rows).to(hidden.device, non_blocking=True)
+        hidden = hidden.index_select(0, rows)
+        return self.draw_each(hidden, step.seeds, step.draw_positions, *options)
+
+    def draw_each(
+        self,
+        hidden: Tensor,
+        seeds: Ints,
+        positions: Ints,
+        temperature: Floats,
+        top_p: Floats,
+        top_k: Ints,
+    ) -> Draws:
+        """One draw from each row of `hidden`. The arrays are as in an `EngineStep`."""
         drawn = _linear_draw(
             self._network,
-            hidden.index_select(0, rows),
-            seeds=torch.from_numpy(step.seeds),
-            positions=torch.from_numpy(step.draw_positions),
-            temperature=temperature,
-            top_p=top_p,
-            top_k=top_k,
+            hidden,
+            seeds=torch.from_numpy(seeds),
+            positions=torch.from_numpy(positions),
+            temperature=_per_row(temperature),
+            top_p=_per_row(top_p),
+            top_k=_per_row(top_k),
             vocab_size=self._vocab_size,
         )
         return self._on_host(drawn)
@@ -91,12 +105,18 @@ class _FixedDraw:
             return torch.cat([drawn.tokens.view(torch.float32), drawn.log_probs])
 
         self.recorded = Recorded(tokens_and_log_probs, hidden.device, pool)
+        self._is_checked = False
 
     def draw(self, hidden: Tensor, step: EngineStep) -> Draws:
         count = len(step.draw_rows)
         self._numbers[0, count:] = 0
         self._numbers[:, :count] = step.draw_rows, step.seeds, step.draw_positions
         torch.index_select(hidden, 0, self._rows, out=self._hidden)
+        if not self._is_checked and self.recorded.replay is not None:
+            # These are other rows, seeds and positions than those that it was recorded on.
+            self._is_checked = True
+            if not self.recorded.check():
+                warn_once("sampling is slower: a recorded draw differs from a plain one")
         words = self.recorded().numpy().copy()
         return Draws(words[: 2 * count].view(np.int64), words[2 * len(self._hidden) :][:count])
 

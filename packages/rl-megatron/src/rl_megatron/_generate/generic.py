@@ -12,12 +12,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-import rl_ppo_fused
 from rl_megatron._config import Sampling
 from rl_megatron._errors import RunError
+from rl_megatron._generate.draws import TokenDrawer
 from rl_megatron._generate.engine import Engine
 from rl_megatron._generate.interface import Answer, Request, StopReason
 from rl_megatron._generate.rules import RequestRules, keeps_ids
@@ -70,6 +71,7 @@ class _BatchSampler:
         self._decoder = cast(GenericDecoder, network.generic)
         self._batch_size = settings.batch_size
         self._rules = rules
+        self._drawer = TokenDrawer(network, rules.vocab_size)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """It reads the trainer's own."""
@@ -132,19 +134,17 @@ class _BatchSampler:
     def _draw(self, rows: list[int], batch: list[_Draw]) -> None:
         draws = [batch[at] for at in rows]
         requests = [draw.request for draw in draws]
-        drawn = rl_ppo_fused.linear_draw(
+        drawn = self._drawer.draw_each(
             self._decoder.hidden[rows, -1],
-            seeds=torch.tensor([draw.seed for draw in draws]),
-            positions=torch.tensor([len(draw.tokens) for draw in draws]),
-            temperature=torch.tensor([x.temperature for x in requests], dtype=torch.float64),
-            top_p=torch.tensor([x.top_p for x in requests], dtype=torch.float64),
-            top_k=torch.tensor([x.top_k or 0 for x in requests]),
-            vocab_size=self._rules.vocab_size,
-            **self._network.head(()),
+            seeds=np.array([draw.seed for draw in draws]),
+            positions=np.array([len(draw.tokens) for draw in draws]),
+            temperature=np.array([x.temperature for x in requests], np.float64),
+            top_p=np.array([x.top_p for x in requests], np.float64),
+            top_k=np.array([x.top_k or 0 for x in requests]),
         )
-        if drawn.kept is not None:
-            kept = drawn.kept.ids.cpu().tensor_split(drawn.kept.offsets[1:].tolist())
-            for draw, ids in zip(draws, kept, strict=False):
+        if drawn.kept_ids is not None and drawn.kept_offsets is not None:
+            kept = np.split(drawn.kept_ids, drawn.kept_offsets[1:-1])
+            for draw, ids in zip(draws, kept, strict=True):
                 draw.kept_ids.append(ids.tolist())
         tokens, log_probs = drawn.tokens.tolist(), drawn.log_probs.tolist()
         for draw, token, log_prob in zip(draws, tokens, log_probs, strict=True):

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import Counter
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from rl_megatron._model.recording import Recorded, memory_pool
 
 # Above these many tokens, a step's kernels take so long that Python's share is small.
 _MOST_TOKENS = {"cpu": 256, "cuda": 1024}
+# Recording a step takes about as long as Python's share of this many plain ones.
+_PLAIN_USES = 4
 # Why a stage cannot be recorded, or None once a recording of it has been checked.
 _OBSTACLES: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
 
@@ -46,6 +49,8 @@ class RecordedSteps:
         self.pools = {stage: memory_pool(network.ranks.device) for stage in network.stages}
         self._rows: dict[int, PaddedRows] = {}
         self.recordings: dict[tuple[PaddedRows, Any], Recorded] = {}
+        self._uses: Counter[tuple[PaddedRows, Any]] = Counter()
+        self._last: dict[Any, PaddedRows] = {}
 
     def rows_for(self, step: EngineStep) -> PaddedRows | None:
         """The fixed rows, filled with this step, if it is of a kind that is recorded."""
@@ -68,16 +73,19 @@ class RecordedSteps:
         """`rows.forward(stage)`. The next step may overwrite the result."""
         if _OBSTACLES.get(stage) is not None:
             return rows.forward(stage)
+        is_due = self._is_due(rows, stage)
         if (recorded := self.recordings.get((rows, stage))) is None:
             function = functools.partial(rows.forward, stage)
             recorded = Recorded(function, self._network.ranks.device, self.pools[stage])
             self.recordings[rows, stage] = recorded
             return recorded()
+        if recorded.replay is None and not is_due:
+            return rows.forward(stage)
         hidden = recorded()
         if stage not in _OBSTACLES:
             hidden = hidden.clone()
             rows.refill_with_padding()
-            _OBSTACLES[stage] = None if _repeats(recorded) else "something that a replay misses"
+            _OBSTACLES[stage] = None if recorded.check() else recorded.obstacle
             rows.refill(step)  # for this rank's other stages
         if obstacle := recorded.obstacle or _OBSTACLES[stage]:
             _OBSTACLES[stage] = obstacle
@@ -86,13 +94,12 @@ class RecordedSteps:
             )
         return hidden
 
+    def _is_due(self, rows: PaddedRows, stage: Any) -> bool:
+        """Count a use. A size that comes twice in a row is that of decoding, and will come again.
 
-def _repeats(recorded: Recorded) -> bool:
-    """A block may have kernels or state that no recorder sees, so a replay is tried on new rows.
-
-    Both passes run whatever has been found, since the other TP ranks may have found nothing.
-    """
-    replayed, plain = (
-        run().contiguous().view(torch.uint8).clone() for run in (recorded, recorded.function)
-    )
-    return torch.equal(replayed, plain)
+        It follows from the sizes alone, so all ranks that exchange something record together.
+        """
+        self._uses[rows, stage] += 1
+        last = self._last.get(stage)
+        self._last[stage] = rows
+        return last is rows or self._uses[rows, stage] > _PLAIN_USES

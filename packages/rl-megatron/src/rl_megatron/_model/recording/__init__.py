@@ -42,6 +42,20 @@ class Recorded:
             return self.function()
         return self._on_cpu() if self._device.type == "cpu" else self._on_cuda()
 
+    def check(self) -> bool:
+        """Whether a replay has the function's bits on the present inputs. If not, it is dropped.
+
+        This finds what no recorder sees, such as a C++ extension's kernel. Both run whatever has
+        been found so far, since other ranks that take part in them may have found nothing.
+        """
+        replayed, plain = (
+            run().contiguous().view(torch.uint8).clone() for run in (self, self.function)
+        )
+        if not torch.equal(replayed, plain):
+            self.obstacle = self.obstacle or "something that a replay misses"
+            self.replay = None
+        return self.obstacle is None
+
     def _on_cpu(self) -> Tensor:
         if not self._is_warm:
             self._is_warm = True

@@ -20,11 +20,11 @@ from rl_ppo_fused._runtime.llvm import F32, F64, I64, operation
 from rl_ppo_fused._runtime.memory import claim, get_int, set_int
 
 # What is done with `a` and `b`. These are on floats:
-CONVERT, ADD, SUBTRACT, MULTIPLY, DIVIDE = range(5)
+CONVERT, ADD, SUBTRACT, MULTIPLY, DIVIDE, LARGER, SMALLER = range(7)
 # And these on integers, or on the bits of any dtype. ZERO_WHERE is 0 where `b`, and else `a`.
-COPY, ADD_INTEGERS, SUBTRACT_INTEGERS, AT_LEAST, AT_MOST, DIFFERS, ZERO_WHERE = range(5, 12)
+COPY, ADD_INTEGERS, SUBTRACT_INTEGERS, AT_LEAST, AT_MOST, DIFFERS, ZERO_WHERE = range(7, 14)
 FLOATS = {torch.float32: llvm.FLOAT32, torch.bfloat16: llvm.BFLOAT16, torch.float64: llvm.FLOAT64}
-_INT64_AS_FLOAT32 = 4
+_INT64 = 4  # among floats, it is read as a float32 would hold it, and written cut towards 0
 
 _OUTER_AXES = 3
 _LANES = 32
@@ -79,13 +79,13 @@ def _call(
     wanted = min(rows, torch.get_num_threads()) if rows * sizes[0] >= _LEAST_SHARED else 1
     words = [0, kind, rows, max(1, -(-rows // max(wanted, 1))), *picking, *sizes]
     for x, steps in zip(tensors, strides, strict=True):
-        code = x.itemsize if kind >= COPY else FLOATS.get(x.dtype, _INT64_AS_FLOAT32)
+        code = x.itemsize if kind >= COPY else FLOATS.get(x.dtype, _INT64)
         words += [x.data_ptr(), code, *steps]
     return NativeCall(_elements, struct.pack(f"{len(words)}q", *words), wanted)
 
 
 def _read_float(b: Any, address: Any, code: int, lanes: int) -> Any:
-    if code == _INT64_AS_FLOAT32:
+    if code == _INT64:
         x = b.sitofp(llvm.read(b, address, ir.VectorType(I64, lanes)), ir.VectorType(F32, lanes))
     else:
         x = llvm.read_floats(b, address, code, lanes)
@@ -93,6 +93,8 @@ def _read_float(b: Any, address: Any, code: int, lanes: int) -> Any:
 
 
 def _write_float(b: Any, address: Any, x: Any, code: int) -> None:
+    if code == _INT64:
+        return llvm.write(b, address, b.fptosi(x, ir.VectorType(I64, x.type.count)))
     narrow = x if code == llvm.FLOAT64 else b.fptrunc(x, ir.VectorType(F32, x.type.count))
     llvm.write_floats(b, address, narrow, code)
 
@@ -106,12 +108,24 @@ def _write_integer(b: Any, address: Any, x: Any, size: int) -> None:
     llvm.write(b, address, b.trunc(x, ir.VectorType(ir.IntType(8 * size), x.type.count)))
 
 
+def _unless(relation: str) -> Any:
+    """`x`, unless it stands in that relation to `y`. NaN on either side wins, as in torch."""
+
+    def choose(b: Any, x: Any, y: Any) -> Any:
+        takes_y = b.or_(b.fcmp_ordered(relation, x, y), b.fcmp_unordered("uno", y, y))
+        return b.select(takes_y, y, x)
+
+    return choose
+
+
 _ON_FLOATS = {
     CONVERT: lambda b, x, y: x,
     ADD: lambda b, x, y: b.fadd(x, y),
     SUBTRACT: lambda b, x, y: b.fsub(x, y),
     MULTIPLY: lambda b, x, y: b.fmul(x, y),
     DIVIDE: lambda b, x, y: b.fdiv(x, y),
+    LARGER: _unless("<"),
+    SMALLER: _unless(">"),
 }
 _ON_INTEGERS = {
     COPY: lambda b, x, y: x,
@@ -123,9 +137,9 @@ _ON_INTEGERS = {
     ZERO_WHERE: lambda b, x, y: b.select(b.icmp_signed("!=", y, y.type(None)), x.type(None), x),
 }
 # Each has its operations, a lane's type, a reader and its codes, and a writer and its codes.
-_FLOAT_CODES = tuple(FLOATS.values())
+_FLOAT_CODES = (*FLOATS.values(), _INT64)
 _FAMILIES: Any = (
-    (_ON_FLOATS, F64, _read_float, (*_FLOAT_CODES, _INT64_AS_FLOAT32), _write_float, _FLOAT_CODES),
+    (_ON_FLOATS, F64, _read_float, _FLOAT_CODES, _write_float, _FLOAT_CODES),
     (_ON_INTEGERS, I64, _read_integer, (1, 2, 4, 8), _write_integer, (1, 2, 4, 8)),
 )
 

@@ -1,5 +1,6 @@
 """torch's commonest operators as native calls with the same bits. Others replay through torch."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ Calls = list[NativeCall | None]
 # These give the same values whatever is in their tensors.
 _CONSTANTS = {"arange", "full", "ones", "scalar_tensor", "zero", "zeros"}
 _CONSTANTS |= {form.format(x) for x in ("full", "ones", "zeros") for form in ("new_{}", "{}_like")}
+_CASTS = {(torch.int64, torch.float32), (torch.float64, torch.int64)}
+_MOST_FOLDED = 64  # rows, since each is a call
 _ARITHMETIC = {
     "add": (elements.ADD, elements.ADD_INTEGERS),
     "sub": (elements.SUBTRACT, elements.SUBTRACT_INTEGERS),
@@ -32,7 +35,9 @@ def native_calls(
     """
     name = func.__name__.partition(".")[0].strip("_")
     calls: Calls = [None]
-    if func.__name__ in cpu_routing.TRANSLATIONS and (name == "sort" or not kwargs):
+    if name in _FOLDS and not kwargs and _is_short_stack(*args):
+        calls = _FOLDS[name](out, args[0])
+    elif func.__name__ in cpu_routing.TRANSLATIONS and (name == "sort" or not kwargs):
         calls = _routing(func, args, kwargs, out, fault)
     elif not isinstance(out, Tensor) or out.is_complex() or "out" in kwargs:
         return None
@@ -53,8 +58,9 @@ def copy(out: Tensor, x: Tensor) -> NativeCall | None:
         return None
     if x.dtype == out.dtype:
         return elementwise(elements.COPY, out, x)
-    is_float = x.dtype in FLOATS or (x.dtype, out.dtype) == (torch.int64, torch.float32)
-    return elementwise(elements.CONVERT, out, x) if is_float and out.dtype in FLOATS else None
+    are_floats = x.dtype in FLOATS and out.dtype in FLOATS
+    is_covered = are_floats or (x.dtype, out.dtype) in _CASTS
+    return elementwise(elements.CONVERT, out, x) if is_covered else None
 
 
 def _routing(func: Any, args: Any, kwargs: dict[str, Any], out: Any, fault: Tensor) -> Calls:
@@ -109,9 +115,11 @@ def _pick_rows(out: Tensor, fault: Tensor, table: Tensor, *how: Any) -> NativeCa
             wraps = True
         case _:
             return None
-    if picks.dtype != torch.int64 or picks.stride() != (1,) or table.dim() != 2:
+    is_dense = picks.is_contiguous() and out.is_contiguous() and out.numel()
+    if picks.dtype != torch.int64 or not is_dense or table.dim() not in (1, 2):
         return None
-    return elements.pick_rows(out, table, picks, wraps, fault)
+    table = table if table.dim() == 2 else table[:, None]
+    return elements.pick_rows(out.view(picks.numel(), -1), table, picks, wraps, fault)
 
 
 def _cat(out: Tensor, parts: list[Tensor], axis: int = 0) -> Calls:
@@ -135,10 +143,51 @@ def _constant(out: Tensor, values: Tensor) -> NativeCall | None:
 
 
 def _clamp(out: Tensor, x: Tensor, least: Any = None, most: Any = None) -> Calls:
+    if x.dtype not in FLOATS:
+        return [
+            _on_integers(elements.AT_LEAST, out, x, least),
+            _on_integers(elements.AT_MOST, out, out, most),
+        ]
+    if isinstance(least, Tensor) or isinstance(most, Tensor):
+        return [None]
     return [
-        _on_integers(elements.AT_LEAST, out, x, least),
-        _on_integers(elements.AT_MOST, out, out, most),
+        _with_number(elements.LARGER, out, x, -math.inf if least is None else least, x.dtype),
+        _with_number(elements.SMALLER, out, out, math.inf if most is None else most, x.dtype),
     ]
+
+
+def _relu(out: Tensor, x: Tensor) -> Calls:
+    return [_with_number(elements.LARGER, out, x, 0, x.dtype) if x.dtype in FLOATS else None]
+
+
+def _reciprocal(out: Tensor, x: Tensor) -> Calls:
+    one = x.new_ones(())
+    call = elementwise(elements.DIVIDE, out, one, x) if x.dtype in FLOATS else None
+    return [call and call._replace(keep=one)]
+
+
+def _repeat(out: Tensor, x: Tensor, counts: list[int]) -> Calls:
+    if len(counts) != x.dim() or not out.is_contiguous():
+        return [None]
+    # Each axis becomes two: which copy, and the place in it.
+    pairs = [size for pair in zip(counts, x.shape, strict=True) for size in pair]
+    return [copy(out.view(pairs), x[(None, slice(None)) * x.dim()])]
+
+
+def _is_short_stack(x: Tensor, axes: Any = None, *rest: Any) -> bool:
+    """Whether it is to be reduced over a few rows, as the parts of a draw's softmax are."""
+    # torch adds narrower floats in float64, and does not round between two of them.
+    is_plain = x.dtype == torch.float64 and axes in (0, [0]) and not rest
+    return is_plain and x.dim() > 0 and 0 < len(x) <= _MOST_FOLDED
+
+
+def _largest_row(out: Tensor, x: Tensor) -> Calls:
+    return [copy(out, x[0]), *(elementwise(elements.LARGER, out, out, row) for row in x[1:])]
+
+
+def _running_sums(out: Tensor, x: Tensor) -> Calls:
+    later = (elementwise(elements.ADD, out[at], out[at - 1], x[at]) for at in range(1, len(x)))
+    return [_with_number(elements.ADD, out[0], x[0], 0, x.dtype), *later]
 
 
 def _masked_fill(out: Tensor, x: Tensor, mask: Tensor, value: Any) -> Calls:
@@ -146,6 +195,7 @@ def _masked_fill(out: Tensor, x: Tensor, mask: Tensor, value: Any) -> Calls:
     return [elementwise(elements.ZERO_WHERE, out, x, mask) if is_zero else None]
 
 
+_FOLDS = {"amax": _largest_row, "cumsum": _running_sums}
 _TRANSLATIONS: dict[str, Callable[..., Calls]] = {
     "cat": _cat,
     "clamp": _clamp,
@@ -155,6 +205,9 @@ _TRANSLATIONS: dict[str, Callable[..., Calls]] = {
     "masked_fill": _masked_fill,
     "ne": lambda out, x, y: [_on_integers(elements.DIFFERS, out, x, y)],
     "neg": lambda out, x: [_arithmetic("mul", out, x, -1.0)],
+    "reciprocal": _reciprocal,
+    "relu": _relu,
+    "repeat": _repeat,
     "stack": lambda out, parts, axis=0: list(map(copy, out.unbind(axis), parts)),
     "to_copy": lambda out, x: [copy(out, x)],
 }

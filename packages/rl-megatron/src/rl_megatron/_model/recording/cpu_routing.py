@@ -16,7 +16,7 @@ from rl_megatron._model.kernels.cpu_rows import RowKernel, helper, row_kernel, r
 from rl_megatron._model.recording.cpu_calls import NativeCall
 
 
-def _call(kernel: RowKernel, rows: int, tensors: list[Tensor], *numbers: int) -> NativeCall | None:
+def _call(kernel: RowKernel, rows: int, tensors: list[Tensor], *numbers: Any) -> NativeCall | None:
     if not all(x.is_contiguous() and x.numel() for x in tensors):
         return None
     entry, job, wanted = kernel.prepare(rows, tensors, *numbers)
@@ -63,6 +63,16 @@ def _scatter(adds: bool) -> Callable[..., NativeCall | None]:
     return translate
 
 
+def _mark(
+    fault: Tensor, out: Tensor, _: Tensor, dim: int, picks: Tensor, value: Any
+) -> NativeCall | None:
+    is_plain = out.dtype == torch.float32 and picks.dtype == torch.int64
+    if not is_plain or out.dim() != 2 or not _is_last(dim, out):
+        return None
+    sizes = out.shape[1], picks.shape[1]
+    return _call(_set, len(picks), [out, picks, fault], *sizes, float(value))
+
+
 def _cumsum(_: Tensor, out: Tensor, x: Tensor, dim: int) -> NativeCall | None:
     return _call(_running_total, 1, [x, out]) if _are_integer_vectors(x, out) else None
 
@@ -79,6 +89,7 @@ TRANSLATIONS: dict[str, Callable[..., NativeCall | None]] = {
     "gather.default": _gather,
     "index_add_.default": _scatter(adds=True),
     "scatter_.src": _scatter(adds=False),
+    "scatter_.value": _mark,
     "sort.default": _sort,
     "sort.stable": _sort,
 }
@@ -150,6 +161,18 @@ def _put(
     for i in range(len(places)):
         if 0 <= places[i] < len(out):
             out[places[i]] = x[i] + adds * out[places[i]]
+        else:
+            fault[0] = 1
+
+
+@row_kernel
+def _set(
+    first: int, end: int, out: ndarray, picks: ndarray, fault: ndarray, width: int, count: int,
+    value: float,
+) -> None:  # fmt: skip
+    for i in range(first * count, end * count):
+        if 0 <= picks[i] < width:
+            out[i // count * width + picks[i]] = value
         else:
             fault[0] = 1
 
