@@ -15,6 +15,7 @@ from megatron_fixtures import layout_id, make_config, on_ranks, slow
 from megatron_hybrids import HYBRIDS, make_hybrid
 from megatron_published import PUBLISHED, make_published
 
+import rl_ppo_fused
 from rl_megatron import Learner, Request, Sample
 from rl_megatron._generate.recorded import padded_size
 from rl_megatron._model.recording import Recorded
@@ -62,9 +63,12 @@ def python_calls(recording):
 
 def replayed_python(config):
     """The names of the calls for which the replays needed Python."""
-    used = replays_while(lambda: sample_and_score(Learner(config, frozen=True)))
+    learner = Learner(config, frozen=True)
+    used = replays_while(lambda: sample_and_score(learner))
     assert len(used) > 10
     assert len(set(used)) > 1
+    draws = learner._engine.idle_runner._drawer._recordings.values()
+    used += [draw.recorded.replay for draw in draws if draw.recorded.replay]
     return sorted(set().union(*map(python_calls, used)))
 
 
@@ -92,9 +96,9 @@ def test_replays_have_training_s_bits_and_need_python_only_to_reach_other_ranks(
 @on_cpu_only
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*HYBRIDS, *PUBLISHED])
-def test_every_family_is_recorded(tmp_path, name):
+def test_every_family_is_replayed_without_python(tmp_path, name):
     folder = (make_hybrid if name in HYBRIDS else make_published)(tmp_path, name)
-    print(name, on_ranks(replayed_python, make_config(folder, exact=True)))
+    assert on_ranks(replayed_python, make_config(folder, exact=True)) == [[]]
 
 
 def plain_torch(x):
@@ -169,6 +173,26 @@ def with_each_addition(config):
 @on_cpu_only
 def test_a_user_s_torch_is_recorded_and_what_cannot_be_still_gives_the_right_answers(tiny):
     on_ranks(with_each_addition, make_config(tiny("llama"), exact=True))
+
+
+def with_an_unseen_kernel_in_the_draw(config):
+    draw = rl_ppo_fused.linear_draw
+
+    def changed(hidden, **options):
+        return draw(by_unseen_kernel(hidden), **options)
+
+    with (
+        mock.patch.object(rl_ppo_fused, "linear_draw", changed),
+        mock.patch("rl_megatron._dist.notices._given", set()),
+        mock.patch.object(logging.getLogger("rl_megatron._dist.notices"), "warning") as warn,
+    ):
+        sample_and_score(Learner(config, frozen=True))
+    assert "a recorded draw differs" in warn.call_args.args[0]
+
+
+@on_cpu_only
+def test_a_recorded_draw_that_differs_from_a_plain_one_is_dropped(tiny):
+    on_ranks(with_an_unseen_kernel_in_the_draw, make_config(tiny("llama"), exact=True))
 
 
 def sample_between_updates(config):

@@ -7,8 +7,10 @@ No draft can change a result, and nothing here reads a clock.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from rl_megatron._generate.answers import Lanes, PendingAnswer
+from rl_megatron._generate.step import Ints
 
 _LONGEST_DRAFT = 15
 _MOST_ANSWERS = 64  # in a step that drafts; a fuller one has little to gain
@@ -17,10 +19,29 @@ _CONTEXTS = (4, 2)  # how many last tokens are looked up
 _LONGEST_MATCH = 32  # a longer one is no better evidence
 _MEMORY = 512  # guesses, about as many as the odds follow
 _MOST_JOINED = 1024  # answers; a server that always has one to some prompt must forget their texts
+_CHARACTERS = 0xD800  # before the surrogates; keys that so get the same one only cost a draft
 _TEXT_PRIORS = (0, 0, 0.1, 0.5, 0.8, 0.9, 0.95)  # for a match of 0, 1, 2, 4, 8, 16 and 32 tokens
 
 # A text, and the place in it that is expected to come next.
-_Source = tuple[list[int], int]
+_Source = tuple[Sequence[int], int]
+
+
+class _Prompt:
+    """A prompt is searched as a string, with a character for each key.
+
+    An index would take a microsecond for each key, and each turn of an episode brings all the
+    earlier ones again. A search takes a thousandth of that, far less than attention to those keys.
+    """
+
+    def __init__(self, keys: Ints) -> None:
+        self._keys: Any = keys.data
+        self._string = (keys % _CHARACTERS).astype("<u2").tobytes().decode("utf-16-le")
+
+    def find(self, context: Sequence[int]) -> _Source | None:
+        """Where these keys last occur with something after them."""
+        wanted = "".join([chr(key % _CHARACTERS) for key in context])
+        at = self._string.rfind(wanted, 0, -1)
+        return None if at < 0 else (self._keys, at + len(context))
 
 
 class _Index:
@@ -28,11 +49,14 @@ class _Index:
 
     def __init__(self) -> None:
         # By the run's hash. A collision does no harm, as a source's text is always compared.
-        self.sources: dict[int, _Source] = {}
+        self._sources: dict[int, _Source] = {}
+
+    def find(self, context: Sequence[int]) -> _Source | None:
+        return self._sources.get(hash(tuple(context)))
 
     def add(self, text: list[int], first: int) -> None:
         """Take in the places from `first` on."""
-        sources = self.sources
+        sources = self._sources
         for at in range(first, len(text)):
             source = text, at
             for size in _CONTEXTS:
@@ -46,10 +70,7 @@ class _Group:
 
     members: int = 0
     joined: int = 0  # ever
-    # Apart, since an answer that copies would hide the prompt, where more of the passage follows.
-    prompts: _Index = field(default_factory=_Index)
     answers: _Index = field(default_factory=_Index)
-    read: set[bytes] = field(default_factory=set)  # the prompts that are in the index
     unread: list[PendingAnswer] = field(default_factory=list)  # have ended, maybe never drafting
 
 
@@ -80,6 +101,7 @@ class _Writer:
         text: What it has drawn. The prompt is left out, as its group would all match on that.
         source: Where its next token is expected from. Its last `matched` are those before that.
         odds: Those of the source's origin.
+        prompt: Made when it is first searched.
     """
 
     group: _Group
@@ -87,7 +109,7 @@ class _Writer:
     text: list[int] = field(default_factory=list)
     source: _Source | None = None
     matched: int = 0
-    has_read_prompt: bool = False
+    prompt: _Prompt | None = None
 
 
 class Drafter:
@@ -137,7 +159,7 @@ class Drafter:
         offers = []
         for lane, writer in zip(lanes, writers, strict=True):
             if (guesses := table.answers[lane].guesses) is None:
-                self._find_source(writer)
+                self._find_source(writer, table.answers[lane].prompt.keys)
             else:
                 writer.source = guesses, 0
                 writer.matched = 0
@@ -166,10 +188,6 @@ class Drafter:
         while group.unread:
             ended = group.unread.pop()
             group.answers.add(ended.tokens.tolist(), 0)
-        if not writer.has_read_prompt and (name := answer.prompt.keys.tobytes()) not in group.read:
-            group.read.add(name)
-            group.prompts.add(answer.prompt.keys.tolist(), 0)
-        writer.has_read_prompt = True
         text = writer.text
         seen = len(text)
         text += table.tokens[lane, len(answer.prompt.keys) + seen : table.length[lane]].tolist()
@@ -186,20 +204,20 @@ class Drafter:
                     writer.matched += 1
         return writer
 
-    def _find_source(self, writer: _Writer) -> None:
+    def _find_source(self, writer: _Writer, prompt: Ints) -> None:
         """Stay with a passage for as long as it matches. Otherwise take the longest match."""
         if writer.source is None or writer.source[1] == len(writer.source[0]):
             writer.source = None
             writer.matched = 0
-        if writer.matched >= _LONGEST_MATCH:
-            return
         text = writer.text
-        group = writer.group
-        origins = (group.prompts, self._prompt_odds), (group.answers, self._answer_odds)
+        if writer.matched >= _LONGEST_MATCH or len(text) < min(_CONTEXTS):
+            return
+        writer.prompt = writer.prompt or _Prompt(prompt)
+        # The prompt comes first, since more of a passage follows there than in a copy of it.
+        origins = (writer.prompt, self._prompt_odds), (writer.group.answers, self._answer_odds)
         for size in _CONTEXTS:
-            context = hash(tuple(text[-size:]))
-            for index, odds in origins:
-                source = index.sources.get(context)
+            for origin, odds in origins:
+                source = origin.find(text[-size:])
                 if source and (matched := _match_length(text, source)) > writer.matched:
                     writer.source = source
                     writer.matched = matched

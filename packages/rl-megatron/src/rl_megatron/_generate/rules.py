@@ -97,6 +97,9 @@ def ends_with_stop(
 
 def _integers(field: str, value: object) -> list[int]:
     values = plain(value)
-    if isinstance(values, list | tuple | range) and all(isinstance(x, Integral) for x in values):
-        return list(map(int, values))
+    if isinstance(values, list | tuple | range):
+        # Each turn of an episode brings all earlier ones again, so no line here runs for each id.
+        kinds = set(map(type, values))
+        if all(issubclass(kind, Integral) for kind in kinds):
+            return list(values if kinds == {int} else map(int, values))
     raise InputError(f"a request's {field} must be a list of integers, not {shown(value)}")
