@@ -20,7 +20,8 @@ class QueryBlocks(NamedTuple):
 
     A query at depth `p` sees the depths `p - before` to `p + after` of its block's path.
     The key at depth `d` has the slot `table[path + d // page_size] * page_size + d % page_size`.
-    Its row in `k` is `key_rows[slot]`, or the slot itself if there are no `key_rows`.
+    Its row in `k` is `key_rows[slot]`, or the slot itself if there are no `key_rows`. In a
+    CPU's KV cache, `page_gap` rows of other heads and layers follow each page.
     """
 
     queries: Tensor  # [count, BLOCK_FIELDS]
@@ -32,6 +33,7 @@ class QueryBlocks(NamedTuple):
     after: int
     most_queries: int
     most_keys: int
+    page_gap: int = 0
 
 
 class BlockSource(Protocol):

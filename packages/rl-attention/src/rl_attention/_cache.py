@@ -1,5 +1,7 @@
 """Attention over a paged KV cache, with the bits that training gives each token."""
 
+import math
+import mmap
 import operator
 from collections.abc import Callable, Hashable, Sequence
 
@@ -24,7 +26,7 @@ from ._checks import (
 from ._eager import never_compiled
 from ._packing import read_integers
 from ._plan import UNBOUNDED
-from ._registry import select_backend
+from ._registry import NumbaBackend, select_backend
 
 
 class KVCache:
@@ -56,13 +58,24 @@ class KVCache:
                 f"{pages} pages of {page_size} pass the limit of {UNBOUNDED - 1} tokens"
             )
         self.pages, self.page_size = int(pages), int(page_size)
+        like = torch.empty(0, head_dim, dtype=dtype, device=device)
+        self._backend = select_backend(like, backend, exact=True)
+        # On a CPU all layers' parts of a page lie together. The pages that are in use then fill
+        # whole huge pages of the system's, which are ten times cheaper to take than small ones.
+        is_by_page = isinstance(self._backend, NumbaBackend)
+        self._page_axis = 0 if is_by_page else 3
+        shape = [layers, 2, kv_heads, page_size, head_dim]
+        shape.insert(self._page_axis, pages)
         # Outside inference mode, so that it can be written to in either mode.
         with torch.inference_mode(False):
-            shape = layers, 2, kv_heads, pages, page_size, head_dim
-            self._memory = torch.empty(shape, dtype=dtype, device=device)
-            # A head's page is one stretch of memory; kernels see [slots, heads, head_dim].
-            self._layers = [x.unbind() for x in self._memory.flatten(3, 4).transpose(2, 3)]
-        self._backend = select_backend(self._memory, backend, exact=True)
+            self._memory = _on_huge_pages(shape, dtype) if is_by_page else like.new_empty(shape)
+            paged = self._memory.movedim(self._page_axis, 2)
+            self._page_gap = paged.stride(2) // head_dim - self.page_size
+            # A head's page is one stretch of memory; kernels see [rows, heads, head_dim].
+            rows = (pages - 1) * (page_size + self._page_gap) + page_size
+            strides = *paged.stride()[:2], head_dim, paged.stride(3), 1
+            stored = paged.as_strided((layers, 2, rows, kv_heads, head_dim), strides)
+            self._layers = [x.unbind() for x in stored]
         # What a step may remember of the cache, without keeping its memory alive.
         self._kind = object()
 
@@ -85,7 +98,16 @@ class KVCache:
         if both.size and not 0 <= both.min() <= both.max() < self.pages:
             raise ValueError(f"copy_pages got a page outside the cache's 0 to {self.pages - 1}")
         source, target = upload(both, self._memory.device, np.int64)
-        self._memory.index_copy_(3, target, self._memory.index_select(3, source))
+        axis = self._page_axis
+        self._memory.index_copy_(axis, target, self._memory.index_select(axis, source))
+
+
+def _on_huge_pages(shape: list[int], dtype: torch.dtype) -> Tensor:
+    """NumPy asks the system for those, and torch does not."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + mmap.PAGESIZE, np.uint8)
+    aligned = room[-room.ctypes.data % mmap.PAGESIZE :][:size]
+    return torch.from_numpy(aligned).view(dtype).view(shape)
 
 
 @never_compiled
@@ -159,9 +181,8 @@ def _prepare(
     tidied = tidy(q, k, v)
     factor = positive_scale(q, scale)[1]
     kernels = cache._backend.kernels  # type: ignore[attr-defined]
-    attend = kernels.prepare_step(
-        *tidied, keys, StepBlocks(step._tables, reach_of(window)), step._slots, factor, sinks
-    )
+    blocks = StepBlocks(step._tables, reach_of(window), cache._page_gap)
+    attend = kernels.prepare_step(*tidied, keys, blocks, step._slots, factor, sinks)
     if all(map(operator.is_, tidied, (q, k, v))):
         return attend
     return lambda q, k, v, *stored: attend(*tidy(q, k, v), *stored)

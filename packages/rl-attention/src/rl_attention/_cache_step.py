@@ -169,9 +169,10 @@ class StepBlocks(NamedTuple):
 
     tables: _Tables
     before: int
+    page_gap: int
 
     def blocks(self, size: int) -> QueryBlocks:
-        return self.tables.blocks(size, self.before)
+        return self.tables.blocks(size, self.before)._replace(page_gap=self.page_gap)
 
 
 def _overwrite(table: Tensor, values: np.ndarray) -> None:

@@ -113,7 +113,7 @@ def _weigh_run(b: Any, out: Any, weights: Any, rows: Any, dim: Any, keys: Any, *
 @helper
 def _address(job: Any, block: Any, x: Any, group: int, depth: int) -> int:
     page = int32s(job.table)[block.path + depth // job.page_size]
-    return x.address + group * x.head + (page * job.page_size + depth % job.page_size) * x.token
+    return x.address + group * x.head + (page * job.page_rows + depth % job.page_size) * x.token
 
 
 @helper

@@ -29,7 +29,7 @@ _JOB = np.dtype(
     [
         *_fields("next_task next_worker finished workers areas scratch scratch_bytes"),
         *_fields("scale", np.float64),
-        *_fields("blocks block_count table page_size key_rows before after"),
+        *_fields("blocks block_count table page_size page_rows key_rows before after"),
         *_fields("groups members most_rows direct_rows stats progress"),
         *_fields(_TENSOR_NAMES, _TENSOR),
     ]

@@ -65,8 +65,8 @@ class _Launch:
         key_rows = 0 if blocks.key_rows is None else blocks.key_rows.data_ptr()
         self._fields = (
             areas, self._scratch.data_ptr(), size, scale, blocks.queries.data_ptr(), blocks.count,
-            blocks.table.data_ptr(), blocks.page_size, key_rows, blocks.before, blocks.after,
-            groups, members, rows,
+            blocks.table.data_ptr(), blocks.page_size, blocks.page_size + blocks.page_gap, key_rows,
+            blocks.before, blocks.after, groups, members, rows,
         )  # fmt: skip
 
     def bind(
@@ -166,7 +166,7 @@ def prepare_step(
         words[v_word] = values.data_ptr()
         if sinks is not None:
             words[sinks_word] = sinks.data_ptr()
-        store(k, v, keys, values, slots)
+        store(k, v, keys, values, slots, job.blocks)
         job.run()
         return out
 

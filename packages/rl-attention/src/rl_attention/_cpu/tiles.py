@@ -133,7 +133,7 @@ def list_keys(job: Any, block: Any, start: int, first: int, stop: int, keys: Any
     column = left
     while column < right:
         count = min(page_size - slot, right - column)
-        row = table[page] * page_size + slot
+        row = table[page] * job.page_rows + slot
         for index in range(count):
             keys[column + index] = row + index
         column = column + count
