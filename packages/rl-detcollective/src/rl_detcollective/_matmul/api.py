@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .._tree.api import uses_triton
+from .deferred import Deferred, opened
 
 _OPERANDS = (torch.float32, torch.bfloat16)
 
 
 def matmul(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | Deferred,
     *,
     leaves: int = 1,
     parts: int = 1,
@@ -39,6 +40,7 @@ def matmul(
         paired: Lets a CPU with AVX-512's bfloat16 instruction use it, if both operands are
             bfloat16. The product stays batch-invariant, but other processors have other bits.
     """
+    b, deferred = opened(b)
     rows, inner, columns = check_operands(a, b)
     if type(leaves) is not int or type(parts) is not int or leaves < 1 or parts < 1:
         raise ValueError(f"leaves and parts must be positive integers, not {leaves!r}, {parts!r}")
@@ -58,7 +60,7 @@ def matmul(
     if inner == 0:
         result.detach().zero_()
     elif rows and columns:
-        kernels(a.device).multiply(a, b, result, leaves, parts, *options(a, paired))
+        kernels(a.device).multiply(a, b, result, leaves, parts, *options(a, paired, deferred))
     if out is None:
         return result
     if result is not out:
@@ -66,9 +68,9 @@ def matmul(
     return out
 
 
-def options(a: Tensor, paired: bool) -> tuple[bool, ...]:
+def options(a: Tensor, paired: bool, *others: Any) -> tuple[Any, ...]:
     """The last arguments of a device's kernel. On CUDA bfloat16 always takes the tensor cores."""
-    return (paired,) if a.is_cpu else ()
+    return (paired, *others) if a.is_cpu else ()
 
 
 def check_dtype(dtype: torch.dtype) -> None:

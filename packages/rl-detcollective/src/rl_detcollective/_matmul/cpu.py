@@ -20,6 +20,7 @@ from . import cpu_steps as steps
 from .cpu_jobs import GroupedJob, Job
 from .cpu_loops import SLAB
 from .cpu_tiles import LANES, PANEL, ROWS, SLOT, THIN_ROWS
+from .deferred import Deferred
 
 # Numbers in the packed panels, which should fill about half of the second-level cache.
 _PACKED = (120 if HAS_AVX512 else 48) << 10
@@ -64,14 +65,15 @@ class ProductPlan(NamedTuple):
 
 
 def multiply(
-    a: Tensor, b: Tensor, out: Tensor, leaves: int, parts: int, paired: bool = False
-) -> None:
+    a: Tensor, b: Tensor, out: Tensor, leaves: int, parts: int, paired: bool = False,
+    deferred: Deferred | None = None,
+) -> None:  # fmt: skip
     plan = plan_product(
         *a.shape, b.shape[1], operands_of(a, b, paired), out.stride(0), out.itemsize,
         leaves, parts, torch.get_num_threads(),
     )  # fmt: skip
     left, right = (b, a) if plan.is_turned else (a, b)
-    run_plan(plan, (left.data_ptr(), right.data_ptr(), out.data_ptr(), 0, 0))
+    run_plan(plan, (left.data_ptr(), right.data_ptr(), out.data_ptr(), 0, 0), deferred=deferred)
 
 
 def add_products(
@@ -215,12 +217,15 @@ _scratch = _Scratch()
 
 
 def run_plan(
-    plan: ProductPlan, addresses: Sequence[int], groups: GroupedJob | None = None, keep: Any = None
-) -> None:
+    plan: ProductPlan, addresses: Sequence[int], groups: GroupedJob | None = None, keep: Any = None,
+    deferred: Deferred | None = None,
+) -> None:  # fmt: skip
     """`keep` holds whatever `groups` points to, for as long as a recording of this call lives."""
     if _scratch.size < plan.scratch_bytes:
         _scratch.grow(plan.scratch_bytes)
     packed = _pack_job(
-        0, _scratch.address, *addresses, groups is not None, plan.words, *(groups or _NO_GROUPS)
-    )
-    run(loops.work, _Words.from_buffer_copy(packed), plan.shares, (plan, _scratch.memory, keep))
+        0, _scratch.address, *addresses, groups is not None,
+        *(deferred.words() if deferred else (0, 0)), plan.words, *(groups or _NO_GROUPS),
+    )  # fmt: skip
+    keep = plan, _scratch.memory, keep, deferred and deferred.context
+    run(loops.work, _Words.from_buffer_copy(packed), plan.shares, keep)

@@ -15,13 +15,15 @@ from . import cpu_steps as steps
 from .cpu import LONGEST_GROUP, MOST_BLOCK_ROWS, Operands, ProductPlan, make_plan, plan_product
 from .cpu_jobs import JOB_BYTES, GroupedJob
 from .cpu_tiles import LANES, PANEL, THIN_ROWS
+from .deferred import Deferred
 
 _ANY = 1 << 62
 
 
 def multiply_groups(
-    a: Tensor, b: Tensor, out: Tensor, bounds: Tensor, paired: bool = False
-) -> None:
+    a: Tensor, b: Tensor, out: Tensor, bounds: Tensor, paired: bool = False,
+    deferred: Deferred | None = None,
+) -> None:  # fmt: skip
     """Each group has a job for its number of rows: thin, turned or plain."""
     count, inner, columns = b.shape
     parts = _column_parts(b.shape[0], b.shape[2])
@@ -33,7 +35,7 @@ def multiply_groups(
     part = columns // parts
     strides = left_token, right_group, part * right_column, 0, out.itemsize * part
     addresses = a.data_ptr(), b.data_ptr(), out.data_ptr(), 0, 0
-    _run_groups(plans, addresses, bounds, (count, 0, parts), strides, 0)
+    _run_groups(plans, addresses, bounds, (count, 0, parts), strides, 0, deferred)
 
 
 def add_grouped_products(
@@ -89,7 +91,7 @@ def _column_parts(groups: int, columns: int) -> int:
 
 def _run_groups(
     plans: _GroupPlans, addresses: Sequence[int], bounds: Tensor, counts: tuple[int, int, int],
-    strides: tuple[int, ...], most_steps: int,
+    strides: tuple[int, ...], most_steps: int, deferred: Deferred | None = None,
 ) -> None:  # fmt: skip
     threads = torch.get_num_threads()
     buffers_at = JOB_BYTES + most_steps * jobs.STEP_BYTES
@@ -98,4 +100,4 @@ def _run_groups(
     where = bounds.data_ptr(), *counts, plans.pairs.ctypes.data
     groups = GroupedJob(0, worker_bytes, buffers_at, *where, *strides)
     plan = plans.plans[-1]._replace(shares=threads, scratch_bytes=threads * worker_bytes)
-    cpu.run_plan(plan, addresses, groups, keep=plans)
+    cpu.run_plan(plan, addresses, groups, plans, deferred)

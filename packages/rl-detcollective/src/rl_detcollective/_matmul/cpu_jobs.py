@@ -26,6 +26,8 @@ class Job(NamedTuple):
     highs: int
     lows: int
     is_grouped: int  # then a `GroupedJob` follows, and this stands for one product for each group
+    write: int  # the function of a `Deferred` weight, or 0
+    write_context: int
     # The rest depends on shapes and strides alone.
     mode: int
     pairing: int  # 1 if a packed word holds two k, so it is the shift from k to words

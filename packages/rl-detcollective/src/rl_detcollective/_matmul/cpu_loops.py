@@ -25,7 +25,7 @@ _LEFT, _RIGHT, _OUT, _HIGHS, _LOWS, _ROWS, _COLUMNS, _STEPS, _STEP_COUNT, _STACK
      "stack_bytes"),
 )  # fmt: skip
 _JOB_WORDS = len(Job._fields)
-_MODE = Job._fields.index("mode")
+_MODE, _WRITE, _WRITE_CONTEXT = map(Job._fields.index, ("mode", "write", "write_context"))
 
 
 @helper
@@ -224,6 +224,13 @@ def _thin(job: Job, left_edge: int, right_edge: int, scratch: int) -> None:
         column = min(edge, job.columns - LANES)  # the last ones overlap, with equal results
         right = job.right + column * job.right_column
         ahead = right + LANES * job.right_column
+        if job.write:
+            # Always to this share's first columns, which so stay in the cache.
+            ahead = job.right + min(left_edge, job.columns - LANES) * job.right_column
+            tiles.write_deferred(job.write, job.write_context, right, LANES, ahead)
+            right = ahead
+        elif edge + LANES >= right_edge:
+            ahead = right  # the next ones are another thread's, and memory is what limits both
         for step in range(job.steps, job.steps + job.step_count * STEP_BYTES, STEP_BYTES):
             first = get_int(step, _FIRST)
             length = get_int(step, _LENGTH) * job.right_size
@@ -246,6 +253,12 @@ def _rectangle(job: Job, rows: Any, edges: Any, scratch: int) -> None:
     if job.mode == jobs.STORE_THIN:
         _thin(job, left_edge, right_edge, scratch)
         return
+    if job.write:
+        is_turned = job.mode == STORE_TURNED
+        first, last = rows if is_turned else edges
+        start, stride = (job.left, job.left_row) if is_turned else (job.right, job.right_column)
+        start += first * stride
+        tiles.write_deferred(job.write, job.write_context, start, last - first, start)
     end = job.steps + job.step_count * STEP_BYTES
     for column in range(left_edge, right_edge, job.block_columns):
         columns = column, min(column + job.block_columns, right_edge)
@@ -315,6 +328,8 @@ def _write_group(job: Job, groups: GroupedJob, share: int, own: int) -> bool:
         is_turned = get_int(own, _MODE) == STORE_TURNED
         set_int(own, _COLUMNS if is_turned else _ROWS, tokens)
         left, right = (right, left) if is_turned else (left, right)
+    set_int(own, _WRITE, job.write)
+    set_int(own, _WRITE_CONTEXT, job.write_context)
     set_int(own, _LEFT, left)
     set_int(own, _RIGHT, right)
     set_int(own, _OUT, job.out + (place // 4 if job.mode == ADD_TERMS else place))

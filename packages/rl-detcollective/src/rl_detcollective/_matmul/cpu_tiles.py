@@ -123,8 +123,6 @@ def thin_tile(b: Any, height: Any, left: Any, left_row: Any, *rest: Any) -> None
     for count in cases(b, height, THIN_ROWS):
         with _chains(b, count, 1, VECTOR_BYTES, state) as sums, loop(b, I64(0), words, LANES) as k:
             later = at(b, ahead, k, VECTOR_BYTES)
-            for line in range(LANES * VECTOR_BYTES // 64):
-                llvm.prefetch(b, later, 2, 64 * line)
             first = at(b, right, k, 4)
             square = [read(b, at(b, first, i, right_column), FLOATS) for i in range(LANES)]
             turned = _transposed(b, square)
@@ -135,9 +133,21 @@ def thin_tile(b: Any, height: Any, left: Any, left_row: Any, *rest: Any) -> None
                     vectors = [half for pair in turned for half in _halves(b, pair)]
                 step = at(b, left, k, 8 if item == 2 else 4)
                 starts = [at(b, step, row, left_row) for row in range(count)]
+                apart = len(vectors) * 64 // (LANES * VECTOR_BYTES)
                 for i, vector in enumerate(vectors):
+                    # Spread among the multiply-adds, so that the prefetches do not queue up.
+                    if i % apart == 0:
+                        llvm.prefetch(b, later, 3, 64 * i // apart)
                     for start, row in zip(starts, sums, strict=True):
                         _add(b, row, read(b, start, F32, 4 * i), [vector], item == PAIR)
+
+
+@operation()
+def write_deferred(b: Any, function: Any, *words: Any) -> None:
+    """Call a `Deferred` operand's `write`."""
+    request = cgutils.alloca_once_value(b, cgutils.pack_array(b, words))
+    kind = ir.FunctionType(ir.VoidType(), [I64])
+    b.call(b.inttoptr(function, kind.as_pointer()), [b.ptrtoint(request, I64)])
 
 
 def _transposed(b: Any, rows: list[Any]) -> list[Any]:

@@ -10,11 +10,12 @@ from torch import Tensor
 from .._bins.formats import Bins
 from .._runtime.threads import recorder
 from . import api
+from .deferred import Deferred, opened
 
 
 def grouped_matmul(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | Deferred,
     bounds: Tensor,
     *,
     dtype: torch.dtype = torch.float32,
@@ -34,6 +35,7 @@ def grouped_matmul(
         dtype: As for `matmul`.
         paired: As for `matmul`.
     """
+    b, deferred = opened(b)
     if not isinstance(b, Tensor) or b.dim() != 3 or not len(b):
         raise ValueError(f"b must be a tensor [groups, K, N], not {getattr(b, 'shape', type(b))}")
     rows, inner, columns = api.check_operands(a, b[0])
@@ -45,7 +47,7 @@ def grouped_matmul(
     if inner == 0:
         out.zero_()
     elif rows and columns:
-        _kernels(a.device).multiply_groups(a, b, out, bounds, *api.options(a, paired))
+        _kernels(a.device).multiply_groups(a, b, out, bounds, *api.options(a, paired, deferred))
     return out
 
 
