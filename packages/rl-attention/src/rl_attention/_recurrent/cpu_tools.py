@@ -21,7 +21,7 @@ from .._runtime.llvm import DTYPE_CODES, F32, I32, I64, operation
 from .._runtime.memory import accessors, claim
 from .._runtime.vectors import Vector, same_type
 from .order import LANES
-from .segments import FIELDS, Segments
+from .segments import COUNT, FIELDS, START, Segments
 
 FLOAT = 4
 VECTOR = FLOAT * LANES
@@ -128,6 +128,18 @@ def get_index(b: Any, address: Any, index: Any) -> Any:
 @jit.helper
 def segment_field(job: Any, segment: int, field: int) -> int:
     return get_index(job.table, segment * _FIELD_COUNT + field)
+
+
+@jit.helper
+def segment_rows(job: Any, segment: int) -> tuple[int, int]:
+    """Its first row, and how many it has."""
+    return segment_field(job, segment, START), segment_field(job, segment, COUNT)
+
+
+@jit.helper
+def tree_segments(job: Any, tree: int) -> tuple[int, int]:
+    """Its root, and the segment after its last."""
+    return get_index(job.bounds, tree), get_index(job.bounds, tree + 1)
 
 
 @jit.helper

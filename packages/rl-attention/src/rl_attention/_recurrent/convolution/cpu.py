@@ -26,9 +26,11 @@ from ..cpu_tools import (
     padded,
     row_at,
     segment_field,
+    segment_rows,
     stage,
     stage_row,
     store,
+    tree_segments,
     unstage,
     unstage_row,
 )
@@ -41,7 +43,6 @@ from ..segments import (
     NEXT_SIBLING,
     PARENT,
     SOURCE,
-    START,
     Segments,
 )
 
@@ -149,9 +150,10 @@ def _forward(address: int) -> None:
             return
         tree, group, column, width = _task(job, task)
         size = padded(width)
-        for segment in range(get_index(job.bounds, tree), get_index(job.bounds, tree + 1)):
-            start = segment_field(job, segment, START)
-            end = start + segment_field(job, segment, COUNT)
+        root, stop = tree_segments(job, tree)
+        for segment in range(root, stop):
+            start, length = segment_rows(job, segment)
+            end = start + length
             source = segment_field(job, segment, SOURCE)
             if start < end and source != CONTINUED:
                 _stage_taps(job, scratch, group, column, width)
@@ -198,8 +200,8 @@ def _backward(address: int) -> None:
             return
         tree, group, column, width = _task(job, task)
         _stage_taps(job, scratch, group, column, width)
-        root = get_index(job.bounds, tree)
-        for segment in range(get_index(job.bounds, tree + 1) - 1, root - 1, -1):
+        root, end = tree_segments(job, tree)
+        for segment in range(end - 1, root - 1, -1):
             _stage_window(job, scratch, segment, group, column, width)
             _backward_segment(job, scratch, root, segment, group, column, width)
 
@@ -213,10 +215,10 @@ def _stage_window(
     size = padded(width)
     missing = job.size - 1 + segment_field(job, segment, COUNT)
     while missing and segment >= 0:
-        count = segment_field(job, segment, COUNT)
+        first, count = segment_rows(job, segment)
         taken = min(count, missing)
         missing -= taken
-        start = row_at(job.x, segment_field(job, segment, START) + count - taken, group, 0, column)
+        start = row_at(job.x, first + count - taken, group, 0, column)
         stage(window + missing * size, job.x, start, taken, width)
         segment = segment_field(job, segment, PARENT)
     clear(window, missing * size)
@@ -226,7 +228,7 @@ def _stage_window(
 def _backward_segment(
     job: Any, scratch: int, root: int, segment: int, group: int, column: int, width: int
 ) -> None:
-    first, count = segment_field(job, segment, START), segment_field(job, segment, COUNT)
+    first, count = segment_rows(job, segment)
     taps = scratch + _TAPS * job.buffer
     window = scratch + _WINDOW * job.buffer
     d_outs = scratch + _OUTS * job.buffer

@@ -28,22 +28,22 @@ from ..cpu_tools import (
     padded,
     row_at,
     segment_field,
+    segment_rows,
     set_float,
     stage,
     store,
+    tree_segments,
     unstage,
     zeros,
 )
 from ..order import CHAINS, LANES, NEGLIGIBLE, NORM_EPS, SEGMENT, round_up
 from ..segments import (
     CONTINUED,
-    COUNT,
     FIRST_CHILD,
     FRESH,
     NEXT_SIBLING,
     PARENT,
     SOURCE,
-    START,
     Segments,
 )
 from .inputs import GATES, LOG_DECAY, SKIP, STRENGTH, ScanInputs
@@ -255,9 +255,10 @@ def _forward(address: int) -> None:
         if task >= job.tasks:
             return
         tree, group = divmod(task, job.groups)
-        for segment in range(get_index(job.bounds, tree), get_index(job.bounds, tree + 1)):
-            start = segment_field(job, segment, START)
-            end = start + segment_field(job, segment, COUNT)
+        root, stop = tree_segments(job, tree)
+        for segment in range(root, stop):
+            start, length = segment_rows(job, segment)
+            end = start + length
             # A decoding step has one segment for a sequence, however long.
             for first in range(start, end, SEGMENT):
                 count = min(SEGMENT, end - first)
@@ -313,11 +314,11 @@ def _backward(address: int) -> None:
         if task >= job.tasks:
             return
         tree, group = divmod(task, job.groups)
-        root, end = get_index(job.bounds, tree), get_index(job.bounds, tree + 1)
+        root, end = tree_segments(job, tree)
         heads = range(group * job.members, (group + 1) * job.members)
         size = padded(job.key_dim)
         for segment in range(end - 1, root - 1, -1):
-            first, count = segment_field(job, segment, START), segment_field(job, segment, COUNT)
+            first, count = segment_rows(job, segment)
             _stage_keys(job, scratch, group, first, count)
             clear(job.d_keys + (group * job.tokens + first) * size, count * size)
             for head in heads:
@@ -326,7 +327,7 @@ def _backward(address: int) -> None:
                 _sweep_keys(job, scratch, head, root, segment)
                 _finish_values(job, scratch, head, first, count)
         for segment in range(root, end):
-            first, count = segment_field(job, segment, START), segment_field(job, segment, COUNT)
+            first, count = segment_rows(job, segment)
             _stage_keys(job, scratch, group, first, count)
             clear(scratch + _D_QS * job.buffer, count * size)
             for head in heads:
@@ -393,7 +394,7 @@ def _hand_up(block: int, rows: int, decay: float32) -> None:
 @helper
 def _sweep_values(job: Any, scratch: int, head: int, root: int, segment: int) -> None:
     """The gradients of what each token wrote, and of what it recalled."""
-    first, count = segment_field(job, segment, START), segment_field(job, segment, COUNT)
+    first, count = segment_rows(job, segment)
     key_size = padded(job.key_dim)
     size = padded(job.value_dim)
     state = _add_children(job, scratch, head, root, segment, False, job.key_rows * size)
@@ -417,7 +418,7 @@ def _sweep_values(job: Any, scratch: int, head: int, root: int, segment: int) ->
 @helper
 def _sweep_keys(job: Any, scratch: int, head: int, root: int, segment: int) -> None:
     """Add the keys' gradients through what they wrote."""
-    first, count = segment_field(job, segment, START), segment_field(job, segment, COUNT)
+    first, count = segment_rows(job, segment)
     value_size = padded(job.value_dim)
     size = padded(job.key_dim)
     state = _add_children(job, scratch, head, root, segment, True, job.value_rows * size)
@@ -463,7 +464,7 @@ def _finish_values(job: Any, scratch: int, head: int, first: int, count: int) ->
 @helper
 def _sweep_queries(job: Any, scratch: int, head: int, root: int, segment: int) -> None:
     """Add the queries' gradients, and the keys' through their recall. Finish the log decays'."""
-    first, count = segment_field(job, segment, START), segment_field(job, segment, COUNT)
+    first, count = segment_rows(job, segment)
     value_size = padded(job.value_dim)
     size = padded(job.key_dim)
     d_keys = job.d_keys + (head // job.members * job.tokens + first) * size
@@ -508,7 +509,7 @@ def _finish_keys(
     job: Any, scratch: int, buffer: int, grads: int, rows: Any, group: int, segment: int
 ) -> None:
     """Take the queries' or the keys' gradients back through their norm, and store them."""
-    first, count = segment_field(job, segment, START), segment_field(job, segment, COUNT)
+    first, count = segment_rows(job, segment)
     size = padded(job.key_dim)
     for t in range(count if job.is_delta else 0):
         unit = scratch + buffer * job.buffer + t * size
