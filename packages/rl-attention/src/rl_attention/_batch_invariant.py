@@ -32,8 +32,9 @@ class BatchInvariantBackend(Backend):
     #: a cache and attends, for tensors laid out as the ones given. Importing a compiler is slow,
     #: so it waits for a call.
     module: str
-    #: Whether it takes `quick_backward` outside exact mode, whose bits depend on the processor.
-    rounds_gradients = False
+    #: Whether its kernels are told `paired` outside exact mode. The gradients' bits then depend on
+    #: the processor.
+    takes_pairs = False
 
     @property
     def kernels(self) -> Any:
@@ -66,7 +67,10 @@ class BatchInvariantAttention(torch.autograd.Function):
         pairing, exchange = route
         seen = (k, v) if exchange is None else exchange.fetch(k, v)
         for_backward = any(ctx.needs_input_grad)
-        out, stats = backend.kernels.forward(q, *seen, sinks, pairing, scale, for_backward)
+        ctx.options = {"paired": True} if backend.takes_pairs and mirror is None else {}
+        out, stats = backend.kernels.forward(
+            q, *seen, sinks, pairing, scale, for_backward, **ctx.options
+        )
         # In exact mode this rank works out its own keys' gradients, so it keeps those keys too.
         own = (k, v) if exchange is not None and mirror is not None else ()
         ctx.save_for_backward(q, out, stats, sinks, *seen, *own)
@@ -85,11 +89,9 @@ class BatchInvariantAttention(torch.autograd.Function):
         of_q = ctx.needs_input_grad[0]
         of_kv = any(ctx.needs_input_grad[1:3])
         backward = backend.kernels.backward
-        if backend.rounds_gradients and mirror is None:
-            backward = backend.kernels.quick_backward
         sinks = sinks if ctx.needs_input_grad[3] else None
         dq, dk, dv, d_sinks = backward(
-            queries, k, v, pairing, scale, of_q, of_kv and not own, sinks
+            queries, k, v, pairing, scale, of_q, of_kv and not own, sinks, **ctx.options
         )
         if of_kv and own:
             # Adding up the ranks' shares would round differently for each way of cutting a sample.

@@ -24,7 +24,7 @@ class NumbaBackend(BatchInvariantBackend):
 
 class PairedNumbaBackend(NumbaBackend):
     name = "numba_pairs"
-    rounds_gradients = True
+    takes_pairs = True
 
 
 _VARLEN = VarlenBackend()

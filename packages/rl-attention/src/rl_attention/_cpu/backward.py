@@ -129,9 +129,9 @@ def _work(pointer: Any, pairs: Any) -> None:
             used = whole_vectors(stop_held)
             # The values pass through `k` first, as only their transpose is used.
             gather(job.v, keys, used, group, 1, k)
-            transpose(v_turned, k, used, value_width)
+            transpose(v_turned, k, used, value_width, value_width)
             gather(job.k, keys, used, group, 1, k)
-            transpose(k_turned, k, used, width)
+            transpose(k_turned, k, used, width, width)
             if pairs is not None:
                 pair_rows(v_turned, np.int64(TILE), value_width, used)
                 pair_rows(k_turned, np.int64(TILE), width, used)

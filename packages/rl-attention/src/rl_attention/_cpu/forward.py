@@ -16,6 +16,7 @@ from .._runtime.memory import claim
 from .._runtime.vectors import multiply, subtract
 from . import few_rows, simd, tiles
 from .job import FINISHED, NEXT_TASK, NEXT_WORKER, block_at, job_at
+from .matrices import pair_columns, paired_product
 from .simd import LANES, at, load, store
 from .tiles import STRIP, TILE, fill, gather, product, scatter, transpose, whole_vectors
 
@@ -87,7 +88,7 @@ def _scores_at(task: Any, start: int) -> Any:
 
 
 @helper
-def _score(job: Any, task: Any) -> None:
+def _score(job: Any, task: Any, pairs: Any) -> None:
     """Every score, and each row's largest.
 
     An online softmax would rescale at each tile, which would make the bits depend on where the
@@ -98,14 +99,23 @@ def _score(job: Any, task: Any) -> None:
     block = block_at(job.blocks, task.block)
     is_direct = rows <= job.direct_rows
     gather(job.q, task.tokens, task.queries, task.group, job.members, task.q)
+    # numba compiles only one side of each test for None.
+    if pairs is None:
+        times, places = product, width
+    else:
+        times, places = paired_product, width // 2
+        pair_columns(task.q, task.q, width, rows, width)
     fill(task.peaks, rows * LANES, -math.inf)
     for part in range(task.split, _part_count(task), task.splits):
         begin, end = _tiles_of(task, part)
         for start in range(begin, end, TILE):
             if not is_direct:
                 used = tiles.list_keys(job, block, start, task.first, task.stop, task.keys)[1]
-                gather(job.k, task.keys, whole_vectors(used), task.group, 1, task.tile)
-                transpose(task.turned, task.tile, whole_vectors(used), width)
+                used = whole_vectors(used)
+                gather(job.k, task.keys, used, task.group, 1, task.tile)
+                if pairs is not None:
+                    pair_columns(task.tile, task.tile, width, used, width)
+                transpose(task.turned, task.tile, used, width, places)
             scores = _scores_at(task, start)
             for top in range(0, rows, STRIP):
                 bottom = min(top + STRIP, rows)
@@ -113,7 +123,7 @@ def _score(job: Any, task: Any) -> None:
                 if is_direct:
                     few_rows.score(job, block, task, start, left, right, scores)
                 else:
-                    product(
+                    times(
                         at(scores, top * TILE + left), TILE, at(task.q, top * width), width, 1,
                         at(task.turned, left), TILE, bottom - top, whole_vectors(right) - left,
                         job.q.dim, False,
@@ -262,6 +272,19 @@ def _task(pointer: Any, number: int, group: int, split: int, splits: int, places
 
 
 def kernel(pointer: Any) -> None:
+    _work(pointer, None)
+
+
+def paired_kernel(pointer: Any) -> None:
+    """For bfloat16 tensors, and no `direct_rows`. Only the scores are multiplied in pairs.
+
+    The weights are not rounded, so the output has `kernel`'s bits unless a score meets a subnormal.
+    """
+    _work(pointer, True)
+
+
+@helper
+def _work(pointer: Any, pairs: Any) -> None:
     job = job_at(pointer)
     worker = claim(pointer, NEXT_WORKER)
     # The whole team of threads comes, but only this many have scratch memory.
@@ -287,7 +310,7 @@ def kernel(pointer: Any) -> None:
             # Tasks are claimed in order, so those that this waits for are all under way.
             simd.wait_for(simd.counter(pointer, FINISHED), phase * each_phase)
         if phase == _SCORE:
-            _score(job, task)
+            _score(job, task, pairs)
         if phase != _SCORE or not is_split:
             _find_peaks(job, task)
         if phase == _WEIGH or not is_split:

@@ -1,6 +1,5 @@
 """From tensors to the kernels' jobs."""
 
-import functools
 from collections.abc import Callable
 from types import ModuleType
 
@@ -16,20 +15,25 @@ from . import few_rows
 from . import forward as forward_kernel
 from .job import ABSENT, TENSORS, compiled, describe, pack, run, word_of
 from .simd import LANES
-from .tiles import TILE
+from .tiles import TILE, whole_vectors
 
 # A task copies each key that it sees, which this many query rows repay. Their scores fit in L2.
 TASK_ROWS = 192
 # Fewer multiply-adds than this do not repay waking a thread.
 _WORK_OF_A_THREAD = 1 << 16
+_TASKS_OF_A_THREAD = 8  # with fewer, the last task keeps the other threads waiting
 
 
 def _wide(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
-def _whole_vectors(count: int) -> int:
-    return count + -count % LANES
+def _task_rows(module: ModuleType, rows: int) -> int:
+    """A backward task also fetches and stores each key's gradients, which more rows repay."""
+    if module is forward_kernel:
+        return TASK_ROWS
+    fitting = rows // (TASK_ROWS * _TASKS_OF_A_THREAD * torch.get_num_threads())
+    return TASK_ROWS * min(max(fitting, 1), 3)
 
 
 class _Launch:
@@ -48,10 +52,11 @@ class _Launch:
         groups = v.shape[1]
         wide = _wide(q)
         members = heads // groups
-        width = _whole_vectors(max(head_dim, v.shape[2]))
-        blocks = self.blocks = work.blocks(max(1, TASK_ROWS // members))  # kept for its addresses
-        rows = _whole_vectors(blocks.most_queries * members)
-        keys = _whole_vectors(blocks.most_keys)
+        width = whole_vectors(max(head_dim, v.shape[2]))
+        queries = max(1, _task_rows(module, tokens * heads) // members)
+        blocks = self.blocks = work.blocks(queries)  # kept for its addresses
+        rows = whole_vectors(blocks.most_queries * members)
+        keys = whole_vectors(blocks.most_keys)
         self.tasks = blocks.count * groups
         worthwhile = 1 + tokens * heads * keys * width // _WORK_OF_A_THREAD
         # The forward kernel can split a few tasks by the parts of their keys. Each then needs an
@@ -61,6 +66,7 @@ class _Launch:
         areas = max(self._workers, min(self.tasks, 4 * self._workers) if splits > 1 else 0)
         size = 8 * (TILE + 3 * rows) + wide.itemsize * module.scratch_floats(rows, width, keys)
         self._scratch = q.new_empty(areas * size, dtype=torch.uint8)
+        paired = paired and HAS_PAIRS and q.dtype == torch.bfloat16
         self._kernel = compiled(module.paired_kernel if paired else module.kernel, wide)
         key_rows = 0 if blocks.key_rows is None else blocks.key_rows.data_ptr()
         self._fields = (
@@ -92,11 +98,12 @@ def forward(
     work: BlockSource,
     scale: float,
     for_backward: bool,
+    paired: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     out = q.new_empty(*q.shape[:2], v.shape[2])
     # Each row's largest score, and 1 over its denominator.
     stats = q.new_empty((*q.shape[:2], 2), dtype=_wide(q)) if for_backward else None
-    job = _Launch(forward_kernel, work, scale, q, v)
+    job = _Launch(forward_kernel, work, scale, q, v, paired)
     job.bind(0 if stats is None else stats.data_ptr(), 0, q, k, v, out, sinks)
     job.run()
     return out, stats
@@ -111,11 +118,10 @@ def backward(
     of_q: bool,
     of_kv: bool,
     sinks: Tensor | None = None,
-    is_exact: bool = True,
+    paired: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `q`, `k`, `v` and any `sinks`. The others need only `stats` of those."""
     q, out, d_out, stats = queries
-    paired = HAS_PAIRS and not is_exact and q.dtype == d_out.dtype == torch.bfloat16
     job = _Launch(backward_kernel, work, scale, q, v, paired)
     dq = q.new_empty(q.shape) if of_q else None
     # Tasks hand their chains on through these, which half precision would round each time.
@@ -126,9 +132,6 @@ def backward(
     job.bind(stats.data_ptr(), progress.data_ptr(), q, k, v, out, sinks, d_out, dq, dk, dv, d_sinks)
     job.run()
     return dq, *(None if x is None else x.to(k.dtype) for x in (dk, dv)), d_sinks
-
-
-quick_backward = functools.partial(backward, is_exact=False)
 
 
 def prepare_step(

@@ -1,4 +1,9 @@
-"""Products, transposes and conversions of small matrices."""
+"""Products, transposes and conversions of small matrices.
+
+A *pair* is two steps' bfloat16 numbers in the place of one float32. AVX-512's bfloat16 instruction
+adds the upper half's product and then the lower's, and rounds after each. So the earlier step lies
+in the upper half, and a chain of pairs has the bits of the float32 one unless it meets a subnormal.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -54,22 +59,25 @@ def _product(
     def block(row: Any, height: int, column: Any, width: int) -> None:
         zero = ir.VectorType(out.type.pointee, LANES)([0.0] * LANES)
         lines = [b.add(row, I64(index)) for index in range(height)]
-        parts = [b.add(column, I64(offset)) for offset in range(0, width, LANES)]
+        parts = [I64(offset) for offset in range(0, width, LANES)]
         factors = [b.gep(left, [b.mul(line, left_row)]) for line in lines]
         # LLVM keeps these in registers throughout the loop over the steps.
         sums = [[cgutils.alloca_once_value(b, zero) for _ in parts] for _ in lines]
-        places = [b.add(b.mul(line, out_row), part) for line in lines for part in parts]
+        # One address for each row and constants from there, or they would not fit the registers.
+        starts = [b.gep(out, [b.add(b.mul(line, out_row), column)]) for line in lines]
+        places = [(start, part) for start in starts for part in parts]
         with b.if_then(resume):
             for total, place in zip(chain(*sums), places, strict=True):
-                b.store(emit_load(b, out, place), total)
+                b.store(emit_load(b, *place), total)
         with _steps(b, cgutils.alloca_once_value(b, I64(0)), steps, 1) as step:
-            shared = [emit_load(b, right, b.add(b.mul(step, right_row), part)) for part in parts]
+            start = b.gep(right, [b.add(b.mul(step, right_row), column)])
+            shared = [emit_load(b, start, part) for part in parts]
             for totals, factor in zip(sums, factors, strict=True):
                 own = llvm.splat(b, b.load(b.gep(factor, [b.mul(step, left_step)])), LANES)
                 for total, other in zip(totals, shared, strict=True):
                     b.store(add(b, own, other, b.load(total)), total)
-        for total, place in zip(chain(*sums), places, strict=True):
-            llvm.write(b, out, b.load(total), place)
+        for total, (start, part) in zip(chain(*sums), places, strict=True):
+            llvm.write(b, start, b.load(total), part)
 
     for column, width in _cover(b, columns, _widths(out.type.pointee)):
         for row, height in _cover(b, rows, (6, 4, 3, 1)):
@@ -88,16 +96,17 @@ def emit_paired_product(b: Any, *arguments: Any) -> None:
 
 @operation()
 def store_pairs(b: Any, out: Any, index: Any, first: Any, second: Any) -> None:
-    """Round two vectors to bfloat16, and store each lane's two numbers in a float32's place."""
-    halves = llvm.to_bfloat16(b, first), llvm.to_bfloat16(b, second)
+    """Round two vectors to bfloat16, and store each lane's two numbers as a pair."""
+    halves = llvm.to_bfloat16(b, second), llvm.to_bfloat16(b, first)
     picks = (lane + half for lane in range(LANES) for half in (0, LANES))
     llvm.write(b, out, llvm.shuffle(b, *halves, picks), index)
 
 
 @operation()
 def store_halves(b: Any, out: Any, index: Any, x: Any) -> None:
-    """Round a vector to bfloat16, and store it in the place of half as many float32 numbers."""
-    llvm.write(b, out, llvm.to_bfloat16(b, x), index)
+    """Round a vector to bfloat16, and store neighbouring lanes as a pair."""
+    halves = llvm.to_bfloat16(b, x)
+    llvm.write(b, out, llvm.shuffle(b, halves, halves, (lane ^ 1 for lane in range(LANES))), index)
 
 
 def emit_transposed(b: Any, rows: list[Any]) -> list[Any]:
@@ -152,7 +161,7 @@ def paired_product(
     out: Any, out_row: int, left: Any, left_row: int, left_step: int,
     right: Any, right_row: int, rows: int, columns: int, steps: int, resume: bool,
 ) -> None:  # fmt: skip
-    """`tiles.product`, in which each place of an operand holds two steps' bfloat16 numbers."""
+    """`tiles.product`, on operands whose steps lie in pairs."""
     pairs = (steps + 1) // 2
     emit_paired_product(
         out, out_row, left, left_row, left_step, right, right_row, rows, columns, pairs, resume

@@ -41,9 +41,10 @@ def fill(out: Any, count: int, value: float) -> None:
 
 
 @helper
-def transpose(out: Any, tile: Any, keys: int, width: int) -> None:
+def transpose(out: Any, tile: Any, keys: int, width: int, columns: int) -> None:
+    """Turns the first `columns` of a tile whose rows are `width` long."""
     for key in range(0, keys, LANES):
-        for column in range(0, width, LANES):
+        for column in range(0, columns, LANES):
             square = at(tile, key * width + column)
             transpose_square(at(out, column * TILE + key), TILE, square, width)
 
