@@ -6,11 +6,13 @@ import psutil
 import pytest
 import torch
 import transformers
+from megatron_fixtures import make_config, make_samples, on_ranks
 
-from rl_megatron import Layout
+from rl_megatron import Layout, Learner
 from rl_megatron._batch.budget import micro_batch_tokens
 from rl_megatron._dist import heap
 from rl_megatron._families.hf_config import read_config
+from rl_megatron._learner.learner import trained_network_of
 from rl_megatron._run.undo import _Copy
 
 SMOL = {
@@ -52,6 +54,36 @@ def test_zeros_take_no_memory_until_they_are_written():
     zeros[0].fill_(1)
     zeros[3].fill_(2)
     assert [x[:99].sum().item() + x[99:][-99:].sum().item() for x in zeros] == [3, 0, 0, 34]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the heap is left alone beside a GPU")
+def test_a_discarded_buffer_gives_back_its_pages_and_spares_its_neighbours():
+    memory = torch.ones(20_000_000).numpy()
+    before = psutil.Process().memory_info().rss
+    heap.discard(torch.from_numpy(memory[3:-3]).untyped_storage())
+    assert before - psutil.Process().memory_info().rss > 70e6
+    assert memory[:3].sum() == memory[-3:].sum() == 3
+
+
+def train_with_and_without_releasing(config):
+    found = []
+    for releases in (False, True):
+        learner = Learner(config)
+        release = trained_network_of(learner).release_gradients if releases else lambda: None
+        norms = []
+        for _ in range(2):
+            learner.forward_backward(make_samples(), lambda tokens: -tokens.scores)
+            release()  # the gradient is still needed
+            norms.append(learner.optimizer_step())
+            release()
+        found.append((norms, {name: tensor.cpu() for name, tensor in learner.weights()}))
+    return found
+
+
+def test_releasing_the_gradients_changes_no_step(tiny):
+    config = make_config(tiny("llama"), {"distributed_optimizer": True}, exact=True)
+    kept, released = on_ranks(train_with_and_without_releasing, config)[0]
+    torch.testing.assert_close(released, kept, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("is_full", [False, True])

@@ -62,6 +62,15 @@ def release() -> None:
         _libc.malloc_trim(0)
 
 
+def discard(storage: torch.UntypedStorage) -> None:
+    """Give back the pages of a CPU buffer that is to be overwritten before it is read again."""
+    skipped = -storage.data_ptr() % mmap.PAGESIZE  # its first and last pages may hold others' data
+    size = (storage.nbytes() - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    if _applies() and size > 0:
+        start = ctypes.c_void_p(storage.data_ptr() + skipped)
+        _libc.madvise(start, ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
 def temporary_like(x: Tensor) -> Tensor:
     """An empty tensor whose place, once it is freed, can take another of the same size.
 

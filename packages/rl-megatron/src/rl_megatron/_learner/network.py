@@ -29,7 +29,7 @@ from rl_megatron._learner.expert_load import ExpertLoad
 from rl_megatron._learner.gradients import GradientReducer
 from rl_megatron._learner.optimizer import ShardedAdam
 from rl_megatron._learner.vision import RowImages, Vision
-from rl_megatron._model.arithmetic import Arithmetic
+from rl_megatron._model.arithmetic import Arithmetic, main_grad
 from rl_megatron._model.build import build_stages
 from rl_megatron._model.carried import CarriedTensors
 from rl_megatron._model.exact import ExactArithmetic
@@ -289,6 +289,13 @@ class TrainedNetwork(Network):
         if not math.isfinite(norm := self.optimizer.step(lr)):
             self.on_skip()
         return norm
+
+    def release_gradients(self) -> None:
+        """Give back a CPU's memory of a gradient that has been applied, until the next pass."""
+        if not (self.has_gradients or self.optimizer.has_held_step):
+            # Megatron keeps them in a few buffers.
+            for buffer in {main_grad(weight.param).untyped_storage() for weight in self.weights}:
+                heap.discard(buffer)
 
     def _auxiliary_gradient(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
         """A pass of its own counts the whole batch first, or the loss would depend on its cuts."""

@@ -43,6 +43,7 @@ class ShardedAdam:
     Attributes:
         follower: An optimizer whose steps are held back, and applied with the next of this one.
         holds_back: Whether it is such an optimizer.
+        has_held_step: Whether its gradient is yet to be applied.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class ShardedAdam:
         self.steps = 0
         self.follower: ShardedAdam | None = None
         self.holds_back = False
-        self._has_held_step = False
+        self.has_held_step = False
         self._has_moments = False  # they take no memory until they are first written
         self._adams = []
         # Megatron makes one optimizer for each kind of replica: a second for experts.
@@ -106,22 +107,22 @@ class ShardedAdam:
             adam.steps = self.steps
             adam.grad_scale = settings.max_grad_norm / (norm + 1e-6) if is_clipped else 1.0
             adam.lr = self._lr * rate(settings, self.steps) if lr is None else lr
-        self._has_held_step = True
+        self.has_held_step = True
         if not self.holds_back:
             self.apply_held_step()
         return norm
 
     def apply_held_step(self) -> None:
-        if self._has_held_step:
-            self._has_held_step = False
+        if self.has_held_step:
+            self.has_held_step = False
             if not self._has_moments:
                 heap.release()  # which makes room for them
                 self._has_moments = True
             self._megatron.step_with_ready_grads()
 
     def drop_held_step(self) -> None:
-        self.steps -= self._has_held_step
-        self._has_held_step = False
+        self.steps -= self.has_held_step
+        self.has_held_step = False
 
     def _spans(self, inner: Any) -> dict[Tensor, slice]:
         """The parameters that one of Megatron's optimizers updates here, and which elements."""
