@@ -6,8 +6,17 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from megatron_families import PROMPTS, digest
-from megatron_fixtures import layout_id, make_config, make_samples, on_ranks, slow
+from megatron_fixtures import (
+    VOCAB,
+    add_tokenizer,
+    layout_id,
+    make_config,
+    make_samples,
+    on_ranks,
+    slow,
+)
 from megatron_published import (
     DROPPED,
     MIXTURES,
@@ -19,7 +28,7 @@ from megatron_published import (
 )
 
 import rl_megatron
-from rl_megatron import InputError, Request
+from rl_megatron import InputError, Request, Sample
 from rl_megatron._commands.check_model import _differences
 from rl_megatron._families.find import find_policy
 from rl_megatron.models import check_model
@@ -143,12 +152,39 @@ def test_a_nested_model_that_does_not_say_whether_it_is_tied_follows_its_files(p
         ("deepseek_v3", {"n_group": 3}, "3 of 8 experts within 2 of 3 equal groups"),
         ("deepseek_v3", {"v_head_dim": 21}, "v_head_dim = 21 is above"),
         ("deepseek_v3", {"num_nextn_predict_layers": 0}, "no place for the tensor model.layers.3"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, 'scoring_func = "softmax" is not supported'),
+        ("glm4_moe", {"topk_method": "greedy"}, 'topk_method = "greedy" is not supported'),
         ("gemma4_experts", {"use_bidirectional_attention": "all"}, "is not supported"),
     ],
 )
 def test_what_we_do_not_compute_is_refused(published, tmp_path, name, change, message):
     with pytest.raises(InputError, match=message):
         find_policy(changed(published, tmp_path, name, lambda config: config.update(change)))
+
+
+def test_transformers_reads_a_nested_reward_model_at_the_same_token(published, tmp_path):
+    """Gemma 3's inner config names no padding, and its tokenizer does."""
+
+    def train(config):
+        trainer = rl_megatron.Trainer(config)
+        trainer.update(samples)
+        trainer.save_model(tmp_path / "hf")
+        again = rl_megatron.Learner(make_config(tmp_path / "hf"), scorer=True)
+        return trainer.policy.sample_scores(samples), again.sample_scores(samples)
+
+    start = changed(published, tmp_path, "gemma3", lambda x: x["text_config"].pop("pad_token_id"))
+    add_tokenizer(tmp_path / "model", VOCAB)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model", pad_token="w9")
+    tokenizer.save_pretrained(tmp_path / "model")
+    pad = tokenizer.pad_token_id
+    samples = [Sample([5, 6, 7, 8], 2, 1.0, 0), Sample([5, 6, 11, pad], 2, 0.0, 0)]
+    config = make_config(start.model, algorithm={"name": "reward_model"}, optimizer={"lr": 0.02})
+    ((scores, reloaded),) = on_ranks(train, config)
+    assert scores[0] - scores[1] > 0.01
+    ids = torch.tensor([[*sample.tokens, pad] for sample in samples])
+    theirs = load_model(tmp_path / "hf")(input_ids=ids).logits[:, 0]
+    torch.testing.assert_close(theirs, scores.float(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(reloaded, scores)
 
 
 def digests(published, names, layout):

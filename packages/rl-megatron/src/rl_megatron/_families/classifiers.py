@@ -47,9 +47,13 @@ def as_scorer(spec: ModelSpec, *, chat_template: bool = True) -> ModelSpec:
     # config to take a batch, and training must read the same token.
     tokenizer = load_tokenizer(spec)
     own, end = (tokenizer.pad_token_id, tokenizer.eos_token_id) if tokenizer else (None, None)
-    candidates = own, spec.config.get("pad_token_id"), end
+    candidates = own, spec.pad_token_id, end
     pad = next((x for x in candidates if x is not None and 0 <= x < spec.vocab_size), None)
-    config = classifier_config(spec, "sequence") | {"pad_token_id": pad}
+    config = classifier_config(spec, "sequence")
+    if config.get("text_config"):
+        config["text_config"] = config["text_config"] | {"pad_token_id": pad}
+    else:
+        config["pad_token_id"] = pad
     return replace(spec, config=config, classifier="sequence")
 
 
