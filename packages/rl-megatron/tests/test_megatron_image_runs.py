@@ -157,7 +157,9 @@ def test_demonstrations_and_preferences_depend_on_their_pictures(folder, tmp_pat
 @pytest.mark.slow
 def test_serve_sees_a_picture_as_transformers_does(folder):
     arguments = [sys.executable, "-m", "rl_megatron", "serve", folder / "model", "--port", "0"]
-    with interruptible([*arguments, *settings(sampling__top_k=1)]) as server:
+    # A run with either of these refuses pictures, but serving uses neither.
+    unused = settings(data__reward_model="./none", sampling__engine="vllm", sampling__servers=1)
+    with interruptible([*arguments, *unused, *settings(sampling__top_k=1)]) as server:
         try:
             url = next(line for line in server.stdout if line.startswith("serving")).split()[-1]
             with openai.OpenAI(base_url=url, api_key="any") as client:

@@ -93,7 +93,6 @@ def _on_rank(
     for note in (f"{checkpoint or config.model} on {', '.join(map(str, named))}", *inputs.notes):
         say(note)
     tasks = together(lambda: inputs.tasks or load_tasks(config, None))
-    # Never the settings' servers, which may still be serving that run.
     generator = built_in_engine(config, policy, inputs)
     with guarding_user_code(), closing(generator):
         worker = RolloutWorker(config, inputs, tasks, generator)

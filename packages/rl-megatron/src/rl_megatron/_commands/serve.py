@@ -28,7 +28,8 @@ def serve(config: RunConfig, checkpoint: Path | None, host: str, port: int) -> N
     ep = math.gcd(config.layout.ep, config.layout.tp // config.layout.etp)
     one_copy = {"dp": 1, "cp": 1, "ep": ep}
     layout = config.layout.model_copy(update=one_copy)
-    config = only_sampling(config).model_copy(update={"layout": layout})
+    data = config.data.model_copy(update={"reward_model": None})  # nothing is scored
+    config = only_sampling(config).model_copy(update={"layout": layout, "data": data})
 
     def prepare() -> Inputs:
         spec = find_policy(config)

@@ -62,9 +62,12 @@ class RunConfig(TrainerConfig):
 
 
 def only_sampling(config: RunConfig) -> RunConfig:
-    """For a command that trains nothing. A critic stays, since a checkpoint loads only whole."""
+    """For a command that trains nothing, and draws from the built-in engine."""
+    # A critic stays, since a checkpoint loads only whole.
     algorithm = Algorithm(name="ppo" if config.algorithm.has_critic else "grpo")
-    return config.model_copy(update={"algorithm": algorithm})
+    # A run's servers may still be serving that run, so they are left alone.
+    sampling = config.sampling.model_copy(update={"engine": "built-in"})
+    return config.model_copy(update={"algorithm": algorithm, "sampling": sampling})
 
 
 def needs_undo_copy(config: TrainerConfig) -> bool:
