@@ -74,6 +74,7 @@ class PolicyLoss:
             places=places,
             batch=outputs.batch,
         )
+        # Each token has its whole sample's sums of `_drift_gap_and_count`, from all ranks.
         sums = outputs.sample_sums
         drift = torch.zeros_like(new) if sums is None else sums[:, 0] / sums[:, 2]
         reported: dict[str, Tensor] = {}

@@ -35,6 +35,7 @@ class Rollouts:
         self.batch = samples
         members: dict[object, list[int]] = {}
         for index, sample in enumerate(samples):
+            # A tuple, which no rollout_id can equal.
             key = (index,) if sample.rollout_id is None else sample.rollout_id
             members.setdefault(index // 2 if pairs else key, []).append(index)
         self._members = list(members.values())
@@ -225,6 +226,7 @@ def check_for_algorithm(batch: TokenBatch, algorithm: Algorithm) -> None:
                 f"{float(sample.reward):g}"
             )
     rollouts = Rollouts(batch, pairs=needs.data == "pairs")
+    # Only for its refusal of more mini-batches than rollouts.
     rollouts.mini_batches(algorithm, "")
     if needs.rewards and algorithm.mixed_rewards == "warn":
         rollouts.check_rollout_ids()

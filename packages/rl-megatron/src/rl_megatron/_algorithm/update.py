@@ -117,6 +117,7 @@ class Update:
             and settings.kl_in_reward
             and (reference := self._reference()) is not None
         ):
+            # The penalty needs every old log-probability now, so `train_policy` reuses these.
             self._old = self.score(self._policy)
             kl = kl_estimate(self._old, reference, settings.kl_estimator)
             penalties = settings.kl_coef * kl
@@ -237,6 +238,7 @@ class Update:
         sampled = batch.sampler_log_probs()
         sampled = None if sampled is None else sampled.to(self._device)
         for number, mini_batch in enumerate(self.mini_batches()):
+            # In the first mini-batch the old policy is the present one, and its pass fills `old`.
             known_old = old if number else None
             loss = PolicyLoss(
                 settings,

@@ -12,7 +12,7 @@ from rl_envs.support import escaped
 from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.files import dotted_settings, resolve, stored_settings
 from rl_megatron._errors import InputError
-from rl_megatron._logs.curves import read_curves
+from rl_megatron._logs.curves import by_step, read_curves
 from rl_megatron._logs.metrics import depends_on_machine
 from rl_megatron._logs.reading import Row, logged_rows
 from rl_megatron._run.chain import EVAL_DIGEST, STEP_DIGEST
@@ -47,10 +47,7 @@ class _LoggedRun:
         with suppress(InputError):  # fills in the keys that an earlier release lacked
             kind = RunConfig if "steps" in self.settings else TrainerConfig
             self.settings = dotted_settings(resolve(kind, path, {}))
-        self.metrics: dict[float, dict[str, float]] = {}
-        for name, curve in read_curves(folder / "metrics.jsonl").items():
-            for step, value in curve.items():
-                self.metrics.setdefault(step, {})[name] = value
+        self.metrics = by_step(read_curves(folder / "metrics.jsonl"))
         rows = (row for _, row in logged_rows(folder / "samples.jsonl"))
         self._steps = itertools.groupby(rows, lambda row: row["step"])
         self._step = -math.inf

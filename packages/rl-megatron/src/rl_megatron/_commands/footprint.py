@@ -26,7 +26,9 @@ _CPU_TILE, _GPU_TILE, _LEAST_TILE_TOKENS = 80 * _MIB, 1024 * _MIB, 256  # rl-ppo
 _COLUMNS = 8  # float32 values that a rank holds for each response token of the step
 _EXACT_SUM = 5  # further bytes for each element of a gradient that is summed exactly
 
-ACTIVATIONS, CACHE, COPY = "activations", "KV cache", "copy for saving"
+ACTIVATIONS = "activations"
+CACHE = "KV cache"
+COPY = "copy for saving"
 UNDO = "copy for undoing"
 
 

@@ -89,6 +89,7 @@ class Algorithm(Section):
         own = own_settings(algorithm_class(name))
         extra = {key: value for key, value in given.items() if key not in cls.model_fields}
         defaults = own.model_validate(extra).model_dump(mode="json")
+        # As a reward, only k1 gives the KL's own gradient.
         estimator = {"kl_estimator": "k1"} if given.get("kl_in_reward") else {}
         shared = {key: value for key, value in given.items() if key not in extra}
         return defaults | PRESETS.get(name, {}) | estimator | shared

@@ -43,6 +43,7 @@ class RunConfig(TrainerConfig):
     def _correct_off_policy_tokens(self) -> "RunConfig":
         is_off_policy = self.sampling.is_off_policy and needs_of(self.algorithm).samples
         if is_off_policy and "correction" not in self.algorithm.model_fields_set:
+            # Past `frozen`: pydantic ignores a new object that a validator returns to `__init__`.
             vars(self)["algorithm"] = self.algorithm.model_copy(update={"correction": "truncate"})
         return self
 

@@ -38,6 +38,7 @@ def checked(
             for field in ("group_index", "rollout_id"):
                 if (value := getattr(sample, field)) is None:
                     continue
+                # 1 and "1" would be two groups, which nobody means.
                 first, where = spellings.setdefault((field, str(value)), (value, source))
                 if first != value:
                     raise InputError(

@@ -44,6 +44,7 @@ def routing_keys(ids: np.ndarray) -> np.ndarray:
     keys = np.zeros(len(ids) + 1, np.uint32)
     if ids.size:
         rows = ids.reshape(len(ids), -1)
+        # `| 1` below keeps every key apart from 0, which stands for no routing.
         factors = np.random.PCG64(0).random_raw(rows.shape[1])
         keys[:-1] = np.einsum("tc,c->t", rows, factors) >> np.uint64(32) | np.uint64(1)
     return keys

@@ -4,26 +4,20 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
-
-import torch.distributed as dist
 
 from rl_megatron._config import RunConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.sources import source_configs
 from rl_megatron._data.sample import Sample
-from rl_megatron._dist.agree import together
-from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._episodes.evaluation import Evaluation, timed
 from rl_megatron._episodes.feed import Feed
 from rl_megatron._episodes.inputs import Inputs, make_reader
 from rl_megatron._episodes.mix import Mix, Pick
 from rl_megatron._episodes.rows import extra_of, origin, split_by_source
+from rl_megatron._episodes.shares import shared_out
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._store.ahead import StepData
 from rl_megatron._store.progress import Progress
-
-T = TypeVar("T")
 
 
 class Demonstrations(Feed):
@@ -51,7 +45,7 @@ class Demonstrations(Feed):
         picks, taken = self._mix.take(step, progress)
         groups = self._groups(picks)
         # On the rank that made the samples, since naming an image may have to read it.
-        texts = _shared_out(picks, lambda pick: self._readers[pick.source].texts(pick.prompt))
+        texts = shared_out(picks, lambda pick: self._readers[pick.source].texts(pick.prompt))
         rows = [
             {
                 "group_index": at,
@@ -95,7 +89,7 @@ class Demonstrations(Feed):
 
     def _groups(self, picks: Sequence[Pick]) -> list[list[Sample]]:
         """Each prompt's samples. The ranks share the tokenizing."""
-        groups = _shared_out(picks, lambda pick: self._readers[pick.source].samples(pick.prompt))
+        groups = shared_out(picks, lambda pick: self._readers[pick.source].samples(pick.prompt))
         extras = [extra_of(pick.prompt, self._columns) for pick in picks]
         return [
             [
@@ -104,10 +98,3 @@ class Demonstrations(Feed):
             ]
             for at in range(len(picks))
         ]
-
-
-def _shared_out(picks: Sequence[Pick], work: Callable[[Pick], T]) -> list[T]:
-    """Each pick's result, on every rank. A rank's own are the objects that it made."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    shares = from_all_large(together(lambda: list(map(work, picks[rank::ranks]))))
-    return [shares[at % ranks][at // ranks] for at in range(len(picks))]

@@ -127,6 +127,7 @@ def _with_source(
 
     prompts = fit(prompts)
     held_out = fit(held_out)
+    # Observations may be of any length, so an episode with turns can fill the context.
     most = inputs.context_length if has_turns(source) else longest + sampling.max_new_tokens
     return replace(
         inputs,

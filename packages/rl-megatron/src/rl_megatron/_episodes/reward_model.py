@@ -6,15 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch.distributed as dist
-
 from rl_envs import Chat, Episode
 from rl_envs.support import Codec, as_messages
 from rl_megatron._config import RunConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import together
-from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._dist.memory import memory_explained
+from rl_megatron._episodes.shares import shared_out
 from rl_megatron._episodes.task import UNSCORED
 from rl_megatron._episodes.whole_text import whole_tokens
 from rl_megatron._errors import InputError, RunError
@@ -72,10 +70,7 @@ class _RewardModel:
         self._codec = Codec(chat)
 
     def score(self, scored: Sequence[Finished]) -> None:
-        ranks = dist.get_world_size()
-        own = scored[dist.get_rank() :: ranks]
-        shares = from_all_large(together(lambda: [self._tokens(one.episode) for one in own]))
-        texts = [shares[at % ranks][at // ranks] for at in range(len(scored))]
+        texts = shared_out(scored, lambda one: self._tokens(one.episode))
         limit = self._codec.max_length
         for one, tokens in zip(scored, texts, strict=True):
             if len(tokens) > limit:

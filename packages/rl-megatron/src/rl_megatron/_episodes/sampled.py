@@ -174,6 +174,7 @@ class SampledEpisodes(Feed):
         ended: Mapping[str, Iterable[tuple[Pick, Group]]],
     ) -> StepData:
         """`begun` are each source's new prompts, and `ended` the groups that its selection used."""
+        # In a source's order, dropped and rested prompts count as taken too.
         taken = {
             name: self._taken(picks, ended[name], progress.positions.get(name, 0))
             for name, picks in begun.items()

@@ -45,7 +45,9 @@ def _load_task(config: RunConfig, function: Callable[..., Any] | None) -> Task:
     reward: Any = data.reward if is_scored else None
     weights, pattern = data.reward_weights, data.pattern
     if function is not None:
-        reward, weights, pattern = function, None, None
+        reward = function
+        weights = None
+        pattern = None
     rewards = reward if isinstance(reward, tuple) else (reward,)
     # It holds the reward model's place, or a row for which every function in TRL's form gives
     # None would be left out before the model could score it. `Task` refuses unmatched weights.

@@ -10,19 +10,17 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-import torch.distributed as dist
-
 from rl_envs import Episode, Generate, Image, Task
 from rl_envs.support import all_of
 from rl_megatron._config import RunConfig, Sampling
 from rl_megatron._config.sources import has_turns, source_configs
 from rl_megatron._data.sample import Sample
-from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._dist.memory import memory_explained
 from rl_megatron._episodes.inputs import Inputs, make_runner
 from rl_megatron._episodes.mix import Pick
 from rl_megatron._episodes.reward_model import RewardModels
 from rl_megatron._episodes.segments import sample_of, without_tokens
+from rl_megatron._episodes.shares import all_results, own_share
 from rl_megatron._generate.driver import GeneratorDriver
 from rl_megatron._generate.interface import Answer, Request
 from rl_megatron._logs.console import say
@@ -89,22 +87,21 @@ class RolloutWorker:
         self, version: int, picks: Sequence[Pick], size: int, temperature: float
     ) -> Callable[[], list[Group]]:
         """Begin a group of `size` for each pick. The result gives them in the picks' order."""
-        ranks = dist.get_world_size()
         like = request_like(self._config.sampling, temperature)
 
         async def run_group(pick: Pick) -> Group:
             turns = has_turns(self._sources[pick.source])
             own = dataclasses.replace(like, affinity=pick.count)
+            # With turns, a group's episodes soon have different prompts, so none waits for another.
             generate = as_generate(self._generator, own, 1 if turns else size)
             return await self.play(pick, [lambda play: play(generate)] * size)
 
         def gather() -> list[Group]:
-            shares = from_all_large(wait())
-            groups = [shares[at % ranks][at // ranks] for at in range(len(picks))]
+            groups = all_results(wait())
             self.add_model_rewards(groups)
             return groups
 
-        wait = self.run(version, lambda: all_of(map(run_group, picks[dist.get_rank() :: ranks])))
+        wait = self.run(version, lambda: all_of(map(run_group, own_share(picks))))
         return gather
 
     def run(self, version: int, work: Callable[[], Awaitable[T]]) -> Callable[[], T]:

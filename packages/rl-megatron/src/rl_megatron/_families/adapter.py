@@ -199,6 +199,7 @@ def _stored_modules(
         raise InputError(f"{file}: cannot be read as safetensors: {error}") from None
     if spec.classifier and left.get(ADAPTER_HEAD) == [1, spec.width]:
         del left[ADAPTER_HEAD]
+    # From the last, since PEFT's name for a bare matrix depends on which later ones it adapts.
     found: dict[str, str] = {}
     for module, parts in reversed(modules_of(spec).items()):
         prefix = _prefix(parts[0], found)

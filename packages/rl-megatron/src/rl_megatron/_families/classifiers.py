@@ -62,6 +62,7 @@ def classifier_config(spec: ModelSpec, kind: Classifier) -> dict[str, Any]:
     from transformers.models.auto import modeling_auto
 
     classes = getattr(modeling_auto, f"MODEL_FOR_{kind.upper()}_CLASSIFICATION_MAPPING_NAMES")
+    # For a model that `transformers` has no classifier of. Lockstep still reads the folder.
     usual = spec.family.architecture.rsplit("For", 1)[0] + _CLASSES[kind]
     config = {key: value for key, value in spec.config.items() if key != "num_labels"}
     return config | {

@@ -75,7 +75,9 @@ def _nested(
     folder: Path, raw: dict[str, Any], hf: Any, family: Family, known: Mapping[str, Family]
 ) -> ModelSpec:
     nesting = cast(Nesting, family.nesting)
-    stored, loaded, extend = nesting.stored, nesting.loaded, nesting.extend
+    stored = nesting.stored
+    loaded = nesting.loaded
+    extend = nesting.extend
     _check_options(family, raw, hf)
     text = hf.get_text_config()
     if (inner := known.get(text.model_type)) is None or inner.nesting:

@@ -131,7 +131,9 @@ class LlamaLike:
         self._width = self._sizes["width"]
 
     def build(self, mixer: BlockMaker, feed_forward: BlockMaker) -> Model:
-        config, sizes, options = self._config, self._sizes, self._options
+        config = self._config
+        sizes = self._sizes
+        options = self._options
         layers = []
         for layer in range(sizes["layers"]):
             first = mixer(config, layer) or self._attention(layer)

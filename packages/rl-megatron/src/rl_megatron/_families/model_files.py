@@ -85,7 +85,9 @@ def _untied_if_unsaid(spec: ModelSpec) -> ModelSpec:
 
 
 def _check_tensors(spec: ModelSpec, shapes: Shapes) -> None:
-    folder, files, expected = spec.folder, spec.files, spec.stored_shapes()
+    folder = spec.folder
+    files = spec.files
+    expected = spec.stored_shapes()
     if spec.classifier:
         expected[SCORE_WEIGHT] = (1, spec.width)
     if spec.classifier == "token" and SCORE_BIAS in shapes:
@@ -93,6 +95,7 @@ def _check_tensors(spec: ModelSpec, shapes: Shapes) -> None:
     head, embedding = spec.model.head, spec.tensors[spec.model.input.table].stored[0]
     output = head.loaded_name if head.loaded_name and head.loaded_name in files else head.name
     _check_shapes(folder, expected, shapes)
+    # A tensor that nothing reads means that the config describes another model.
     for tensor in sorted(shapes.keys() - expected.keys() - spec.carried.keys() - {output}):
         if not _matches(tensor, (_CONSTANTS, *spec.family.ignored_tensors)):
             raise InputError(f"{files[tensor]}: config.json has no place for the tensor {tensor}")

@@ -166,6 +166,7 @@ class ModelSpec:
     @functools.cached_property
     def tp_sizes(self) -> dict[int, str]:
         """What every TP size must divide, each with a name for messages."""
+        # By size, so that a message names each number once.
         sizes = {pages.heads: "heads" for pages in self.pages}
         for block in declared(self.model, Block):
             for name, size in block.tp_sizes().items():
@@ -182,6 +183,7 @@ class ModelSpec:
         most = math.gcd(*self.tp_sizes) or 1
         kv_heads = math.gcd(*(pages.kv_heads for pages in self.pages)) or 1
         leaves = math.gcd(kv_heads, most)
+        # Further slices let TP go past the key-value heads, by sharing a head among ranks.
         while leaves >= kv_heads and 2 * leaves <= _MOST_EXTRA_LEAVES and most // leaves % 2 == 0:
             leaves *= 2
         return leaves

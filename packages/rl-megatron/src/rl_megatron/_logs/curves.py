@@ -90,6 +90,15 @@ def read_curves(path: Path) -> dict[str, Curve]:
     return curves
 
 
+def by_step(curves: dict[str, Curve]) -> dict[float, dict[str, float]]:
+    """Each step's metrics, in the order of the steps."""
+    rows: dict[float, dict[str, float]] = {}
+    for name, curve in curves.items():
+        for step, value in curve.items():
+            rows.setdefault(step, {})[name] = value
+    return dict(sorted(rows.items()))
+
+
 def _whole_lines(lines: list[str]) -> list[str]:
     """All but a last line that a live run is still writing."""
     try:

@@ -21,7 +21,9 @@ from rl_megatron._model.ops import Binding
 
 def build_stages(binding: Binding, config: TrainerConfig, *, critic: bool) -> list[GPTModel]:
     """This rank's stages, with their weights still to be loaded."""
-    spec, layout, ranks = binding.spec, config.layout, binding.arithmetic.ranks
+    spec = binding.spec
+    layout = config.layout
+    ranks = binding.arithmetic.ranks
     megatron = _megatron_config(spec, config, ranks)
     numbers = stage_layers(spec, layout)
     stages = []

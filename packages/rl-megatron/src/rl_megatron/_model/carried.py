@@ -29,7 +29,9 @@ class CarriedTensors:
     def own(self) -> dict[str, Tensor]:
         """Copies on the host, so that the folder may be edited or removed once they are read."""
         found = {}
-        spec, ranks, rank = self._spec, dist.get_world_size(), dist.get_rank()
+        spec = self._spec
+        ranks = dist.get_world_size()
+        rank = dist.get_rank()
         with StoredTensors(spec) as stored:
             for name in (x for x, number in self.file_numbers.items() if number % ranks == rank):
                 if name in spec.quantized:  # an export has no quantization_config to explain it

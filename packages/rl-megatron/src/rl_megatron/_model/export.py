@@ -57,6 +57,7 @@ def model_files(
         numbers[name] = len(shards) - 1
         used += tensor.nbytes
         total += tensor.nbytes
+        # Gathering is collective, so every rank sees each tensor, and keeps only its own files'.
         if numbers[name] % size == rank:
             shards[-1][name] = tensor.cpu()
     count = len(shards)

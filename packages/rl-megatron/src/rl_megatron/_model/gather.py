@@ -75,6 +75,7 @@ def _declared_tensors(
     for name, values in whole_tensors(own, ranks, export_dtype(weights, spec), Weight.values):
         tensor = specs[name]
         fused[tensor.first_row] = _merged(values, tensor, spec, added)
+        # A stored tensor is given out once its last part has come, so only one is held at a time.
         if sum(map(Tensor.numel, fused.values())) == tensor.stored_size:
             parts = [fused.pop(row) for row in sorted(fused)]
             whole = torch.cat(parts, tensor.weight.row_dim) if len(parts) > 1 else parts[0]

@@ -51,6 +51,7 @@ class GenericDecoder:
         self.model = model = _pretrained(declared.skeleton, folder, dtype)
         output = model.get_output_embeddings()
         theirs = dict(model.named_parameters())
+        # Only the aliases of trained parameters are switched on again, below.
         model.requires_grad_(False)
         self._dtype = dtype
         for weight in weights:
@@ -188,6 +189,8 @@ def _without_progress_bar() -> Iterator[None]:
 @torch.no_grad()
 def _logit_options(model: Any, device: torch.device) -> dict[str, Any]:
     """How the model scales and caps its logits, measured, since configs have many names for it."""
+    # The output layer is made to give known numbers. A cap leaves a tiny one as it is, which shows
+    # the scale, and turns a huge one into the cap itself. The rest check both.
     tiny, huge = 2.0**-12, 2.0**40
     given = torch.tensor([tiny, huge, -60.0, -3.0, 0.5, 7.0, 90.0], device=device)
     output = model.get_output_embeddings()

@@ -39,6 +39,7 @@ class StoredTensors(contextlib.ExitStack):
         """A box of one of the model's tensors. A quantised one comes as float32."""
         if (quantized := self._spec.quantized.get(name)) is None:
             return self.read_plain(self._spec.files[name], name, box)
+        # MXFP4 blocks are [outputs, inputs], and the plain tensor is [inputs, outputs].
         is_transposed = quantized.format == "mxfp4"
         box = _swapped(box) if is_transposed else box
         out = torch.empty([side.stop - side.start for side in box])
@@ -56,10 +57,8 @@ class StoredTensors(contextlib.ExitStack):
             each = [
                 self._read_packed(quantized[x], tuple(sides[1:])) for x in tensor.stored[box[0]]
             ]
-            codes, scales = (
-                torch.stack([x.codes for x in each]),
-                torch.stack([x.scales for x in each]),
-            )
+            codes = torch.stack([x.codes for x in each])
+            scales = torch.stack([x.scales for x in each])
             return PackedMatrix(form, codes, scales, each[0].block, each[0].offset)
         # Blocks lie where they do in the whole matrix, so that the layout changes no value.
         columns = _whole_blocks(box[-1], BLOCKS[form], tensor.shape[-1])
@@ -80,6 +79,7 @@ class StoredTensors(contextlib.ExitStack):
             codes = stored[blocks].flatten(-2)
             scales = self.opened(scales_path).get_slice(scales_name)[blocks]
             dtypes = codes.dtype == scales.dtype == torch.uint8
+            # An exponent of 255 is NaN, and the codes have none.
             is_finite = dtypes and scales.max() < 255
         else:
             codes = stored[(*box[:-1], _whole_blocks(box[-1], block, stored.get_shape()[-1]))]
@@ -88,9 +88,11 @@ class StoredTensors(contextlib.ExitStack):
             if shape is None:
                 scales = scales.reshape(*stored.get_shape()[:-2], 1, 1)
                 scales = scales.expand(*scales.shape[:-1], end)
+            # Each row gets its own copy of its scales, so that TP and a Stack may cut anywhere.
             rows = torch.arange(box[-2].start, box[-2].stop) // height
             scales = scales.float()[box[:-2]][..., rows, first:end]
             codes = codes.view(torch.uint8)
+            # E4M3 has no infinity, and its NaN has all seven low bits set.
             is_finite = scales.isfinite().all() and (codes & 127).max() < 127
         if not dtypes:
             raise InputError(f"{path}: {codes_name} and its scales do not have {form}'s dtypes")

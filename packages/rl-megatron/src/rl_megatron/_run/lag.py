@@ -75,6 +75,7 @@ class Schedule:
         own = self._waited, self._episodes.take_idle(), time.perf_counter() - self._step_began
         trainer, sampler, step = zip(*from_all(own), strict=True)
         self._waited = 0.0
+        # A rank that came early has also waited for the others, so the least is the true wait.
         return {
             "trainer_wait_seconds": min(trainer),
             "sampler_wait_seconds": min(sampler),

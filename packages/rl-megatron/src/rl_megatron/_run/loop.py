@@ -68,6 +68,7 @@ def _steps(config: RunConfig, run: Run, episodes: Feed) -> Iterator[Metrics]:
                 run.update(schedule.next_step(), before)
                 before = {}
             yield run.report(evaluation() | schedule.waits())
+            # A checkpoint must hold the draw under way, as the weights that began it will be gone.
             if is_due(config.save_every) or run.retention.wants(trainer.step):
                 schedule.catch_up()
                 run.save(is_last=trainer.step >= config.steps)

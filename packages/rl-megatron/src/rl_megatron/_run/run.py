@@ -138,6 +138,8 @@ class Run:
             on_first_rank(lambda: folder.tidy(self.retention))
         self._saver = Saver(self.trainer, folder)
         self._undo = Undo(self.trainer)
+        # The `_position` of the last save. A resumed state is saved already, and a new one needs no
+        # save.
         self._saved: tuple[int, bool] | None = self._position
         self._data_before_step = self.prompts_drawn, self.progress
 
@@ -273,6 +275,7 @@ class Run:
             raise
 
     def save_after_halt(self, halt: Halt) -> None:
+        # A stop may have cut an evaluation short, so its step is logged by the resume.
         if self.pending_log and not isinstance(halt, Stopped):
             self.report({})
         if self._undo.is_possible:
@@ -302,4 +305,5 @@ class Run:
 
     @property
     def _position(self) -> tuple[int, bool]:
+        """The step, and whether it is logged: a checkpoint from before its row is another one."""
         return self.trainer.step, self.pending_log is None

@@ -54,7 +54,9 @@ class Saver:
         """
         self.finish()
         started = time.perf_counter()
-        trainer, folder, group = self._trainer, self._folder, self._group
+        trainer = self._trainer
+        folder = self._folder
+        group = self._group
         models = model_files(trainer.policy, trainer.critic)
         write_checkpoint = checkpoint.prepare(
             folder.checkpoint(trainer.step),

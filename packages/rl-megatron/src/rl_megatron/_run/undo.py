@@ -98,6 +98,7 @@ class Undo:
         for shard, part in self._own_parts():
             param = shard.weight.param
             for name in STATE:
+                # Each replica copied only a part, so they put the whole together again.
                 whole = shard.master.new_zeros(param.numel())
                 whole[shard.span][part] = next(copies).to(whole.device)
                 merge_disjoint(whole, shard.weight.replicas)

@@ -85,6 +85,7 @@ def compare(
     for role, now in present.inputs.items():
         if (then := past.inputs.get(role, now)).checksum == now.checksum:
             continue
+        # The checkpoint lacks these weights, so going on would silently train another model.
         if role == _BASE or (role == "the critic" and config.lora.is_on):
             raise InputError(
                 f"{folder}: it holds only an adapter for the weights that {then.path} had, and "

@@ -38,6 +38,7 @@ class DPO(BaseAlgorithm):
 
     def update(self, update: Update) -> dict[str, float]:
         lengths = self._lengths(update.samples)
+        # SimPO has no reference, which is the same as one of zeros.
         reference = lengths * 0
         if "reference" in self.frozen:
             reference = update.sample_scores(self.frozen["reference"], cache=True)

@@ -68,6 +68,7 @@ class KTO(BaseAlgorithm):
         """How far the policy has moved on answers that do not belong to their prompts."""
         room = min(self.policy.context_length, self.frozen["reference"].context_length)
         swap = functools.partial(_with_answer_of, room=room)
+        # Each prompt gets the answer of the row before it.
         swapped = list(map(swap, samples, [samples[-1], *samples]))
         ratios = score(self.policy, swapped) - score(self.frozen["reference"], swapped)
         return max(0.0, fmean(ratios.tolist()))

@@ -16,6 +16,7 @@ from rl_megatron._errors import InputError
 from rl_megatron._files import replace_text, writing
 from rl_megatron._logs.curves import (
     Curve,
+    by_step,
     metric_names,
     named_panels,
     read_curves,
@@ -48,15 +49,12 @@ class _ReportedRun:
         self.settings = stored_settings(folder / "resolved.toml")
         if not self.settings and (folder / "resolved.toml").exists():
             raise InputError(f"{escaped(str(folder / 'resolved.toml'))}: not valid TOML")
-        rows: dict[float, dict[str, float]] = {}
-        for name, curve in self.curves.items():
-            for step, value in curve.items():
-                rows.setdefault(step, {"step": step})[name] = value
+        rows = by_step(self.curves)
         self.first_step = min(rows)
         self.last_step = max(rows)
         self.health = Health(self.settings)
-        for step in sorted(rows):
-            self.health.observe(rows[step])
+        for step, row in rows.items():
+            self.health.observe({"step": step} | row)
 
 
 def write_report(folders: Sequence[Path], out: Path) -> None:

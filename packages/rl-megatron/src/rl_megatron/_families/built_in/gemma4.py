@@ -71,11 +71,9 @@ class _Attention(Block):
         own = config.per_layer_config[layer]
         self.kind = config.layer_types[layer]
         window = config.sliding_window if self.kind == "sliding_attention" else None
-        heads, kv_heads, head_dim = (
-            config.num_attention_heads,
-            own.num_key_value_heads,
-            own.head_dim,
-        )
+        heads = config.num_attention_heads
+        kv_heads = own.num_key_value_heads
+        head_dim = own.head_dim
         self.pages = KVPages(heads, kv_heads, head_dim, window)
         self.rotary = Rotary.from_config(own, head_dim, layer_type=self.kind)
         self.eps = config.rms_norm_eps
@@ -148,11 +146,9 @@ class _Sum(Block):
 
 
 def _feed_forward(config: Any, layer: int) -> Block:
-    prefix, width, activation = (
-        f"model.layers.{layer}.",
-        config.hidden_size,
-        config.hidden_activation,
-    )
+    prefix = f"model.layers.{layer}."
+    width = config.hidden_size
+    activation = config.hidden_activation
     is_double = config.use_double_wide_mlp and config.kv_sharing_modes[layer] == "reuse"
     hidden = config.intermediate_size * (2 if is_double else 1)
     block: Block = Sequential(
