@@ -48,7 +48,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="rl-megatron", description="PPO for language models on Megatron Core.")
+    description = "RL post-training for language models on Megatron Core: GRPO, PPO, DPO and more."
+    parser = _Parser(prog="rl-megatron", description=description)
     version = f"rl-megatron {importlib.metadata.version('rl-megatron')}"
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -13,6 +13,18 @@ from rl_megatron._config.data import Source
 from rl_megatron._errors import shown
 
 _NEAR, _NEAR_ELSEWHERE = 0.8, 0.9
+# What people bring from TRL's and verl's settings. No spelling leads from these to our keys.
+_OUR_NAMES = {
+    "learning_rate": "optimizer.lr",
+    "algorithm.beta": "algorithm.kl_coef",
+    "kl_loss_coef": "algorithm.kl_coef",
+    "num_generations": "sampling.group_size",
+    "max_completion_length": "sampling.max_new_tokens",
+    "max_response_length": "sampling.max_new_tokens",
+    "gradient_checkpointing": "layout.recompute",
+    "max_steps": "steps",
+    "output_dir": "out",
+}
 # Where pydantic would speak of Python's classes.
 _WANTED = {
     "path_type": "the value should be a path",
@@ -58,8 +70,14 @@ def _explain(kind: type[BaseModel], key: str, problem: Mapping[str, Any]) -> str
         known = list(_dotted_keys(kind))
         if source := re.match(r"data\.sources\.[^.]+\.", key):
             known += [source[0] + name for name in Source.model_fields]
-        near = _near_key(key, known)
-        return "unknown key" + (f"; did you mean {near}?" if near else "")
+        leaf = key.rpartition(".")[2]
+        near = _OUR_NAMES.get(key) or _OUR_NAMES.get(leaf) or _near_key(key, known)
+        if near is None:
+            return "unknown key"
+        # In TOML, a line that is added at a file's end lands in the last table.
+        is_misplaced = "." in key and "." not in near
+        place = " That key belongs at the top, outside any [table]" if is_misplaced else ""
+        return f"unknown key; did you mean {near}?{place}"
     if problem["type"] == "missing":
         return "this setting is required"
     if problem["type"] == "value_error":

@@ -30,7 +30,10 @@ def read_config(folder: Path, flag: str, own_family: Family | None) -> ModelSpec
     """The model as its config describes it, before any of its tensors' files are known."""
     path = folder / "config.json"
     if not path.is_file():
-        raise InputError(f"{flag} {folder}: no config.json there, so it is not a model's folder")
+        hint = f"; a run's model is in {folder / 'hf'}" if (folder / "hf").is_dir() else ""
+        raise InputError(
+            f"{flag} {folder}: no config.json there, so it is not a model's folder{hint}"
+        )
     raw = read_json(path)
     known = built_in_families() | ({own_family.model_type: own_family} if own_family else {})
     family = _choose_family(path, raw, known)

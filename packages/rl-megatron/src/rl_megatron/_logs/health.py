@@ -103,7 +103,7 @@ class Health:
         if text := self._cut_off("", _LIMIT if is_one_limit else "their max_new_tokens"):
             yield "truncated", text
         share = self._mean("identical_groups")
-        if share >= _NEARLY_ALL and not self._is_solved(self._mean("reward")):
+        if share >= _NEARLY_ALL and not self._has_solved_the_task():
             yield (
                 "identical_groups",
                 f"in {share:.0%} of groups all answers are the same text, though the task is not "
@@ -157,7 +157,7 @@ class Health:
             self._first_entropy = row["entropy"]
         entropy = self._mean("entropy")
         # A policy that has solved its task is rightly sure of its answers.
-        if entropy < _COLLAPSE * self._first_entropy and not self._is_solved(self._mean("reward")):
+        if entropy < _COLLAPSE * self._first_entropy and not self._has_solved_the_task():
             yield (
                 "entropy",
                 f"entropy has collapsed from {self._first_entropy:.3f} to {entropy:.3f}, though "
@@ -188,6 +188,11 @@ class Health:
         """Over the recent steps. NaN, which fails every comparison, if none has the metric."""
         values = [row[name] for row in self._recent if name in row]
         return statistics.fmean(values) if values else math.nan
+
+    def _has_solved_the_task(self) -> bool:
+        # The mean trails a reward that rises fast, so the latest step counts too.
+        latest = self._recent[-1].get("reward", math.nan)
+        return self._is_solved(latest) or self._is_solved(self._mean("reward"))
 
     def _is_solved(self, reward: float) -> bool:
         return reward >= self._full_reward - (1 - _NEARLY_ALL) * abs(self._full_reward)

@@ -247,7 +247,9 @@ def find_checkpoint(name: str | Path, flag: str = "--resume") -> Path:
     source = anchored_path(Path(name).expanduser())
     found = [source] if (source / MANIFEST).exists() else RunFolder(source).checkpoints().values()
     if not found:
-        raise InputError(f"{flag} {name}: no checkpoint there")
+        is_model = (source / "config.json").exists()
+        hint = "; it holds a model, which --model takes" if is_model else ""
+        raise InputError(f"{flag} {name}: no checkpoint there{hint}")
     return list(found)[-1]
 
 
