@@ -120,9 +120,11 @@ class GroupedRouter(Router):
         scores = sigmoid(logits, ops) + ops.constant(self.choice_bias)
         if self.top_groups < self.expert_groups:
             scores = scores.unflatten(1, (self.expert_groups, -1))
-            best = scores.topk(min(2, scores.shape[2])).values.sum(2)  # two terms have one order
+            # A decoding step replays a stable sort natively, and `topk` through Python.
+            ranked = scores.sort(dim=2, descending=True, stable=True).values
+            best = ranked[:, :, 0] + ranked[:, :, 1] if ranked.shape[2] > 1 else ranked[:, :, 0]
             hidden = best.new_full(best.shape, -math.inf)
-            hidden.scatter_(1, _largest(best, self.top_groups), 0.0)
+            hidden.scatter_(1, _largest(best, self.top_groups).contiguous(), 0.0)
             scores = (scores + hidden[:, :, None]).flatten(1)
         return _largest(scores, self.top_k)
 
