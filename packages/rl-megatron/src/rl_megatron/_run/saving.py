@@ -57,6 +57,8 @@ class Saver:
         trainer = self._trainer
         folder = self._folder
         group = self._group
+        for network in () if copy else trained_networks(trainer).values():
+            network.release_gradients()  # which makes room for the models' files
         models = model_files(trainer.policy, trainer.critic)
         write_checkpoint = checkpoint.prepare(
             folder.checkpoint(trainer.step),
