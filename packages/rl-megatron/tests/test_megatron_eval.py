@@ -93,6 +93,8 @@ def test_eval_names_what_it_lacks(config, tmp_path, capsys):
     assert "give --prompts" in capsys.readouterr().err
     assert main(["eval", str(config), "--checkpoint", str(tmp_path)]) == 2
     assert f"--checkpoint {tmp_path}: no checkpoint there" in capsys.readouterr().err
+    assert main(["eval", str(config.parent / "model")]) == 2
+    assert "it holds a model, which --model takes" in capsys.readouterr().err
 
 
 def test_the_phases_fit_in_their_step_and_the_console_tells_of_health(trained):

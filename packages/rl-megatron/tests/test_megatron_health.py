@@ -60,6 +60,12 @@ def test_a_sign_is_told_when_it_starts_and_again_at_the_end(capsys, change, step
     assert text in closing
 
 
+def test_a_policy_that_grows_sure_as_it_solves_the_task_has_not_collapsed(capsys):
+    steps = [(0.05, 1.26), (0.8, 0.1), (0.86, 0.08), (0.92, 0.03)]  # from the tutorial's run
+    changes = [{"reward": reward, "entropy": entropy} for reward, entropy in steps]
+    assert warnings(printed(capsys, console(), *changes)) == []
+
+
 @pytest.mark.parametrize(("calls", "cause"), [(0, "makes none"), (2, "malformed or failed")])
 def test_a_full_reward_without_a_working_call_is_told(capsys, calls, cause):
     cheat = {"reward": 1, "tool_calls": calls, "tool_errors": calls}

@@ -66,7 +66,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
         (CONFIG + "[sampling]\nn = 1", [], "sampling.n: unknown key\n"),
         (CONFIG + "[optimizer]\nmomentum = 1", [], "optimizer.momentum: unknown key\n"),
         (CONFIG + "[layout]\npt = 1", [], "did you mean layout.tp?"),
-        (CONFIG + "[sampling]\ntemperature = 1", [], "did you mean temperature?"),
+        (CONFIG + "[sampling]\ntemperature = 1", [], "did you mean temperature? That key belongs"),
+        (CONFIG + "[algorithm]\nbeta = 0.04", [], "did you mean algorithm.kl_coef?\n"),
         (
             CONFIG,
             ["--set", "optimiser.lr=1"],
