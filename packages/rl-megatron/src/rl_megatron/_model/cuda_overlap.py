@@ -47,6 +47,6 @@ def multiply_and_scatter(a: Tensor, b: Tensor, parts: int, arithmetic: Arithmeti
 def _pieces(tokens: int, b: Tensor, arithmetic: Arithmetic) -> int:
     """It follows from shapes alone, so all TP ranks make the same exchanges."""
     # On a CPU the exchanges would only take cores from the products.
-    if not b.is_cuda or arithmetic.ranks.tp.size() == 1:
+    if arithmetic.ranks.device.type != "cuda" or arithmetic.ranks.tp.size() == 1:
         return 1
     return max(1, min(_MOST_PIECES, int(2 * tokens * b.numel() / PIECE_FLOPS)))
