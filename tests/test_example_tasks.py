@@ -13,6 +13,7 @@ from transformers import ByT5Tokenizer
 
 from rl_envs import Answer, Chat, Prompt, Runner, Task, read_prompts
 from rl_megatron import load_config
+from rl_megatron._config.sources import source_configs
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TEMPLATE = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
@@ -29,6 +30,12 @@ WITH_REWARDS = sorted(
     if path.parent.name not in ("agent", "preferences", "shapes")
     and load_config(path).algorithm.name != "sft"
 )
+
+
+def config_of(name):
+    """Of an example with several sources, the one that has an environment."""
+    sources = source_configs(load_config(EXAMPLES / name)).values()
+    return max(sources, key=lambda source: source.data.env is not None)
 
 
 def prompts_of(config):
@@ -77,7 +84,7 @@ def cheap_policies(labels):
 
 @pytest.mark.parametrize("name", WITH_REWARDS)
 def test_no_cheap_policy_beats_chance(name):
-    config = load_config(EXAMPLES / name)
+    config = config_of(name)
     labels = [str(prompt.label) for prompt in prompts_of(config)]
     chance = CHANCE.get(name, max(Counter(labels).values()) / len(labels))
     rewards = {what: mean_reward(config, how) for what, how in cheap_policies(labels).items()}
@@ -115,7 +122,7 @@ def test_an_honest_policy_wins(name):
         "calculator/run.toml": calls_the_tool,
         "tutorial/run.toml": lambda last, prompt: f"The order number is {prompt.label}.",
     }
-    assert mean_reward(load_config(EXAMPLES / name), honest.get(name, knows_the_label)) == 1
+    assert mean_reward(config_of(name), honest.get(name, knows_the_label)) == 1
 
 
 @pytest.mark.parametrize(
