@@ -83,7 +83,7 @@ gpu-report: install  ## On one GPU: the cuda tests, train, verify and benchmarks
 	$(RUN) python tools/gpu_report.py $(ARGS)
 
 gpu-kit: build  ## Write dist/gpu-kit, which makes that report on a host with no network
-	$(SCRIPT) tools/gpu_kit.py $(UV) dist/gpu-kit
+	$(SCRIPT) tools/gpu_kit.py $(UV) dist/gpu-kit $(ARGS)
 
 build: uv  ## Build every wheel and source archive into dist/
 	rm -rf dist

@@ -153,6 +153,7 @@ def server_plan(config: RunConfig, spec: ModelSpec, *, has_gpus: bool = False) -
         adapter_rank=rank,
         adapter_targets=targets,
         sleeps=sampling.share_devices and has_gpus,
+        streams=sampling.stream_weights,
     )
     more = sampling.server_python, sampling.server_args, config.out.expanduser()
     return ServerPlan(sampling.servers, sampling.server_tp, command, *more)
