@@ -31,8 +31,8 @@ demo: uv  ## Train SmolLM2-135M-Instruct with PPO, replacing runs/demo
 	$(RUN) rl-megatron train examples/demo.toml --overwrite
 	$(RUN) rl-megatron report runs/demo --out runs/demo/report.html
 
-proof: uv  ## Show that a killed and reshaped run ends with the bits of an unbroken one
-	$(UV) sync --no-dev --inexact
+proof: uv  ## Show that a run which loses a rank ends with the bits of an unbroken one
+	$(UV) sync --no-dev --group proof --inexact
 	$(RUN) python tools/proof.py
 
 test: install  ## Run the tests; ARGS="packages/rl-cp -x" narrows them
