@@ -128,7 +128,8 @@ def orders_of_exchanges_and_products():
     def matrix(kind, part):
         param = torch.nn.Parameter(part, requires_grad=False)
         param.main_grad = torch.zeros_like(part)
-        return kind(mock.Mock(param=param), Noting(mock.Mock(tp=dist.group.WORLD)))
+        ranks = mock.Mock(tp=dist.group.WORLD, device=torch.device("cuda"))
+        return kind(mock.Mock(param=param), Noting(ranks))
 
     def check(found, expected):
         torch.testing.assert_close(found.cpu(), expected.cpu())
