@@ -64,7 +64,8 @@ def place(
     ranks = search.dynamic(tolerance) if layout.max_tokens_per_gpu else search.static()
     count = search.micro_batches(ranks)
     # The ranks share one budget of trades, so planning does not slow down as DP grows.
-    work = (2048 + len(samples) // 128) // layout.dp
+    # A lone rank gets no more of it than its micro-batches have any use for.
+    work = min((2048 + len(samples) // 128) // layout.dp, 256 + 2 * count)
     placed = []
     for rank in ranks:
         # Renumbered from 0, one rank's items stay in the processor's cache.
