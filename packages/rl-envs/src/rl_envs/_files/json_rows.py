@@ -9,8 +9,6 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import compress, count, repeat
-from operator import contains, itemgetter
 from typing import Any
 
 from rl_envs._errors import InputError, shown
@@ -18,7 +16,6 @@ from rl_envs._files import reading
 from rl_envs._files.rows import Row, Rows
 
 _MOST_BRACKETS = 500
-_JOINT = '}{"'  # Where two files were joined, and the first had no last line ending.
 _NEXT_ROW = re.compile(r"[^\s,]")
 
 
@@ -38,14 +35,10 @@ class JsonRows(Rows):
 
     def __init__(self, name: str, lines: Sequence[str]) -> None:
         self._name = name
-        self._texts = list(filter(None, lines))
-        if _are_whole_rows(self._texts):  # As in nearly every file.
-            self._lines = array("q", compress(count(1), lines))
-            return
         self._lines = array("q")
-        self._texts = []
+        self._texts: list[str] = []
         for number, line in enumerate(lines, 1):
-            if line[:1] == "{" and line[-1] == "}" and _JOINT not in line:
+            if line[:1] == "{" and line[-1] == "}" and '}{"' not in line:  # As nearly all are.
                 self._texts.append(line)
                 self._lines.append(number)
             elif not self._texts and (line.strip() == "{" or line.lstrip().startswith("[")):
@@ -98,13 +91,6 @@ class JsonRows(Rows):
         except pyarrow.ArrowException:
             return None
         return table if len(table) == stop - start and table.num_columns else None
-
-
-def _are_whole_rows(lines: Sequence[str]) -> bool:
-    """Whether each line looks like one object. It runs no Python for a line."""
-    starts = set(map(itemgetter(0), lines))
-    ends = set(map(itemgetter(-1), lines))
-    return (starts, ends) == ({"{"}, {"}"}) and not any(map(contains, lines, repeat(_JOINT)))
 
 
 def _objects(name: str, first_line: int, text: str) -> Iterator[tuple[int, str, dict[str, Any]]]:
