@@ -170,12 +170,14 @@ def make_plan(
     slab_at = 4 * group_length * block_columns
     slab_words = THIN_ROWS[-1] * (inner + LANES) if is_thin else SLAB * (group_length + LANES)
     turned_at = slab_at + 4 * slab_words
-    stacks_at = turned_at + 4 * SLAB * (block_columns + LANES)
+    written_at = turned_at + 4 * SLAB * (block_columns + LANES)
+    stacks_at = written_at + (4 * SLAB * inner if is_thin or mode == jobs.STORE_TURNED else 0)
     share_bytes = round_up(stacks_at + stacks * stack, 4096)
     words = (
         mode, pairing, packs_left, rows, inner, columns, *left, right.k, right.outer, right.size,
         *out, table.ctypes.data, len(table), share_rows, share_columns, block_rows, block_columns,
-        group_length, stack if is_carried else 0, share_bytes, slab_at, turned_at, stacks_at,
+        group_length, stack if is_carried else 0, share_bytes, slab_at, turned_at, written_at,
+        stacks_at,
     )  # fmt: skip
     shares = -(-rows // share_rows) * -(-columns // share_columns)
     packed = struct.pack(f"{len(words)}q", *words)

@@ -51,9 +51,10 @@ class Job(NamedTuple):
     block_columns: int
     group_length: int  # in words
     stack_bytes: int  # between two tiles' stacks; 0 if one is done before the next begins
-    share_bytes: int  # of scratch, which holds the panels first, and then these three
+    share_bytes: int  # of scratch, which holds the panels first, and then these four
     slab_at: int
     turned_at: int
+    written_at: int  # the piece of a `Deferred` weight that is being multiplied
     stacks_at: int
 
 

@@ -139,10 +139,15 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
     left_edge, right_edge = columns
     pairing = job.pairing
     slab = scratch + job.slab_at
+    first_row = job.left + top * job.left_row
+    if job.write and job.mode == STORE_TURNED:
+        written = scratch + job.written_at
+        tiles.write_deferred(job.write, job.write_context, first_row, bottom - top, written)
+        first_row = written
     left_row = 4 * (job.group_length + LANES) if job.packs_left else job.left_row
     turned, turned_row = scratch + job.turned_at, 4 * (job.block_columns + LANES)
     for step in range(steps[0], steps[1] if job.packs_left else 0, STEP_BYTES):
-        start = job.left + top * job.left_row + get_int(step, _FIRST) * job.left_k
+        start = first_row + get_int(step, _FIRST) * job.left_k
         operand = start, job.left_row, job.left_k, job.left_size
         to = slab + 4 * (get_int(step, _OFFSET) >> pairing)
         _pack(
@@ -163,7 +168,7 @@ def _slab(job: Job, steps: Any, rows: Any, columns: Any, scratch: int, stack: in
                 offset = get_int(step, _OFFSET) >> pairing
                 words = get_int(step, _LENGTH) + pairing >> pairing
                 merges = get_int(step, _MERGES)
-                left = job.left + row * job.left_row + get_int(step, _FIRST) * job.left_k
+                left = first_row + (row - top) * job.left_row + get_int(step, _FIRST) * job.left_k
                 # Each tile prefetches one thing: the next left rows, or the outputs that it will
                 # write.
                 if column == left_edge:
@@ -225,8 +230,7 @@ def _thin(job: Job, left_edge: int, right_edge: int, scratch: int) -> None:
         right = job.right + column * job.right_column
         ahead = right + LANES * job.right_column
         if job.write:
-            # Always to this share's first columns, which so stay in the cache.
-            ahead = job.right + min(left_edge, job.columns - LANES) * job.right_column
+            ahead = scratch + job.written_at
             tiles.write_deferred(job.write, job.write_context, right, LANES, ahead)
             right = ahead
         elif edge + LANES >= right_edge:
@@ -253,12 +257,9 @@ def _rectangle(job: Job, rows: Any, edges: Any, scratch: int) -> None:
     if job.mode == jobs.STORE_THIN:
         _thin(job, left_edge, right_edge, scratch)
         return
-    if job.write:
-        is_turned = job.mode == STORE_TURNED
-        first, last = rows if is_turned else edges
-        start, stride = (job.left, job.left_row) if is_turned else (job.right, job.right_column)
-        start += first * stride
-        tiles.write_deferred(job.write, job.write_context, start, last - first, start)
+    if job.write and job.mode == STORE:
+        start = job.right + left_edge * job.right_column
+        tiles.write_deferred(job.write, job.write_context, start, right_edge - left_edge, start)
     end = job.steps + job.step_count * STEP_BYTES
     for column in range(left_edge, right_edge, job.block_columns):
         columns = column, min(column + job.block_columns, right_edge)

@@ -9,12 +9,12 @@ from torch import Tensor
 class Deferred(NamedTuple):
     """Stands for `b` in `matmul` and `grouped_matmul`, on a CPU and without autograd.
 
-    A product of a few rows has one vector's columns written at a time, always to the same place.
+    A product of a few rows has a few columns written at a time, always to the same place.
     They then never leave the cache, and only what they are made from is read from memory.
 
     Attributes:
-        room: Has `b`'s shape and dtype, and contiguous columns. Its contents mean nothing, before
-            the product or after it.
+        room: Has `b`'s shape and dtype, and its columns lie end to end. A larger product has them
+            written here. Its contents mean nothing, before the product or after it.
         write: A native function of the address of four int64: that of `context`, that of a column
             in `room`, a count, and where that many columns from that one on are to be written.
         context: Any address in it must point into a tensor.
