@@ -101,6 +101,7 @@ def check_wheel(environment: Environment, package: str, pytest_arguments: Sequen
     shutil.copytree(tests, environment.folder / "tests", ignore=shutil.ignore_patterns("*.pyc"))
     # The slow tests have a nightly workflow of their own. A later -m replaces this one.
     options = ["--strict-markers", "-ra", "-m", "not slow", *pytest_arguments]
+    options += ["-o", "markers=slow"]  # a package without slow tests does not declare the marker
     environment.run("python", "-m", "pytest", *options)
 
 
