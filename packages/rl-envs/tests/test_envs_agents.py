@@ -287,6 +287,7 @@ COMMAND = """
 import json, os, subprocess, sys, time, urllib.request
 row = json.load(sys.stdin)
 assert "private" not in os.environ.values()
+assert os.environ["AGENT_SEARCH_KEY"] == os.environ["TOKENIZERS_CACHE"] == "passed"
 body = json.dumps({"messages": [{"role": "user", "content": row["prompt"]}]}).encode()
 for url, key in (("OPENAI_BASE_URL", "/chat/completions"), ("ANTHROPIC_BASE_URL", "/v1/messages")):
     headers = {"x-api-key": os.environ[url.replace("BASE_URL", "API_KEY")]}
@@ -312,8 +313,11 @@ exec(row["then"])
     ],
 )
 def test_a_command_and_its_children_end_with_the_episode(code, monkeypatch, then, reward, expected):
-    for name in "RL_CLIENTS_API_KEY", "OPENAI_ADMIN_KEY", "ANTHROPIC_CUSTOM_HEADERS":
+    secrets = "RL_CLIENTS_API_KEY", "OPENAI_ADMIN_KEY", "ANTHROPIC_CUSTOM_HEADERS", "HF_TOKEN"
+    for name in (*secrets, "AWS_SECRET_ACCESS_KEY", "GITHUB_TOKEN", "db_password"):
         monkeypatch.setenv(name, "private")
+    for name in "AGENT_SEARCH_KEY", "TOKENIZERS_CACHE":
+        monkeypatch.setenv(name, "passed")
     base = code(agent=COMMAND)
     task = Task(reward, agent_command=[sys.executable, "agent.py", "$HOME; *"], base=base)
     prompt = row(then=then, pids=str(base / "pids"))
@@ -355,6 +359,7 @@ import os
 from mcp.server.mcpserver import MCPServer
 
 server = MCPServer("sums")
+assert os.environ["SEARCH_API_KEY"] == "its own" and "private" not in os.environ.values()
 
 @server.tool()
 def add(a: int, b: int) -> int:
@@ -369,10 +374,13 @@ server.run()
 '''
 
 
-def test_tools_come_from_an_mcp_server(code):
+def test_tools_come_from_an_mcp_server(code, monkeypatch):
     def calling(name, **arguments):
         return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
+    monkeypatch.setenv("SEARCH_API_KEY", "its own")
+    for name in "HF_TOKEN", "WANDB_API_KEY", "MLFLOW_TRACKING_PASSWORD":
+        monkeypatch.setenv(name, "private")
     task = Task(tools=[sys.executable, "sums.py"], base=code(sums=MCP_SERVER))
     script = Script(TOKENIZER, calling("add", a=1, b=3), calling("add", a="x"), calling("ad"), "4")
     [episode] = play(task, script)

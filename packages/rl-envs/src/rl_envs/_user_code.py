@@ -19,17 +19,15 @@ from rl_envs._files.columns import canonical
 from rl_envs._prompts.prompt import Prompt
 
 _LABEL_NAMES = ("label", "ground_truth", "answer", "solution")
+# Ours, and those with which a run reaches the hub, its dashboards and its cluster.
+_TRAINERS_KEY = re.compile(r"(RL|HF|HUGGING_?FACE|WANDB|MLFLOW|RAY)_(\w+_)?(KEY|TOKEN|PASSWORD)")
 
 _loaded: dict[Path, tuple[bytes, types.ModuleType]] = {}
 
 
 def child_environment() -> dict[str, str]:
     """The environment for a program that the model drives, without the trainer's own keys."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not (name.startswith("RL_") and name.endswith("_KEY"))
-    }
+    return {name: value for name, value in os.environ.items() if not _TRAINERS_KEY.fullmatch(name)}
 
 
 def is_module(spec: str) -> bool:

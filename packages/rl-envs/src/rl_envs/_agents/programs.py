@@ -27,7 +27,10 @@ from rl_envs._user_code import (
     row_keywords,
 )
 
-_VENDORS_SECRET = re.compile(r"(OPENAI|ANTHROPIC)_\w*(KEY|TOKEN|SECRET|HEADERS)$")
+# An agent's shell can print any variable, which would then be logged and trained on.
+_SECRET = re.compile(
+    r"(?!AGENT_)(\w+_)?((API)?KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS|HEADERS)(_\w+)?", re.IGNORECASE
+)
 _LONGEST_RESULT = 2**20
 _LONGEST_COMPLAINT = 1000
 
@@ -166,7 +169,7 @@ def without_key(text: str, key: str) -> str:
 def _environment(url: str, key: str) -> dict[str, str]:
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     direct = ",".join(filter(None, [direct, urlsplit(url).hostname]))
-    inherited = {k: v for k, v in child_environment().items() if not _VENDORS_SECRET.match(k)}
+    inherited = {k: v for k, v in child_environment().items() if not _SECRET.fullmatch(k)}
     return inherited | {
         "OPENAI_BASE_URL": url,
         "OPENAI_API_BASE": url,
