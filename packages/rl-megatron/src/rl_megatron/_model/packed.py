@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rl_detcollective._matmul.deferred import Deferred
 from rl_megatron._families.quantized import BLOCKS, Format
 
 # Half way between the sizes that four bits can have: 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
@@ -65,6 +66,13 @@ class PackedMatrix:
         """Of a format with a byte for each element, from the start of a block."""
         scales = self.scales[:, which.start // self.block : -(-which.stop // self.block)]
         return replace(self, codes=self.codes[:, which].contiguous(), scales=scales.contiguous())
+
+    def deferred(self, room: Tensor) -> Deferred:
+        """Its transpose, for a CPU's product of a few rows, which unpacks it piece by piece."""
+        from rl_megatron._model.kernels.unpack_cpu import deferred
+
+        room = room.detach()
+        return deferred(self.format, room, self.codes, self.scales, self.block, self.offset)
 
     def unpack(self, out: Tensor, bounds: Tensor | None = None) -> Tensor:
         """Fill `out`, and return it. With their rows' `bounds`, idle experts are left out."""

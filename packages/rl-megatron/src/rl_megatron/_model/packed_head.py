@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from rl_detcollective import matmul
+from rl_megatron._model.arithmetic import FEW_ROWS
 from rl_megatron._model.weights import Weight
 from rl_ppo_fused import FixedOrder
 
@@ -27,7 +28,11 @@ def with_unpacking(order: FixedOrder | None, table: Weight, tp: int) -> FixedOrd
             part = slice(start, min(start + step, out.shape[1]))
             size = part.stop - start
             if is_for_logits:
-                values = packed.rows(part).unpack(room[: size * width].view(size, width)).T
+                rows_room = room[: size * width].view(size, width)
+                if a.is_cpu and len(a) <= FEW_ROWS:
+                    inner(a, packed.rows(part).deferred(rows_room), out=out[:, part], **options)
+                    continue
+                values = packed.rows(part).unpack(rows_room).T
             else:
                 values = packed.columns(part).unpack(room[: rows * size].view(rows, size))
             out[:, part] = inner(a, values, out=out.new_empty(len(a), size), **options)

@@ -1,82 +1,173 @@
 """From a quantised matrix to a plain one, on a CPU. `PackedMatrix` describes the arguments."""
 
+import ctypes
 from typing import Any
 
-import numpy as np
-from numpy import float32, int32, ndarray
+import numba
+import torch
+from llvmlite import ir
+from numba.core import cgutils
 from torch import Tensor
 
-from rl_megatron._model.kernels.cpu_rows import RowKernel, helper, narrow, row_of
-from rl_ppo_fused._runtime.memory import reinterpret
+from rl_detcollective._matmul.deferred import Deferred
+from rl_ppo_fused._runtime import jit, llvm, threads
+from rl_ppo_fused._runtime.llvm import BFLOAT16, F32, FLOAT32, I8, I16, I32, I64, like, operation
+from rl_ppo_fused._runtime.memory import claim, get_int
 
-
-@helper
-def _small_float(code: Any, bits: int, fraction: int, bias: int) -> float32:
-    """A float of that many bits in all, and in its fraction. It has no infinity."""
-    size = int32(code & ((1 << (bits - 1)) - 1))
-    normal = reinterpret(int32((size << (23 - fraction)) + ((127 - bias) << 23)))
-    small = float32(size) * float32(1 / (1 << (bias - 1 + fraction)))
-    value = normal if size >= 1 << fraction else small
-    return -value if code >> (bits - 1) else value
-
-
-def _bytes(
-    first: int, end: int, outs: ndarray, codes: ndarray, scales: ndarray, bounds: ndarray,
-    height: int, width: int, stride: int, blocks: int, block: int, offset: int, is_float: int,
-) -> None:  # fmt: skip
-    for row in range(first, end):
-        if bounds[row // height] == bounds[row // height + 1]:
-            continue
-        for at in range(blocks):
-            start, stop = max(at * block - offset, 0), min((at + 1) * block - offset, width)
-            given = row_of(codes, row, stride)[offset + start : offset + stop]
-            out = row_of(outs, row, width)[start:stop]
-            scale = scales[row * blocks + at]
-            if is_float:
-                for i in range(len(out)):
-                    out[i] = narrow(_small_float(given[i], 8, 3, 7) * scale, out)
-            else:
-                for i in range(len(out)):
-                    out[i] = narrow(float32(np.int8(given[i])) * scale, out)
-
-
-def _nibbles(
-    first: int, end: int, outs: ndarray, codes: ndarray, scales: ndarray, bounds: ndarray,
-    height: int, width: int, stride: int, blocks: int, offset: int,
-) -> None:  # fmt: skip
-    # A block is too short to be a vectorised loop, so each step takes the whole row.
-    spread = np.empty(2 * stride, np.uint8)
-    factors = np.empty(2 * stride, float32)
-    for row in range(first, end):
-        if bounds[row // height] == bounds[row // height + 1]:
-            continue
-        given = row_of(codes, row, stride)
-        for i in range(stride):
-            spread[2 * i] = given[i] & 15
-            spread[2 * i + 1] = given[i] >> 4
-        for at in range(blocks):
-            # A scale is an exponent. The lowest is 2**-127, which float32 holds as a fraction.
-            bits = int(scales[row * blocks + at]) << 23
-            scale = reinterpret(int32(max(bits, 1 << 22)))
-            same = row_of(factors, at, 32)
-            for i in range(32):
-                same[i] = scale
-        own, own_factors = spread[offset:], factors[offset:]
-        out = row_of(outs, row, width)
-        for i in range(width):
-            out[i] = narrow(_small_float(own[i], 4, 1, 1) * own_factors[i], out)
-
-
-_BYTES, _NIBBLES = RowKernel(_bytes), RowKernel(_nibbles)
+_FORMS = ("int8", "fp8", "mxfp4")
+_INT8, _FP8, _MXFP4 = range(3)
+_LANES = 32
+_CODES_AHEAD = 4096  # bytes
+_TASK_ELEMENTS = 1 << 15
+# A job. The first four are only for unpacking a whole matrix.
+(
+    _CLAIMED, _ROWS, _BOUNDS, _HEIGHT, _OUT, _DTYPE, _WIDTH, _FORM, _CODES, _STRIDE, _SCALES,
+    _BLOCKS, _BLOCK, _BLOCK_BITS, _VECTORS_FROM, _VECTORS_TO, _OFFSET,
+) = range(17)  # fmt: skip
 
 
 def unpack(
     form: str, out: Tensor, codes: Tensor, scales: Tensor, bounds: Tensor, block: int, offset: int
 ) -> None:
-    tensors = out, codes, scales, bounds
     rows = out.shape[:-1].numel()
-    sizes = rows // (len(bounds) - 1), out.shape[-1], codes.shape[-1], scales.shape[-1]
-    if form == "mxfp4":
-        _NIBBLES(rows, tensors, *sizes, offset)
+    whole = rows, bounds.data_ptr(), rows // (len(bounds) - 1)
+    codes = codes.contiguous()
+    scales = scales.contiguous()
+    job = _job(whole, form, out, codes, scales, block, offset)
+    threads.run(_unpack, job, 1 + out.numel() // _TASK_ELEMENTS)
+
+
+def deferred(
+    form: str, room: Tensor, codes: Tensor, scales: Tensor, block: int, offset: int
+) -> Deferred:
+    """The matrix's transpose, for a product to unpack into `room`. All must be contiguous."""
+    return Deferred(room.mT, _write_rows, _job((0, 0, 0), form, room, codes, scales, block, offset))
+
+
+def _job(
+    whole: tuple[int, int, int], form: str, out: Tensor, codes: Tensor, scales: Tensor, block: int,
+    offset: int,
+) -> Any:  # fmt: skip
+    if out.dtype not in (torch.float32, torch.bfloat16):
+        raise TypeError(f"quantised weights unpack to float32 or bfloat16, not {out.dtype}")
+    # A vector has one scale, so it must lie within a block. Other codes go one by one.
+    end = offset + out.shape[-1]
+    has_vectors = block >= _LANES and block.bit_count() == 1
+    first = min(offset + -offset % _LANES, end) if has_vectors else end
+    vectors = first, first + (end - first) // _LANES * _LANES
+    words = (
+        0, *whole, out.data_ptr(), llvm.DTYPE_CODES[out.dtype], out.shape[-1], _FORMS.index(form),
+        codes.data_ptr(), codes.shape[-1], scales.data_ptr(), scales.shape[-1], block,
+        block.bit_length() - 1, *vectors, offset,
+    )  # fmt: skip
+    return (ctypes.c_int64 * len(words))(*words)
+
+
+def _values(b: Any, codes: Any, at: Any, form: int, lanes: int) -> Any:
+    """What the codes from number `at` on stand for, as float32. Several nibbles start a byte."""
+    floats = ir.VectorType(F32, lanes)
+    if form == _INT8:
+        return b.sitofp(llvm.read(b, codes, ir.VectorType(I8, lanes), at), floats)
+    # A small float is put in the low bits of a float16's exponent and the high ones of its
+    # fraction. It then lacks only a power of two, also where it is subnormal.
+    words = ir.VectorType(I16, lanes)
+    if form == _FP8:
+        # Widened with its sign, which so reaches the top bit.
+        bits = b.sext(llvm.read(b, codes, ir.VectorType(I8, lanes), at), words)
+        bits = b.and_(b.shl(bits, like(bits, 7)), like(bits, -0x4080))
+        lacking = 2.0**8
     else:
-        _BYTES(rows, tensors, *sizes, block, offset, int(form == "fp8"))
+        pairs = llvm.read(b, codes, ir.VectorType(I8, -(-lanes // 2)), b.lshr(at, I64(1)))
+        pairs = b.zext(pairs, ir.VectorType(I32, pairs.type.count))
+        if lanes == 1:
+            shift = b.trunc(b.mul(b.and_(at, I64(1)), I64(4)), I32)
+            bits = b.trunc(b.lshr(pairs, llvm.splat(b, shift, 1)), words)
+        else:
+            bits = b.bitcast(b.or_(pairs, b.shl(pairs, like(pairs, 12))), words)
+        bits = b.ashr(b.shl(bits, like(bits, 12)), like(bits, 3))
+        bits = b.and_(bits, like(bits, -0x7200))
+        lacking = 2.0**14
+    # `read_floats` knows how to widen float16 on a processor that has no instruction for it.
+    values = llvm.read_floats(b, cgutils.alloca_once_value(b, bits), llvm.FLOAT16, lanes)
+    return b.fmul(values, like(values, lacking))
+
+
+def _scale(b: Any, scales: Any, at: Any, form: int) -> Any:
+    if form != _MXFP4:
+        return llvm.read(b, scales, F32, b.mul(at, I64(4)))
+    # It is an exponent. The lowest is 2**-127, which float32 holds as a fraction.
+    bits = b.shl(b.zext(llvm.read(b, scales, I8, at), I32), I32(23))
+    return b.bitcast(b.select(b.icmp_signed("==", bits, I32(0)), I32(1 << 22), bits), F32)
+
+
+def _write(b: Any, target: Any, x: Any, dtype: int, scale: Any) -> None:
+    if dtype != BFLOAT16 or not llvm.HAS_PAIRS or x.type.count != _LANES:
+        llvm.write_floats(b, target, x, dtype)
+        return
+    # The processor rounds in a quarter of the time, but would flush a subnormal result.
+    with b.if_else(b.fcmp_ordered(">", scale, F32(2.0**-100)), likely=True) as (normal, tiny):
+        with normal:
+            for first in range(0, _LANES, 16):
+                part = llvm.shuffle(b, x, x, range(first, first + 16))
+                llvm.write(b, target, llvm.to_bfloat16(b, part), 2 * first)
+        with tiny:
+            llvm.write_floats(b, target, x, dtype)
+
+
+def _emit_row(b: Any, job: list[Any], row: Any, target: Any, form: int, dtype: int) -> None:
+    """Positions count the stored codes, so they start at the offset."""
+    size = I64(2 if dtype == BFLOAT16 else 4)
+    codes = b.add(job[_CODES], b.mul(row, job[_STRIDE]))
+    first_scale = b.mul(row, job[_BLOCKS])
+    target = b.sub(target, b.mul(job[_OFFSET], size))
+    end = b.add(job[_OFFSET], job[_WIDTH])
+    vectors_from, vectors_to = job[_VECTORS_FROM], job[_VECTORS_TO]
+    for lanes, first, last in (
+        (1, job[_OFFSET], vectors_from),
+        (_LANES, vectors_from, vectors_to),
+        (1, vectors_to, end),
+    ):
+        with llvm.loop(b, first, last, lanes) as at:
+            block = b.udiv(at, job[_BLOCK]) if lanes == 1 else b.lshr(at, job[_BLOCK_BITS])
+            scale = _scale(b, job[_SCALES], b.add(first_scale, block), form)
+            byte = b.lshr(at, I64(1)) if form == _MXFP4 else at
+            llvm.prefetch(b, b.add(codes, byte), 2, _CODES_AHEAD)
+            x = b.fmul(_values(b, codes, at, form, lanes), llvm.splat(b, scale, lanes))
+            _write(b, b.add(target, b.mul(at, size)), x, dtype, scale)
+
+
+@operation()
+def _unpack_rows(b: Any, address: Any, first: Any, count: Any, target: Any) -> None:
+    job = [llvm.read(b, address, I64, 8 * word) for word in range(_OFFSET + 1)]
+    for form in llvm.cases(b, job[_FORM], range(len(_FORMS))):
+        for dtype in llvm.cases(b, job[_DTYPE], (FLOAT32, BFLOAT16)):
+            row_bytes = b.mul(job[_WIDTH], I64(2 if dtype == BFLOAT16 else 4))
+            with llvm.loop(b, I64(0), count) as row:
+                place = b.add(target, b.mul(row, row_bytes))
+                _emit_row(b, job, b.add(first, row), place, form, dtype)
+
+
+@jit.helper
+def _row_bytes(job: int) -> int:
+    return get_int(job, _WIDTH) * (2 if get_int(job, _DTYPE) == BFLOAT16 else 4)
+
+
+@jit.native_kernel
+def _unpack(job: int) -> None:
+    height = get_int(job, _HEIGHT)
+    bounds = get_int(job, _BOUNDS)
+    share = 1 + _TASK_ELEMENTS // max(get_int(job, _WIDTH), 1)
+    while True:
+        first = claim(job, _CLAIMED) * share
+        if first >= get_int(job, _ROWS):
+            return
+        for row in range(first, min(first + share, get_int(job, _ROWS))):
+            if get_int(bounds, row // height) < get_int(bounds, row // height + 1):
+                _unpack_rows(job, row, numba.int64(1), get_int(job, _OUT) + row * _row_bytes(job))
+
+
+@jit.native_kernel
+def _write_rows(request: int) -> None:
+    job = get_int(request, 0)
+    first = (get_int(request, 1) - get_int(job, _OUT)) // _row_bytes(job)
+    _unpack_rows(job, first, get_int(request, 2), get_int(request, 3))
