@@ -14,6 +14,7 @@ from rl_megatron._generate.step import Ints
 
 _LONGEST_DRAFT = 15
 _MOST_ANSWERS = 64  # in a step that drafts; a fuller one has little to gain
+_HIGHEST_RATE = 0.88  # tokens for a row's cost; above it drafts would not repay the search
 _LEAST_CHANCE = 0.15  # a margin, since a step's cost is only estimated
 _CONTEXTS = (4, 2)  # how many last tokens are looked up
 _LONGEST_MATCH = 32  # a longer one is no better evidence
@@ -151,11 +152,16 @@ class Drafter:
         """The drafts for some of the lanes that draw in a step, which has `rows` without them."""
         if not 0 < len(lanes) <= _MOST_ANSWERS or rows >= most_rows:
             return {}
-        writers = [self._caught_up(table, lane) for lane in lanes]
         # A drafted token gives a token if it and all before it are right. The aim is the most
         # tokens for the step's cost. A prompt's tokens count too, as they would have cost as much.
         tokens = float(rows)
         best = tokens / self._cost(rows)
+        if best > _HIGHEST_RATE:
+            return {}
+        # In a short step more rows are nearly free, so a long shot may be worth one.
+        row_cost = min((self._cost(rows + more) - self._cost(rows)) / more for more in range(1, 9))
+        least = max(best * row_cost, _LEAST_CHANCE)
+        writers = [self._caught_up(table, lane) for lane in lanes]
         offers = []
         for lane, writer in zip(lanes, writers, strict=True):
             if (guesses := table.answers[lane].guesses) is None:
@@ -165,7 +171,6 @@ class Drafter:
                 writer.matched = 0
                 writer.odds = self._head_odds
             most = min(_LONGEST_DRAFT, int(table.limit[lane] - table.length[lane]) - 1)
-            least = max(best, _LEAST_CHANCE)
             offers += [(*offer, lane) for offer in self._offers(writer, most, least)]
         # The sort is stable and an answer's chances never rise, so its tokens stay in order.
         offers.sort(key=lambda offer: -offer[0])

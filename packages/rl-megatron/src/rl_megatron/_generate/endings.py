@@ -49,11 +49,15 @@ class Endings:
 
     def _can_complete(self, stops: Sequence[str], token: int) -> bool:
         decode = functools.partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
+        twice = decode([token, token])
+        # Most tokens have no stop string's last character, and decoding is what takes the time.
+        if twice and "\ufffd" not in twice and not any(stop[-1] in twice for stop in stops):
+            return False
         alone = decode([token])
         if "\ufffd" in alone and not all(stop.isascii() for stop in stops):
             return True  # it has part of a character, which its text does not tell
         # After another token it may read differently: with a space before it, say.
-        texts = {alone, decode([token, token])[len(alone) :]}
+        texts = {alone, twice[len(alone) :]}
         return any(
             stop in text or any(stop.endswith(text[:size]) for size in range(1, len(stop)))
             for stop in stops

@@ -40,10 +40,10 @@ from rl_megatron._learner.network import Network
 
 _IDLE_SECONDS = 0.002  # between looks for another rank's requests
 
-_FIXED_ROWS = {"cpu": 12, "cuda": 64}  # their arithmetic takes as long as reading the weights
-_HEAD_SHARE = (
-    0.4  # of a row's cost, which is for drawing and attention, and so not paid for padding
-)
+# For `_step_cost`. The arithmetic of this many rows takes as long as reading the weights.
+_FIXED_ROWS = {"cpu": 12, "cuda": 64}
+_UNPADDED_SHARE = 0.15  # of a row's cost: attention, which padding does not pay for
+_UNHIDDEN_SHARE = 0.2  # of a row's cost, which is paid even while a step waits for the weights
 
 
 class Engine(Generator):
@@ -295,7 +295,9 @@ def _step_cost(network: Network, has_states: bool, rows: int) -> float:
     # With recurrent states, the kept part of a failed draft is computed twice.
     fixed = _FIXED_ROWS[device] / (2 if has_states else 1)
     padded = padded_size(rows, device, network.ranks.tp.size()) or rows
-    return fixed + (1 - _HEAD_SHARE) * padded + _HEAD_SHARE * rows
+    work = (1 - _UNPADDED_SHARE) * padded + _UNPADDED_SHARE * rows
+    # Reading and arithmetic mostly overlap, so the longer of the two sets the time.
+    return max(fixed + _UNHIDDEN_SHARE * work, fixed / 2 + work)
 
 
 def _overlap(layout: Layout) -> int:
