@@ -1,4 +1,4 @@
-"""`log_probs` with entropy, forward and backward, into a fresh gradient each call."""
+"""`log_probs` with entropy, forward and backward, beside the least that memory allows."""
 
 import argparse
 
