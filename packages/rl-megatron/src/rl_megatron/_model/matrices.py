@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rl_detcollective import matmul
 from rl_megatron._errors import InputError
-from rl_megatron._model.arithmetic import Arithmetic
+from rl_megatron._model.arithmetic import FEW_ROWS, Arithmetic
 from rl_megatron._model.cuda_overlap import gather_and_multiply, multiply_and_scatter
 from rl_megatron._model.row import Row
 from rl_megatron._model.weights import Weight
@@ -33,9 +33,20 @@ class Matrix:
     def __init__(self, weight: Weight, arithmetic: Arithmetic) -> None:
         self.param = weight.param
         self.arithmetic = arithmetic
+        self._weight = weight
+
+    def transposed(self, x: Tensor, bounds: Tensor | None = None) -> Any:
+        """The weight, ready for its product with `x`. Experts come with their rows' `bounds`."""
+        if (packed := self._weight.packed) is None:
+            return self.param.mT
+        # Every arithmetic takes rl-detcollective's product for these, and that unpacks as it goes.
+        is_short = len(x) * self.arithmetic.ranks.tp.size() <= FEW_ROWS
+        if x.is_cpu and (is_short or bounds is not None):
+            return packed.deferred(self.param)
+        return packed.unpack(self.param, bounds).mT
 
     def forward(self, x: Tensor, row: Any) -> Tensor:
-        return _as_dtype(self.arithmetic.product(x, self.param.T), x.dtype)
+        return _as_dtype(self.arithmetic.product(x, self.transposed(x)), x.dtype)
 
     def add_forward(self, out: Tensor, x: Tensor, row: Any) -> None:
         """Add the product to `out`, which is `[tokens, slabs, columns]`."""
@@ -61,7 +72,7 @@ class RouterMatrix(Matrix):
     """Takes the tokens of `row.share`. Its logits are float32 and batch-invariant."""
 
     def forward(self, x: Tensor, row: Row) -> Tensor:
-        return matmul(x, self.param.T)
+        return matmul(x, self.transposed(x))
 
     def backward(self, grad: Tensor, row: Row) -> tuple[Tensor, Accumulate]:
         def accumulate(x: Tensor) -> None:
@@ -82,7 +93,7 @@ class ColumnMatrix(Matrix):
         self._parts = parts
 
     def forward(self, x: Tensor, row: Row) -> Tensor:
-        return _as_dtype(gather_and_multiply(x, self.param.T, self.arithmetic)[1], x.dtype)
+        return _as_dtype(gather_and_multiply(x, self.transposed(x), self.arithmetic)[1], x.dtype)
 
     def add_forward(self, out: Tensor, x: Tensor, row: Row) -> None:
         """These are the widest products, so where any order will do they get no temporary."""
@@ -116,7 +127,7 @@ class RowMatrix(Matrix):
     """Row-parallel: all tokens and a share of the columns in, a share of the tokens out."""
 
     def forward(self, x: Tensor, row: Row) -> Tensor:
-        return _as_dtype(multiply_and_scatter(x, self.param.T, 1, self.arithmetic), x.dtype)
+        return _as_dtype(multiply_and_scatter(x, self.transposed(x), 1, self.arithmetic), x.dtype)
 
     def backward(self, grad: Tensor, row: Row) -> tuple[Tensor, Accumulate]:
         arithmetic = self.arithmetic
@@ -132,7 +143,7 @@ class ExpertMatrices(Matrix):
     """This rank's experts, each whole, in one grouped product."""
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
-        return self.arithmetic.grouped_product(x, self.param.mT, groups.bounds)
+        return self.arithmetic.grouped_product(x, self.transposed(x, groups.bounds), groups.bounds)
 
     def backward(self, grad: Tensor, groups: Groups) -> tuple[Tensor, Accumulate]:
         def accumulate(x: Tensor) -> None:
