@@ -24,12 +24,16 @@ from .deferred import Deferred
 
 # Numbers in the packed panels, which should fill about half of the second-level cache.
 _PACKED = (120 if HAS_AVX512 else 48) << 10
+# Where the left operand must be turned, wider panels are worth more than the rest of that cache.
+_PACKED_BESIDE_TURNED = (180 if HAS_AVX512 else 60) << 10
 LONGEST_GROUP = 2048
 MOST_BLOCK_ROWS = 22 * SLAB
 # Below this many multiply-adds, waking the threads takes longer than they save.
 _LEAST_SHARED = 1 << 19
 # Packing a column takes about as long as multiplying it by this many rows.
 _PACKING_ROWS = 24
+# And turning a left row, or fetching a weight's from memory, as long as this many columns.
+_FETCHING_COLUMNS = 24
 ADDRESSES = Job._fields.index("mode")
 _Words = ctypes.c_int64 * (len(Job._fields) + len(GroupedJob._fields))
 _pack_job = struct.Struct(
@@ -146,12 +150,13 @@ def make_plan(
     inner = sum(step.length for step in order)
     threads = threads if max(rows, 16) * inner * columns >= _LEAST_SHARED else 1
     is_thin = mode == jobs.STORE_THIN
-    share_rows, share_columns = _share(rows, columns, threads, is_thin)
+    is_left_slow = left.k != left.size or mode == jobs.STORE_TURNED
+    share_rows, share_columns = _share(rows, columns, threads, is_thin, is_left_slow)
     # Rows of contiguous words are read where they lie. A sum's chunks may end within a pair.
     has_half_words = pairing and (mode >= jobs.ADD_TERMS or order[0].length % 2 == 1)
     packs_left = left.k != left.size or left.size << pairing != 4 or has_half_words
     # A left operand that must be turned is turned once for each block of columns, so use few.
-    panels, room = (3, _PACKED) if left.k == left.size else (9, _PACKED * 5 // 4)
+    panels, room = (3, _PACKED) if left.k == left.size else (9, _PACKED_BESIDE_TURNED)
     wanted = round_up(min(share_columns, panels * PANEL), LANES)
     most = min(room // wanted, LONGEST_GROUP) // steps.GRAIN * steps.GRAIN
     table = steps.table(order, most << pairing)
@@ -184,14 +189,21 @@ def make_plan(
     return ProductPlan(packed, table, mode == jobs.STORE_TURNED, shares, shares * share_bytes)
 
 
-def _share(rows: int, columns: int, threads: int, is_thin: bool) -> tuple[int, int]:
+def _share(
+    rows: int, columns: int, threads: int, is_thin: bool, is_left_slow: bool
+) -> tuple[int, int]:
     """The rectangle of outputs for one thread, among the grids that `threads` can form."""
     grids = [(down, threads // down) for down in range(1, 2 if is_thin else threads + 1)]
     shares = [
         (round_up(-(-rows // down), SLAB), round_up(-(-columns // across), 2 * LANES))
         for down, across in grids
     ]
-    return min(shares, key=lambda s: (min(s[0], rows) + _PACKING_ROWS) * min(s[1], columns))
+
+    def cost(share: tuple[int, int]) -> int:
+        height = min(share[0], rows) + _PACKING_ROWS
+        return height * (min(share[1], columns) + _FETCHING_COLUMNS * is_left_slow)
+
+    return min(shares, key=cost)
 
 
 def round_up(number: int, multiple: int) -> int:
