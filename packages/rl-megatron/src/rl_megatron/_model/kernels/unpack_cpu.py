@@ -63,8 +63,30 @@ def _job(
     return (ctypes.c_int64 * len(words))(*words)
 
 
+def _nibbles(b: Any, codes: Any, at: Any, lanes: int) -> Any:
+    """Each in the low bits of 16, whose others mean nothing. Several must start a byte."""
+    words = ir.VectorType(I16, lanes)
+    pairs = llvm.read(b, codes, ir.VectorType(I8, -(-lanes // 2)), b.lshr(at, I64(1)))
+    pairs = b.zext(pairs, ir.VectorType(I32, pairs.type.count))
+    if lanes > 1:
+        return b.bitcast(b.or_(pairs, b.shl(pairs, like(pairs, 12))), words)
+    shift = b.trunc(b.mul(b.and_(at, I64(1)), I64(4)), I32)
+    return b.trunc(b.lshr(pairs, llvm.splat(b, shift, 1)), words)
+
+
+def _scaled_nibbles(b: Any, nibbles: Any, exponent: Any) -> Any:
+    """As bfloat16's bits, which need no rounding. No result may be subnormal or infinite."""
+    sizes = b.and_(nibbles, like(nibbles, 7))
+    half = llvm.splat(b, b.shl(b.sub(b.trunc(exponent, I16), I16(1)), I16(7)), _LANES)
+    # Size 1 is half of the scale. From 2 on, a size is an exponent and a bit of a fraction.
+    bits = b.add(half, b.shl(sizes, like(sizes, 6)))
+    bits = b.select(b.icmp_unsigned("==", sizes, like(sizes, 1)), half, bits)
+    bits = b.select(b.icmp_unsigned("==", sizes, like(sizes, 0)), sizes, bits)
+    return b.or_(bits, b.and_(b.shl(nibbles, like(sizes, 12)), like(sizes, -0x8000)))
+
+
 def _values(b: Any, codes: Any, at: Any, form: int, lanes: int) -> Any:
-    """What the codes from number `at` on stand for, as float32. Several nibbles start a byte."""
+    """What the codes from number `at` on stand for, as float32."""
     floats = ir.VectorType(F32, lanes)
     if form == _INT8:
         return b.sitofp(llvm.read(b, codes, ir.VectorType(I8, lanes), at), floats)
@@ -77,13 +99,7 @@ def _values(b: Any, codes: Any, at: Any, form: int, lanes: int) -> Any:
         bits = b.and_(b.shl(bits, like(bits, 7)), like(bits, -0x4080))
         lacking = 2.0**8
     else:
-        pairs = llvm.read(b, codes, ir.VectorType(I8, -(-lanes // 2)), b.lshr(at, I64(1)))
-        pairs = b.zext(pairs, ir.VectorType(I32, pairs.type.count))
-        if lanes == 1:
-            shift = b.trunc(b.mul(b.and_(at, I64(1)), I64(4)), I32)
-            bits = b.trunc(b.lshr(pairs, llvm.splat(b, shift, 1)), words)
-        else:
-            bits = b.bitcast(b.or_(pairs, b.shl(pairs, like(pairs, 12))), words)
+        bits = _nibbles(b, codes, at, lanes)
         bits = b.ashr(b.shl(bits, like(bits, 12)), like(bits, 3))
         bits = b.and_(bits, like(bits, -0x7200))
         lacking = 2.0**14
@@ -114,6 +130,25 @@ def _write(b: Any, target: Any, x: Any, dtype: int, scale: Any) -> None:
             llvm.write_floats(b, target, x, dtype)
 
 
+def _emit_piece(
+    b: Any, codes: Any, at: Any, scale: Any, target: Any, form: int, dtype: int, lanes: int
+) -> None:
+    def through_floats() -> None:
+        x = b.fmul(_values(b, codes, at, form, lanes), llvm.splat(b, scale, lanes))
+        _write(b, target, x, dtype, scale)
+
+    if (form, dtype, lanes) != (_MXFP4, BFLOAT16, _LANES):
+        through_floats()
+        return
+    exponent = b.lshr(b.bitcast(scale, I32), I32(23))
+    is_usual = b.icmp_unsigned("<=", b.sub(exponent, I32(2)), I32(250))  # from 2 to 252
+    with b.if_else(is_usual, likely=True) as (usual, extreme):
+        with usual:
+            llvm.write(b, target, _scaled_nibbles(b, _nibbles(b, codes, at, lanes), exponent))
+        with extreme:
+            through_floats()
+
+
 def _emit_row(b: Any, job: list[Any], row: Any, target: Any, form: int, dtype: int) -> None:
     """Positions count the stored codes, so they start at the offset."""
     size = I64(2 if dtype == BFLOAT16 else 4)
@@ -129,11 +164,10 @@ def _emit_row(b: Any, job: list[Any], row: Any, target: Any, form: int, dtype: i
     ):
         with llvm.loop(b, first, last, lanes) as at:
             block = b.udiv(at, job[_BLOCK]) if lanes == 1 else b.lshr(at, job[_BLOCK_BITS])
-            scale = _scale(b, job[_SCALES], b.add(first_scale, block), form)
             byte = b.lshr(at, I64(1)) if form == _MXFP4 else at
             llvm.prefetch(b, b.add(codes, byte), 2, _CODES_AHEAD)
-            x = b.fmul(_values(b, codes, at, form, lanes), llvm.splat(b, scale, lanes))
-            _write(b, b.add(target, b.mul(at, size)), x, dtype, scale)
+            scale = _scale(b, job[_SCALES], b.add(first_scale, block), form)
+            _emit_piece(b, codes, at, scale, b.add(target, b.mul(at, size)), form, dtype, lanes)
 
 
 @operation()
