@@ -216,6 +216,23 @@ def test_recordings_outlast_an_update_but_not_a_weight_that_has_moved(tiny):
     on_ranks(sample_between_updates, config)
 
 
+def uses_until_recorded(config):
+    learner = Learner(config, frozen=True)
+    prompt_only = [Request(list(range(40)), [0], 1, 1.0, 1.0)]
+    found = []
+    for _ in range(6):
+        learner.sample(prompt_only)
+        learner.sample([Request([7], [3], 1, 1.0, 1.0)])
+        recordings = learner._engine.idle_runner._recorded.recordings.values()
+        found.append(sum(recorded.replay is not None for recorded in recordings))
+    return found
+
+
+@on_cpu_only
+def test_sizes_that_take_turns_are_recorded_only_at_their_fifth_use(tiny):
+    assert on_ranks(uses_until_recorded, make_config(tiny("llama"))) == [[0, 0, 0, 0, 2, 2]]
+
+
 def bytes_given_back(config):
     learner = Learner(config, frozen=True)
     learner.sample(REQUESTS)
