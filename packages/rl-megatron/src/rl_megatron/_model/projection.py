@@ -85,7 +85,6 @@ class Projection:
 
     def forward(self, x: Tensor, row: Any) -> tuple[Tensor, list[Tensor]]:
         """The output, and each adapter's narrow activations, which `backward` takes."""
-        self._unpack(row)
         out = self._matrix.forward(x, row)
         if self._bias is not None:
             out += self._bias
