@@ -57,7 +57,9 @@ def split_sums(
     walk = q_md, k + group * k_head, k_token, block, depths_m, before, after, path, first, stop
     v += group * v_head
     places_m = rows_m * heads + heads_m
-    for part in range(first // PART + tl.program_id(1), tl.cdiv(stop, PART), tl.num_programs(1)):
+    own_first = first // PART + tl.program_id(1)
+    # What the compiler would compute ahead of this loop would spill, and it has few turns.
+    for part in tl.range(own_first, tl.cdiv(stop, PART), tl.num_programs(1), disable_licm=True):
         start, end = parts.steps_of(part, first, stop, STEP)
         slots_m = places_m * room + (part - first // PART)
         if q.dtype.element_ty == tl.float32:
