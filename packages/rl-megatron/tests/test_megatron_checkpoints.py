@@ -10,6 +10,7 @@ import pytest
 import torch
 from megatron_faults import STEPS, results, write_task
 from megatron_fixtures import command, model_bytes, read_metrics
+from megatron_published import make_published, save_tensors, stored_tensors
 from safetensors.torch import load_file, save_file
 
 from rl_megatron import _files
@@ -230,6 +231,22 @@ def test_an_adapter_resumes_only_on_the_weights_that_it_was_trained_on(step, tmp
     merged = ("--model", tmp_path / "out/hf")
     assert "Resume with the run's first --model" in step("out", *lora, *merged, status=2)
     assert "step 2:" in step("out", *lora)
+
+
+def test_a_resume_needs_the_routers_biases_that_the_run_began_with(tmp_path):
+    model = make_published(tmp_path / "model", "glm4_moe")
+    rows = [{"tokens": [3, 4, 5 + x], "response_length": 1, "reward": x} for x in (0, 1)]
+    rollouts = tmp_path / "rollouts.jsonl"
+    rollouts.write_text("".join(json.dumps(row | {"group_index": 0}) + "\n" for row in rows))
+    step = ("step", "--rollouts", rollouts, "--out", tmp_path / "out", "--resume", "--model")
+    assert command(*step, model)[0] == 0
+    assert command(*step, tmp_path / "out/hf")[0] == 0
+    tensors = stored_tensors(model)
+    bias = next(name for name in tensors if "correction_bias" in name)
+    save_tensors(model, tensors | {bias: tensors[bias] + 1})
+    status, _, error = command(*step, model)
+    assert status == 2
+    assert "such as its routers' biases" in error
 
 
 def test_a_sampler_that_overflows_is_named(config):

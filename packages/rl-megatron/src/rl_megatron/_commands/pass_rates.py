@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,8 +66,11 @@ class RatedPrompts:
         rates = [sum(x >= pass_reward for x in own) / len(own) if own else None for own in rewards]
         kept = [at for at, rate in enumerate(rates) if self._keeps(rate)]
         if not kept:
+            counts = Counter(rate for rate in rates if rate is not None)
+            found = ", ".join(f"{counts[rate]:,} at {rate:.3g}" for rate in sorted(counts))
             raise InputError(
-                f"no prompt's pass rate is in the range, so {self.path} is not written"
+                f"no prompt's pass rate is in the range, so {self.path} is not written. "
+                f"The prompts' rates are: {found or 'none'}"
             )
         chosen = [prompts[at] for at in kept]
         rates = [rates[at] for at in kept]

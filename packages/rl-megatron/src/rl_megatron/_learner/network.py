@@ -38,6 +38,7 @@ from rl_megatron._model.hf_files import load_weights
 from rl_megatron._model.ops import Binding, RankOps
 from rl_megatron._model.packed_head import with_unpacking
 from rl_megatron._model.row import Row
+from rl_megatron._model.stored import constant_checksums
 from rl_megatron._model.weights import Weight, WeightMaker
 from rl_megatron._model.without_blas import (
     AmxArithmetic,
@@ -102,6 +103,8 @@ class Network:
         self.all_weights: list[Weight] = make.weights
         self.weights = [weight for weight in make.weights if weight.param.requires_grad]
         together(lambda: load_weights(self.all_weights, spec, config.seed))
+        # No checkpoint holds the constants, so a resume must find the same ones.
+        self.constant_checksums = together(lambda: constant_checksums(spec))
         self.generic: GenericDecoder | None = None
         if spec.is_generic:
             warn_once(LIMITS, spec.family.architecture)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,13 @@ class StoredTensors(contextlib.ExitStack):
         if not is_finite:
             raise InputError(f"{path}: {codes_name} or its scales hold a value that is not finite")
         return PackedMatrix(form, codes, scales, block, box[-1].start - first * block)
+
+
+def constant_checksums(spec: ModelSpec) -> list[int]:
+    """Of the weights that are never trained. By value, as a run's own `hf/` has them too."""
+    constants = [tensor for tensor in spec.tensors.values() if not tensor.weight.trained]
+    with StoredTensors(spec) as stored:
+        return [zlib.crc32(x.read(stored.read).float().numpy().tobytes()) for x in constants]
 
 
 def _whole_blocks(columns: slice, block: int, width: int) -> slice:

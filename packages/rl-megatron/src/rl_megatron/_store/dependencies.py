@@ -31,6 +31,7 @@ _NO_EFFECT = ("_name_or_path", "dtype", "torch_dtype", "transformers_version")
 _LIBRARIES = ("rl-megatron", "rl-envs", "megatron-core", "torch", "transformers", "tokenizers")
 _REFERENCE = "the reference"
 _BASE = "the adapter's base model"
+_CONSTANTS = "the model's untrained constants"
 
 # The arguments of `train` or `step` that stand in for a setting, by their keyword.
 Functions = Mapping[str, Callable[..., Any] | None]
@@ -48,6 +49,8 @@ def record(policy: Network, functions: Functions) -> Dependencies:
         with suppress(importlib.metadata.PackageNotFoundError):
             code[name] = importlib.metadata.version(name)
     sums = {role: (place, [found[x] for x in paths]) for role, (place, paths) in inputs.items()}
+    if policy.constant_checksums:
+        sums[_CONSTANTS] = policy.spec.folder, policy.constant_checksums
     if isinstance(policy.config, RunConfig):  # only a run uses the tokenizer and the template
         for name, content in policy.spec.side_files.items():
             if not name.upper().startswith(("README", "LICEN", "NOTICE")):
@@ -91,6 +94,11 @@ def compare(
                 f"{folder}: it holds only an adapter for the weights that {then.path} had, and "
                 f"those in {now.path} differ. Resume with the run's first "
                 + ("--model" if role == _BASE else "critic_model")
+            )
+        if role == _CONSTANTS:
+            raise InputError(
+                f"{folder}: it does not hold {role}, such as its routers' biases, and those in "
+                f"{now.path} differ from those in {then.path}. Resume with the run's first --model"
             )
         if role == _REFERENCE and config.reference_model is None:
             raise _reference_moved(folder, then.path)
