@@ -29,11 +29,11 @@ class FlatView:
 
     def read(self, start: int, buffer: Tensor) -> Tensor:
         boxes, packed = self._boxes_and_places(start, buffer)
-        torch._foreach_copy_(packed, boxes)
+        _copy_each(packed, boxes)
         return buffer
 
     def write(self, start: int, buffer: Tensor) -> None:
-        torch._foreach_copy_(*self._boxes_and_places(start, buffer))
+        _copy_each(*self._boxes_and_places(start, buffer))
 
     def _boxes_and_places(self, start: int, buffer: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The views that hold the elements from `start` on, and the part of `buffer` for each."""
@@ -46,6 +46,11 @@ class FlatView:
         parts = buffer.split_with_sizes(list(map(Tensor.numel, boxes)))
         pairs = zip(parts, boxes, strict=True)
         return boxes, [part if box.dim() == 1 else part.view(box.shape) for part, box in pairs]
+
+
+def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:  # torch refuses empty lists
+        torch._foreach_copy_(targets, sources)
 
 
 def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
