@@ -1,7 +1,7 @@
 """A GRPO step on pictures beside TRL's `GRPOTrainer`, on the same model, dtype and cores.
 
 Each prompt has a picture of its own and a group of 8 answers. Both keep the tower frozen, and both
-start from the pictures' pixels. Each row is a process of its own.
+start from the pictures' pixels. Each row is a process of its own, and times its second step.
 """
 
 import argparse
@@ -86,13 +86,13 @@ def time_trl(options, batch_size):
     model.model.vision_model.requires_grad_(False)
     model.model.connector.requires_grad_(False)
     rows = {
-        "prompt": [[{"role": "user", "content": QUESTION}]] * options.groups,
-        "image": pictures(options.groups),
+        "prompt": [[{"role": "user", "content": QUESTION}]] * (2 * options.groups),
+        "image": pictures(2 * options.groups),
     }
     with tempfile.TemporaryDirectory() as folder:
         config = trl.GRPOConfig(
             output_dir=folder,
-            max_steps=1,
+            max_steps=2,
             per_device_train_batch_size=batch_size,
             gradient_accumulation_steps=options.groups * GROUP_SIZE // batch_size,
             num_generations=GROUP_SIZE,
@@ -117,7 +117,7 @@ def time_trl(options, batch_size):
         )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
-    return {"seconds": marks[1] - marks[0], "tokens": sum(lengths)}
+    return {"seconds": marks[3] - marks[2], "tokens": sum(lengths[len(lengths) // 2 :])}
 
 
 def main():
