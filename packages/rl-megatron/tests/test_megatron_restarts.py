@@ -207,8 +207,9 @@ def test_the_largest_dp_that_fits_the_working_gpus_is_taken(monkeypatch, sizes, 
 EARLY = """
 import os, pathlib, signal, sys, time
 from rl_megatron import cli
+from rl_megatron._commands import handlers
 
-settings = cli.settings
+settings = handlers.settings
 
 def struck(*arguments, **options):
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
@@ -217,7 +218,7 @@ def struck(*arguments, **options):
         time.sleep(600)
     return settings(*arguments, **options)
 
-cli.settings = struck
+handlers.settings = struck
 if status := cli.main(sys.argv[1:]):
     sys.exit(status)
 """
