@@ -129,7 +129,7 @@ def orders_of_exchanges_and_products():
         param = torch.nn.Parameter(part, requires_grad=False)
         param.main_grad = torch.zeros_like(part)
         ranks = mock.Mock(tp=dist.group.WORLD, device=torch.device("cuda"))
-        return kind(mock.Mock(param=param), Noting(ranks))
+        return kind(mock.Mock(param=param, packed=None), Noting(ranks))
 
     def check(found, expected):
         torch.testing.assert_close(found.cpu(), expected.cpu())
