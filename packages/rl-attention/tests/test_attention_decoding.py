@@ -44,6 +44,16 @@ def test_a_refilled_step_has_the_bits_of_the_whole_samples(seed):
         done += counts
 
 
+def test_padding_of_more_rows_than_a_page_reads_no_slot_that_two_rows_write():
+    q, k, v = inputs([40], 4, 2, 32)[:3]
+    cache = KVCache(1, 3, 16, 2, 32)
+    step = CacheStep.refillable(40, 2, 16, spare_page=2)
+    expected = cached_attention(q, k, v, cache, 0, step).clone()
+    k, v = k.detach().clone(), v.detach().clone()
+    k[15:] = v[15:] = 9  # whichever of these rows wins a slot, no result may show it
+    assert_same_bits([cached_attention(q, k, v, cache, 0, step)], [expected])
+
+
 @pytest.mark.parametrize(
     ("heads", "window", "dtype"),
     [

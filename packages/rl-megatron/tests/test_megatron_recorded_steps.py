@@ -101,6 +101,18 @@ def test_every_family_is_replayed_without_python(tmp_path, name):
     assert on_ranks(replayed_python, make_config(folder, exact=True)) == [[]]
 
 
+def replays_of_a_large_step(config):
+    torch.set_num_threads(2)
+    learner = Learner(config, frozen=True)
+    return len(replays_while(lambda: learner.sample([Request([7], range(64), 12, 1.0, 1.0)])))
+
+
+@on_cpu_only
+def test_a_first_recording_of_more_rows_than_a_page_passes_its_check(tiny):
+    (replays,) = on_ranks(replays_of_a_large_step, make_config(tiny("llama"), exact=True))
+    assert replays > 5
+
+
 def plain_torch(x):
     bent = torch.where(x > 0, x, x * torch.tensor([0.25], device=x.device))
     return F.hardtanh(bent.flip(1)) + x.roll(3, 1) * x.amax(1, keepdim=True)

@@ -111,13 +111,22 @@ class CacheStep:
         if given.table.max(initial=-1) >= spare:
             raise ValueError(f"the sequences' pages must come before the spare page, {spare}")
         if padding:
-            # One more sequence, all of whose pages are the spare one. Nobody reads its results.
-            slots = spare * size + np.arange(padding) % size
-            more = [0], [padding], [len(given.table)], [spare] * -(-padding // size), slots
-            pairs: Any = zip(given, more, strict=True)
+            pairs: Any = zip(given, _padding(padding, spare, size, len(given.table)), strict=True)
             given = _Sequences(*(np.concatenate(pair) for pair in pairs))
         _overwrite(self._slots, given.slots)
         self._tables.refill(given)
+
+
+def _padding(tokens: int, spare: int, page_size: int, path: int) -> _Sequences:
+    """Short sequences on the spare page, which stands at `path` in the table.
+
+    Their results must repeat too, or a replay could not be checked against a plain pass. So they
+    all read the first one's keys. The others' race for the page's last slot, which none reads.
+    """
+    counts = np.diff(np.arange(0, tokens, max(1, page_size - 1)), append=tokens)
+    slots = spare * page_size + np.minimum(np.arange(tokens), page_size - 1)
+    starts = np.zeros_like(counts)
+    return _Sequences(starts, counts, starts + path, np.array([spare]), slots)
 
 
 class _Tables:
