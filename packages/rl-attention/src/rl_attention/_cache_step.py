@@ -121,7 +121,7 @@ def _padding(tokens: int, spare: int, page_size: int, path: int) -> _Sequences:
     """Short sequences on the spare page, which stands at `path` in the table.
 
     Their results must repeat too, or a replay could not be checked against a plain pass. So they
-    all read the first one's keys. The others' race for the page's last slot, which none reads.
+    all read the first one's keys, and the others write theirs to a last slot that none reads.
     """
     counts = np.diff(np.arange(0, tokens, max(1, page_size - 1)), append=tokens)
     slots = spare * page_size + np.minimum(np.arange(tokens), page_size - 1)
