@@ -141,6 +141,17 @@ def test_an_image_with_no_place_opens_the_question_and_other_text_is_no_image(tm
     assert last.content[0]["images"] == [Image(tmp_path / "photo")]
 
 
+def test_for_a_text_model_a_link_is_data_unless_the_prompt_has_a_place_for_it(tmp_path):
+    link = "https://example.invalid/thumbnail.jpg"
+    rows = [{"prompt": "a", "image": link}, {"prompt": "<image>a", "image": link}]
+    path = write(tmp_path, [*rows, {"prompt": "a", "image": data_url(TWO)}])
+    linked, *with_images = read_prompts(path, text_only=True)
+    assert (linked.content, linked.extra) == ("a", {"image": link})
+    for prompt in [*with_images, read_prompts(path)[0]]:
+        with pytest.raises(InputError, match="takes only text"):
+            Chat(make_tokenizer(TEMPLATE), max_length=99).encode(prompt)
+
+
 def test_pairs_and_demonstrations_have_their_images(tmp_path):
     def reply(words):
         return {"role": "assistant", "content": words}

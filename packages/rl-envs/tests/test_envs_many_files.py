@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from rl_envs import InputError, read_dataset, read_prompts
-from rl_envs._prompts import file
+from rl_envs._prompts import table
 from rl_envs.support import dataset_revision, to_check, with_column
 
 
@@ -48,7 +48,7 @@ def test_what_names_no_file_or_several_splits_is_refused(tmp_path):
 
 
 def test_many_small_files_are_read_as_a_large_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(file, "CHECKED_WHOLE", 3000)
+    monkeypatch.setattr(table, "CHECKED_WHOLE", 3000)
     for part in range(3):
         write(tmp_path / f"{part}.jsonl", *(f"{part} {n}" for n in range(3000)))
     prompts = read_prompts(tmp_path)

@@ -14,7 +14,7 @@ import pytest
 
 from rl_envs import InputError, Prompt, Task, read_prompts
 from rl_envs._files import reading, shapes
-from rl_envs._prompts import file as prompt_file
+from rl_envs._prompts import table as prompt_table
 from rl_envs._prompts.layouts import MAX_PROMPT_CHARACTERS
 from rl_envs.support import checked_messages, to_check
 
@@ -435,8 +435,8 @@ def test_a_large_file_is_refused_as_a_small_one_is(read, monkeypatch, name, odd)
     if odd == "two labels":
         rows[0] = {**rows[0], "answer": "4"}
     small = refusal()
-    monkeypatch.setattr(prompt_file, "CHECKED_WHOLE", 200)
-    monkeypatch.setattr(prompt_file, "_SPOT_CHECKS", 3)
+    monkeypatch.setattr(prompt_table, "CHECKED_WHOLE", 200)
+    monkeypatch.setattr(prompt_table, "_SPOT_CHECKS", 3)
     monkeypatch.setattr(shapes, "_BATCH", 100)
     assert refusal() == small
 
@@ -449,8 +449,8 @@ def test_a_large_file_is_refused_as_a_small_one_is(read, monkeypatch, name, odd)
 def test_a_large_file_that_arrow_cannot_read_is_checked_too(read, monkeypatch, odd):
     lines = [json.dumps({"prompt": "a" * 99, "label": "1"})] * 300
     lines[172] = '{"prompt": "a", ' + odd + "}"
-    monkeypatch.setattr(prompt_file, "CHECKED_WHOLE", 200)
-    monkeypatch.setattr(prompt_file, "_SPOT_CHECKS", 3)
+    monkeypatch.setattr(prompt_table, "CHECKED_WHOLE", 200)
+    monkeypatch.setattr(prompt_table, "_SPOT_CHECKS", 3)
     with pytest.raises(InputError, match=r"^p\.jsonl:173: "):
         Task().check(read("p.jsonl", "\n".join(lines)))
 

@@ -1,11 +1,11 @@
 """Play a prompt's episodes side by side, and score them."""
 
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from rl_envs._agents.player import AgentPlayer
 from rl_envs._calls import Caller, all_of
@@ -15,10 +15,10 @@ from rl_envs._chat.template import Template
 from rl_envs._episode import Ending, Episode, Generate, check_answer, env_seeds, seed_of
 from rl_envs._errors import CallError, InputError
 from rl_envs._loaded_task import record_fault
-from rl_envs._prompts.file import to_check
 from rl_envs._prompts.images import images_of
 from rl_envs._prompts.messages import Message, as_messages
 from rl_envs._prompts.prompt import Prompt
+from rl_envs._prompts.sequences import to_check
 from rl_envs._rewards.base import Attempt
 from rl_envs._sessions import EnvSession, Session, ToolSession, is_async_env
 from rl_envs._task import CONCURRENCY, TIMEOUT, Task, loaded
@@ -148,13 +148,19 @@ class Runner:
         await self._task.score(group, self._caller, skips=self._skips)
         return episodes
 
+    def _template(self, options: Mapping[str, Any]) -> Template | None:
+        tools = self._task.tools
+        return self._codec.template({**options, "tools": tools.schemas} if tools else options)
+
+    @functools.cached_property
+    def _usual_template(self) -> Template | None:
+        return self._template({})
+
     def _encoded(self, prompt: Prompt) -> _Opening:
         content = prompt.content
-        options = prompt.chat_template_kwargs
-        if self._task.tools is not None:
-            options = {**options, "tools": self._task.tools.schemas}
         try:
-            template = self._codec.template(options)
+            options = prompt.chat_template_kwargs
+            template = self._template(options) if options else self._usual_template
             if self._agent and self._codec.takes_images:
                 self._codec.check_images(images_of(content))
             if self._agent or hasattr(self._task.env, "reset"):

@@ -9,9 +9,9 @@ from rl_envs._calls import Caller, outside_any_loop
 from rl_envs._chat.conversation import text_response
 from rl_envs._episode import Episode
 from rl_envs._loaded_task import LoadedTask, Spec
-from rl_envs._prompts.file import to_check
 from rl_envs._prompts.messages import as_messages
 from rl_envs._prompts.prompt import Prompt
+from rl_envs._prompts.sequences import to_check
 from rl_envs._rewards.base import Attempt
 from rl_envs._tools.toolbox import Tools
 from rl_envs._user_code import Loader

@@ -18,11 +18,10 @@ from rl_envs._files.json_rows import JsonRows
 from rl_envs._files.parquet_rows import ParquetRows
 from rl_envs._files.reading import UserFile, read_file
 from rl_envs._files.rows import Row
-from rl_envs._image import MAX_PIXELS, is_image
-from rl_envs._prompts.file import joined, to_check
-from rl_envs._prompts.images import IMAGE_COLUMNS, MARK, as_image, images_of
+from rl_envs._prompts.images import IMAGE_COLUMNS, MARK, as_image
 from rl_envs._prompts.messages import as_messages, checked_messages
 from rl_envs._prompts.pairs import Pair, read_dataset_pairs, read_pairs
+from rl_envs._prompts.sequences import joined, to_check
 from rl_envs._prompts.writing import with_column
 from rl_envs._tools.formats import CALL_TAGS
 from rl_envs._tools.toolbox import Toolbox
@@ -33,7 +32,6 @@ __all__ = [
     "CALL_TAGS",
     "IMAGE_COLUMNS",
     "MARK",
-    "MAX_PIXELS",
     "REASONING_TAG",
     "Codec",
     "JsonRows",
@@ -53,9 +51,7 @@ __all__ = [
     "described",
     "escaped",
     "find_files",
-    "images_of",
     "in_user_code",
-    "is_image",
     "joined",
     "listed",
     "load_named",

@@ -14,13 +14,13 @@ def canonical(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-def check_distinct(names: Iterable[str]) -> None:
-    """Raise `InputError` if two names are spellings of one."""
-    _check_distinct(tuple(names))
+def check_distinct(names: Iterable[str]) -> Mapping[str, str]:
+    """Each name under its canonical form. Raises `InputError` if two are spellings of one."""
+    return _check_distinct(tuple(names))
 
 
 @lru_cache(maxsize=1024)  # A file's rows, and their messages, nearly all have the same names.
-def _check_distinct(names: tuple[str, ...]) -> None:
+def _check_distinct(names: tuple[str, ...]) -> Mapping[str, str]:
     seen: dict[str, str] = {}
     for name in names:
         key = canonical(name)
@@ -29,6 +29,7 @@ def _check_distinct(names: tuple[str, ...]) -> None:
                 f"{shown(seen[key])} and {shown(name)} name the same column; rename one"
             )
         seen[key] = name
+    return seen
 
 
 def lookup(values: Mapping[Any, Any], name: str, default: Any = None) -> Any:

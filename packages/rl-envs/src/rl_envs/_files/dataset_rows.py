@@ -33,8 +33,9 @@ class DatasetRows(ArrowRows):
         )
 
     def _row(self, index: int, values: dict[str, Any]) -> Row:
-        stored = {name: values[name] for name in self._with_json}
-        return super()._row(index, values | self._with_json.decode_example(stored))
+        if stored := {name: values[name] for name in self._with_json}:
+            values |= self._with_json.decode_example(stored)
+        return super()._row(index, values)
 
 
 def dataset_revision(name: str, config: str | None, revision: str | None) -> str | None:

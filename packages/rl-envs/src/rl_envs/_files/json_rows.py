@@ -66,7 +66,14 @@ class JsonRows(Rows):
             yield from self._at(index)
 
     def _at(self, index: int) -> list[Row]:
-        found = _objects(self._name, self._lines[index], self._texts[index])
+        text = self._texts[index]
+        try:
+            values, end = _DECODER.raw_decode(text)
+            if end == len(text):
+                return [(f"{self._name}:{self._lines[index]}", values)]
+        except (ValueError, RecursionError):
+            pass  # `_objects` says what is wrong, and where.
+        found = _objects(self._name, self._lines[index], text)
         return [(f"{self._name}:{line}", values) for line, _, values in found]
 
     def sizes(self) -> list[int]:

@@ -18,7 +18,10 @@ from rl_envs._prompts.prompt import Prompt
 MAX_PROMPT_CHARACTERS = 4_000_000
 ABSENT = object()
 
+Format = Literal["json", "csv", "parquet"]
+
 _MEDIA = ("video", "videos", "audio", "audios")
+_RARE_COLUMNS = {*_MEDIA, *IMAGE_COLUMNS, "completion", "chat_template_kwargs", "tools"}
 _LIST = re.compile(r'\s*\[\s*["{\]]')
 _OBJECTS = re.compile(r"\s*\[\s*\{")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|tool_calls)["']\s*:""", re.IGNORECASE)
@@ -32,6 +35,7 @@ class Columns:
         question_keys: Columns whose text the prompt must hold, if it is not one of them.
         is_alpaca: Whether an `instruction` is followed by its `input`.
         whole: Whether a conversation keeps its last answer.
+        text_only: Whether a URL is an image only if the prompt has a place for it.
         folder: Where images' relative paths start.
     """
 
@@ -39,9 +43,10 @@ class Columns:
     label_keys: Sequence[str]
     question_keys: Sequence[str]
     is_alpaca: bool
-    format: Literal["json", "csv", "parquet"]
+    format: Format
     whole: bool
-    folder: Path | None = None
+    text_only: bool
+    folder: Path
 
     def prompt(self, row: Row) -> Prompt:
         try:
@@ -60,33 +65,35 @@ class Columns:
         return len(keys - {"input"} if self.is_alpaca else keys) > 1 or len(self.label_keys) > 1
 
     def _prompt(self, source: str, row: dict[str, Any]) -> Prompt:
-        check_distinct(row)
+        names = check_distinct(row)
         key, content = self._content(row)
         _, label = _choose(row, self.label_keys, "label")
-        extra = {name: value for name, value in row.items() if canonical(name) != canonical(key)}
-        _check_no_media(extra)
-        for name, value in extra.items():
-            if self.whole and canonical(name) == "completion":
-                extra[name] = self._decoded(value, name)
+        extra = dict(row)
+        extra.pop(names.get(canonical(key), key), None)
         if self.whole:
             label = self._decoded(label, "the label")
-        options = self._template_options(extra)
-        content = self._with_images(content, extra)
+        options = {}
+        if not _RARE_COLUMNS.isdisjoint(names) or images_of(content):
+            check_no_media(extra)
+            if self.whole and (name := names.get("completion")) in extra:
+                extra[name] = self._decoded(extra[name], name)
+            options = self._template_options(extra)
+            content = self._with_images(content, extra)
         if isinstance(content, str):
-            _check_text([content])
+            check_text([content])
             return Prompt(content, label, extra, source, options, row)
 
         # A whole conversation ends with the answer, which the model must not be shown.
         if content[-1]["role"] == "assistant" and not self.whole:
             if len(content) > 1 and _is_conversation(key):
                 answer = content.pop()["content"]
-                if not self.label_keys and not _is_blank(answer):
+                if not self.label_keys and not is_blank(answer):
                     label = answer
             if content[-1]["role"] == "assistant":
                 raise InputError(
                     "the prompt ends with the assistant's turn, which the model is to write"
                 )
-        _check_text([message["content"] for message in content])
+        check_text([message["content"] for message in content])
         return Prompt(content, label, extra, source, options, row)
 
     def _with_images(
@@ -99,7 +106,10 @@ class Columns:
                 cells[name] = from_json(cell, f"the column {name!r} holds")
         messages = as_messages(content)
         has_places = bool(cells) and any(MARK in message["content"] for message in messages)
-        if images := column_images(cells, self.folder, has_places):
+        images = column_images(cells, self.folder, has_places)
+        # Text data often links to a thumbnail or a source, which is no part of the question.
+        are_links = self.text_only and not has_places and all(type(x.source) is str for x in images)
+        if images and not are_links:
             return place(messages, images)
         if None in images_of(content):
             raise InputError("an image part has no image, and the row has no column 'images'")
@@ -107,7 +117,7 @@ class Columns:
 
     def _content(self, row: Mapping[str, Any]) -> tuple[str, str | list[Message]]:
         """The prompt's column, and the prompt."""
-        is_alpaca = self.is_alpaca and not _is_blank(lookup(row, "instruction"))
+        is_alpaca = self.is_alpaca and not is_blank(lookup(row, "instruction"))
         keys = [key for key in self.prompt_keys if not (is_alpaca and key == "input")]
         key, content = _choose(row, keys, "prompt")
         if key is None:
@@ -125,7 +135,7 @@ class Columns:
                 raise _ambiguous([key, other], "prompt")
         before = []
         if is_alpaca or canonical(key) == "conversations":
-            before = _earlier(row)
+            before = earlier_messages(row)
         elif isinstance(system := lookup(row, "system"), str) and not _holds(content, system):
             before = [{"role": "system", "content": system}]
         if before:
@@ -146,7 +156,7 @@ class Columns:
         columns = {canonical(name): value for name, value in extra.items()}
         options = columns.get("chat_template_kwargs")
         tools = columns.get("tools")
-        if _is_blank(options):
+        if is_blank(options):
             options = {}
         elif isinstance(options, str):
             options = from_json(options, "chat_template_kwargs is")
@@ -184,14 +194,14 @@ def value_at(row: Mapping[str, Any], key: str) -> Any:
     return value
 
 
-def _is_blank(value: object) -> bool:
+def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or value is ABSENT or (isinstance(value, float) and math.isnan(value))
 
 
 def _choose(row: Mapping[str, Any], keys: Sequence[str], role: str) -> tuple[str | None, Any]:
-    filled = {key: value for key in keys if not _is_blank(value := value_at(row, key))}
+    filled = {key: value for key in keys if not is_blank(value := value_at(row, key))}
     key, value = next(iter(filled.items()), (None, None))
     if any(other != value for other in filled.values()):
         raise _ambiguous(list(filled), role)
@@ -225,7 +235,7 @@ def _holds(content: str | list[Message], text: str) -> bool:
 def _with_input(instruction: str, row: Mapping[str, Any]) -> str:
     """Alpaca's `input`, which Dolly calls `context`, is the other half of the prompt."""
     for key in ("input", "context"):
-        if _is_blank(text := lookup(row, key)) or text == instruction:
+        if is_blank(text := lookup(row, key)) or text == instruction:
             continue
         if not isinstance(text, str | int | float):
             raise _ambiguous(["instruction", key], "prompt")
@@ -233,11 +243,11 @@ def _with_input(instruction: str, row: Mapping[str, Any]) -> str:
     return instruction
 
 
-def _earlier(row: Mapping[str, Any]) -> list[Message]:
+def earlier_messages(row: Mapping[str, Any]) -> list[Message]:
     """The `system` and the `history` that Alpaca's and ShareGPT's rows may keep apart."""
     system = lookup(row, "system")
-    messages = [] if _is_blank(system) else [{"role": "system", "content": system}]
-    history = [] if _is_blank(history := lookup(row, "history")) else history
+    messages = [] if is_blank(system) else [{"role": "system", "content": system}]
+    history = [] if is_blank(history := lookup(row, "history")) else history
     history = from_json(history, "history is") if isinstance(history, str) else history
     for pair in history if isinstance(history, list) else [history]:
         if not isinstance(pair, list) or len(pair) != 2:
@@ -251,7 +261,7 @@ def _earlier(row: Mapping[str, Any]) -> list[Message]:
     return checked_messages(messages)
 
 
-def _check_no_media(columns: Mapping[str, Any]) -> None:
+def check_no_media(columns: Mapping[str, Any]) -> None:
     for name, value in columns.items():
         if canonical(name) in _MEDIA and value and isinstance(value, list | dict | bytes):
             raise InputError(
@@ -259,12 +269,12 @@ def _check_no_media(columns: Mapping[str, Any]) -> None:
             )
 
 
-def _check_text(texts: Sequence[str]) -> None:
+def check_text(texts: Sequence[str]) -> None:
     if (size := sum(map(len, texts))) > MAX_PROMPT_CHARACTERS:
         raise InputError(
             f"the prompt has {size:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}"
         )
-    if all(map(_is_blank, texts)):
+    if all(map(is_blank, texts)):
         raise InputError("the prompt's messages are all empty")
     if not all(map(str.isascii, texts)) and any(map(SURROGATE.search, texts)):
         raise InputError("the prompt holds half of a character (a lone surrogate escape)")

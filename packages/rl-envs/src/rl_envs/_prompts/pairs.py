@@ -5,44 +5,27 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from rl_envs._errors import InputError, listed, shown
 from rl_envs._files.columns import canonical, check_distinct, lookup
-from rl_envs._files.dataset_rows import DatasetRows
 from rl_envs._files.finding import find_files
-from rl_envs._files.reading import read_file
-from rl_envs._files.rows import Rows
-from rl_envs._prompts.file import (
-    _QUESTIONS,
-    CHECKED_WHOLE,
-    LazyPrompts,
-    _no_column,
-    _present,
-    _rows,
-    _spots,
-    folder_of,
-    joined,
-)
 from rl_envs._prompts.layouts import (
     Columns,
-    _check_no_media,
-    _check_text,
-    _earlier,
-    _is_blank,
+    check_no_media,
+    check_text,
+    earlier_messages,
+    is_blank,
     value_at,
 )
 from rl_envs._prompts.messages import Message, as_messages, checked_messages
 from rl_envs._prompts.prompt import Prompt
+from rl_envs._prompts.sequences import joined
+from rl_envs._prompts.table import QUESTIONS, Table, Tiers
 
 _SIDES = ("chosen", "rejected")
 # UltraFeedback's `messages` repeats the chosen side, so it counts only where there is no other.
-_PROMPT_TIERS = (
-    ("prompt", "instruction", "input"),
-    _QUESTIONS,
-    ("messages", "conversations"),
-)
+_PROMPT_TIERS = (("prompt", "instruction", "input"), QUESTIONS, ("messages", "conversations"))
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _REPLY = "\n\nAssistant:"
 
@@ -72,15 +55,16 @@ class Pair(Prompt):
 
 
 def read_pairs(
-    path: str | os.PathLike[str], *, prompt_key: str | None = None, encoding: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    prompt_key: str | None = None,
+    encoding: str | None = None,
+    text_only: bool = False,
 ) -> Sequence[Prompt]:
     """The `Pair`s of files that `read_prompts` could open. They need no column for the prompt."""
-    parts = []
-    for place in find_files(path):
-        file = read_file(place)
-        rows, kind = _rows(file, encoding, (*_tiers(prompt_key), _SIDES), ())
-        parts.append(_pairs(file.name, rows, kind, prompt_key, folder_of(place)))
-    return joined(parts)
+    required = *_tiers(prompt_key), _SIDES
+    tables = (Table.of_file(place, encoding, required, ()) for place in find_files(path))
+    return joined([_pairs(table, prompt_key, text_only) for table in tables])
 
 
 def read_dataset_pairs(
@@ -90,50 +74,45 @@ def read_dataset_pairs(
     split: str | None,
     revision: str | None,
     prompt_key: str | None,
+    text_only: bool = False,
 ) -> Sequence[Prompt]:
     """The `Pair`s of a data set that `read_dataset` could open."""
-    rows = DatasetRows(name, config, split, revision)
-    return _pairs(rows.name, rows, "parquet", prompt_key, folder_of(name))
+    return _pairs(Table.of_dataset(name, config, split, revision), prompt_key, text_only)
 
 
-def _tiers(prompt_key: str | None) -> Sequence[Sequence[str]]:
+def _tiers(prompt_key: str | None) -> Tiers:
     return _PROMPT_TIERS if prompt_key is None else ((prompt_key,),)
 
 
-def _pairs(
-    name: str,
-    rows: Rows,
-    kind: Literal["json", "csv", "parquet"],
-    prompt_key: str | None,
-    folder: Path,
-) -> Sequence[Prompt]:
-    is_large = len(rows) > CHECKED_WHOLE
-    seen = [rows[index] for index in _spots(rows)] if is_large else list(rows)
-    if not seen:
-        raise InputError(f"{name}: there are no pairs in the file")
-    if len(_present(seen, [_SIDES])) < 2:
-        source, row = seen[0]
+def _pairs(table: Table, prompt_key: str | None, text_only: bool) -> Sequence[Prompt]:
+    if not table.checked:
+        raise InputError(f"{table.name}: there are no pairs in the file")
+    if len(table.present([_SIDES])) < 2:
+        source, row = table.checked[0]
         raise InputError(
             f"{source}: a pair needs the columns 'chosen' and 'rejected'. The columns are "
             f"{listed(row)}"
         )
-    keys = _present(seen, _tiers(prompt_key))
-    if prompt_key is not None and not keys:
-        raise _no_column(seen[0], "prompt", prompt_key)
-    is_alpaca = prompt_key is None and "instruction" in keys
-    questions = [] if prompt_key else _present(seen, [_QUESTIONS])
-    columns = _PairColumns(keys, (), questions, is_alpaca, kind, whole=True, folder=folder)
-    pairs = [columns.prompt(row) for row in seen]
-    return LazyPrompts(rows, columns, pairs) if is_large else pairs
+    if not (keys := table.present(_tiers(prompt_key))) and prompt_key is not None:
+        raise table.no_column("prompt", prompt_key)
+    return table.prompts(
+        _PairColumns,
+        prompt_keys=keys,
+        label_keys=(),
+        question_keys=[] if prompt_key else table.present([QUESTIONS]),
+        is_alpaca=prompt_key is None and "instruction" in keys,
+        whole=True,
+        text_only=text_only,
+    )
 
 
 class _PairColumns(Columns):
     def _prompt(self, source: str, row: dict[str, Any]) -> Pair:
         check_distinct(row)
-        _check_no_media(row)
+        check_no_media(row)
         chosen, rejected = (self._side(row, key) for key in _SIDES)
         key, given = "", None
-        if not all(_is_blank(value_at(row, name)) for name in self.prompt_keys):
+        if not all(is_blank(value_at(row, name)) for name in self.prompt_keys):
             key, given = self._content(row)
         is_cut = False
         content: Side
@@ -148,12 +127,12 @@ class _PairColumns(Columns):
             is_cut = True
         else:
             raise InputError("the pair has two answers and no prompt")
-        if not is_cut and not _SPEAKER.match(str(content)) and (before := _earlier(row)):
+        if not is_cut and not _SPEAKER.match(str(content)) and (before := earlier_messages(row)):
             messages = as_messages(content)
             content = messages if messages[0]["role"] == before[0]["role"] else before + messages
         if chosen and rejected:  # the others are counted and left out
             sides = (content, chosen, rejected)
-            _check_text([message["content"] for side in sides for message in as_messages(side)])
+            check_text([message["content"] for side in sides for message in as_messages(side)])
         used = {*_SIDES, canonical(key)}
         extra = {name: value for name, value in row.items() if canonical(name) not in used}
         options = self._template_options(extra)
@@ -164,7 +143,7 @@ class _PairColumns(Columns):
 
     def _side(self, row: Mapping[str, Any], key: str) -> Side:
         value = self._decoded(lookup(row, key), key)
-        if _is_blank(value) or value == []:
+        if is_blank(value) or value == []:
             return ""
         if isinstance(value, str | int | float):
             return str(value)
