@@ -1,3 +1,4 @@
+import copy
 import datetime
 import random
 from itertools import compress
@@ -17,9 +18,11 @@ from envs_models import (
     row,
     spelt,
 )
+from tokenizers import AddedToken
 from transformers.utils import get_json_schema
 
 from rl_envs import Chat, InputError, Prompt, Runner, Task
+from rl_envs._chat import vocabulary
 from rl_envs._chat.vocabulary import Vocabulary
 from rl_envs.support import Codec, passages
 
@@ -169,6 +172,23 @@ def test_a_turn_costs_the_same_however_long_the_conversation(monkeypatch):
     watch(Vocabulary, "encode")
     watch(Vocabulary, "decode")
     assert work(60) - work(40) == work(40) - work(20) > 0
+
+
+@pytest.mark.parametrize("metaspace", [False, True])
+def test_remembered_pieces_give_the_ids_of_the_whole_text(metaspace, monkeypatch):
+    monkeypatch.setattr(vocabulary, "_REMEMBERED_CHARACTERS", 2000)
+    tokenizer = copy.deepcopy(make_tokenizer(metaspace=metaspace))
+    flags = {"<l>": "lstrip", "<r>": "rstrip", "<w>": "single_word", "<n>": "normalized"}
+    marks = [AddedToken(mark, special=True, **{flag: True}) for mark, flag in flags.items()]
+    marks += [AddedToken(mark, special=True) for mark in ("<in>", "<over>")]
+    tokenizer.add_tokens(marks, special_tokens=True)
+    tokenizer.add_tokens([AddedToken(x, normalized=False) for x in ("a<in>a", "a<ov", "\n\n")])
+    pieces = [*map(str, marks), "<|im_start|>", "<|im_end|>", "<think>", "hello", *"a \n<"]
+    own = Vocabulary(tokenizer, " ".join(pieces))
+    rng = random.Random(0)
+    for _ in range(3000):
+        text = "".join(rng.choices(pieces, k=rng.randrange(9)))
+        assert own.encode(text) == ids(tokenizer, text), text
 
 
 @pytest.mark.parametrize("metaspace", [False, True])

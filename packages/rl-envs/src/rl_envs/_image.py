@@ -213,7 +213,9 @@ def _check_size(image: Image, size: tuple[int, int], max_pixels: float) -> None:
 def _in_rgb(picture: Any) -> Any:
     from PIL import ImageOps
 
-    picture = ImageOps.exif_transpose(picture)
+    picture.load()  # TIFF's reader turns the picture as it loads it.
+    if picture.getexif().get(_ORIENTATION, 1) != 1:  # Otherwise this would only copy it.
+        picture = ImageOps.exif_transpose(picture)
     if picture.mode.startswith("I;16"):  # `convert` would clip it to white, and not scale it
         picture = picture.convert("I").point(lambda value: value * (1 / 257) + 0.5).convert("L")
     if picture.has_transparency_data:

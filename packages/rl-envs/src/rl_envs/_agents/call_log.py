@@ -8,9 +8,11 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pydantic_core import to_json
+
 from rl_envs._agents import stops
 from rl_envs._agents.api import ApiError, ChatRequest, Choice, Completion, ContextFull, as_message
-from rl_envs._agents.contexts import Context, EncodedRequest, RequestEncoder, Turn
+from rl_envs._agents.contexts import Context, EncodedRequest, RequestEncoder, Turn, template_for
 from rl_envs._calls import all_of
 from rl_envs._chat.chat import Codec
 from rl_envs._chat.conversation import Response, decode_answer
@@ -82,7 +84,7 @@ class CallLog:
         self._generate = generate
         self._place = place
         self._source = source
-        self._options = options
+        self._options = json.dumps(dict(options), default=str)
         self._max_new_tokens = max_new_tokens
         self._max_calls = max_calls
         self._on_ignored = on_ignored
@@ -104,11 +106,8 @@ class CallLog:
             await asyncio.to_thread(self._codec.check_images, images)
 
     def encode(self, request: ChatRequest) -> EncodedRequest:
-        given = {**request.template_options, "tools": request.tools or None}
-        options = {**self._options, **self._encoder.as_text(given, False)}
-        if (template := self._codec.template(options)) is None:
-            raise self._codec.needs_template("agents")
-        return self._encoder.encode(request, template, json.dumps(options, default=str))
+        given = to_json({**request.template_options, "tools": request.tools or None})
+        return self._encoder.encode(request, *template_for(self._codec, self._options, given))
 
     def call_for(self, request: ChatRequest, retries: int) -> Call:
         """Start sampling for the request, unless it is a retry of an earlier one."""

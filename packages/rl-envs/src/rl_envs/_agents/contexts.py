@@ -4,6 +4,7 @@ Clients send the whole conversation each time. A tree of the messages seen so fa
 reply of ours in it, and only what follows that reply is rendered and encoded.
 """
 
+import functools
 import hashlib
 import itertools
 import json
@@ -17,6 +18,7 @@ from rl_envs._chat.adapting import adapted, adapted_opening
 from rl_envs._chat.chat import Codec
 from rl_envs._chat.conversation import is_too_long, without_ending
 from rl_envs._chat.template import A_REPLY, Template
+from rl_envs._chat.vocabulary import Vocabulary
 from rl_envs._image import Image
 from rl_envs._prompts.images import has_images, images_of, with_text
 from rl_envs._prompts.messages import Message
@@ -132,7 +134,11 @@ class RequestEncoder:
         path = [*([] if previous else [options]), *map(_key, added)]
         if len(request.messages) >= codec.max_length:
             raise ContextFull(len(request.messages), codec.max_length)
-        safe = [self.as_text(message, message["role"] == "tool") for message in added]
+        vocabulary = codec.vocabulary
+        safe = [
+            vocabulary.as_text(one) if one["role"] == "tool" else _as_text(vocabulary, one)
+            for one in added
+        ]
         if previous is None:
             messages = adapted_opening(template, safe)
             opening = list(itertools.takewhile(lambda m: m["role"] != "assistant", messages))
@@ -146,7 +152,7 @@ class RequestEncoder:
         if cut := self._cut_reply(options, request):
             base, text, added = cut.context, "", []
         else:
-            text += self.as_text(request.prefill, False)
+            text += _as_text(vocabulary, request.prefill)
         if is_too_long(codec, [{"content": text}]):
             # It is not encoded, so the count is the usual guess of four characters a token.
             raise ContextFull(len(text) // 4, codec.max_length)
@@ -185,20 +191,28 @@ class RequestEncoder:
         turn, _, count = self._find(options, messages)
         if turn is None or count < len(messages) or turn.ending:
             return None
-        return turn if turn.text == self.as_text(request.prefill, False) else None
+        return turn if turn.text == _as_text(self._codec.vocabulary, request.prefill) else None
 
-    def as_text(self, value: Any, is_tool_output: bool) -> Any:
-        """No text of an agent's may open or close a turn. It may use tags such as `<think>`."""
-        vocabulary = self._codec.vocabulary
-        if is_tool_output:
-            return vocabulary.as_text(value)
-        if isinstance(value, dict) and has_images(value):
-            return with_text(value, lambda text: self.as_text(text, False))
-        if isinstance(value, dict):
-            return {self.as_text(k, False): self.as_text(v, False) for k, v in value.items()}
-        if isinstance(value, list):
-            return [self.as_text(item, False) for item in value]
-        return vocabulary.as_sampled(value, ()) if isinstance(value, str) else value
+
+@functools.lru_cache(maxsize=64)  # An agent sends all of its tools again with every request.
+def template_for(codec: Codec, of_row: str, of_request: bytes) -> tuple[Template, str]:
+    """The template with both sets of keywords, which come as JSON, and a key for it."""
+    options = json.loads(of_row) | _as_text(codec.vocabulary, json.loads(of_request))
+    if (template := codec.template(options)) is None:
+        raise codec.needs_template("agents")
+    return template, json.dumps(options)
+
+
+def _as_text(vocabulary: Vocabulary, value: Any) -> Any:
+    """No text of an agent's may open or close a turn. It may use tags such as `<think>`."""
+    if isinstance(value, str):
+        return vocabulary.as_sampled(value, ())
+    as_text = functools.partial(_as_text, vocabulary)
+    if isinstance(value, dict) and has_images(value):
+        return with_text(value, as_text)
+    if isinstance(value, dict):
+        return {as_text(key): as_text(item) for key, item in value.items()}
+    return list(map(as_text, value)) if isinstance(value, list) else value
 
 
 def _continued(

@@ -215,7 +215,13 @@ class Template:
         names = {**self._tokenizer.special_tokens_map, "documents": None, **self._options}
         trial = [A_QUESTION, A_REPLY, A_QUESTION]
         with suppress(Exception):  # Another release may lack the function, or call it otherwise.
-            compiled = functools.partial(compiler(self.source).render, names, tools=None)
+            jinja = compiler(self.source)
+            names = {**jinja.globals, **names, "tools": None}
+
+            def compiled(**given: Any) -> str:
+                # `render` would merge in the globals each time, which takes as long as the rest.
+                return "".join(jinja.root_render_func(jinja.new_context(names | given, True)))
+
             expected = self._render_slowly(trial, True, {"tools": None})
             if compiled(messages=trial, add_generation_prompt=True) == expected:
                 return compiled

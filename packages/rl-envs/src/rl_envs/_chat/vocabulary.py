@@ -7,10 +7,26 @@ from typing import Any
 
 from rl_envs._prompts.images import BREAK, has_images, with_text
 
+_REMEMBERED_CHARACTERS = 2**21
+
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(spellings, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _safe_cuts(tokenizer: Any, template: str) -> dict[str, int]:
+    """The template's special tokens that are found in a text whatever stands around them."""
+    added = tokenizer.added_tokens_decoder
+    spellings = "\0".join(token.content for token in added.values())
+    return {
+        token.content: id_
+        for id_, token in added.items()
+        if token.special
+        and (token.content in template or id_ == tokenizer.eos_token_id)
+        and not (token.normalized or token.single_word or id_ == tokenizer.unk_token_id)
+        and spellings.count(token.content) == 1  # It is no part of a longer one.
+    }
 
 
 class Vocabulary:
@@ -33,6 +49,10 @@ class Vocabulary:
         self.special_spelling = _any_of(self.special.values())
         self._control_spelling = _any_of({*self.special.values(), *of_template})
         self._anchor = next(iter(self.special.values()), "")
+        self._cuts = _safe_cuts(tokenizer, template) if self._backend is not None else {}
+        self._cut_spelling = _any_of(self._cuts)
+        self._remembered: dict[str, tuple[int, ...]] = {}
+        self._remembered_size = 0
         self._anchor_size = len(self._encode(self._anchor))
 
     def as_text(self, value: Any) -> Any:
@@ -48,6 +68,8 @@ class Vocabulary:
 
     def as_sampled(self, text: str, tokens: Sequence[int]) -> str:
         """A response, with the special tokens broken that it spelt out of ordinary ones."""
+        if not self.special_spelling.search(text):
+            return text
         sampled = {self.special[token] for token in self.special.keys() & tokens}
         return self.special_spelling.sub(
             lambda m: m[0] if m[0] in sampled else self._broken(m), text
@@ -83,6 +105,33 @@ class Vocabulary:
         return self._encode(self._anchor + text)[self._anchor_size :]
 
     def _encode(self, text: str) -> list[int]:
+        """Piece by piece, since a system prompt, the tools and earlier turns come again and again.
+
+        A tokenizer first cuts a text at its special tokens, and encodes each piece alone. Ours
+        keep the token at each end, which may take up the white space beside it.
+        """
+        ids: list[int] = []
+        start = shared = 0
+        for cut in self._cut_spelling.finditer(text):
+            piece = self._piece(text[start : cut.end()])
+            if piece[-1:] != (self._cuts[cut[0]],):  # It is not read as that token here.
+                return self._encode_at_once(text)
+            ids += piece[shared:]
+            start = cut.start()
+            shared = 1
+        ids += self._piece(text[start:])[shared:]
+        return ids
+
+    def _piece(self, text: str) -> tuple[int, ...]:
+        if (ids := self._remembered.get(text)) is None:
+            if self._remembered_size > _REMEMBERED_CHARACTERS:
+                self._remembered.clear()
+                self._remembered_size = 0
+            ids = self._remembered[text] = tuple(self._encode_at_once(text))
+            self._remembered_size += len(text)
+        return ids
+
+    def _encode_at_once(self, text: str) -> list[int]:
         backend = self._backend
         if backend is None or backend.truncation or backend.padding:
             return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
