@@ -1,4 +1,6 @@
+import asyncio
 import inspect
+import json
 import os
 import re
 import shutil
@@ -9,7 +11,7 @@ from pathlib import Path
 import pytest
 from envs_models import Script, make_tokenizer, play, row
 
-from rl_envs import InputError, Task, read_prompts
+from rl_envs import Chat, InputError, Runner, Task, read_prompts
 from rl_envs.openenv import OpenEnv
 from rl_envs.reasoning_gym import write_prompts
 
@@ -62,6 +64,46 @@ def test_evaluation_can_be_allowed(gym, tmp_path):
     assert Task(f"{SCORE}WithEval").score(prompt, [prompt.label]) == [1]
     with pytest.raises(InputError, match="did you mean 'spiral_matrix'"):
         write_prompts(tmp_path / "p.jsonl", "spiral_matrx", size=1, seed=0)
+
+
+def test_episodes_queue_for_a_full_openenv_server():
+    serve = pytest.importorskip("websockets.asyncio.server").serve
+    free = [1]
+    refusals = []
+
+    async def session(socket):
+        if not free:
+            refusals.append(1)
+            await socket.send('{"type": "error", "data": {"code": "CAPACITY_REACHED"}}')
+            return
+        free.pop()
+        async for text in socket:
+            if json.loads(text)["type"] == "close":
+                break
+            data = {"observation": {}, "reward": 1, "done": True}
+            await socket.send(json.dumps({"type": "observation", "data": data}))
+        free.append(1)
+
+    async def main():
+        async with serve(session, "127.0.0.1", 0) as server:
+
+            class Game(OpenEnv):
+                url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+            runner = Runner(Task(env=Game), Chat(make_tokenizer(), max_length=999))
+            return await runner.play(row(), Script(make_tokenizer(), "{}"), count=0, group_size=30)
+
+    assert [episode.reward for episode in asyncio.run(main())] == [1] * 30
+    assert 0 < len(refusals) < 30 * 8  # If all of them kept asking, there would be 30 * 29 / 2.
+
+
+@pytest.mark.parametrize("value", ["NaN", '"\\ud83d"', "[" * 500 + "]" * 500], ids=range(3))
+def test_an_action_that_openenv_could_not_answer_goes_back_to_the_model(value):
+    class Game(OpenEnv):
+        url = "http://127.0.0.1"
+
+    observation, *rest = asyncio.run(Game("Guess.", 0).step(f'{{"number": {value}}}'))
+    assert (observation[:6], rest) == ("Error:", [0, False])
 
 
 @pytest.fixture(scope="module")

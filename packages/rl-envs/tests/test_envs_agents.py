@@ -389,5 +389,10 @@ def test_tools_come_from_an_mcp_server(code, monkeypatch):
     assert (good, episode.reward, episode.tool_calls, episode.tool_errors) == ("4", 1, 3, 2)
     assert "integer" in invalid
     assert "did you mean 'add'" in unknown
+    unsendable = (calling("add", a=value, b=1) for value in ("\ud83d", float("nan")))
+    [episode] = play(
+        task, Script(TOKENIZER, *unsendable, calling("add", a=1, b=3), "4"), timeout=20
+    )
+    assert (episode.reward, episode.tool_calls, episode.tool_errors) == (1, 3, 2)
     with pytest.raises(InputError, match=r"the tool 'leave' raised .*Connection closed"):
         play(task, Script(TOKENIZER, calling("leave")))

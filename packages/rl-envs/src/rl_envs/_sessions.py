@@ -82,10 +82,9 @@ class ToolSession(Session):
                 )
             self._episode.tool_calls += 1
             self._episode.tool_errors += failed
-            if self._format.needs_ids:  # Mistral's templates take only nine letters and digits.
-                own = getattr(call, "id", "")
-                is_valid = len(own) == 9 and own.isalnum()
-                reply["tool_call_id"] = own if is_valid else f"call{self._episode.tool_calls:05}"
+            if self._format.needs_ids:
+                fallback = f"call{self._episode.tool_calls:05}"
+                reply["tool_call_id"] = self._format.id_for(call, fallback)
             replies.append(reply | from_parts([text] if isinstance(text, str) else text, "\n"))
         return Feedback(_encodable(replies), not found)
 

@@ -5,6 +5,10 @@ import json
 import re
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
+
+from pydantic_core import from_json
 
 from rl_envs._chat.reasoning import final_part
 from rl_envs._errors import InputError
@@ -13,7 +17,20 @@ from rl_envs._prompts.messages import Message, as_messages
 __all__ = ["OpenEnv"]
 
 _LARGEST_MESSAGE = 2**26
+_SHORTEST_PAUSE = 0.005
 _LONGEST_PAUSE = 1.0
+
+
+class _Queue:
+    """The episodes that wait for a full server. Only the first asks it, so none is passed over."""
+
+    def __init__(self) -> None:
+        self.head = asyncio.Lock()
+        self.session_ended = asyncio.Event()
+
+
+# By event loop and address. Each lasts as long as an episode that uses it.
+_queues: WeakValueDictionary[tuple[object, str], _Queue] = WeakValueDictionary()
 
 
 class _Refused(RuntimeError):
@@ -51,7 +68,10 @@ class OpenEnv:
         A `ValueError` goes back to the model, as does an action that the server finds invalid.
         """
         text = final_part(response)
-        action = json.loads(text[text.find("{") : text.rfind("}") + 1] or "null")
+        # `json` would take NaN or half of a character, over which the server ends the session.
+        action = from_json(
+            text[text.find("{") : text.rfind("}") + 1] or "null", allow_inf_nan=False
+        )
         if not isinstance(action, dict):
             raise ValueError("write the action as a JSON object")
         return action
@@ -90,26 +110,49 @@ class OpenEnv:
             with suppress(ConnectionClosed):
                 await self._socket.send('{"type": "close"}')
             await self._socket.close()
+            self._queue.session_ended.set()
 
     async def _start(self) -> dict[str, Any]:
         """Open a session, waiting for one if the server has as many as it allows."""
+        queue = _queues.setdefault((asyncio.get_running_loop(), self.url), _Queue())
+        self._queue = queue
+        if not queue.head.locked() and (first := await self._connect()):
+            return first
+        async with queue.head:
+            pause = _SHORTEST_PAUSE
+            while not (first := await self._connect()):
+                # The session that ends may be another process's, so it also asks now and then.
+                try:
+                    async with asyncio.timeout(pause):
+                        await queue.session_ended.wait()
+                    pause = _SHORTEST_PAUSE
+                except TimeoutError:
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+                queue.session_ended.clear()
+        return first
+
+    async def _connect(self) -> dict[str, Any] | None:
+        """The first observation, or `None` if the server has no free session."""
         from websockets.asyncio.client import connect
 
         address = re.sub("^http", "ws", self.url.rstrip("/").removesuffix("/ws")) + "/ws"
-        pause = 0.02
-        while True:
-            # No pings or time limits of its own: the loop may stand still while a model runs.
-            self._socket = await connect(
-                address, max_size=_LARGEST_MESSAGE, ping_interval=None, open_timeout=None
-            )
-            try:
-                return await self._ask("reset", self._options)
-            except _Refused as error:
-                if error.code != "CAPACITY_REACHED":
-                    raise
-            await self._socket.close()
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        is_local = urlsplit(address).hostname in ("localhost", "127.0.0.1", "::1")
+        # No pings or time limits of its own: the loop may stand still while a model runs.
+        self._socket = await connect(
+            address,
+            max_size=_LARGEST_MESSAGE,
+            ping_interval=None,
+            open_timeout=None,
+            compression=None,
+            proxy=None if is_local else True,
+        )
+        try:
+            return await self._ask("reset", self._options)
+        except _Refused as error:
+            if error.code != "CAPACITY_REACHED":
+                raise
+        await self._socket.close()
+        return None
 
     async def _ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
         from websockets.exceptions import ConnectionClosed

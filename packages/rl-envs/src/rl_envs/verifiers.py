@@ -5,12 +5,17 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 
 from rl_envs._errors import InputError
+from rl_envs._shared import SharedContext
 
 __all__ = ["Verifiers"]
+
+# Its servers keep a client and a socket for each episode's key, until they stop.
+_EPISODES_A_SERVER = 256
 
 
 class Verifiers:
@@ -37,6 +42,7 @@ class Verifiers:
                 )
         self._env = load_environment(resolved)
         self._tasks: list[Any] = []
+        self._served = SharedContext(self._serving, _EPISODES_A_SERVER)
 
     def write_prompts(self, path: str | os.PathLike[str], size: int | None = None) -> None:
         """Write a row for each task, or for the first `size`. A row only points to its task."""
@@ -59,6 +65,12 @@ class Verifiers:
             raise InputError("the taskset has changed since its prompts were written")
         return self._tasks[index]
 
+    @asynccontextmanager
+    async def _serving(self) -> AsyncIterator[Any]:
+        env = copy.copy(self._env)  # `serving` keeps its servers on the object.
+        async with env.serving():
+            yield env
+
     async def __call__(
         self, task_index: int, task_key: str, base_url: str, api_key: str, model: str
     ) -> float:
@@ -70,8 +82,7 @@ class Verifiers:
         # For each API it writes over one of these two, and the endpoint finds the other.
         headers = {"Authorization": f"Bearer {api_key}", "X-Api-Key": api_key}
         client = EvalClientConfig(base_url=base_url, api_key_var="", headers=headers)
-        env = copy.copy(self._env)  # `serving` keeps its servers on the object.
-        async with env.serving():
+        async with self._served.use() as env:
             episode = await env.run_episode(task, ModelContext(model, client))
         if not episode.ok:
             errors = [*episode.errors, *(error for one in episode.traces for error in one.errors)]

@@ -5,7 +5,7 @@ import importlib.util
 import logging
 import secrets
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 from rl_envs._agents.call_log import CallLog
@@ -16,6 +16,7 @@ from rl_envs._chat.conversation import Response, text_response
 from rl_envs._episode import Episode, Generate, env_seeds
 from rl_envs._errors import CallError, InputError
 from rl_envs._rewards.base import as_verdict
+from rl_envs._shared import SharedContext
 
 AGENT_REWARD = "agent"
 
@@ -41,27 +42,6 @@ def warning_once() -> Callable[[str], None]:
     return warn
 
 
-class _SharedServer:
-    """It listens while any episode is under way, so a runner has nothing to close."""
-
-    def __init__(self, host: str) -> None:
-        self.logs: dict[str, CallLog] = {}
-        self.users = 0
-        self.stack = AsyncExitStack()
-        self._host = host
-        self._lock = asyncio.Lock()
-        self._url = ""
-
-    async def url(self) -> str:
-        from rl_envs._agents.server import listening
-
-        async with self._lock:
-            if not self._url:
-                server = listening(self.logs.get, self._host, 0)
-                self._url = await self.stack.enter_async_context(server)
-        return self._url
-
-
 class AgentPlayer:
     """Gives each episode a key, runs the agent, and collects what it had the model sample."""
 
@@ -83,7 +63,8 @@ class AgentPlayer:
         self._max_new_tokens = max_new_tokens
         self._max_calls = max_calls
         self._warn = warning_once()
-        self._server: _SharedServer | None = None
+        self._logs: dict[str, CallLog] = {}
+        self._server = SharedContext(self._listening)
 
     async def play(
         self, episode: Episode, generate: Generate, place: tuple[int, ...]
@@ -122,23 +103,20 @@ class AgentPlayer:
         episode.response = response.text
         return response
 
+    def _listening(self) -> AbstractAsyncContextManager[str]:
+        from rl_envs._agents.server import listening
+
+        return listening(self._logs.get, self._host, 0)
+
     @asynccontextmanager
     async def _admitted(self, key: str, log: CallLog) -> AsyncIterator[str]:
-        server = self._server = self._server or _SharedServer(self._host)
-        server.users += 1
-        server.logs[key] = log
-        try:
-            yield await server.url()
-        finally:
-            del server.logs[key]
-            server.users -= 1
-            if is_last := not server.users:
-                self._server = None
+        async with self._server.use() as url:
+            self._logs[key] = log
             try:
-                await log.close()
+                yield url
             finally:
-                if is_last:
-                    await server.stack.aclose()
+                del self._logs[key]
+                await log.close()
 
 
 async def _unless_sampling_fails(run: Any, log: CallLog) -> Any:

@@ -66,6 +66,11 @@ class ToolFormat:
         openers = "|".join(map(re.escape, sorted({*tags, "<tool_call>"})))
         self._next_tag = re.compile(f"(?P<call>{openers}|(?=<function=))|{REASONING_TAG.pattern}")
 
+    def id_for(self, call: ToolCall | str, fallback: str) -> str:
+        """Where `needs_ids`: Mistral's templates take only nine letters and digits."""
+        own = getattr(call, "id", "")
+        return own if len(own) == 9 and own.isalnum() else fallback
+
     def parse(self, response: Response) -> Found:
         if not self._is_known:
             return self._by_tokenizer(response)

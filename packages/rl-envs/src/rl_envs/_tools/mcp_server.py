@@ -13,6 +13,7 @@ from typing import Any
 
 from rl_envs._errors import InputError, described, shown
 from rl_envs._image import Image, from_base64
+from rl_envs._tools.syntax import ToolCall, as_strict_json
 from rl_envs._user_code import child_environment
 
 _START_SECONDS = 120
@@ -52,6 +53,9 @@ class McpServer:
         from mcp import MCPError
         from mcp.types import CONNECTION_CLOSED
 
+        # What the client cannot write would end its connection, and with it every episode.
+        if isinstance(fault := as_strict_json(ToolCall(name, dict(arguments))), str):
+            return f"Error: the tool call is malformed: {fault}", True
         call = self._client.call_tool(name, dict(arguments))
         try:
             result = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))

@@ -2,14 +2,11 @@
 
 import functools
 import hashlib
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-from pydantic_core import from_json
 
 from rl_envs._chat.adapting import function_of
 from rl_envs._chat.chat import Chat, Codec, codec_of
@@ -18,11 +15,9 @@ from rl_envs._chat.reasoning import REASONING_TAG, opens_reasoning
 from rl_envs._chat.template import Template
 from rl_envs._episode import Answer
 from rl_envs._tools.formats import ToolFormat
-from rl_envs._tools.syntax import ToolCall
+from rl_envs._tools.syntax import ToolCall, as_strict_json
 from rl_envs._tools.toolbox import Toolbox
 from rl_envs._user_code import Loader
-
-_REQUEST_DEPTH = 10  # More than any API nests a call's arguments in a request.
 
 
 @dataclass(frozen=True)
@@ -80,7 +75,7 @@ class ReplyReader:
     def read(self, whole: str, starts_inside: bool) -> Reply:
         reasoning, rest = self._split_reasoning(whole, starts_inside)
         text, found = self._format.split(rest) if self._format else (rest, [])
-        found = list(map(_as_strict_json, found))
+        found = list(map(as_strict_json, found))
         calls = [call for call in found if isinstance(call, ToolCall)]
         malformed = [fault for fault in found if isinstance(fault, str)]
         visible = self._codec.visible
@@ -93,8 +88,8 @@ class ReplyReader:
         for index, call in enumerate(reply.tool_calls):
             digits = hashlib.sha256(f"{seed}/{index}".encode()).hexdigest()
             id_ = f"call_{digits[:24]}"
-            if self._format and self._format.needs_ids:  # Mistral's have nine letters and digits.
-                id_ = call.id if len(call.id) == 9 and call.id.isalnum() else digits[:9]
+            if self._format and self._format.needs_ids:
+                id_ = self._format.id_for(call, digits[:9])
             calls.append(replace(call, id=id_))
         return replace(reply, tool_calls=calls)
 
@@ -114,17 +109,6 @@ class ReplyReader:
 def _kind(tag: re.Match[str]) -> str:
     """The same for a tag that opens reasoning and for the one that closes it."""
     return "harmony" if tag[0].startswith(("<|end|>", "<|channel|>")) else tag[0].replace("/", "")
-
-
-def _as_strict_json(call: ToolCall | str) -> ToolCall | str:
-    """Python reads NaN, lone surrogates and deep nesting. A client could not send those back."""
-    if isinstance(call, ToolCall):
-        try:
-            text = json.dumps([call.name, call.arguments], allow_nan=False)
-            from_json("[" * _REQUEST_DEPTH + text + "]" * _REQUEST_DEPTH)
-        except (ValueError, RecursionError):
-            return "its arguments are not valid JSON"
-    return call
 
 
 reader_for = functools.lru_cache(maxsize=256)(ReplyReader)

@@ -9,10 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import pydantic_core
+
 from rl_envs._errors import shown
 
 _DECODER = json.JSONDecoder(strict=False)  # Models put real line breaks in code.
 _UNPARSABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+_REQUEST_DEPTH = 10  # More than any API nests a call's arguments in a request.
 _JSON_TYPES = {
     bool: "boolean",
     int: "integer",
@@ -134,6 +137,17 @@ def from_json(value: Any) -> ToolCall | str:
     if not (arguments is None or isinstance(arguments, dict)):
         return f"its arguments must be a JSON object, not {shown(arguments)}"
     return ToolCall(function["name"], arguments or {}, str(value.get("id", "")))
+
+
+def as_strict_json(call: ToolCall | str) -> ToolCall | str:
+    """Python reads NaN, lone surrogates and deep nesting. A client could not send those on."""
+    if isinstance(call, ToolCall):
+        try:
+            text = json.dumps([call.name, call.arguments], allow_nan=False)
+            pydantic_core.from_json("[" * _REQUEST_DEPTH + text + "]" * _REQUEST_DEPTH)
+        except (ValueError, RecursionError):
+            return "its arguments are not valid JSON"
+    return call
 
 
 def _decoded(text: str, at: int) -> tuple[Any, int]:
