@@ -27,6 +27,8 @@ def _load_kernels() -> None:
 quiet_libraries()
 with collecting_rarely():
     importlib.import_module("rl_megatron._run.loop")
+    # Every rank reads a config, and the first of any kind takes two seconds of imports.
+    importlib.import_module("transformers").AutoConfig.for_model("llama")
     imports_are_done()  # which also spares the ranks from copying these objects' pages
 watch_compiler()
 _threads = torch.get_num_threads()
