@@ -5,6 +5,7 @@ A launch with the time-out `NEVER` would hang the suite if the failure went unno
 
 import ctypes
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import tempfile
 import threading
 import time
 from multiprocessing import shared_memory
+from pathlib import Path
 
 import psutil
 import pytest
@@ -178,6 +180,11 @@ def test_a_lost_supervisor_is_an_error():
     assert "supervises the ranks ended early" in str(failure(end_the_supervisor, 1))
 
 
+def ignores_sigterm(pid):
+    mask = re.search(r"SigIgn:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+    return int(mask, 16) >> (signal.SIGTERM - 1) & 1
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to a supervisor")
 @pytest.mark.parametrize("fails", [False, True])
 def test_no_process_file_or_descriptor_outlives_a_call(fails, tmp_path, monkeypatch):
@@ -185,7 +192,10 @@ def test_no_process_file_or_descriptor_outlives_a_call(fails, tmp_path, monkeypa
         child = subprocess.Popen(["sleep", "3600"], start_new_session=True)
         memory = shared_memory.SharedMemory(create=True, size=1)
         (tmp_path / "made").write_text(f"{os.getpid()} {child.pid} {memory.name}")
-        time.sleep(0.3)  # For multiprocessing's tracker to start.
+        # Multiprocessing's tracker has started once it ignores the signal that ends orphans.
+        (tracker,) = (x for x in psutil.Process().children() if x.pid != child.pid)
+        while not ignores_sigterm(tracker.pid):
+            time.sleep(0.01)
         assert not fails
 
     run_ranks(os.getpid, 1)
