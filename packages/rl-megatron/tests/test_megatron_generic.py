@@ -266,3 +266,25 @@ def test_files_that_would_train_something_else_are_refused(folders, tmp_path):
     causes = "no place for", "is missing", "not finite", "no causal language model"
     for message, cause in zip(messages, causes, strict=True):
         assert cause in message
+
+
+def test_a_bfloat16_run_rounds_nothing_that_transformers_keeps_in_float32(tmp_path):
+    experts = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16}
+    settings = transformers.AutoConfig.for_model("ernie4_5_moe", **SHAPE, **experts)
+    model = transformers.AutoModelForCausalLM.from_config(settings)
+    torch.manual_seed(0)
+    for param in model.parameters():
+        torch.nn.init.normal_(param, std=0.15)
+    model.save_pretrained(tmp_path / "start")
+    lr = 1e-5  # far below bfloat16's steps
+    optimizer = {"lr": lr, "eps": 1e-12, "weight_decay": 0}
+    config = make_config("unset", dtype="bfloat16", optimizer=optimizer)
+    on_ranks(step_and_save, config, {"trained": tmp_path / "start"}, tmp_path)
+
+    before, after = (
+        type(model).from_pretrained(tmp_path / name, dtype=torch.bfloat16).state_dict()
+        for name in ("start", "trained")
+    )
+    kept = [name for name, values in before.items() if values.dtype == torch.float32]
+    moved = {name: (after[name] - before[name]).abs().max() for name in kept}
+    assert lr / 2 < moved["model.layers.1.mlp.gate.weight"] <= max(moved.values()) < 1.01 * lr

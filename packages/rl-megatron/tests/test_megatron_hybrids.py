@@ -133,6 +133,7 @@ EXTRAS = {
     "qwen3_5_text": {"lora": {"rank": 4}},
     "qwen3_next": {"lora": {"rank": 4}, "dtype": "bfloat16"},
     "nemotron_h": {"algorithm": {"name": "ppo"}},
+    "nemotron_h_experts": {"dtype": "bfloat16"},  # whose routers stay float32
     "granite4": {"algorithm": {"name": "ppo"}, "dtype": "bfloat16"},
     "granite4_experts": {"lora": {"rank": 4}},
 }
@@ -185,6 +186,14 @@ def test_a_bfloat16_run_rounds_no_decay(hybrid):
     kept = {name for name in stored if name in saved and saved[name].dtype == torch.float32}
     assert {name.rpartition("attn.")[2] for name in kept} == {"A_log", "dt_bias", "norm.weight"}
     assert all(saved[name].cpu().equal(stored[name]) for name in kept)
+
+
+def test_a_bfloat16_run_rounds_no_router_that_transformers_keeps_in_float32(hybrid):
+    config = make_config(folder := hybrid("nemotron_h_experts"), dtype="bfloat16")
+    (saved,) = on_ranks(lambda config: dict(rl_megatron.Learner(config).weights()), config)
+    stored = load_file(folder / "model.safetensors")
+    routers = [name for name in saved if name.endswith("gate.weight")]
+    assert [saved[name].cpu().float().equal(stored[name]) for name in routers] == [True, True]
 
 
 def kept_and_declared(config):

@@ -4,6 +4,8 @@ It declares the model's weights as a block does, so the optimizer, adapters and 
 them like any others. `_model/generic.py` runs it.
 """
 
+import copy
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_megatron._errors import InputError
+from rl_megatron._families.blocks.block import declared
 from rl_megatron._families.blocks.declarations import WeightSpec
 from rl_megatron._families.blocks.layers import Sequential
 from rl_megatron._families.blocks.linear import Linear
@@ -42,14 +45,16 @@ class GenericModel(Model):
     """A model without a family. Its weights have the names of `transformers`' model in memory.
 
     Attributes:
-        skeleton: That model on the meta device.
+        skeleton: That model on the meta device, in bfloat16.
     """
 
     input: GenericInput
 
     def __init__(self, architecture: Any, config: Any) -> None:
         with torch.device("meta"):
-            self.skeleton = model = architecture(config)
+            # What the Auto classes call. It writes the dtype into the config, hence the copy.
+            model = architecture._from_config(copy.deepcopy(config), dtype=torch.bfloat16)  # noqa: SLF001
+        self.skeleton = model
         names = {param: name for name, param in model.named_parameters()}
         table, output = model.get_input_embeddings(), model.get_output_embeddings()
         if not _is_linear(output) or output.weight.shape != table.weight.shape:
@@ -69,6 +74,10 @@ class GenericModel(Model):
             Head(Sequential(), f"{path}.weight", tied=output.weight is table.weight),
             context_length=_context_length(config.get_text_config()),
         )
+        in_float32 = _kept_in_float32(model)
+        for weight in declared(self, WeightSpec):
+            # In place, though a declaration is frozen: the blocks hold it, and know it by identity.
+            vars(weight)["float32"] = weight.name in in_float32
 
     def _linears(self, left: dict[Any, None], names: Mapping[Any, str]) -> dict[str, Linear]:
         """Take the plain projections' parameters out of `left`."""
@@ -138,6 +147,20 @@ def _text_parameters(model: Any) -> Iterator[nn.Parameter]:
     is_text_only = model.config.get_text_config() is model.config
     parts = [model] if is_text_only else [model.get_decoder(), model.get_output_embeddings()]
     return (param for part in parts for param in part.parameters() if param.is_floating_point())
+
+
+def _kept_in_float32(model: Any) -> set[str]:
+    """The parameters that `transformers` never rounds to bfloat16, such as routers' and decays.
+
+    A model either makes them in float32, or has patterns that the loader seeks in their names.
+    """
+    listed = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    patterns = [pattern.replace("*", ".*") for pattern in listed]
+    return {
+        name
+        for name, param in model.named_parameters()
+        if param.dtype == torch.float32 or any(re.search(pattern, name) for pattern in patterns)
+    }
 
 
 def _declaration(name: str, param: Tensor) -> WeightSpec:

@@ -103,7 +103,8 @@ class AdapterSpec:
         names = f"{tensor.module}.lora_A", f"{tensor.name}.lora_B"
         shapes = (*experts, rank, columns), (*experts, rows, rank)
         each = zip(names, shapes, _FACTOR_SHARDINGS[tensor.weight.sharding], strict=True)
-        return tuple(TensorSpec(x[0], WeightSpec(*x, kind="matrix")) for x in each)
+        wide = tensor.weight.float32  # the factors take the same input as the matrix
+        return tuple(TensorSpec(x[0], WeightSpec(*x, kind="matrix", float32=wide)) for x in each)
 
 
 def place_weights(weights: Sequence[WeightSpec], as_loaded: bool) -> dict[WeightSpec, TensorSpec]:

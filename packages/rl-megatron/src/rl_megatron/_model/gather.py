@@ -87,7 +87,7 @@ def _declared_tensors(
 
 
 def _dtype(weights: Sequence[Weight]) -> torch.dtype:
-    """The network's. Constants and a few vectors are float32 in any."""
+    """The network's. Constants and a few weights are float32 in any."""
     return next(x.param.dtype for x in weights if not x.pieces[0].tensor.weight.is_always_float32)
 
 

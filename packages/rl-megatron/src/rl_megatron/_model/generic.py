@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rl_megatron._errors import InputError, listed
 from rl_megatron._families.adapter import ADAPTER_CONFIG
+from rl_megatron._families.blocks.declarations import WeightSpec
 from rl_megatron._families.generic import GenericModel
 from rl_megatron._families.generic_limits import FAMILY_DOCS
 from rl_megatron._model import functions
@@ -39,7 +40,6 @@ class GenericDecoder:
         self._recompute = recompute
         self._aliases: list[tuple[nn.Parameter, nn.Parameter, bool]] = []
         self._head: dict[str, Any] = {}
-        self._dtype = torch.float32
         self.model: Any = None
         self.hidden = torch.empty(0)  # the output layer's input, in the model's latest call
 
@@ -53,7 +53,6 @@ class GenericDecoder:
         theirs = dict(model.named_parameters())
         # Only the aliases of trained parameters are switched on again, below.
         model.requires_grad_(False)
-        self._dtype = dtype
         for weight in weights:
             tensor = weight.pieces[0].tensor
             if not tensor.stored:  # an adapter's, or a critic's head
@@ -71,11 +70,12 @@ class GenericDecoder:
         self.refresh()
         model.to(device)
         self._head = {"bias": output.bias} | _logit_options(model, device)
-        output.forward = self._keep_hidden
+        output.forward = functools.partial(self._keep_hidden, _held_as(declared.output, dtype))
         for path, linear in declared.input.linears.items():
+            own = _held_as(linear.weights[0], dtype)
             projection = self._binding.projections[linear]
-            model.get_submodule(path).forward = functools.partial(self._project, projection)
-        self._check_causal(device)
+            model.get_submodule(path).forward = functools.partial(self._project, projection, own)
+        self._check_causal(device, dtype)
         if self._recompute:
             _recompute_layers(model)
 
@@ -84,7 +84,7 @@ class GenericDecoder:
         for alias, param, is_transposed in self._aliases:
             if alias.data_ptr() == param.data_ptr():
                 continue
-            # A copy only for the few weights that `transformers` keeps in float32.
+            # A copy only if loading has given it another dtype than the skeleton shows.
             values = param.data.to(alias.dtype)
             alias.data = values.T if is_transposed else values.view(alias.shape)
 
@@ -110,13 +110,13 @@ class GenericDecoder:
         hidden, self.hidden = self.hidden, torch.empty(0)
         return hidden
 
-    def _keep_hidden(self, hidden: Tensor) -> Tensor:
+    def _keep_hidden(self, dtype: torch.dtype, hidden: Tensor) -> Tensor:
         """In place of the output layer. The model's own work on its logits then costs nothing."""
-        self.hidden = hidden.to(self._dtype)
+        self.hidden = hidden.to(dtype)
         return hidden.new_zeros(*hidden.shape[:-1], 1)
 
-    def _project(self, projection: Projection, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).to(self._dtype)
+    def _project(self, projection: Projection, dtype: torch.dtype, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).to(dtype)
         if not len(rows):  # an expert that got no token
             return x.new_zeros(*x.shape[:-1], sum(projection.widths))
         if torch.is_grad_enabled() and not rows.requires_grad:
@@ -126,13 +126,13 @@ class GenericDecoder:
         return out.view(*x.shape[:-1], -1).to(x.dtype)
 
     @torch.no_grad()
-    def _check_causal(self, device: torch.device) -> None:
+    def _check_causal(self, device: torch.device, dtype: torch.dtype) -> None:
         """An encoder also has a class for causal language modelling, and would see its targets."""
         ids = torch.tensor([[3, 4, 5, 6], [3, 4, 7, 8]], device=device)
         one, other = self._run(ids % self._binding.spec.vocab_size).float()
         earlier, later = (one - other).view(2, -1).norm(dim=1)
         # Rounding may differ between rows, but by far less than a changed token does.
-        if not earlier <= later * (0.05 if self._dtype != torch.float32 else 1e-4):
+        if not earlier <= later * (0.05 if dtype != torch.float32 else 1e-4):
             raise InputError(
                 f"{self._binding.spec.folder}: a token's output depends on the tokens after it, "
                 "so this is no causal language model"
@@ -151,6 +151,10 @@ class GenericModule(nn.Module):
 
     def forward(self, input_ids: Tensor, position_ids: RankOps) -> Tensor:
         return self.generic.forward(input_ids[0], position_ids).unsqueeze(1)
+
+
+def _held_as(weight: WeightSpec, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if weight.is_always_float32 else dtype
 
 
 def _pretrained(skeleton: Any, folder: Path, dtype: torch.dtype) -> Any:

@@ -21,7 +21,7 @@ class WeightSpec:
         shape: Of the whole tensor. With "expert" sharding, the experts come first.
         sharding: "column" splits the first dimension over TP, and "row" the second.
         trained: If not, it is a constant, which is held and saved in float32.
-        float32: Whether a trained vector is too, in a bfloat16 model.
+        float32: Whether a trained weight is too, in a bfloat16 model.
         loaded_name: Its name in `transformers`' model, if loading renames or fuses it.
         kind: A "vector", of any shape, gets a gradient term from each token and no weight decay.
             A "matrix" or an embedding "table" gets its gradient from products.

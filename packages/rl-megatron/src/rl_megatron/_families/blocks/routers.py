@@ -95,6 +95,8 @@ class GroupedRouter(Router):
                 f"{name}: a token cannot go to {top_k} of {experts} experts within {top_groups} "
                 f"of {groups} equal groups"
             )
+        # As in `transformers`. Some models store it so, and rounding it would change their routing.
+        self.weights = [dataclasses.replace(self.weights[0], float32=True)]
         self.choice_bias = WeightSpec(choice_bias, (experts,), trained=False)
         # Not `groups`, which a `Linear` has for its rows.
         self.expert_groups = groups
