@@ -2,13 +2,14 @@
 
 import gc
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from rl_megatron import RunConfig
-from rl_megatron._dist import startup
+from rl_megatron._dist import second_compiler, startup
 from rl_megatron._logs import console
 
 
@@ -53,15 +54,25 @@ def test_compiling_is_timed_and_told_once():
     assert done.stderr.count("compiling kernels") == 1
 
 
-@pytest.mark.parametrize("has_kernels", [False, True])
-def test_only_a_first_run_compiles_beside_its_imports(tmp_path, has_kernels):
-    if has_kernels:
-        (tmp_path / "package").mkdir()
-        (tmp_path / "package" / "kernel.nbc").touch()
-    script = (
-        "import psutil; from rl_megatron._dist import second_compiler;"
-        "second_compiler.start_if_first_run(); print(len(psutil.Process().children()))"
-    )
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    started = subprocess.check_output([sys.executable, "-c", script], env=environment)
-    assert int(started) == (not has_kernels and len(os.sched_getaffinity(0)) > 1)
+def compilers_started(folder, **variables):
+    """By a copy of the module in `folder`, whose program does nothing."""
+    shutil.copy(second_compiler.__file__, folder)
+    (folder / "compile_ahead.py").touch()
+    script = "import second_compiler as x; x.start_if_first_run(); print(len(x._processes))"
+    environment = os.environ | {name: str(path) for name, path in variables.items()}
+    command = [sys.executable, "-B", "-c", script]
+    return int(subprocess.check_output(command, cwd=folder, env=environment))
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there is no second core")
+@pytest.mark.parametrize("place", ["named", "installed", "user's", "none"])
+def test_only_a_first_run_that_has_a_cache_compiles_beside_its_imports(tmp_path, place):
+    # No kernel is ever cached here, as on a GPU. A file stands for a folder that is read-only.
+    (blocked := tmp_path / "blocked").touch()
+    if place != "installed":
+        (tmp_path / "__pycache__").touch()
+    variables = {
+        "NUMBA_CACHE_DIR": tmp_path / "named" if place == "named" else "",
+        "XDG_CACHE_HOME": tmp_path if place == "user's" else blocked,
+    }
+    assert [compilers_started(tmp_path, **variables) for _ in range(2)] == [place != "none", 0]

@@ -8,12 +8,13 @@ import sys
 from pathlib import Path
 
 _PROGRAM = Path(__file__).with_name("compile_ahead.py")
+_MARK = "rl-megatron-has-run"
 _processes: list[subprocess.Popen[bytes]] = []
 
 
 def start() -> None:
     """Whichever process comes to a kernel first compiles it, and the other loads it."""
-    if _processes or len(os.sched_getaffinity(0)) < 2:
+    if _processes or len(os.sched_getaffinity(0)) < 2 or _cache_folder() is None:
         return
     nowhere = subprocess.DEVNULL
     # Nothing depends on it: this process compiles whatever it leaves undone.
@@ -24,16 +25,24 @@ def start() -> None:
 
 def start_if_first_run() -> None:
     """Before this process's imports, which take as long as the slowest kernels."""
-    if "torch" not in sys.modules and not any(any(x.rglob("*.nbc")) for x in _cache_folders()):
+    if "torch" in sys.modules or (folder := _cache_folder()) is None:
+        return
+    # Looking for kernels would not do: a run on a GPU may never cache one.
+    with contextlib.suppress(OSError):
+        (folder / _MARK).touch(exist_ok=False)
         start()
 
 
-def _cache_folders() -> list[Path]:
-    """Where numba may keep our kernels. Asking it would mean importing it."""
-    if named := os.environ.get("NUMBA_CACHE_DIR"):
-        return [Path(named)]
+def _cache_folder() -> Path | None:
+    """The first of numba's places for our kernels that can be written. numba is slow to import."""
+    named = os.environ.get("NUMBA_CACHE_DIR")
     of_user = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return [_PROGRAM.parents[1] / "_model", Path(of_user, "numba")]
+    for place in filter(None, (named, _PROGRAM.with_name("__pycache__"), Path(of_user, "numba"))):
+        with contextlib.suppress(OSError):
+            os.makedirs(place, exist_ok=True)
+            if os.access(place, os.W_OK):
+                return Path(place)
+    return None
 
 
 @atexit.register
