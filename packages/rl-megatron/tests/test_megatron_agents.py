@@ -80,6 +80,18 @@ def test_an_agents_calls_are_trained_as_they_were_sampled(whole):
     assert not re.search(rb"sk-[0-9a-f]{48}", written + printed.encode())
 
 
+def test_the_console_shows_an_agents_reply_and_no_branchs_prompt(whole):
+    out, printed = whole
+    rows = read_lines(out / "samples.jsonl")
+    assert min(row["branches"] for row in rows) == 3  # a stop string may part one more
+    shown = [line for line in printed.splitlines() if "(reward " in line]
+    assert shown
+    for line in shown:
+        found = re.search(r"'([^']*)' \(reward \S+, \d branches", line)
+        assert found[1] in {row["response"] for row in rows}
+        assert line.count(" -> ") <= 1
+
+
 def test_an_exact_run_depends_on_neither_the_order_of_calls_nor_the_layout(config, whole, tmp_path):
     train(config, tmp_path, *EXACT, "--steps", 1, "--dp", 2, ranks=2)
     train(config, tmp_path, *EXACT, "--resume", "--tp", 2, ranks=2)

@@ -8,6 +8,7 @@ import re
 import tomllib
 from fractions import Fraction
 
+import PIL.Image
 import pytest
 from megatron_fixtures import command, model_bytes, read_metrics, train
 from megatron_server import read_lines, settings, write_run
@@ -17,6 +18,8 @@ from rl_megatron import InputError, load_config
 from rl_megatron._config.files import dump_config
 from rl_megatron._config.sources import source_configs
 from rl_megatron._episodes.mix import Mix, deal, record_of
+from rl_megatron._episodes.prompt_checks import read_sources
+from rl_megatron._episodes.task import load_tasks
 from rl_megatron._store.progress import Progress
 from rl_megatron.cli import main
 
@@ -139,6 +142,30 @@ def test_a_prompt_rests_longer_each_time_that_its_rewards_are_equal(config, rewa
     (record,) = progress.records["words"].values()
     every = [reward for visit in range(6) for reward in rewards(visit)]
     assert (record.passed, record.answers) == (every.count(1), len(every))
+
+
+def test_prompts_with_images_keep_their_records_when_the_data_is_moved(config, tmp_path):
+    keys = []
+    for folder in (tmp_path / "here", tmp_path / "there"):
+        write_rows(folder / "p.jsonl", [{"prompt": "w3", "image": f"{n}.png"} for n in range(2)])
+        for n in range(2):
+            PIL.Image.new("L", (4, 4), n).save(folder / f"{n}.png")
+        mix = Mix(load_config(config), {"words": read_prompts(folder / "p.jsonl")})
+        keys.append({pick.key for pick in itertools.islice(mix.coming("words", Progress()), 2)})
+    assert keys[0] == keys[1]
+    assert len(keys[0]) == 2
+
+
+@pytest.mark.parametrize("has_tower", [False, True])
+def test_a_link_to_a_thumbnail_is_a_picture_only_for_a_model_made_for_pictures(tmp_path, has_tower):
+    config = load_config(write_run(tmp_path), {"data.prompts": str(tmp_path / "linked.jsonl")})
+    row = {"prompt": "w3", "label": "w4", "image": "http://127.0.0.1/thumbnail.png"}
+    write_rows(tmp_path / "linked.jsonl", [row])
+    if has_tower:
+        path = tmp_path / "model/config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"vision_config": {}}))
+    prompts, _ = read_sources(config, load_tasks(config, None))
+    assert (prompts[""][0].content != "w3") == has_tower
 
 
 def test_a_source_inherits_what_it_leaves_out_also_from_a_stored_file(config, tmp_path):

@@ -136,6 +136,12 @@ def test_a_recipe_matches_its_formula(trained, name):
         assert (weights[key] - tensor).norm() < 2e-3 * (tensor - start[key]).norm(), key
 
 
+def test_a_warm_up_shows_the_samplers_gap_in_its_first_step(trained):
+    (warming, _), _ = trained[1]["critic first"]
+    (training, _), _ = trained[1]["token pays kl"]
+    assert warming["sampler_gap"] == training["sampler_gap"] > 0
+
+
 @pytest.mark.parametrize(
     "layout",
     [{"tp": 2}, slow({"dp": 2, "distributed_optimizer": True}), slow({"cp": 2, "pp": 2})],

@@ -2,6 +2,8 @@
 
 import sysconfig
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rl_envs import InputError
 from rl_envs.support import escaped, listed, shown, suggestion
@@ -15,6 +17,7 @@ __all__ = [
     "add_line",
     "failure_text",
     "listed",
+    "naming",
     "shown",
     "suggestion",
 ]
@@ -43,6 +46,15 @@ class Stopped(Halt):
     def __init__(self, message: str, number: int = 0) -> None:
         super().__init__(message)
         self.number = number  # the signal's
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Put this, such as a file and its line, before any refusal in the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def add_line(error: BaseException, line: str) -> None:

@@ -13,11 +13,10 @@ from rl_megatron._algorithm.rollouts import Rollouts, sum_in_order
 from rl_megatron._algorithm.update_log import UpdateLog
 from rl_megatron._batch.token_batch import TokenBatch, accept
 from rl_megatron._config.algorithm import needs_of
-from rl_megatron._config.optimizer import rate
 from rl_megatron._data.sample import Sample
 from rl_megatron._errors import InputError, RunError
 from rl_megatron._learner.group_loss import GroupLoss
-from rl_megatron._learner.learner import PassResult, network_of
+from rl_megatron._learner.learner import PassResult, network_of, trained_network_of
 from rl_megatron._learner.token_loss import Loss, SampleTerms
 from rl_ppo_fused import kl_estimate
 
@@ -196,14 +195,10 @@ class Update:
 
     def _step(self, learner: Learner, result: PassResult, lr: float | None) -> None:
         """Apply the gradient of a pass, and log both."""
-        network = network_of(learner)
+        network = trained_network_of(learner)
         with self._log.timing("optimizer_seconds"):
             norm = learner.optimizer_step(lr=lr)
-        if lr is None:
-            settings = network.config.optimizer
-            full_rate = settings.critic_lr if network.is_critic else settings.lr
-            lr = full_rate * rate(settings, learner.steps)
-        self._log.report_step(network, result.sums["loss"], norm, lr)
+        self._log.report_step(network, result.sums["loss"], norm, network.optimizer.lr)
 
     def train_policy(
         self,
@@ -257,8 +252,8 @@ class Update:
         if not isinstance(advantages, Tensor):
             advantages = advantages(torch.arange(len(old), device=self._device), old)
         self._log.advantages = advantages
-        if sampled is not None and batch.trained:
-            self._log.report({"sampler_gap": batch.masked(sampled - old).abs().max().item()})
+        if sampled is not None:
+            self._log.report_gap(batch, sampled, old)
         self._old = None
         return old
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
+from rl_megatron._batch.token_batch import TokenBatch
 from rl_megatron._learner.network import Network
 
 _PHASES = ("score_seconds", "gradient_seconds", "optimizer_seconds")
@@ -51,6 +52,12 @@ class UpdateLog:
             self.report({"value_loss": loss, "critic_grad_norm": norm, "critic_lr": lr})
         else:
             self.report({"loss": loss, "grad_norm": norm, "lr": lr})
+
+    def report_gap(self, batch: TokenBatch, sampled: Tensor, old: Tensor) -> None:
+        """How far the sampler's log-probabilities are from the policy's before the update."""
+        if batch.trained:
+            gaps = batch.masked(sampled.to(old.device) - old).abs()
+            self.report({"sampler_gap": gaps.max().item()})
 
     def report_no_step(self, network: Network) -> None:
         """A mini-batch with no trained token, so that the update's row still has every column."""

@@ -5,7 +5,6 @@ import copy
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
@@ -23,7 +22,7 @@ from rl_megatron._data.routing import checked_routing, routing_keys
 from rl_megatron._data.sample import Sample, plain
 from rl_megatron._dist.agree import from_all, together
 from rl_megatron._dist.large_values import from_all_large
-from rl_megatron._errors import InputError, RunError
+from rl_megatron._errors import InputError, RunError, naming
 from rl_megatron._families.spec import ModelSpec
 
 
@@ -132,7 +131,7 @@ class TokenBatch(Sequence[Sample]):
             sample = self[index]
             keys.append(np.zeros(len(sample.tokens), np.int32))
             if sample.images:
-                with _naming(self.name(index)):
+                with naming(self.name(index)):
                     placement = processor.place(sample.tokens, sample.images)
                 own = [*(numbers[image.digest] for image in sample.images), 0]
                 keys[-1][:] = np.array(own)[placement.numbers]
@@ -239,17 +238,9 @@ def accept(samples: Sequence[Sample], spec: ModelSpec) -> TokenBatch:
 def prepared(named: Iterable[tuple[str, Sample]], spec: ModelSpec) -> Iterator[tuple[str, Sample]]:
     """Each sample in arrays, once it has been checked against the model."""
     for name, sample in checked(named, vocab_size=spec.vocab_size, max_length=spec.context_length):
-        with _naming(name):
+        with naming(name):
             sample = _with_checked_images(_with_checked_routing(in_arrays(sample), spec), spec)
         yield name, sample
-
-
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
 
 
 def _with_checked_images(sample: Sample, spec: ModelSpec) -> Sample:

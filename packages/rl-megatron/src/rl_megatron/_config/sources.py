@@ -1,13 +1,12 @@
 """A run's sources of prompts, each as the settings of a run that has only that one."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from rl_envs.support import find_files
 from rl_megatron._config.data import Data, HubDataset, Place, Source
 from rl_megatron._config.run import RunConfig
-from rl_megatron._errors import InputError
+from rl_megatron._errors import naming
 
 _LIMITS = ("max_new_tokens", "max_turns")
 _REWARD_KEYS = ("reward", "reward_weights", "reward_model")
@@ -50,20 +49,18 @@ def key_of(source: str, key: str) -> str:
     return f"data.sources.{source}.{key}" if source else f"data.{key}"
 
 
-@contextmanager
-def naming_source(source: str) -> Iterator[None]:
-    """Put the source's name before any refusal in the block."""
-    try:
-        yield
-    except InputError as error:
-        if not source:
-            raise
-        raise InputError(f"data.sources.{source}: {error}") from None
+def naming_source(source: str) -> AbstractContextManager[None]:
+    """Put the source's name, if it has one, before any refusal in the block."""
+    return naming(f"data.sources.{source}") if source else nullcontext()
 
 
 def has_turns(source: RunConfig) -> bool:
     """Whether something answers the model: an environment, tools or an agent."""
     return any(getattr(source.data, key) is not None for key in TURN_KEYS)
+
+
+def has_agent(source: RunConfig) -> bool:
+    return source.data.agent is not None or source.data.agent_command is not None
 
 
 def places_of(prompts: Place | tuple[Place, ...] | None) -> tuple[Place, ...]:

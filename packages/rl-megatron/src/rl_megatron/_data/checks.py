@@ -9,7 +9,7 @@ from typing import Any
 
 from rl_megatron._data.rank_local import RankLocal
 from rl_megatron._data.sample import FLOAT32_MAX, Sample, all_finite_floats, is_finite, plain
-from rl_megatron._errors import InputError, shown
+from rl_megatron._errors import InputError, naming, shown
 
 
 def check_samples(samples: Iterable[Sample], *, vocab_size: int, max_length: int) -> None:
@@ -33,7 +33,7 @@ def checked(
     spellings: dict[tuple[str, str], tuple[int | str, str]] = {}
     groups: dict[int | str, tuple[int | str, str]] = {}
     for source, sample in named:
-        try:
+        with naming(source):
             _check_alone(sample, vocab_size, max_length)
             for field in ("group_index", "rollout_id"):
                 if (value := getattr(sample, field)) is None:
@@ -53,8 +53,6 @@ def checked(
                         f"{shown(sample.group_index)} here and in group {shown(group)} at {where}; "
                         "only samples cut from one rollout share a rollout_id"
                     )
-        except InputError as error:
-            raise InputError(f"{source}: {error}") from None
         yield source, sample
 
 

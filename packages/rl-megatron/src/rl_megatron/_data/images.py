@@ -62,6 +62,11 @@ def thumbnail_name(digest: str) -> str:
     return f"images/{digest}.preview.webp"
 
 
+def has_images(content: Any) -> bool:
+    """Whether these are messages, and one of them has an image."""
+    return isinstance(content, list) and any("images" in message for message in content)
+
+
 def has_pixels(image: Image) -> bool:
     return image.source is not None
 
@@ -88,7 +93,7 @@ def with_image_names(episode: Episode) -> Episode:
 
 def named(content: Any) -> Any:
     """Messages, with an `ImageName` for each image. Those without any are returned as they are."""
-    if not isinstance(content, list) or not any("images" in message for message in content):
+    if not has_images(content):
         return content
     return [
         message | {"images": list(map(_name, message["images"]))}

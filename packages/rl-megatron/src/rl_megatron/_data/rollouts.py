@@ -24,7 +24,7 @@ from rl_megatron._data.checks import checked, no_samples
 from rl_megatron._data.rank_local import ROUTING
 from rl_megatron._data.sample import Sample, all_finite_floats, is_finite, plain
 from rl_megatron._data.slime_dump import as_stored, dump_rows
-from rl_megatron._errors import InputError, listed, shown
+from rl_megatron._errors import InputError, listed, naming, shown
 
 _REQUIRED = ("tokens", "response_length", "reward", "group_index")
 _UNSCORED = {"reward": 0.0, "group_index": 0}
@@ -90,7 +90,7 @@ def _samples(
     """Images' relative paths start from `folder`."""
     unscored = []
     for source, row in rows:
-        try:
+        with naming(source):
             fields = _fields(row, optional)
             removed = _removed(fields.pop("remove_sample", None))
             unfinished = str(fields.pop("status", None)).lower() in _UNFINISHED
@@ -102,8 +102,6 @@ def _samples(
             images = images if isinstance(images, list) else [images]
             fields["images"] = [as_image(image, folder) for image in images] or None
             sample = _sample(fields, removed, reward_key, _extra(row, fields["response_length"]))
-        except InputError as error:
-            raise InputError(f"{source}: {error}") from None
         yield source, sample
     if unscored:
         _log.warning(

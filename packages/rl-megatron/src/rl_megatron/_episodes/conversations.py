@@ -15,7 +15,7 @@ from rl_envs.support import (
 )
 from rl_megatron._data.images import named, on_this_rank
 from rl_megatron._data.sample import Sample
-from rl_megatron._errors import InputError, shown
+from rl_megatron._errors import InputError, naming, shown
 
 Message = dict[str, Any]
 
@@ -40,7 +40,7 @@ class Conversations:
 
     def samples(self, prompt: Prompt) -> list[Sample]:
         """One, and one more for each turn at which the template rewrites those before it."""
-        try:
+        with naming(prompt.source):
             messages, trained = _demonstration(prompt)
             template = self._codec.template({**prompt.chat_template_kwargs, **self._tools})
             if template is None and not isinstance(prompt.content, str):
@@ -48,8 +48,6 @@ class Conversations:
             return list(
                 map(_sample, passages(self._codec, template, messages, trained, self._ends))
             )
-        except InputError as error:
-            raise InputError(f"{prompt.source}: {error}") from None
 
     def length(self, prompt: Prompt) -> int:
         return max(len(sample.tokens) for sample in self.samples(prompt))

@@ -9,12 +9,12 @@ from rl_megatron._config import RunConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.sources import source_configs
 from rl_megatron._data.sample import Sample
+from rl_megatron._dist.shares import shared_out
 from rl_megatron._episodes.evaluation import Evaluation, timed
 from rl_megatron._episodes.feed import Feed
 from rl_megatron._episodes.inputs import Inputs, make_reader
 from rl_megatron._episodes.mix import Mix, Pick
 from rl_megatron._episodes.rows import extra_of, origin, split_by_source
-from rl_megatron._episodes.shares import shared_out
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._store.ahead import StepData
 from rl_megatron._store.progress import Progress

@@ -13,6 +13,7 @@ from fractions import Fraction
 from rl_envs import Prompt
 from rl_megatron._config import RunConfig
 from rl_megatron._config.sources import source_configs
+from rl_megatron._data.images import has_images
 from rl_megatron._store.progress import Progress, PromptRecord, Taken
 
 _FEWEST_ANSWERS = 4  # with one reward, before a prompt rests: fewer agree too often by chance
@@ -136,5 +137,9 @@ def record_of(pick: Pick, rewards: Sequence[float], pass_reward: float) -> Promp
 
 def _key(prompt: Prompt) -> str:
     """A prompt is known by its row's content, so its record outlasts an edit of the file."""
-    row = json.dumps([prompt.content, prompt.label, dict(prompt.extra)], default=str)
+    content: object = prompt.content
+    if has_images(prompt.content):
+        # An `Image` has its whole path, which changes when the data is moved. The row's does not.
+        content = dict(prompt.row)
+    row = json.dumps([content, prompt.label, dict(prompt.extra)], default=str)
     return hashlib.blake2b(row.encode(), digest_size=8).hexdigest()

@@ -13,7 +13,7 @@ from rl_megatron._data.images import named
 from rl_megatron._data.sample import Sample
 from rl_megatron._episodes.conversations import Conversations, Message, whole_conversation
 from rl_megatron._episodes.whole_text import whole_tokens
-from rl_megatron._errors import InputError, shown
+from rl_megatron._errors import InputError, naming, shown
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._families.spec import ModelSpec
 
@@ -63,10 +63,8 @@ class ScoredPairs(Pairs):
 
     def _sample(self, pair: Pair, side: Prompt) -> Sample:
         codec = self._plain_codec if pair.is_cut else self._codec
-        try:
+        with naming(pair.source):
             tokens = whole_tokens(codec, whole_conversation(side), side.chat_template_kwargs)
-        except InputError as error:
-            raise InputError(f"{pair.source}: {error}") from None
         return Sample.unscored(tokens, len(tokens) - 1)
 
 

@@ -28,6 +28,7 @@ from rl_megatron._episodes.preferences import usable
 from rl_megatron._episodes.prompt_files import read_places
 from rl_megatron._episodes.rows import extra_of
 from rl_megatron._errors import InputError
+from rl_megatron._families.find import is_text_only
 from rl_megatron._families.spec import ModelSpec
 
 
@@ -37,13 +38,14 @@ def read_sources(
     """The training prompts and the held-out ones, which the tasks have checked."""
     prompts = {}
     held_out = {}
+    read = functools.partial(read_places, text_only=is_text_only(config))
     for name, source in source_configs(config).items():
         has_share = not name or (config.data.sources or {})[name].weight > 0
         with naming_source(name):
             if trains and has_share and source.data.prompts is not None:
-                prompts[name] = read_places(source, source.data.prompts)
+                prompts[name] = read(source, source.data.prompts)
             if source.data.eval_prompts is not None:
-                held_out[name] = read_places(source, source.data.eval_prompts)
+                held_out[name] = read(source, source.data.eval_prompts)
             tasks[name].check(prompts.get(name, []), held_out.get(name, []))
     if trains and not prompts:
         raise InputError("data.sources: no source has prompts and a weight above 0")

@@ -14,11 +14,13 @@ from rl_megatron._errors import InputError
 KeysT = TypeVar("KeysT", Data, Source)
 
 
-def read_places(config: RunConfig, places: Place | tuple[Place, ...] | None) -> Sequence[Prompt]:
-    """`config` is a source's own."""
+def read_places(
+    config: RunConfig, places: Place | tuple[Place, ...] | None, *, text_only: bool = False
+) -> Sequence[Prompt]:
+    """`config` is a source's own. With `text_only`, a link in a column `image` is no picture."""
     data = config.data
     needs = needs_of(config.algorithm)
-    options: dict[str, Any] = {"prompt_key": data.prompt_key}
+    options: dict[str, Any] = {"prompt_key": data.prompt_key, "text_only": text_only}
     from_files: Callable[..., Sequence[Prompt]] = read_pairs
     from_dataset: Callable[..., Sequence[Prompt]] = read_dataset_pairs
     if needs.data != "pairs":

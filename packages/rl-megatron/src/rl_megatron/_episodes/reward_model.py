@@ -12,7 +12,7 @@ from rl_megatron._config import RunConfig
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.agree import together
 from rl_megatron._dist.memory import memory_explained
-from rl_megatron._episodes.shares import shared_out
+from rl_megatron._dist.shares import shared_out
 from rl_megatron._episodes.task import UNSCORED
 from rl_megatron._episodes.whole_text import whole_tokens
 from rl_megatron._errors import InputError, RunError

@@ -245,6 +245,8 @@ def episode_row(
         row["error"] = episode.error
     if finished.has_turns:
         row |= {"turns": episode.turns, "ended": episode.ended, "messages": episode.messages}
+    if finished.branches > 1:
+        row["branches"] = finished.branches
     return row
 
 

@@ -7,7 +7,13 @@ from rl_envs import Task
 from rl_megatron._config import RunConfig
 from rl_megatron._config.algorithm import needs_of
 from rl_megatron._config.run import uses_reward
-from rl_megatron._config.sources import TURN_KEYS, has_own_reward, naming_source, source_configs
+from rl_megatron._config.sources import (
+    TURN_KEYS,
+    has_agent,
+    has_own_reward,
+    naming_source,
+    source_configs,
+)
 from rl_megatron._errors import InputError
 
 
@@ -37,10 +43,9 @@ def _load_task(config: RunConfig, function: Callable[..., Any] | None) -> Task:
     if not needs_of(config.algorithm).samples:
         return Task(unscored)
     turns: dict[str, Any] = {key: getattr(data, key) for key in TURN_KEYS}
-    has_agent = data.agent is not None or data.agent_command is not None
     # An agent, like an environment, may give the reward itself.
-    is_scored = "reward" in data.model_fields_set if has_agent else uses_reward(config)
-    if function is None and not (is_scored or has_agent) and data.env is None:
+    is_scored = "reward" in data.model_fields_set if has_agent(config) else uses_reward(config)
+    if function is None and not (is_scored or has_agent(config)) and data.env is None:
         function = unscored
     reward: Any = data.reward if is_scored else None
     weights, pattern = data.reward_weights, data.pattern

@@ -13,14 +13,14 @@ from typing import Any, Protocol, TypeVar
 from rl_envs import Episode, Generate, Image, Task
 from rl_envs.support import all_of
 from rl_megatron._config import RunConfig, Sampling
-from rl_megatron._config.sources import has_turns, source_configs
+from rl_megatron._config.sources import has_agent, has_turns, source_configs
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.memory import memory_explained
+from rl_megatron._dist.shares import all_results, own_share
 from rl_megatron._episodes.inputs import Inputs, make_runner
 from rl_megatron._episodes.mix import Pick
 from rl_megatron._episodes.reward_model import RewardModels
 from rl_megatron._episodes.segments import sample_of, without_tokens
-from rl_megatron._episodes.shares import all_results, own_share
 from rl_megatron._generate.driver import GeneratorDriver
 from rl_megatron._generate.interface import Answer, Request
 from rl_megatron._logs.console import say
@@ -47,6 +47,7 @@ class FinishedEpisode:
     is_truncated: bool  # whether some answer was cut off at its limit
     source: str
     has_turns: bool  # whether its source has an environment, tools or an agent
+    branches: int  # the conversations that an agent's calls form; any other episode is one
     versions: list[tuple[int, int]]  # in partial rollouts, each with its number of tokens
 
 
@@ -122,9 +123,7 @@ class RolloutWorker:
         """A group, with an episode for each driver. A reward model has not yet scored it."""
         runner = self._runners[pick.source]
         episodes = await runner.play_each(pick.prompt, drivers, count=pick.count)
-        turns = has_turns(self._sources[pick.source])
-        is_partial = self._config.sampling.round_tokens > 0
-        return [_finished(episode, pick.source, turns, is_partial) for episode in episodes]
+        return [_finished(one, pick.source, self._sources[pick.source]) for one in episodes]
 
     def add_model_rewards(self, groups: Sequence[Group]) -> None:
         """All ranks call it on their main threads, since a reward model's pass takes them all."""
@@ -149,21 +148,23 @@ def truncated_share(groups: Sequence[Group]) -> float:
     return sum(one.is_truncated for group in groups for one in group) / sum(map(len, groups))
 
 
-def _finished(episode: Episode, source: str, turns: bool, is_partial: bool) -> FinishedEpisode:
+def _finished(episode: Episode, name: str, source: RunConfig) -> FinishedEpisode:
+    is_partial = source.sampling.round_tokens > 0
     answers = episode.answers
     versions = Counter(itertools.chain(*map(_versions, answers)) if is_partial else ())
     samples = []
     for segment in () if episode.reward is None else episode.segments:
         extra = {VERSIONS: segment.spread(_versions, 0)} if is_partial else None
-        samples.append(dataclasses.replace(sample_of(segment, 0.0, 0, None), extra=extra))
+        samples.append(sample_of(segment, extra))
     return FinishedEpisode(
         without_tokens(episode),
         samples,
-        [len(answer.tokens) for answer in answers],
-        any(answer.stop_reason == "length" for answer in answers),
-        source,
-        turns,
-        sorted(versions.items()),
+        answer_lengths=[len(answer.tokens) for answer in answers],
+        is_truncated=any(answer.stop_reason == "length" for answer in answers),
+        source=name,
+        has_turns=has_turns(source),
+        branches=len(episode.segments) if has_agent(source) else 1,
+        versions=sorted(versions.items()),
     )
 
 

@@ -1,5 +1,6 @@
 """Find the models that a run's settings name, in folders or on the hub."""
 
+import contextlib
 import dataclasses
 import glob
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any
 from rl_envs.support import load_named
 from rl_megatron._config import RunConfig, TrainerConfig
 from rl_megatron._config.algorithm import needs_of
+from rl_megatron._config.sources import has_agent
 from rl_megatron._errors import InputError
 from rl_megatron._families.adapter import ADAPTER_CONFIG, with_adapter, with_new_adapter
 from rl_megatron._families.classifiers import as_scorer, check_kind
 from rl_megatron._families.family import Family
 from rl_megatron._families.generic_limits import check_generic, check_generic_policy
-from rl_megatron._families.hf_config import read_config
+from rl_megatron._families.hf_config import read_config, read_json
 from rl_megatron._families.layouts import check_layout, check_sharding
 from rl_megatron._families.model_files import weight_files, with_weights
 from rl_megatron._families.processor import with_settings
@@ -63,7 +65,7 @@ def find_reward_model(config: RunConfig) -> ModelSpec | None:
     """A source's `data.reward_model`, if it has one. It need share nothing with the policy."""
     if (name := config.data.reward_model) is None:
         return None
-    if config.data.agent is not None or config.data.agent_command is not None:
+    if has_agent(config):
         raise InputError(
             "data.reward_model scores one conversation, and an agent's calls may form several; "
             "call the model from a reward function instead"
@@ -92,6 +94,28 @@ def find_config(name: str, flag: str, config: TrainerConfig) -> ModelSpec:
             "as lora.adapter"
         )
     return dataclasses.replace(read_config(folder, flag, family), images=config.images)
+
+
+def is_text_only(config: TrainerConfig) -> bool:
+    """Whether the policy was made for text alone. It is asked before `transformers` is imported."""
+    if config.family is not None:  # which may have a tower of its own
+        return False
+    name = config.model
+    with contextlib.suppress(InputError):  # `find_policy` tells what is wrong with the model
+        folder = Path(name).expanduser()
+        path = folder / "config.json" if folder.is_dir() else _hub_config(name)
+        return "vision_config" not in read_json(path)
+    return False
+
+
+def _hub_config(name: str) -> Path:
+    """A cached one will do, and spares the run a request."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(ValueError):  # no name that the hub could have
+        if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
+            return Path(cached)
+    return _download(name, "--model", ["config.json"]) / "config.json"
 
 
 def find_model(

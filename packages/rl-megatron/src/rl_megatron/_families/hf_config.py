@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from rl_megatron._errors import InputError
+from rl_megatron._errors import InputError, naming
 from rl_megatron._families.blocks.block import declared
 from rl_megatron._families.blocks.declarations import WeightSpec
 from rl_megatron._families.blocks.model import Model
@@ -44,15 +44,13 @@ def read_config(folder: Path, flag: str, own_family: Family | None) -> ModelSpec
         hf = AutoConfig.for_model(**json.loads(json.dumps(raw), object_hook=_special_float))
     except Exception as error:  # its validators raise several unrelated types
         raise InputError(f"{path}: {' '.join(str(error).split())}") from None
-    try:
+    with naming(path):
         quantization_in(raw)
         if family is None:
             return _generic(folder, raw, hf)
         spec = _nested(folder, raw, hf, family, known) if family.nesting else None
         spec = spec or _alone(folder, raw, hf, family)
         return replace(spec, classifier=classifier_in((raw.get("architectures") or [""])[0]))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def _alone(folder: Path, raw: dict[str, Any], hf: Any, family: Family) -> ModelSpec:

@@ -22,6 +22,7 @@ from rl_envs.support import described
 from rl_megatron._config import Layout, Sampling
 from rl_megatron._dist.agree import RankError, from_all, together
 from rl_megatron._dist.ranks import message_group
+from rl_megatron._dist.shares import all_results, own_share
 from rl_megatron._errors import InputError, RunError
 from rl_megatron._generate.answers import PackedIds, PendingAnswer
 from rl_megatron._generate.cache_size import cache_size, longest_sequence
@@ -94,15 +95,13 @@ class Engine(Generator):
         checked = together(lambda: [self.rules.checked(request) for request in requests])
         if len(set(from_all(zlib.crc32(repr(checked).encode())))) > 1:
             raise InputError("the ranks passed different requests; each must pass them all")
-        ranks = dist.get_world_size()
 
         async def my_share() -> list[Sequence[Answer]]:
             async with self.serving(version):
-                return await asyncio.gather(*map(self.generate, checked[dist.get_rank() :: ranks]))
+                return await asyncio.gather(*map(self.generate, own_share(checked)))
 
         with contextlib.closing(EventLoop()) as events:
-            shares = from_all(together(lambda: events.run(my_share())))
-        groups = (shares[index % ranks][index // ranks] for index in range(len(checked)))
+            groups = all_results(together(lambda: events.run(my_share())))
         return [list(map(_with_lists, group)) for group in groups]
 
     def take_metrics(self) -> dict[str, float]:

@@ -5,7 +5,6 @@ import weakref
 from collections import Counter
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rl_megatron._dist.notices import warn_once
@@ -61,7 +60,7 @@ class RecordedSteps:
             return None
         if size not in self._rows:
             spec = self._network.spec
-            itemsize = getattr(torch, self._network.config.dtype).itemsize
+            itemsize = self._network.dtype.itemsize
             trades_tokens = ranks.ep.size() > 1 and spec.experts
             if trades_tokens and not fixed_dispatch_pays(size, spec, ranks, itemsize):
                 return None

@@ -39,21 +39,21 @@ class LayerCaches:
 
     def __init__(self, network: Network, size: CacheSize) -> None:
         self.spare_page = size.pages
-        dtype = getattr(torch, network.config.dtype)
+        ranks = network.ranks
         # Blocks with equal heads share a cache. A page has the same number in all of them.
         self._caches = []
         self.places: dict[KVPages, tuple[KVCache, int]] = {}
         for shape, users in cache_shapes(network).items():
             cache = KVCache(
-                len(users), size.pages + 1, PAGE, *shape, dtype=dtype, device=network.ranks.device
+                len(users), size.pages + 1, PAGE, *shape, dtype=network.dtype, device=ranks.device
             )
             self._caches.append(cache)
             self.places |= {user: (cache, layer) for layer, user in enumerate(users)}
-        states, ranks = list(network.binding.recurrences), network.ranks
+        states = list(network.binding.recurrences)
         self.states = StateCache(states, size.states, ranks.tp.size(), ranks.device)
 
     def tensors(self) -> list[Tensor]:
-        layers = self.states.at(StateStep([], [], [])).layers.values()
+        layers = self.states.layers.values()
         return [*(cache.memory for cache in self._caches), *(x for each in layers for x in each)]
 
     def copy_pages(self, copies: np.ndarray) -> None:
@@ -110,9 +110,8 @@ class Rows:
             network = self._network
             tp = network.ranks.tp.size()
             width = network.spec.width + stage.decoder.layers[0].block.extra_inputs(tp)
-            dtype = getattr(torch, network.config.dtype)
             self._hidden[stage] = self._tokens.new_empty(
-                len(self._tokens) // tp, width, dtype=dtype
+                len(self._tokens) // tp, width, dtype=network.dtype
             )
         return self._hidden[stage]
 

@@ -4,13 +4,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rl_megatron._dist import heap
 from rl_megatron._generate.draws import TokenDrawer
 from rl_megatron._generate.pages import PAGE
 from rl_megatron._generate.recorded import RecordedSteps
 from rl_megatron._generate.rows import LayerCaches, Rows, cache_shapes
 from rl_megatron._generate.step import NO_DRAWS, CacheSize, Draws, EngineStep
 from rl_megatron._learner.network import Network
-from rl_megatron._model.recording.cpu_memory import discard
 from rl_megatron._model.states import slot_bytes
 
 
@@ -18,7 +18,7 @@ def page_bytes(network: Network) -> int:
     """What a page takes on this rank."""
     shapes = cache_shapes(network).items()
     values = 2 * PAGE * sum(len(users) * heads * head_dim for (heads, head_dim), users in shapes)
-    return values * getattr(torch, network.config.dtype).itemsize
+    return values * network.dtype.itemsize
 
 
 def state_bytes(network: Network) -> int:
@@ -50,8 +50,9 @@ class ModelRunner:
         if self._network.ranks.device.type != "cpu":
             return None
         pools = [*self._recorded.pools.values(), self._drawer.pool]
-        for x in [*self._caches.tensors(), *(x for pool in pools for x in pool.buffers())]:
-            discard(x)
+        buffers = [buffer for pool in pools for buffer in pool.buffers()]
+        for storage in buffers + [x.untyped_storage() for x in self._caches.tensors()]:
+            heap.discard(storage)
         return self
 
     def fits(self, size: CacheSize) -> bool:

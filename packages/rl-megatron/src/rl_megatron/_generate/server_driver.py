@@ -86,8 +86,6 @@ class _ServerDriver(GeneratorDriver):
 
     def _open(self) -> None:
         sampling = self._config.sampling
-        self._sends_adapter = may_send_adapter(self._spec, sampling)
-        self._check_quantized()  # before the servers start, which is slow
         if sampling.servers:
             now_doing("waiting for the servers to start")
             started = start_servers(self._config, self._spec, self._cleanup)
@@ -96,11 +94,13 @@ class _ServerDriver(GeneratorDriver):
         else:
             self._servers.connect(sampling.urls, None)
         together(lambda: self._wait(self._servers.open()))
-        if self._sends_adapter:
+        if may_send_adapter(self._spec, sampling):
             self._sends_adapter = on_first_rank(lambda: self._servers.client.takes_adapters)
-        self._check_quantized()
-        if self._weights.streams and not self._sends_adapter and _uses_nccl(self._policy):
-            self._check_nccl()
+        if not self._sends_adapter:
+            # `train` has refused what the settings show. Whether servers take adapters is new.
+            check_takes_whole_weights(self._config, self._spec)
+            if self._weights.streams and _uses_nccl(self._policy):
+                self._check_nccl()
 
     def _check_nccl(self) -> None:
         """The folder gives the servers the same weights, so the run need not stop."""
@@ -112,10 +112,6 @@ class _ServerDriver(GeneratorDriver):
                 mismatch,
                 self._weights.folder,
             )
-
-    def _check_quantized(self) -> None:
-        if not self._sends_adapter:
-            check_takes_whole_weights(self._config, self._spec)
 
     def _stage(self, version: int) -> StagedWeights:
         if self._staged is None or self._staged.version != version:

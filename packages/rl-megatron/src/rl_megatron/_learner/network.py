@@ -88,6 +88,7 @@ class Network:
         self.spec = spec
         self.config = config
         self.ranks = ranks
+        self.dtype: torch.dtype = getattr(torch, config.dtype)
         self.is_critic = critic
         self.is_scorer = spec.classifier is not None and not critic
         self.gives_values = critic or self.is_scorer
@@ -95,7 +96,7 @@ class Network:
         if ranks.device.type == "cuda" and config.dtype == "float32":
             warn_once('float32 products use no tensor cores; dtype = "bfloat16" is far faster')
         lender = beside.all_weights if beside else ()
-        make = WeightMaker(spec, ranks, getattr(torch, config.dtype), self.trains, lender)
+        make = WeightMaker(spec, ranks, self.dtype, self.trains, lender)
         self.binding = Binding(make, self.arithmetic)
         with self._on_huge_pages():
             self.stages = build_stages(self.binding, config, critic=critic)
@@ -103,21 +104,17 @@ class Network:
         self.all_weights: list[Weight] = make.weights
         self.weights = [weight for weight in make.weights if weight.param.requires_grad]
         together(lambda: load_weights(self.all_weights, spec, config.seed))
-        # No checkpoint holds the constants, so a resume must find the same ones.
-        self.constant_checksums = together(lambda: constant_checksums(spec))
         self.generic: GenericDecoder | None = None
         if spec.is_generic:
             warn_once(LIMITS, spec.family.architecture)
             self.generic = generic = self.stages[0].embedding.generic
-            together(lambda: generic.load(self.all_weights, getattr(torch, config.dtype)))
+            together(lambda: generic.load(self.all_weights, self.dtype))
         trains_tower = config.images.train_tower
         # Networks with one frozen tower share its features too.
         self.vision: Vision = Vision(self.binding, self.stages, trains=self.trains and trains_tower)
         if beside and not trains_tower:
             self.vision = beside.vision
         self.carried: CarriedTensors = beside.carried if beside else CarriedTensors(spec)
-        if self.trains:  # it will be saved, perhaps once its folder is gone
-            together(lambda: self.carried.own)
 
     def score(self, micro_batches: Sequence[MicroBatch], finish: Finish) -> None:
         with torch.no_grad():
@@ -229,6 +226,10 @@ class TrainedNetwork(Network):
 
     def __init__(self, spec: ModelSpec, config: TrainerConfig, ranks: Ranks, **role: Any) -> None:
         super().__init__(spec, config, ranks, **role)
+        # Both are read now, as the model's folder may be gone by the time of a save.
+        together(lambda: self.carried.own)
+        # No checkpoint holds the constants, so a resume must find the same ones.
+        self.constant_checksums = together(lambda: constant_checksums(spec))
         buffers = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=config.layout.distributed_optimizer,

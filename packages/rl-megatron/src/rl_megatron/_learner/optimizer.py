@@ -41,6 +41,7 @@ class ShardedAdam:
     """Megatron keeps the master weights and shards them; `_Adam` stands where Apex's would.
 
     Attributes:
+        lr: The rate of the last step.
         follower: An optimizer whose steps are held back, and applied with the next of this one.
         holds_back: Whether it is such an optimizer.
         has_held_step: Whether its gradient is yet to be applied.
@@ -56,7 +57,7 @@ class ShardedAdam:
     ) -> None:
         self._weights = weights
         self._arithmetic = arithmetic
-        self._lr = lr
+        self._full_rate = lr
         self._settings = config.optimizer
         self.is_sharded = config.layout.distributed_optimizer
         with cpu.cuda_tensor_methods(), _without_dynamo():
@@ -70,6 +71,7 @@ class ShardedAdam:
                 list(stages),
             )
         self.steps = 0
+        self.lr = 0.0
         self.follower: ShardedAdam | None = None
         self.holds_back = False
         self.has_held_step = False
@@ -103,10 +105,11 @@ class ShardedAdam:
             return norm
         is_clipped = 0 < settings.max_grad_norm < norm + 1e-6
         self.steps += 1
+        self.lr = self._full_rate * rate(settings, self.steps) if lr is None else lr
         for adam in self._adams:
             adam.steps = self.steps
             adam.grad_scale = settings.max_grad_norm / (norm + 1e-6) if is_clipped else 1.0
-            adam.lr = self._lr * rate(settings, self.steps) if lr is None else lr
+            adam.lr = self.lr
         self.has_held_step = True
         if not self.holds_back:
             self.apply_held_step()

@@ -93,6 +93,10 @@ def _answer(episode: Episode) -> str:
     messages, first_turn = conversation(episode)
     replies = [message.get("content") for message in messages[first_turn:]][-3:] or [""]
     notes = [] if episode.get("reward") is None else [f"reward {episode['reward']:g}"]
+    if branches := episode.get("branches"):
+        # An agent's messages are several conversations, end to end. Its reply closes the first.
+        replies = [episode.get("response")]
+        notes.append(f"{branches} branches")
     if episode.get("truncated"):
         notes.append("cut off")
     if episode.get("rejected") is not None:

@@ -32,10 +32,10 @@ class StateCache:
         def empty(shape: tuple[int, ...]) -> Tensor:
             return torch.empty(slots, *shape, dtype=torch.float32, device=device)
 
-        self._layers = {state: LayerStates(*map(empty, _shapes(state, tp))) for state in states}
+        self.layers = {state: LayerStates(*map(empty, _shapes(state, tp))) for state in states}
 
     def at(self, step: StateStep) -> StepStates:
-        return StepStates(step, self._layers)
+        return StepStates(step, self.layers)
 
 
 def slot_bytes(states: Sequence[RecurrentState], tp: int) -> int:

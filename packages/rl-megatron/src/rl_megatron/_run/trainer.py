@@ -122,6 +122,11 @@ class Trainer:
         frozen = self.algorithm.frozen
         update = Update(rollouts, self.step, seed, self.policy, frozen, self._custom_loss, log)
         with memory_explained(config):
+            # A warm-up has no pass of the policy that would show a faulty sampler. The policy stays
+            # as it is meanwhile, so one look is enough.
+            begins_warmup = settings.critic_warmup and not self.step
+            if begins_warmup and (sampled := batch.sampler_log_probs()) is not None:
+                log.report_gap(batch, sampled, update.score(self.policy))
             own = numbers_of(self.algorithm.update(update), settings.name)
         # Through JSON and back, so that an unbroken run sees what a resumed one would.
         self.algorithm.state = self.algorithm_state

@@ -23,7 +23,7 @@ from rl_megatron._families.find import find_other_models, find_reward_model
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._files import checksum
 from rl_megatron._files.code import imported_beside
-from rl_megatron._learner.network import Network
+from rl_megatron._learner.network import TrainedNetwork
 from rl_megatron._model.exact import ARITHMETIC_VERSION
 from rl_megatron._store.manifest import NOT_GIVEN, Dependencies, Fingerprint
 
@@ -37,7 +37,7 @@ _CONSTANTS = "the model's untrained constants"
 Functions = Mapping[str, Callable[..., Any] | None]
 
 
-def record(policy: Network, functions: Functions) -> Dependencies:
+def record(policy: TrainedNetwork, functions: Functions) -> Dependencies:
     """Checksums of the run's inputs. All ranks call it, and share the reading."""
     inputs = on_first_rank(lambda: _inputs(policy.config, policy.spec))
     files = {path for _, paths in inputs.values() for path in paths}

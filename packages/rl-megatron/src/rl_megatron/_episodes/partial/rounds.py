@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from rl_envs.support import all_of
 from rl_megatron._config import RunConfig
-from rl_megatron._config.sources import has_turns, key_of, source_configs
+from rl_megatron._config.sources import has_agent, has_turns, key_of, source_configs
 from rl_megatron._dist.agree import RankError, from_all
 from rl_megatron._dist.large_values import from_all_large
 from rl_megatron._episodes.dynamic import differs
@@ -133,10 +133,10 @@ class PartialRollouts:
     def _groups(self) -> list[GroupInFlight]:
         return [group for carried in self._carried.values() for group in carried.groups]
 
-    def _can_pause(self, source: str) -> bool:
+    def _can_pause(self, name: str) -> bool:
         """Of an agent with parallel calls, only a clock could say that no further call comes."""
-        data = self._sources[source].data
-        return data.sequential_agent or (data.agent is None and data.agent_command is None)
+        source = self._sources[name]
+        return source.data.sequential_agent or not has_agent(source)
 
     # On the event loop
 

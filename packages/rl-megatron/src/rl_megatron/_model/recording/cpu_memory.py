@@ -2,8 +2,6 @@
 
 import collections
 import ctypes
-import mmap
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -48,17 +46,8 @@ class BufferPool:
         memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
         return _on_storage(x, torch.frombuffer(memory, dtype=torch.uint8).untyped_storage())
 
-    def buffers(self) -> Iterator[Tensor]:
-        for storages in self._by_size.values():
-            yield from (torch.empty(0, dtype=torch.uint8).set_(storage) for storage in storages)
-
-
-def discard(x: Tensor) -> None:
-    """Give a contiguous tensor's pages back to the system. It keeps its address, not its values."""
-    first = x.data_ptr() + -x.data_ptr() % mmap.PAGESIZE
-    size = (x.data_ptr() + x.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
-    if size > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    def buffers(self) -> list[torch.UntypedStorage]:
+        return [storage for storages in self._by_size.values() for storage in storages]
 
 
 def _on_storage(x: Tensor, storage: torch.UntypedStorage) -> Tensor:
