@@ -81,10 +81,12 @@ def test_a_wholly_masked_batch_has_loss_and_gradient_0(average, lengths):
     st.lists(st.sampled_from([0, 1, 31, 32, 33, 64]) | st.integers(0, 200), max_size=8),
     st.sampled_from([(), (3,)]),
     st.booleans(),
+    st.booleans(),
 )
-def test_sample_sums_match_a_loop(lengths, tail, exact):
+def test_sample_sums_match_a_loop(lengths, tail, exact, in_blocks):
     values = torch.randn(sum(lengths), *tail, generator=torch.Generator().manual_seed(0))
     shard = responses_only(lengths)
+    shard._segments._scatters_all = not in_blocks  # so few rows would never go in blocks
     sums = shard.sample_sums(values, None, exact=exact)
     spread = shard.sample_sums(values, None, exact=exact, per_token=True)
     assert sums.shape == (len(lengths), *tail)
@@ -136,11 +138,12 @@ def test_infinity_and_nan_stay_in_their_sample(dtype, exact):
 
 
 def test_only_exact_sums_ignore_the_neighbouring_sample():
-    values = torch.randn(500, generator=torch.Generator().manual_seed(0))
+    values = torch.randn(20_000, generator=torch.Generator().manual_seed(0))
 
     def distinct_sums(exact):
         rows = {n: torch.cat([torch.ones(n), values]) for n in range(32)}
-        sums = [responses_only([n, 500]).sample_sums(x, None, exact=exact) for n, x in rows.items()]
+        shards = {n: responses_only([n, len(values)]) for n in rows}
+        sums = [shards[n].sample_sums(x, None, exact=exact) for n, x in rows.items()]
         return {pair[1].item() for pair in sums}
 
     assert len(distinct_sums(exact=True)) == 1 < len(distinct_sums(exact=False))

@@ -137,7 +137,7 @@ def _flatten(
     if mask is None:
         return terms.flatten(), terms.new_full((1,), terms.numel())
     keep = mask.to(terms.device, torch.bool)
-    return torch.where(keep, terms, fill).flatten(), keep.sum().double().view(1)
+    return torch.where(keep, terms, fill).flatten(), keep.count_nonzero().double().view(1)
 
 
 def _one_kind(name: str, kinds: set[str]) -> str:

@@ -11,6 +11,7 @@ from ._memory import empty
 from ._ranges import boundaries, ranges, round_up, run_index
 
 _BLOCK = 32
+_FEW_ROWS = 2**14
 
 
 class Segments:
@@ -18,6 +19,7 @@ class Segments:
 
     A scatter costs several times more per row than a dense sum. So rows are handled in dense
     blocks, and only the *loose* ones, in a block that two runs share or in the tail, are scattered.
+    Where rows are few, or most are loose, it is quicker to scatter them all.
     """
 
     def __init__(self, lengths: Tensor, device: torch.device | str) -> None:
@@ -38,6 +40,7 @@ class Segments:
         self._block_targets = owners.index_fill(0, shared, spare_row)[: self._blocks].to(device)
         self._loose_rows = loose.to(device)
         self._loose_owners = loose_owners.to(device)
+        self._scatters_all = self._rows < _FEW_ROWS or 2 * len(loose) > self._rows
 
     @cached_property
     def index(self) -> Tensor:
@@ -61,12 +64,16 @@ class Segments:
     def local_sum(self, values: Tensor) -> Tensor:
         """Each run's sum on this rank, in float64."""
         sums = values.new_zeros((self._count + 1, *values.shape[1:]), dtype=torch.float64)
+        if self._scatters_all:
+            return sums[:-1].index_add_(0, self.index, values.double())
         sums.index_add_(0, self._block_targets, self._in_blocks(values).sum(1).double())
         sums.index_add_(0, self._loose_owners, values.index_select(0, self._loose_rows).double())
         return sums[:-1]
 
     def spread(self, values: Tensor) -> Tensor:
         """Each run's value, repeated for each of its rows."""
+        if self._scatters_all:
+            return values.index_select(0, self.index)
         rows = empty(values, (self._rows, *values.shape[1:]))
         self._in_blocks(rows).copy_(values.index_select(0, self._owners)[:, None])
         return rows.index_copy_(0, self._loose_rows, values.index_select(0, self._loose_owners))
