@@ -30,8 +30,7 @@ def contestants_for(tokens, width, vocab, dtype, compile_too):
         old = rl_ppo_fused.linear_log_probs(hidden, weight, targets).log_probs
     order = rl_ppo_fused.FixedOrder([*range(0, tokens, 256), tokens], leaves=1)
 
-    # On CPU the bare products are float32, as half precision is far slower on most.
-    h, w = (x.detach().to(dtype if ON_GPU else torch.float32) for x in (hidden, weight))
+    h, w = hidden.detach(), weight.detach()
     logits, grad_h, grad_w = h.new_zeros(tokens, vocab), torch.zeros_like(h), torch.zeros_like(w)
 
     def bare():
@@ -59,6 +58,9 @@ def contestants_for(tokens, width, vocab, dtype, compile_too):
             slice(None), log_softmax.gather(1, targets[:, None])[:, 0], entropy
         ).sum()
 
+    def cross_entropy():
+        return torch.nn.functional.cross_entropy(hidden @ weight.T, targets)
+
     def step(loss, **options):
         return lambda: torch.autograd.grad(loss(**options), (hidden, weight), allow_unused=True)
 
@@ -79,6 +81,8 @@ def contestants_for(tokens, width, vocab, dtype, compile_too):
         by_row = rl_ppo_fused.FixedOrder(order.chunks, 1, product=product, add_weight_product=add)
         contestants[BY_ROW] = step(fused, order=by_row)
     contestants["linear_log_probs"] = step(unfused)
+    contestants["plain torch, logits stored"] = step(stored)
+    contestants["  cross entropy only"] = step(cross_entropy)
     if compile_too and (ON_GPU or dtype == torch.float32):
         contestants["torch.compile, logits stored"] = step(torch.compile(stored))
     if HAS_LIGER:

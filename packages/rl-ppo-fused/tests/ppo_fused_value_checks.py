@@ -16,6 +16,7 @@ from ppo_fused_reference import (
 )
 
 from rl_ppo_fused import FixedOrder, KeptIds, linear_log_probs, linear_loss, log_probs
+from rl_ppo_fused._head.products import multiplies_pairs
 
 KEEPS = (None, "dense", "sparse")
 
@@ -74,8 +75,9 @@ def compare_head(
     fused = linear_loss(*inputs[:2], case.targets, case.token_losses, **options)
     assert_within(fused.token_losses, case.token_losses(slice(None), *expected), 1e-5)
     assert_within(fused.loss, case.loss(expected), 1e-4)
-    # A GPU rounds the logits' gradient to the inputs' dtype before it multiplies.
+    # A GPU rounds the logits' gradient to the inputs' dtype before it multiplies. So do some CPUs.
     rounds |= case.device != "cpu" and dtype != torch.float32
+    rounds |= "order" not in options and multiplies_pairs(weight)
     bound = 4 * torch.finfo(dtype).eps if rounds else 1e-5
     for result, loss in ((scores, case.loss(scores)), (fused, fused.loss)):
         assert_within(result.log_probs, expected[0], 1e-5)

@@ -123,7 +123,9 @@ def test_without_a_promise_the_forward_pass_leaves_main_grad_alone():
 
 @pytest.mark.parametrize("form", FORMS[1:])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_main_grad_of_a_half_precision_weight(form, dtype):
+def test_main_grad_of_a_half_precision_weight(form, dtype, monkeypatch):
+    # So that the products are in float32 on every CPU, and any rounding is that of the sum.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     problem = Problem(dtype=torch.bfloat16)
     problem.weight.main_grad = torch.zeros(40, 8, dtype=dtype)
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):  # as offloading does

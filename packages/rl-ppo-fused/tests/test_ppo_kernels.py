@@ -224,10 +224,9 @@ def _half_precision_products():
     library.impl("mm.dtype_out", mm, "CPU")
     library.impl("addmm.dtype_out", addmm, "CPU")
     projection.operand_dtype = lambda weight: weight.dtype
-    for dtype, options in itertools.product(
-        FLOAT_TYPES[1:], ({"tile_tokens": 3}, {"order": FixedOrder([0, 2, 5], 2)})
-    ):
-        compare_head(Case(5, 90, 83, "sparse", "each"), dtype, rounds=True, **options)
+    # Not bfloat16, which has a product of its own on a CPU.
+    for options in ({"tile_tokens": 3}, {"order": FixedOrder([0, 2, 5], 2)}):
+        compare_head(Case(5, 90, 83, "sparse", "each"), torch.float16, rounds=True, **options)
 
 
 def test_the_head_with_half_precision_products():
@@ -260,10 +259,13 @@ def test_threads_do_not_change_the_bits(openmp):
 
 def test_a_first_call_on_several_threads():
     script = """
-import torch, rl_ppo_fused as ppo
+import sys, torch, rl_ppo_fused as ppo
 torch.set_num_threads(2)
-out = ppo.linear_log_probs(torch.ones(128, 2), torch.ones(16384, 2), torch.arange(128))
+hidden = torch.ones(128, 2, requires_grad=True)
+out = ppo.linear_loss(hidden, torch.ones(16384, 2), torch.arange(128), lambda _, x, __: x)
+out.loss.backward()
 assert torch.allclose(out.log_probs.exp(), torch.tensor(1 / 16384))
+assert "sympy" not in sys.modules, "which takes half a second to import"
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
 

@@ -39,6 +39,18 @@ def test_sharded_results_match_float64(ranks, device):
     run_ranks(_every_option, ranks, args=(device,), backend="gloo" if device == "cpu" else "nccl")
 
 
+def _unlike_ranks():
+    torch.set_num_threads(1 + dist.get_rank())
+    torch.backends.mkldnn.enabled = dist.get_rank() == 0  # as if one CPU lacked bfloat16
+    case = Case(128, 12_400, entropy=False)
+    compare_head(case, torch.float32, dist.group.WORLD)
+    compare_head(Case(4, 4200), torch.bfloat16, dist.group.WORLD, rounds=True)
+
+
+def test_ranks_may_differ_in_threads_and_processor():
+    run_ranks(_unlike_ranks, 2)
+
+
 def _a_shard_of_minus_infinity():
     logits = shard(
         torch.tensor([[0, 0, -math.inf, -math.inf]]), 1, dist.group.WORLD

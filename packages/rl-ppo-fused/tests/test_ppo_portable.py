@@ -55,6 +55,12 @@ def test_first_and_second_gradients(name):
     assert torch.autograd.gradgradcheck(getattr(portable, name), x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_a_tensor_that_several_threads_share(dtype):
+    x = torch.randn(40_001, generator=torch.manual_seed(0)).to(dtype)
+    torch.testing.assert_close(portable.exp(x), x.double().exp().to(dtype))
+
+
 def test_softmax_and_sum_take_the_last_dimension():
     for width in (1, 2, 5, 64):
         x = torch.randn(2, 3, width, generator=torch.manual_seed(width)) * 30

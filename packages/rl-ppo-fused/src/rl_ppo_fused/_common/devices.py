@@ -48,7 +48,12 @@ def kernels_for(operation: str, device: torch.device) -> ModuleType:
 
     It is imported at first use, since numba and Triton are slow to import.
     """
-    return importlib.import_module(f"..{operation}.{_MODULES[kernel_name(device)]}", __package__)
+    return _imported(operation, kernel_name(device))
+
+
+@functools.cache
+def _imported(operation: str, kernels: KernelName) -> ModuleType:
+    return importlib.import_module(f"..{operation}.{_MODULES[kernels]}", __package__)
 
 
 @functools.cache

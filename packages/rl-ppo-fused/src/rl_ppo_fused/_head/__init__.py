@@ -1,4 +1,5 @@
 """The output layer fused with the log-probabilities, so that the logits are never all stored.
 
-It has no kernels of its own. It alternates matrix products with those of `_log_probs`.
+It alternates matrix products with the kernels of `_log_probs`. `cpu` has one product that torch
+lacks.
 """

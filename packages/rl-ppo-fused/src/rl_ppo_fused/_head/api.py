@@ -83,7 +83,7 @@ def recompute_grads(
 ) -> HeadGrads:  # fmt: skip
     """The backward pass, which makes each tile's logits again since they were not stored."""
     head = TiledHead(HeadInputs(*inputs), arguments, settings, weight_grad=wanted[1])
-    grads = HeadGrads(head.inputs, settings, wanted, main_grad)
+    grads = head.new_grads(wanted, main_grad)
     normalizers, *slopes = upstream
     for tile in head.tiles:
         by_value, by_entropy = (None if x is None else x[tile] for x in slopes)

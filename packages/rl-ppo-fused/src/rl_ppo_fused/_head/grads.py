@@ -12,20 +12,25 @@ from .products import multiply
 
 
 class HeadGrads:
-    """Where one pass puts its gradients. `wanted` says which of the three inputs need one."""
+    """Where one pass puts its gradients. `wanted` says which of the three inputs need one.
+
+    Gradients are summed in float32, except that of the weight if it has only `one_term`.
+    """
 
     def __init__(
         self,
         inputs: tuple[Tensor, Tensor, Tensor | None],
         settings: Settings,
         wanted: Sequence[bool],
-        main_grad: Tensor | None = None,
+        main_grad: Tensor | None,
+        one_term: bool,
     ) -> None:
         hidden, weight, bias = inputs
         order = settings.order
         for_hidden, self.for_weight, for_bias = wanted
         self.settings = settings
         self.dtype = weight.dtype
+        self.one_term = one_term
         self.hidden: Tensor | None = None  # this rank's part of the sum
         self.weight: Tensor | None = None  # for autograd
         self.bias: Tensor | None = None
@@ -41,6 +46,9 @@ class HeadGrads:
             self.take_operands = order.add_weight_product
         elif main_grad is not None:
             self.main_grad = main_grad.detach()
+        elif one_term:
+            self.weight = allocate(tuple(weight.shape), weight.dtype, weight.device)
+            self.weight[settings.real_columns :] = 0
         else:
             self.weight = allocate(tuple(weight.shape), torch.float32, weight.device).zero_()
 
@@ -52,7 +60,9 @@ class HeadGrads:
         """Adds the product of the last two, without a temporary where no order forbids that."""
         total = self.weight if self.main_grad is None else self.main_grad
         in_place = total if self.settings.order is None else None
-        if in_place is not None and in_place.dtype == torch.float32:
+        if self.one_term and self.weight is not None:
+            torch.mm(grad_logits_t, hidden, out=self.weight[block])
+        elif in_place is not None and in_place.dtype == torch.float32:
             multiply(grad_logits_t, hidden, in_place[block], add=True)
         elif in_place is not None and in_place.dtype == hidden.dtype:
             in_place[block].addmm_(grad_logits_t, hidden)

@@ -164,7 +164,7 @@ class _LinearLoss(torch.autograd.Function):
         ctx.promised = plan.promise is not None
         wanted = ctx.needs_input_grad[:3]
         main_grad = getattr(weight, "main_grad", None)
-        ctx.early = HeadGrads(head.inputs, settings, wanted, main_grad) if plan.early else None
+        ctx.early = head.new_grads(wanted, main_grad) if plan.early else None
 
         for tile in head.tiles:
             tile_values, tile_entropy, normalizers[:, tile] = head.score(tile)
@@ -239,8 +239,10 @@ def _evaluate(
     slopes: list[Tensor | None] = [None, None]
     if differentiate and losses.requires_grad:
         _check_depends_only_on(losses, inputs)
-        upstream = torch.full_like(losses, scale)
-        slopes[: len(inputs)] = torch.autograd.grad(losses, inputs, upstream, allow_unused=True)
+        # Handed `scale` as an upstream gradient, torch would spend 0.5 s on importing sympy.
+        with torch.enable_grad(), _own_saved_tensors():
+            total = (losses * scale).sum()
+        slopes[: len(inputs)] = torch.autograd.grad(total, inputs, allow_unused=True)
     return losses.detach(), slopes
 
 

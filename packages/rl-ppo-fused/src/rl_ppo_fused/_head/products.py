@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._common.devices import kernel_name
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -21,12 +23,28 @@ def operand_dtype(weight: Tensor) -> torch.dtype:
     return weight.dtype if weight.is_cuda else torch.float32
 
 
+def multiplies_pairs(weight: Tensor) -> bool:
+    """Whether a CPU multiplies this weight faster in bfloat16, two columns at a time."""
+    if weight.dtype != torch.bfloat16 or kernel_name(weight.device) != "numba":
+        return False
+    from .._runtime.llvm import HAS_PAIRS  # this imports numba
+
+    in_pairs = weight.numel() > 0 and weight.shape[1] % 2 == 0 and weight.stride(1) == 1
+    # Without oneDNN, torch's bfloat16 product is a plain loop.
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return HAS_PAIRS and in_pairs and bool(has_onednn)
+
+
 def multiply(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
     """`left @ right` in float32. Passing `out` also keeps autocast away."""
     if out is None:
         out = left.new_empty(len(left), right.shape[1], dtype=torch.float32)
     if left.dtype == torch.float32:
         return torch.addmm(out, left, right, out=out) if add else torch.mm(left, right, out=out)
+    if left.is_cpu and left.dtype == torch.bfloat16:
+        # Here torch has only a product that rounds its result. That will do for a gradient.
+        term = torch.mm(left, right, out=left.new_empty(out.shape))
+        return out.add_(term) if add else out.copy_(term)
     if add:
         return torch.addmm(out, left, right, out_dtype=torch.float32, out=out)
     return torch.mm(left, right, out_dtype=torch.float32, out=out)

@@ -15,9 +15,9 @@ from .._common.devices import kernels_for
 from .._common.group import size_of, tree_sum
 from .._common.memory import allocate, workspace
 from .._common.rows import Rows
-from .._log_probs.api import partials_of
+from .._log_probs.softmax import partials_of
 from .grads import HeadGrads
-from .products import add_quietly, map_single_threaded, multiply, operand_dtype
+from .products import add_quietly, map_single_threaded, multiplies_pairs, multiply, operand_dtype
 
 R = TypeVar("R")
 
@@ -38,7 +38,7 @@ class Upstream(NamedTuple):
 
 
 class BlockProjection:
-    """torch's own products, on one block of ids at a time."""
+    """Ordinary matrix products, on one block of ids at a time."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, settings: Settings, rows: int) -> None:
         self.weight = weight
@@ -46,9 +46,14 @@ class BlockProjection:
         self.settings = settings
         self.device = weight.device
         self.operand_dtype = operand_dtype(weight)
-        self.kernels = kernels_for(
-            "_log_probs", self.device
-        )  # here, as threads cannot import numba together
+        self.write_logits: Callable[[Tensor, Tensor, Tensor], object] = _write_logits
+        # Kernels are imported here, as the blocks' threads cannot import numba together.
+        self.kernels = kernels_for("_log_probs", self.device)
+        if settings.order is None and multiplies_pairs(weight):
+            from .cpu import project
+
+            self.operand_dtype = weight.dtype
+            self.write_logits = project
         self.blocks = cut_ids(settings, self.device, self._gains_from_blocks(rows))
         rooms = [round_up(rows * _length(block), _ALIGNMENT) for block in self.blocks]
         self.workspace = allocate((sum(rooms),), torch.float32, self.device).split(rooms)
@@ -108,16 +113,19 @@ class BlockProjection:
         Half precision is widened a block at a time. And with a thread to each block, large
         products are quicker than where BLAS shares them out, and their results stay in the cache.
         """
+        large = self.device.type == "cpu" and rows >= _MIN_BLOCK_TOKENS
+        if self.device.type == "cpu" and size_of(self.settings.group) > 1:
+            # Ranks gather a part for each block, so their threads and processors may have no say.
+            return large or self.weight.dtype != torch.float32
         enough_to_share = self.settings.local_vocab >= 3 * torch.get_num_threads() * _CPU_BLOCK_IDS
-        large = self.device.type == "cpu" and rows >= _MIN_BLOCK_TOKENS and enough_to_share
-        return large or self.operand_dtype != self.weight.dtype
+        return (large and enough_to_share) or self.operand_dtype != self.weight.dtype
 
     def _project(self, hidden: Tensor, index: int, weight: Tensor | None = None) -> Tensor:
         block = self.blocks[index]
         logits = self._room(index, len(hidden))
         if _length(block):
             weight = self._operand(self.weight[block]) if weight is None else weight
-            multiply(hidden, weight.T, logits)
+            self.write_logits(hidden, weight, logits)
         return logits if self.bias is None else logits.add_(self.bias[block])
 
     def _map_blocks(self, function: Callable[[int], R]) -> Iterator[R]:
@@ -235,6 +243,10 @@ def cut_ids(settings: Settings, device: torch.device, small: bool) -> list[slice
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def _write_logits(hidden: Tensor, weight: Tensor, out: Tensor) -> None:
+    multiply(hidden, weight.T, out)
 
 
 def _room_for_gradient(logits: Tensor, dtype: torch.dtype) -> Tensor:

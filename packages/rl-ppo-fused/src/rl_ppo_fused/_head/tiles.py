@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from .._common.group import gather
 from .._common.rows import Rows
 from .._log_probs import softmax
 from .grads import HeadGrads
-from .projection import Upstream, projection_for, round_up
+from .projection import BlockProjection, Upstream, projection_for, round_up
 
 _CPU_TILE_BYTES, _GPU_TILE_BYTES = 80 << 20, 1 << 30
 _MIN_TILE_TOKENS = 256  # with fewer, the products mostly wait for the weight to arrive
@@ -55,6 +56,19 @@ class TiledHead:
             return softmax.finish(nothing[None], self.rows)
         parts = torch.cat([self._partials(tile) for tile in self.tiles], dim=2)
         return softmax.finish(gather(parts, self.settings.group), self.rows)
+
+    def new_grads(self, wanted: Sequence[bool], main_grad: Tensor | None) -> HeadGrads:
+        """What `backpropagate` fills, once for each tile."""
+        dtype = self.inputs.weight.dtype
+        # With few tokens, clearing and rounding a float32 sum would take longer than the products.
+        one_term = (
+            len(self.tiles) == 1
+            and self.settings.order is None
+            and isinstance(self.projection, BlockProjection)
+            and self.projection.operand_dtype == dtype
+            and dtype != torch.float16  # may underflow before the upstream gradient scales it
+        )
+        return HeadGrads(self.inputs, self.settings, wanted, main_grad, one_term)
 
     def backpropagate(
         self,

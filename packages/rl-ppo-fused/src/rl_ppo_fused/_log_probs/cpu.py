@@ -10,6 +10,7 @@ from numba import float32, types
 from torch import Tensor
 
 from .._common import simd
+from .._common.jobs import BLOCK, block_buffer, describe, run_job
 from .._common.rows import Rows
 from .._common.simd import LANES, get_float, set_float, splat
 from .._runtime.jit import native_kernel
@@ -17,7 +18,7 @@ from .._runtime.llvm import FLOAT32
 from .._runtime.memory import claim, get_int
 from .._runtime.vectors import multiply
 from . import cpu_blocks as blocks
-from .cpu_blocks import BLOCK, accumulate, add_weighted, block_buffer, item_size, read_block
+from .cpu_blocks import accumulate, add_weighted, item_size, read_block
 from .softmax import LOWEST, PARTIALS
 
 # The fields of a job. COLUMNS are those of one part. RUN is how many rows of the gradient a thread
@@ -43,18 +44,12 @@ def _launch(
     kernel: Any, logits: Tensor, rows: Rows, entropy: bool, parts: int, per_row: Tensor, out: Tensor
 ) -> None:
     tokens, columns = logits.shape
-    blocks.run_job(
+    run_job(
         *(kernel, tokens * parts, tokens * columns),
         *(tokens, parts, columns // parts, rows.first_id, float(rows.cap), entropy),
         *(rows.targets, rows.scale, rows.limits),
         *(rows.mask, None if rows.mask is None else rows.mask.stride(0)),
-        *(
-            rows.kept_ids,
-            rows.kept_offsets,
-            per_row,
-            *blocks.describe(logits),
-            *blocks.describe(out),
-        ),
+        *(rows.kept_ids, rows.kept_offsets, per_row, *describe(logits), *describe(out)),
         max(1, tokens // (4 * torch.get_num_threads())),
     )
 

@@ -4,61 +4,22 @@ A row is read from memory a block at a time, into a float32 buffer in the L1 cac
 work on it happens. Sums are float32 within a lane of a block and float64 beyond.
 """
 
-import ctypes
 import math
-import struct
 from typing import Any
 
-import torch
-from numba import float32, float64, int64
-from numba.core import cgutils
-from torch import Tensor
+from numba import float32, float64
 
 from .._common import simd
 from .._common.arguments import ALL_IDS
+from .._common.jobs import BLOCK, block_buffer
 from .._common.simd import LANES, set_float, splat
 from .._portable import formulas
-from .._runtime import threads
 from .._runtime.exp import exp
 from .._runtime.jit import helper
-from .._runtime.llvm import BFLOAT16, DTYPE_CODES, FLOAT32, I8, I64, operation
+from .._runtime.llvm import BFLOAT16, FLOAT32
 from .._runtime.memory import copy_bytes, get_int
 from .._runtime.vectors import add, fma, lane_max, lane_sum, maximum, multiply
 from .softmax import LOWEST
-
-BLOCK = 1024
-_ELEMENTS_PER_THREAD = 1 << 16
-
-
-@operation(int64)
-def block_buffer(b: Any) -> Any:
-    """The address of room for a block of float32, on the stack of the function that calls this."""
-    buffer = cgutils.alloca_once(b, I8, size=4 * BLOCK)
-    buffer.align = 64
-    return b.ptrtoint(buffer, I64)
-
-
-def describe(matrix: Tensor) -> tuple[Tensor, int, int]:
-    """A matrix as three fields of a job: itself, the bytes between its rows and its dtype."""
-    return matrix, matrix.stride(0) * matrix.itemsize, DTYPE_CODES[matrix.dtype]
-
-
-def run_job(kernel: Any, tasks: int, elements: int, *fields: Tensor | float | None) -> None:
-    """Runs a kernel on a *job*: a counter of the tasks taken, then `fields`, 8 bytes each.
-
-    A tensor is its address, `None` is 0 and a float is a double.
-    """
-
-    def word(field: Tensor | float | None) -> int:
-        if isinstance(field, Tensor):
-            return field.data_ptr()
-        if isinstance(field, float):
-            return int(struct.unpack("q", struct.pack("d", field))[0])
-        return field or 0
-
-    job = (ctypes.c_int64 * (1 + len(fields)))(0, *map(word, fields))
-    wanted = min(torch.get_num_threads(), tasks, elements // _ELEMENTS_PER_THREAD)
-    threads.run(kernel, job, wanted)
 
 
 @helper

@@ -1,5 +1,6 @@
 """Advantages, worked out in float64 on the CPU and returned in float32 on the inputs' device."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -52,17 +53,18 @@ def grpo_advantages(
     `groups` has a label per sample, in any order. `normalize=False` leaves the division out.
     """
     check_positive("eps", eps)
-    centred, group, size = _centre(_checked(rewards), groups)
+    centred, group, sizes = _centre(_checked(rewards), groups)
     if normalize:
-        variance = _group_sum(centred.square(), group) / (size - 1).clamp(min=1)
-        centred = centred / (portable.sqrt(variance) + eps)
+        variances = np.bincount(group, centred * centred) / np.maximum(sizes - 1, 1)
+        centred /= (np.sqrt(variances) + eps)[group]
     return _result(centred, rewards)
 
 
 def rloo_advantages(rewards: Tensor, groups: Groups) -> Tensor:
     """Per sample, its reward minus the mean of the others in its group; 0 for a group of one."""
-    centred, _, size = _centre(_checked(rewards), groups)
-    return _result(centred * size / (size - 1).clamp(min=1), rewards)
+    centred, group, sizes = _centre(_checked(rewards), groups)
+    size = sizes[group]
+    return _result(centred * size / np.maximum(size - 1, 1), rewards)
 
 
 def reinforce_pp_advantages(
@@ -93,21 +95,21 @@ def reinforce_pp_advantages(
     return _result(returns, rewards)
 
 
-def _checked(rewards: Tensor) -> Tensor:
+def _checked(rewards: Tensor) -> np.ndarray:
     check_tensor("rewards", rewards, ("samples",))
-    rewards = rewards.detach().cpu().double().contiguous()
-    if not rewards.isfinite().all():
-        sample = int((~rewards.isfinite()).nonzero()[0])
-        raise ValueError(f"rewards must be finite, but sample {sample} has {rewards[sample]}")
-    return rewards
+    values = rewards.detach().cpu().double().contiguous().numpy()
+    if not (finite := np.isfinite(values)).all():
+        sample = finite.argmin()
+        raise ValueError(f"rewards must be finite, but sample {sample} has {values[sample]}")
+    return values
 
 
-def _result(values: Tensor, like: Tensor) -> Tensor:
-    return values.float().to(like.device)
+def _result(values: Tensor | np.ndarray, like: Tensor) -> Tensor:
+    return torch.as_tensor(values, device="cpu").float().to(like.device)
 
 
 def _scan(
-    rewards: Tensor,
+    rewards: np.ndarray,
     token_rewards: Tensor | None,
     values: Tensor,
     samples: Ragged,
@@ -118,35 +120,38 @@ def _scan(
 
     check_range("gamma", gamma, 0, 1)
     check_range("lam", lam, 0, 1)
-    check_tensor("rewards", rewards, tuple(samples.lengths.shape))
+    check_tensor("rewards", torch.from_numpy(rewards), tuple(samples.lengths.shape))
     advantages = torch.zeros_like(values)
     if token_rewards is None:
         paid = torch.zeros_like(values)
     else:
         paid = samples.on_trained("token_rewards", token_rewards)
-    inputs = (rewards, paid, values, samples.lengths, samples.trained)
-    scan(*(x.numpy() for x in inputs), float(gamma), float(lam), advantages.numpy())
+    inputs = (paid, values, samples.lengths, samples.trained)
+    scan(rewards, *(x.numpy() for x in inputs), float(gamma), float(lam), advantages.numpy())
     return advantages
 
 
-def _centre(rewards: Tensor, groups: Groups) -> tuple[Tensor, Tensor, Tensor]:
-    """Per sample: its reward minus the group's mean, the group's first sample, the group's size."""
+def _centre(rewards: np.ndarray, groups: Groups) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each sample's reward minus its group's mean, its group's number, and each group's size."""
     if len(groups) != len(rewards):
         raise ValueError(f"there are {len(rewards)} rewards but {len(groups)} group labels")
+    _, leaders, group, sizes = np.unique(_as_integers(groups), True, True, True)
+    # The mean of equal rewards can round away from them; the mean of zeros cannot.
+    shifted = rewards - rewards[leaders][group]
+    # bincount adds one sample after another, so its bits are the same on any processor.
+    return shifted - (np.bincount(group, shifted) / sizes)[group], group, sizes
+
+
+def _as_integers(groups: Groups) -> np.ndarray:
+    """Integers that are equal where the labels are."""
     if isinstance(groups, Tensor):
         check_tensor("groups", groups, ("samples",))
-        labels = groups.tolist()
-    else:
-        # Tensors hash by identity, which would make each a group of its own.
-        labels = [label.item() if isinstance(label, Tensor) else label for label in groups]
+        if not groups.is_floating_point():
+            return groups.cpu().numpy()
+        groups = groups.tolist()
     first: dict[Hashable, int] = {}
-    leaders = [first.setdefault(label, sample) for sample, label in enumerate(labels)]
-    group = torch.from_numpy(np.array(leaders, np.int64))
-    # The mean of equal rewards can round away from them; the mean of zeros cannot.
-    shifted = rewards - rewards[group]
-    size = _group_sum(torch.ones_like(rewards), group)
-    return shifted - _group_sum(shifted, group) / size, group, size
-
-
-def _group_sum(values: Tensor, group: Tensor) -> Tensor:
-    return torch.zeros_like(values).index_add_(0, group, values)[group]
+    numbers = np.fromiter(map(first.setdefault, groups, itertools.count()), np.int64)
+    if any(isinstance(label, Tensor) for label in first):
+        # Tensors hash by identity, which made each a group of its own.
+        return _as_integers([x.item() if isinstance(x, Tensor) else x for x in groups])
+    return numbers

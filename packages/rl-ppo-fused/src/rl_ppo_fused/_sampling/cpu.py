@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .._common import simd
 from .._common.arguments import ALL_IDS, KeptIds
+from .._common.jobs import BLOCK, block_buffer, describe, run_job
 from .._common.simd import LANES, get_float, splat
-from .._log_probs.cpu_blocks import BLOCK, block_buffer, describe, item_size, read_block, run_job
+from .._log_probs.cpu_blocks import item_size, read_block
 from .._log_probs.softmax import LOWEST
 from .._portable import formulas
 from .._runtime import llvm
