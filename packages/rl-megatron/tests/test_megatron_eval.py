@@ -88,6 +88,17 @@ def test_eval_of_a_model_needs_no_file_of_settings(config, trained, tmp_path):
     assert summary["data_sources"]["a/set"]["pass_at_4"] == logged["eval_pass_at_4_before/a/set"]
 
 
+def test_eval_says_whose_weights_it_takes_when_given_a_run_and_a_model(config, trained):
+    model = ["--model", config.parent / "model"]
+    logged = read_metrics(trained[0])
+    of_run = run_command("eval", trained[0], *model)
+    of_model = run_command("eval", trained[0] / "resolved.toml", *model)
+    assert "the weights are the checkpoint's" in of_run
+    assert re.search(rf".all. +7 +{logged[-1]['eval_reward']:.3f}", of_run)
+    assert "checkpoint" not in of_model
+    assert re.search(rf".all. +7 +{logged[0]['eval_reward_before']:.3f}", of_model)
+
+
 def test_eval_names_what_it_lacks(config, tmp_path, capsys):
     assert main(["eval", "--model", "m"]) == 2
     assert "give --prompts" in capsys.readouterr().err

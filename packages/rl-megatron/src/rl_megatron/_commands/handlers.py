@@ -85,7 +85,14 @@ def run_eval(arguments: argparse.Namespace) -> int:
             arguments.config = settings_file(own)
         return _run_settings(arguments, defaults=_NO_RUN), checkpoint
 
-    evaluate(*checked(prepare), arguments.folder, arguments.write_prompts, arguments.pass_rate)
+    config, checkpoint = checked(prepare)
+    # It is no mistake: a run whose model has moved needs --model for the config and the tokenizer.
+    if arguments.model and checkpoint and not arguments.checkpoint and not config.lora.is_on:
+        print(
+            "the weights are the checkpoint's. To evaluate those of --model, give the run's "
+            "resolved.toml in place of its folder"
+        )
+    evaluate(config, checkpoint, arguments.folder, arguments.write_prompts, arguments.pass_rate)
     return 0
 
 

@@ -189,7 +189,7 @@ def _check_code(start: Start, config: TrainerConfig) -> None:
 
 def _check_drawable(run: Path, start: Start, steps: range, config: RunConfig) -> None:
     if start.sampler is not None:
-        missing = [step for step in steps if step not in _kept_files(run, start, steps)]
+        missing = sorted(set(steps) - _kept_files(run, start, steps).keys())
         raise InputError(
             f"the answers of step {(missing or steps)[0]} came from {start.sampler}, and cannot be "
             + (

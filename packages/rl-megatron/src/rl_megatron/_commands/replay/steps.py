@@ -78,7 +78,8 @@ def replay_steps(plan: ReplayPlan) -> bool:
         say(f"\nsteps {first} to {last} agree, but the log was edited: {plan.edit}")
     else:
         what = "episode and metric" if why_not else "digest"
-        say(f"\nevery {what} agrees with the log, in steps {first} to {last}")
+        which = f"step {last}" if first == last else f"steps {first} to {last}"
+        say(f"\nevery {what} agrees with the log, in {which}")
     return differs_at is None and not plan.edit
 
 
