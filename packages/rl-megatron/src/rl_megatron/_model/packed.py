@@ -46,7 +46,8 @@ class PackedMatrix:
             )
             return replace(halves[0], codes=codes, scales=scales)
         block, width = BLOCKS[form], values.shape[-1]
-        blocks = F.pad(values.float(), (0, -width % block)).unflatten(-1, (-1, block))
+        values = values.float().contiguous()  # a transposed one would make `bucketize` warn
+        blocks = F.pad(values, (0, -width % block)).unflatten(-1, (-1, block))
         largest = blocks.abs().amax(-1, keepdim=True)
         if form == "int8":
             scales = (largest / 127).clamp_(min=torch.finfo(torch.float32).tiny)
