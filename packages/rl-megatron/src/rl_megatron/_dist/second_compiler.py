@@ -37,11 +37,12 @@ def _cache_folder() -> Path | None:
     """The first of numba's places for our kernels that can be written. numba is slow to import."""
     named = os.environ.get("NUMBA_CACHE_DIR")
     of_user = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    for place in filter(None, (named, _PROGRAM.with_name("__pycache__"), Path(of_user, "numba"))):
+    usual = [_PROGRAM.with_name("__pycache__"), Path(of_user, "numba")]
+    for place in [Path(named), *usual] if named else usual:
         with contextlib.suppress(OSError):
-            os.makedirs(place, exist_ok=True)
+            place.mkdir(parents=True, exist_ok=True)
             if os.access(place, os.W_OK):
-                return Path(place)
+                return place
     return None
 
 

@@ -97,7 +97,7 @@ class _ServerDriver(GeneratorDriver):
         if may_send_adapter(self._spec, sampling):
             self._sends_adapter = on_first_rank(lambda: self._servers.client.takes_adapters)
         if not self._sends_adapter:
-            # `train` has refused what the settings show. Whether servers take adapters is new.
+            # `train` checks this too, but cannot know whether the servers take adapters.
             check_takes_whole_weights(self._config, self._spec)
             if self._weights.streams and _uses_nccl(self._policy):
                 self._check_nccl()
