@@ -37,12 +37,10 @@ def forward_float32(
 ):  # fmt: skip
     """In the CPU's order. Without tensor cores, a product is a chain of fused multiply-adds."""
     tl.static_assert(STEP == LANES)
-    block, group, rows_m, heads_m, depths_m, held_m = own_queries(
-        blocks, heads, members, together, OWN
-    )
-    path, first, stop = key_range(block, table, before, after)
-    q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
-    walk = q_md, k + group * k_head, k_token, block, depths_m, before, after, path, first, stop
+    walk, group, rows_m, heads_m, held_m, first, stop = parts.own_walk(
+        blocks, table, q, k, q_token, q_head, k_token, k_head,
+        heads, members, together, before, after, DIM, WIDTH, OWN,
+    )  # fmt: skip
     sinks_m = rows_m * sinks_token + heads_m * sinks_head
 
     peak_m = tl.full([OWN], -float("inf"), tl.float32)
@@ -75,12 +73,10 @@ def forward(
     PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    block, group, rows_m, heads_m, depths_m, held_m = own_queries(
-        blocks, heads, members, together, OWN
-    )
-    path, first, stop = key_range(block, table, before, after)
-    q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
-    walk = q_md, k + group * k_head, k_token, block, depths_m, before, after, path, first, stop
+    walk, group, rows_m, heads_m, held_m, first, stop = parts.own_walk(
+        blocks, table, q, k, q_token, q_head, k_token, k_head,
+        heads, members, together, before, after, DIM, WIDTH, OWN,
+    )  # fmt: skip
 
     sinks_m = rows_m * sinks_token + heads_m * sinks_head
     peak_m, total_m, out_md = parts.first_sums(sinks, sinks_m, held_m, V_WIDTH)

@@ -12,9 +12,11 @@ from .._runtime.triton_math import fold
 from .tiles import (
     LOG2_E,
     PART,
+    key_range,
     key_rows_at,
     load,
     load_sinks,
+    own_queries,
     store,
     visible_scores,
     weights_below,
@@ -22,8 +24,25 @@ from .tiles import (
 
 
 @triton.jit
+def own_walk(
+    blocks, table, q, k, q_token, q_head, k_token, k_head, heads, members, together, before, after,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, OWN: tl.constexpr,
+):  # fmt: skip
+    """How a forward program starts. Its `walk` has its queries, and all that leads to their keys.
+
+    With that come its group of heads, its rows, and the range of depths that they see.
+    """
+    block, group, rows_m, heads_m, depths_m, held_m = own_queries(
+        blocks, heads, members, together, OWN
+    )
+    path, first, stop = key_range(block, table, before, after)
+    q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
+    walk = q_md, k + group * k_head, k_token, block, depths_m, before, after, path, first, stop
+    return walk, group, rows_m, heads_m, held_m, first, stop
+
+
+@triton.jit
 def _scores_at(step, walk, key_rows, PAGE: tl.constexpr, DIM: tl.constexpr, STEP: tl.constexpr):
-    """`walk` has a program's queries, and all that leads to their keys."""
     q_md, k, k_token, block, depths_m, before, after, path, first, stop = walk
     rows_n, held_n = key_rows_at(step + tl.arange(0, STEP), path, first, stop, key_rows, PAGE)
     k_nd = load(k, rows_n * k_token, held_n, DIM, q_md.shape[1])

@@ -24,12 +24,10 @@ def split_peaks(
     V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """For float32: raises `peaks` to each row's largest score, which no order can change."""
-    block, group, rows_m, heads_m, depths_m, held_m = own_queries(
-        blocks, heads, members, together, OWN
-    )
-    path, first, stop = key_range(block, table, before, after)
-    q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
-    walk = q_md, k + group * k_head, k_token, block, depths_m, before, after, path, first, stop
+    walk, _, rows_m, heads_m, held_m, first, stop = parts.own_walk(
+        blocks, table, q, k, q_token, q_head, k_token, k_head,
+        heads, members, together, before, after, DIM, WIDTH, OWN,
+    )  # fmt: skip
     peak_m = tl.full([OWN], -float("inf"), tl.float32)
     if sinks is not None:
         sinks_m = rows_m * sinks_token + heads_m * sinks_head
@@ -49,12 +47,10 @@ def split_sums(
     V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """float32 reads a peak for each row. Half precision writes one for each slot."""
-    block, group, rows_m, heads_m, depths_m, held_m = own_queries(
-        blocks, heads, members, together, OWN
-    )
-    path, first, stop = key_range(block, table, before, after)
-    q_md = load(q, rows_m * q_token + heads_m * q_head, held_m, DIM, WIDTH)
-    walk = q_md, k + group * k_head, k_token, block, depths_m, before, after, path, first, stop
+    walk, group, rows_m, heads_m, held_m, first, stop = parts.own_walk(
+        blocks, table, q, k, q_token, q_head, k_token, k_head,
+        heads, members, together, before, after, DIM, WIDTH, OWN,
+    )  # fmt: skip
     v += group * v_head
     places_m = rows_m * heads + heads_m
     own_first = first // PART + tl.program_id(1)
