@@ -47,6 +47,7 @@ class _Launch:
         q: Tensor,
         v: Tensor,
         paired: bool = False,
+        is_step: bool = False,
     ) -> None:
         tokens, heads, head_dim = q.shape
         groups = v.shape[1]
@@ -63,7 +64,10 @@ class _Launch:
         # area of scratch memory, as its phases run on several threads.
         splits = -(-keys // PART) if module is forward_kernel else 1
         self._workers = min(torch.get_num_threads(), self.tasks * splits, worthwhile)
-        areas = max(self._workers, min(self.tasks, 4 * self._workers) if splits > 1 else 0)
+        few = min(self.tasks, 4 * self._workers)
+        # A decoding step may be refilled, and then have fewer tasks than it has room for.
+        may_split = splits > 1 and (self.tasks == few or is_step)
+        areas = max(self._workers, few if may_split else 0)
         size = 8 * (TILE + 3 * rows) + wide.itemsize * module.scratch_floats(rows, width, keys)
         self._scratch = q.new_empty(areas * size, dtype=torch.uint8)
         paired = paired and HAS_PAIRS and q.dtype == torch.bfloat16
@@ -146,7 +150,7 @@ def prepare_step(
 ) -> Callable[..., Tensor]:
     from .store import store  # which training need not compile
 
-    job = _Launch(forward_kernel, work, scale, q, v)
+    job = _Launch(forward_kernel, work, scale, q, v, is_step=True)
     shape = *q.shape[:2], v.shape[2]
     is_plain = (
         DTYPE_CODES[q.dtype] in few_rows.DTYPES
