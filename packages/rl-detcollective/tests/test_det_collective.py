@@ -1,3 +1,4 @@
+import itertools
 import time
 
 import pytest
@@ -137,6 +138,35 @@ def strided_on_one_rank(c):
     assert_same(c.all_reduce(own), tree(values[..., 0]))
 
 
+def permuted_in_place(c):
+    values = leaves(c.world_size, (10, 20, 30))
+    total = tree(values)
+
+    def laid_out(order):
+        """This rank's values, with their dimensions in that order in memory."""
+        own = torch.empty_permuted(total.shape, order, device=c.device)
+        return own.copy_(values[c.rank])
+
+    own = laid_out((2, 0, 1))
+    assert_same(c.all_reduce(own, out=own), total)
+    assert "_inputs" not in vars(c._pieces)  # so nothing was packed
+    # Ranks whose layouts differ must notice it, before they add up unlike elements.
+    for order, async_op in itertools.product([(0, 1, 2), (2, 1, 0)], [False, True]):
+        own = [laid_out((0, 1, 2)), laid_out(order if c.rank == 1 else (2, 0, 1))]
+        result = c.all_reduce(own, out=own, async_op=async_op)
+        for found in result.result() if async_op else result:
+            assert_same(found, total, order)
+
+
+def many_tiny_tensors(c):
+    shapes = [(33,), (), (0, 3), (4, 5), (1,)] * 40
+    values = [leaves(c.world_size, shape, seed=seed) for seed, shape in enumerate(shapes)]
+    own = [x[c.rank].clone() for x in values]
+    for found in c.all_reduce(own), c.all_reduce(own, out=own):
+        for tensor, x in zip(found, values, strict=True):
+            assert_same(tensor, tree(x))
+
+
 def overlapping_outputs(c):
     ranks = c.world_size
     values = leaves(ranks, (60, 60))
@@ -184,6 +214,8 @@ def on_every_transport(check):
         dtypes_and_shapes,
         strides_and_lists,
         strided_on_one_rank,
+        permuted_in_place,
+        many_tiny_tensors,
         overlapping_outputs,
         background_calls,
     ],

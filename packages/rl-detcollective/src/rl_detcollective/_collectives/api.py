@@ -15,9 +15,8 @@ from .._transports.base import AllToAll
 from .._transports.connect import connect, default_device
 from .._transports.notes import CallMismatch, call_note
 from .._tree.api import add_tree
-from . import arguments
 from .arguments import Operation, Tensors
-from .flat import FlatView
+from .call import CollectiveCall
 from .pieces import Combine, PieceByPiece
 from .work import CallQueue, Work
 
@@ -157,78 +156,40 @@ class DeterministicCollective:
     ) -> Any:
         self._usable()
         try:
-            inputs = arguments.checked(x, self.device)
-            shapes = [arguments.result_shape(operation, t, self.world_size) for t in inputs]
-            if out is None:
-                outs = [t.new_empty(shape) for t, shape in zip(inputs, shapes, strict=True)]
-                result: Tensors = outs[0] if isinstance(x, Tensor) else outs
-            else:
-                outs = arguments.checked(out, self.device)
-                result = out
-                arguments.check_outputs(outs, inputs, shapes)
-                inputs = arguments.safe_to_read(inputs, outs, self.rank)
+            call = CollectiveCall(
+                operation, label, combine, x, out, self.device, self.rank, self.world_size
+            )
         except (TypeError, ValueError) as error:
             self._refuse(error)
             raise
-        # The ranks compare this first, so that unequal calls raise and do not corrupt or hang.
-        note = call_note(label, tuple([(t.dtype, t.shape) for t in inputs]))
-        announce = functools.partial(self._announce, note)
-        move = functools.partial(self._guarded, self._move, operation, combine, inputs, outs)
+        announce = functools.partial(self._guarded, call.announce)
+        move = functools.partial(self._guarded, call.move)
         if async_op:
-            return self._queue.start(announce, move, inputs + outs, result)
-        self._queue.run(announce, move, inputs + outs)
-        return result
+            return self._queue.start(announce, move, call.tensors, call.result)
+        self._queue.run(announce, move, call.tensors)
+        return call.result
 
     def _refuse(self, error: Exception) -> None:
         """Take this rank's turn, so that the others hear of its error and do not wait."""
+        note = call_note(f"refused: {error}")
         with contextlib.suppress(CallMismatch, dist.DistError):
             self._queue.run(
-                functools.partial(self._announce, call_note(f"refused: {error}")),
+                lambda: self._guarded(lambda pieces: pieces.transport.announce(note)),
                 lambda: self._guarded(lambda pieces: pieces.transport.settle()),
                 [],
             )
-
-    def _announce(self, note: bytes) -> None:
-        self._guarded(lambda pieces: pieces.transport.announce(note))
-
-    def _move(
-        self,
-        pieces: PieceByPiece,
-        operation: Operation,
-        combine: Combine,
-        inputs: list[Tensor],
-        outs: list[Tensor],
-    ) -> None:
-        # Tensors of one dtype travel as one message, which saves a wait for each.
-        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
-        for x, out in zip(inputs, outs, strict=True):
-            sources, targets = by_dtype.setdefault(x.dtype, ([], []))
-            sources.append(x)
-            targets.append(out)
-        for sources, targets in by_dtype.values():
-            if operation == "all_reduce":
-                pieces.all_reduce(FlatView(sources), FlatView(targets), combine)
-            elif operation == "reduce_scatter":
-                pieces.reduce_scatter(self._shares(sources), FlatView(targets), combine)
-            else:
-                pieces.all_gather(FlatView(sources), self._shares(targets))
-        pieces.transport.settle()
-
-    def _shares(self, tensors: list[Tensor]) -> list[FlatView]:
-        splits = [tensor.tensor_split(self.world_size) for tensor in tensors]
-        return [FlatView(share) for share in zip(*splits, strict=True)]
 
     def _usable(self) -> PieceByPiece:
         if self._pieces is None:
             raise dist.DistError(f"this collective cannot be used: {self._unusable_because}")
         return self._pieces
 
-    def _guarded(self, step: Callable[..., None], *arguments: Any) -> None:
+    def _guarded(self, step: Callable[[PieceByPiece], None]) -> None:
         """Run a step. If it fails the ranks are out of step, so close the collective."""
         pieces = self._usable()
         try:
             with torch.inference_mode():  # the one mode that may write to every kind of tensor
-                step(pieces, *arguments)
+                step(pieces)
         # Every rank raised it at the same point, so they are still in step.
         except CallMismatch:
             raise

@@ -1,6 +1,7 @@
 """Checking a call's tensors."""
 
 import bisect
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Literal
@@ -28,13 +29,14 @@ def checked(tensors: Tensors, device: torch.device) -> list[Tensor]:
     return found
 
 
-def result_shape(operation: Operation, x: Tensor, ranks: int) -> tuple[int, ...]:
-    shape = x.shape
+def result_shape(
+    operation: Operation, dtype: torch.dtype, shape: torch.Size, ranks: int
+) -> tuple[int, ...]:
     if operation == "all_gather":
         return (shape[0] * ranks, *shape[1:]) if shape else (ranks,)
-    require_summable(x.dtype)
+    require_summable(dtype)
     if operation == "all_reduce":
-        return shape
+        return tuple(shape)  # which torch reads faster than its own `Size`
     if not shape or shape[0] % ranks:
         raise ValueError(
             f"shape {tuple(shape)} does not split along dimension 0 over {ranks} ranks"
@@ -43,50 +45,53 @@ def result_shape(operation: Operation, x: Tensor, ranks: int) -> tuple[int, ...]
 
 
 def check_outputs(
-    outs: Sequence[Tensor], inputs: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]
+    outs: Sequence[Tensor], dtypes: Sequence[torch.dtype], shapes: Sequence[tuple[int, ...]]
 ) -> None:
-    if len(outs) != len(inputs):
-        raise ValueError(f"out has {len(outs)} tensors for {len(inputs)} inputs")
-    for out, x, shape in zip(outs, inputs, shapes, strict=True):
-        if out.shape != shape or out.dtype != x.dtype:
+    if len(outs) != len(shapes):
+        raise ValueError(f"out has {len(outs)} tensors for {len(shapes)} inputs")
+    for out, dtype, shape in zip(outs, dtypes, shapes, strict=True):
+        if out.shape != shape or out.dtype != dtype:
             raise ValueError(
-                f"out must be {describe(x.dtype, shape)}, not {describe(out.dtype, out.shape)}"
+                f"out must be {describe(dtype, shape)}, not {describe(out.dtype, out.shape)}"
             )
-        if not out.is_contiguous() and any(
-            size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True)
-        ):
+    check_writable(outs)
+
+
+def check_writable(outs: Sequence[Tensor]) -> None:
+    for out in itertools.filterfalse(Tensor.is_contiguous, outs):
+        sides = zip(out.shape, out.stride(), strict=True)
+        if any(size > 1 and stride == 0 for size, stride in sides):
             raise ValueError("out is expanded, so its elements share memory")
-    if len(outs) > 1:
-        addresses = [out.data_ptr() for out in outs if out.numel()]
-        if len(set(addresses)) < len(addresses):
-            raise ValueError("two tensors of out share memory")
+    # An empty tensor's address is 0.
+    addresses = list(filter(None, map(Tensor.data_ptr, outs)))
+    if len(set(addresses)) < len(addresses):
+        raise ValueError("two tensors of out share memory")
 
 
-def safe_to_read(inputs: Sequence[Tensor], outs: Sequence[Tensor], rank: int) -> list[Tensor]:
+def safe_to_read(inputs: list[Tensor], outs: Sequence[Tensor], rank: int) -> list[Tensor]:
     """Each input, or its copy if writing a piece of `outs` could change a piece still unread."""
     if all(map(operator.is_, inputs, outs)):
-        return list(inputs)
-    spans = [_span(out) for out in outs if out.numel()]
-    starts = sorted(start for start, _ in spans)
-    stops = sorted(stop for _, stop in spans)
-
-    def is_safe(x: Tensor, out: Tensor) -> bool:
-        if x is out or x.numel() == 0:
-            return True
-        start, stop = _span(x)
+        return inputs
+    starts, stops = map(sorted, _spans(outs))
+    safe = inputs.copy()
+    for place, (start, stop) in enumerate(zip(*_spans(inputs), strict=True)):
         # The outputs that start before its end, less those that end before its start.
         overlaps = bisect.bisect_left(starts, stop) - bisect.bisect_right(stops, start)
-        return overlaps == 0 or (overlaps == 1 and _in_place(x, out, rank))
+        if overlaps > 1 or (overlaps == 1 and not _in_place(inputs[place], outs[place], rank)):
+            safe[place] = inputs[place].clone()
+    return safe
 
-    return [x if is_safe(x, out) else x.clone() for x, out in zip(inputs, outs, strict=True)]
+
+def _spans(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
+    """Where each one's memory starts, and where it stops. An empty one lies at 0."""
+    starts = list(map(Tensor.data_ptr, tensors))
+    lengths = [x.nbytes if x.is_contiguous() else _strided_bytes(x) for x in tensors]
+    return starts, list(map(operator.add, starts, lengths))
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
-    start = tensor.data_ptr()
-    if tensor.is_contiguous():
-        return start, start + tensor.nbytes
+def _strided_bytes(tensor: Tensor) -> int:
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (last + 1) * tensor.itemsize
+    return (last + 1) * tensor.itemsize
 
 
 def _in_place(x: Tensor, out: Tensor, rank: int) -> bool:

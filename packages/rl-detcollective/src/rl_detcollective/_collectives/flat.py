@@ -6,14 +6,22 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+# Below this many elements a tensor, the calls that copy it take longer than a second copy would.
+_TINY = 1024
 
 
 class FlatView:
-    """The elements of some tensors of one dtype, in row-major order, one tensor after another."""
+    """The elements of some tensors of one dtype, in row-major order, one tensor after another.
+
+    A list may hold thousands, so the loops over it are left to torch and to Python's built-ins.
+    """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = [t.view(-1) if t.dim() != 1 and t.is_contiguous() else t for t in tensors]
-        self._starts = [0, *itertools.accumulate(map(Tensor.numel, tensors))]
+        sizes = list(map(Tensor.numel, tensors))
+        self._tensors = list(itertools.compress(tensors, sizes))  # without the empty ones
+        self._starts = [0, *itertools.accumulate(filter(None, sizes))]
         self.size = self._starts[-1]
         self.dtype = tensors[0].dtype
 
@@ -25,32 +33,43 @@ class FlatView:
         end = self._starts[index + 1]
         if stop > end or not tensor.is_contiguous():
             return None
+        tensor = tensor if tensor.dim() == 1 else tensor.view(-1)
         return tensor if stop - start == end - first else tensor[start - first : stop - first]
 
     def read(self, start: int, buffer: Tensor) -> Tensor:
-        boxes, packed = self._boxes_and_places(start, buffer)
-        _copy_each(packed, boxes)
+        boxes = self._boxes(start, start + len(buffer))
+        if _are_vectors(boxes):
+            torch.cat(boxes, out=buffer)
+        elif len(buffer) < _TINY * len(boxes):
+            buffer.copy_(_flatten_dense_tensors(boxes))
+        elif boxes:
+            torch._foreach_copy_(_unflatten_dense_tensors(buffer, boxes), boxes)
         return buffer
 
     def write(self, start: int, buffer: Tensor) -> None:
-        _copy_each(*self._boxes_and_places(start, buffer))
+        boxes = self._boxes(start, start + len(buffer))
+        if _are_vectors(boxes):
+            torch.split_with_sizes_copy(buffer, list(map(Tensor.numel, boxes)), out=boxes)
+        elif boxes:
+            torch._foreach_copy_(boxes, _unflatten_dense_tensors(buffer, boxes))
 
-    def _boxes_and_places(self, start: int, buffer: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """The views that hold the elements from `start` on, and the part of `buffer` for each."""
-        stop = start + buffer.numel()
-        boxes: list[Tensor] = []
-        index = bisect.bisect_right(self._starts, start) - 1
-        while (first := self._starts[index]) < stop:
-            boxes += _boxes(self._tensors[index], max(start - first, 0), stop - first)
-            index += 1
-        parts = buffer.split_with_sizes(list(map(Tensor.numel, boxes)))
-        pairs = zip(parts, boxes, strict=True)
-        return boxes, [part if box.dim() == 1 else part.view(box.shape) for part, box in pairs]
+    def _boxes(self, start: int, stop: int) -> list[Tensor]:
+        """The views that hold these elements. Only the first and the last tensor may be cut."""
+        if start == stop:
+            return []
+        first = bisect.bisect_right(self._starts, start) - 1
+        last = bisect.bisect_left(self._starts, stop) - 1
+        offset = self._starts[first]
+        boxes = list(_boxes(self._tensors[first], start - offset, stop - offset))
+        if last > first:
+            boxes += self._tensors[first + 1 : last]
+            boxes += _boxes(self._tensors[last], 0, stop - self._starts[last])
+        return boxes
 
 
-def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:  # torch refuses empty lists
-        torch._foreach_copy_(targets, sources)
+def _are_vectors(boxes: Sequence[Tensor]) -> bool:
+    """These need no view of the buffer each, which takes longer to make than a tiny copy."""
+    return set(map(Tensor.dim, boxes)) == {1}
 
 
 def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:

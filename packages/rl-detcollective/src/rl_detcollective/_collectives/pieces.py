@@ -45,23 +45,33 @@ class PieceByPiece:
             piece = source.view(start, start + size)
             return None if piece is None else piece.tensor_split(ranks)
 
+        # The last piece's start and its sum, if that still lies in the staging buffer.
+        staged: list[tuple[int, Tensor]] = []
+
+        def write_staged() -> None:
+            if staged:
+                transport.settle()  # its gather may still be under way
+                target.write(*staged.pop())
+
         for index, (start, size) in enumerate(cuts):
             piece = self._read(source, start, size)
             # Where the output is one stretch of memory, the sum goes straight into it.
             direct = target.view(start, start + size)
             out = self._outputs.view(target.dtype, 0, size) if direct is None else direct
             if swap:
+                write_staged()
                 combine(transport.share(piece), out)
             else:
                 shares = out.tensor_split(ranks)
                 upcoming = _upcoming(cuts, index, in_place)
                 received = transport.scatter(piece.tensor_split(ranks), upcoming)
+                # Only now, so that the last piece was gathered while this one was packed and sent.
+                write_staged()
                 combine(received, shares[transport.rank])
                 transport.gather(shares)
             if direct is None:
-                # The gather may still be under way, and the next piece reuses the staging buffer.
-                transport.settle()
-                target.write(start, out)
+                staged.append((start, out))
+        write_staged()
 
     def reduce_scatter(
         self, sources: Sequence[FlatView], target: FlatView, combine: Combine

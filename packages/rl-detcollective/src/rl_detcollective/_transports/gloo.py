@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .base import LOOK_AHEAD, Pieces, Staging, Transport
-from .notes import NOTE_BYTES, require_agreement
+from .notes import NOTE_BYTES, call_of, require_agreement
 
 # Far from the small numbers that programs use, since the first notes travel on the user's group.
 _NOTE_TAG = 0x7FFF_D37C
@@ -72,7 +72,7 @@ class Gloo(Transport):
         self._note_works = self._post(own, self._note_tensors, _NOTE_TAG)
         # The first piece leaves before the notes are in. Under this tag it can only meet a rank
         # that made the same call, which matters because gloo aborts on a message that is too long.
-        self._tag = zlib.crc32(note, self._disagreements) >> 2
+        self._tag = zlib.crc32(call_of(note), self._disagreements) >> 2
 
     def settle(self) -> None:
         works = self._works
@@ -80,10 +80,11 @@ class Gloo(Transport):
         if self._note_works:
             notes = self._read_notes()
             if len(set(notes)) > 1:
-                # Messages between ranks that differ are never received. The count changes later
+                # Messages between different calls are never received. The count changes later
                 # tags, so that no later call picks them up.
                 self._disagreements += 1
-                self._wait([(r, work) for r, work in works if notes[r] == notes[self.rank]])
+                calls = list(map(call_of, notes))
+                self._wait([(r, work) for r, work in works if calls[r] == calls[self.rank]])
                 require_agreement(notes)
         self._wait(works)
 
