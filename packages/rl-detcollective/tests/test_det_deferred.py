@@ -45,3 +45,12 @@ def test_it_has_the_bits_of_the_plain_product(dtype):
         bounds = torch.tensor([0, 1, 1, max(1, rows // 5), rows])
         expected = grouped_matmul(a, weights.mT, bounds)
         assert torch.equal(grouped_matmul(a, deferred(weights), bounds), expected)
+
+
+def test_a_product_that_would_not_write_it_is_refused():
+    operand = deferred(torch.ones(3, 4))
+    with pytest.raises(ValueError, match="not differentiable"):
+        matmul(torch.ones(2, 4, requires_grad=True), operand)
+    elsewhere = operand._replace(room=operand.room.to("meta"))
+    with pytest.raises(ValueError, match="only a CPU"):
+        matmul(torch.ones(2, 4, device="meta"), elsewhere)

@@ -39,6 +39,17 @@ def test_every_nan_has_the_same_bits(dtype):
         assert_same(tree_sum([-nan, nan, infinite]), nan)
 
 
+def test_large_leaves_which_take_a_compiled_kernel_match_the_definition():
+    for count in (*range(1, 10), 23):
+        values = leaves(count, (3, 11_001))
+        values[:, 0, 0] = -0.0
+        values[-1, 2, [5, -1]] = -torch.nan
+        expected = tree(values).clone()
+        expected[2, [5, -1]] = torch.nan
+        assert_same(tree_sum(values), expected, count)
+        assert_same(tree_sum(values.mT), expected.T, count)
+
+
 def test_one_leaf_is_copied_and_gradients_flow():
     x = torch.ones(3, requires_grad=True)
     assert tree_sum([x]).data_ptr() != x.data_ptr()

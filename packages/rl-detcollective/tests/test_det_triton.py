@@ -36,6 +36,7 @@ def kernels_match_the_cpu(device):
 
     sums_match_the_cpu(device)
     products_match_the_cpu(device)
+    far_apart_operands(device)
 
 
 def on_triton(total):
@@ -118,6 +119,17 @@ def products_match_the_cpu(device):
         sums, wide = torch.ones(3, 20, 20, device=device), a.float()
         cuda_groups.add_grouped_products(sums, a.T, a, edges, 3)
         assert_same(sums, 1 + torch.stack([x.T @ x for x in wide.split([131, 0, 69])]))
+
+
+def far_apart_operands(device):
+    """A stride that fits 32 bits, although a tile of K does not. Only 65 pages are ever touched."""
+    from rl_detcollective._matmul import cuda
+
+    column = torch.empty_strided((65, 1), (1 << 25, 1), dtype=torch.bfloat16, device=device)
+    column.copy_(torch.arange(65)[:, None])
+    out = torch.empty(1, 1, device=device)
+    cuda.multiply(column.T, column, out, 1, 1)
+    assert out.item() == sum(k * k for k in range(65))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tree.api import uses_triton
+from .._tree.api import is_plain, uses_triton
 from .deferred import Deferred, opened
 
 _OPERANDS = (torch.float32, torch.bfloat16)
@@ -48,6 +48,8 @@ def matmul(
         raise ValueError(f"K = {inner} does not divide into {parts} part(s) of {leaves} leaves")
     check_dtype(dtype)
     if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled() and out is None:
+        if deferred:
+            raise ValueError("a product with a deferred operand is not differentiable")
         return _Matmul.apply(a, b, leaves, parts, dtype, paired)
     if out is None:
         result = a.new_empty(rows, columns, dtype=dtype)
@@ -81,7 +83,7 @@ def check_dtype(dtype: torch.dtype) -> None:
 def check_operands(a: Tensor, b: Tensor) -> tuple[int, int, int]:
     """Check that `a @ b` can be computed, and return M, K and N."""
     for x in (a, b):
-        if not _is_plain(x):
+        if not is_plain(x):
             raise TypeError(f"the operands must be plain dense tensors, not {type(x).__name__}")
         if x.dtype not in _OPERANDS:
             raise TypeError(f"the operands must be float32 or bfloat16, not {x.dtype}")
@@ -107,14 +109,8 @@ def kernels(device: torch.device) -> ModuleType:
     raise ValueError(f"a product in a fixed order needs a CPU, or CUDA with Triton, not {device}")
 
 
-def _is_plain(x: Any) -> bool:
-    """Whether it has memory of its own to point to, unlike a sparse tensor or a `DTensor`."""
-    is_tensor = isinstance(x, Tensor) and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return is_tensor and x.layout is torch.strided
-
-
 def _check_out(out: Tensor, a: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> None:
-    if not _is_plain(out) or out.dtype != dtype:
+    if not is_plain(out) or out.dtype != dtype:
         name = str(dtype).removeprefix("torch.")
         raise TypeError(f"out must be a {name} tensor, not {getattr(out, 'dtype', type(out))}")
     if out.shape != shape or out.device != a.device:

@@ -60,8 +60,9 @@ def _chain(
         right = tl.load(b, b_mask & (ks[:, None] < length - done), other=0)
         # "ieee", because the default would round float32 operands to TF32.
         total = tl.dot(left, right, total, input_precision="ieee")
-        a += DEPTH * a_k
-        b += DEPTH * b_k
+        # A stride that fits 32 bits comes as such, and a tile's worth of them may not fit.
+        a += DEPTH * tl.cast(a_k, tl.int64)
+        b += DEPTH * tl.cast(b_k, tl.int64)
     return total
 
 

@@ -29,4 +29,9 @@ class Deferred(NamedTuple):
 
 
 def opened(b: Tensor | Deferred) -> tuple[Tensor, Deferred | None]:
-    return (b.room, b) if isinstance(b, Deferred) else (b, None)
+    if not isinstance(b, Deferred):
+        return b, None
+    # Any other kernel would multiply by whatever the room holds.
+    if not b.room.is_cpu:
+        raise ValueError(f"only a CPU's product takes a deferred operand, not {b.room.device}'s")
+    return b.room, b

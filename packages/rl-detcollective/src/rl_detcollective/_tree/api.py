@@ -14,11 +14,19 @@ FLOATS = (*HALVES, torch.float32, torch.float64)
 SUMMABLE = (*FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 # Each leaf is an argument of the kernel, and CUDA limits those.
 _MOST_FUSED_LEAVES = 256
+# Fewer float32 elements than this do not repay loading a compiled kernel.
+_LEAST_COMPILED = 1 << 14
 
 
 @functools.cache
 def uses_triton(device: torch.device) -> bool:
     return device.type == "cuda" and importlib.util.find_spec("triton") is not None
+
+
+def is_plain(x: Any) -> bool:
+    """Whether it has memory of its own to point to, unlike a sparse tensor or a `DTensor`."""
+    is_tensor = isinstance(x, Tensor) and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_tensor and x.layout is torch.strided
 
 
 def require_summable(dtype: torch.dtype) -> None:
@@ -54,7 +62,14 @@ class _TreeSum(torch.autograd.Function):
     def forward(ctx: Any, accumulate_float32: bool, *leaves: Tensor) -> Tensor:
         ctx.count = len(leaves)
         out = torch.empty_like(leaves[0], memory_format=torch.contiguous_format)
-        add_tree(leaves, out, accumulate_float32)
+        is_large = out.is_cpu and out.dtype == torch.float32 and out.numel() >= _LEAST_COMPILED
+        # Not in `add_tree`: a collective's pieces fit the cache, and no rank need wait for numba.
+        if is_large and all(is_plain(leaf) and leaf.is_contiguous() for leaf in leaves):
+            from . import cpu
+
+            cpu.add_tree(leaves, out)
+        else:
+            add_tree(leaves, out, accumulate_float32)
         return out
 
     @staticmethod
