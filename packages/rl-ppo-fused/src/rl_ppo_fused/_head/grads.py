@@ -90,4 +90,9 @@ class HeadGrads:
             weight = torch.zeros(
                 like.shape, dtype=self.dtype, device=like.device, layout=torch.sparse_coo
             )
-        return tuple(None if x is None else x.to(self.dtype) for x in (hidden, weight, self.bias))
+        return tuple(self._rounded(x) for x in (hidden, weight, self.bias))
+
+    def _rounded(self, grad: Tensor | None) -> Tensor | None:
+        if grad is None or grad.dtype == self.dtype:
+            return grad
+        return allocate(tuple(grad.shape), self.dtype, grad.device).copy_(grad)

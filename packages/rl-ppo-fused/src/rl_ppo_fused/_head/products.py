@@ -19,7 +19,7 @@ R = TypeVar("R")
 
 
 def operand_dtype(weight: Tensor) -> torch.dtype:
-    """Only CUDA multiplies half precision into float32, and most CPUs are slow at it anyway."""
+    """Half precision is widened on a CPU, which is slow at it unless it `multiplies_pairs`."""
     return weight.dtype if weight.is_cuda else torch.float32
 
 

@@ -135,7 +135,9 @@ def _centre(rewards: np.ndarray, groups: Groups) -> tuple[np.ndarray, np.ndarray
     """Each sample's reward minus its group's mean, its group's number, and each group's size."""
     if len(groups) != len(rewards):
         raise ValueError(f"there are {len(rewards)} rewards but {len(groups)} group labels")
-    _, leaders, group, sizes = np.unique(_as_integers(groups), True, True, True)
+    _, leaders, group, sizes = np.unique(
+        _as_integers(groups), return_index=True, return_inverse=True, return_counts=True
+    )
     # The mean of equal rewards can round away from them; the mean of zeros cannot.
     shifted = rewards - rewards[leaders][group]
     # bincount adds one sample after another, so its bits are the same on any processor.
