@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from ppo_fused_reference import Case, assert_within, oracle
+from ppo_fused_value_checks import KEEPS, compare_head
 
 from rl_ppo_fused import linear_log_probs, linear_loss
 
@@ -45,3 +46,9 @@ def test_gradients_are_nearer_to_float64_than_plain_torch_s(tile_tokens):
         strict=True,
     ):
         assert (ours - exact).norm() < (theirs - exact).norm()
+
+
+@pytest.mark.parametrize("keep", KEEPS)
+def test_without_that_instruction_only_the_gradients_themselves_are_rounded(keep, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    compare_head(Case(5, 90, 83, keep, "each"), torch.bfloat16, tile_tokens=3)
