@@ -178,6 +178,11 @@ def overlapping_outputs(c):
         part = c.reduce_scatter(own, out=own.chunk(ranks)[place])
         assert_same(part, total.chunk(ranks)[c.rank])
         assert_same(c.all_gather(part, out=own), total)
+    for shape in (ranks * 1500,), (ranks * 2, 1500):
+        whole = leaves(1, shape)[0]
+        own = torch.zeros_like(whole)
+        part = own.chunk(ranks)[c.rank].copy_(whole.chunk(ranks)[c.rank])
+        assert_same(c.all_gather(part, out=own), whole)
     weight = torch.nn.Parameter(values[c.rank].clone())
     assert_same(c.all_reduce(weight, out=weight), total)
     with torch.inference_mode():

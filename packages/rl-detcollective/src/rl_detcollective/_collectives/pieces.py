@@ -99,7 +99,12 @@ class PieceByPiece:
                 self._outputs.view(source.dtype, r * size, size) if view is None else view
                 for r, view in enumerate(direct)
             ]
-            source.read(start, outs[self.transport.rank])
+            own = outs[self.transport.rank]
+            # In place the two are the same memory, which `copy_` allows and packing does not.
+            if (piece := source.view(start, start + size)) is None:
+                source.read(start, own)
+            else:
+                own.copy_(piece)
             self.transport.gather(outs)
             for target, view, out in zip(targets, direct, outs, strict=True):
                 if view is None:
