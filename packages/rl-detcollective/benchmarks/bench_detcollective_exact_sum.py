@@ -5,7 +5,7 @@ import functools
 
 import torch
 import torch.distributed as dist
-from bench_detcollective_matmul import best_times
+from detcollective_bench_tools import best_times
 
 from rl_detcollective import ExactSum
 from rl_testing import run_ranks

@@ -4,9 +4,9 @@ The weights of many layers take turns, so that they come from memory as they do 
 """
 
 import argparse
-import time
 
 import torch
+from detcollective_bench_tools import best_times
 
 from rl_detcollective import matmul
 
@@ -16,20 +16,6 @@ MODELS = {
     "qwen3-8b": ([(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)], 8),
     "toy": ([(96, 64), (64, 64), (192, 64), (64, 96)], 2),
 }
-
-
-def best_times(contestants, device, rounds):
-    best = [float("inf")] * len(contestants)
-    for _ in range(rounds):
-        for index, contestant in enumerate(contestants):
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            start = time.perf_counter()
-            contestant()
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            best[index] = min(best[index], time.perf_counter() - start)
-    return best
 
 
 def calls_of(product, weights, rows, leaves):
