@@ -27,7 +27,7 @@ from megatron_simulated_cuda import interpret_triton
 
 import rl_megatron
 from rl_megatron import InputError
-from rl_megatron._dist.server_process import served_adapter
+from rl_megatron._dist.server_plan import served_adapter
 from rl_megatron._families.find import find_policy
 from rl_megatron._families.quantized import BLOCKS, Format
 from rl_megatron._learner.learner import network_of

@@ -11,7 +11,7 @@ from rl_megatron._commands.preflight import checked
 from rl_megatron._commands.tables import table
 from rl_megatron._config import RunConfig
 from rl_megatron._config.algorithm import needs_of
-from rl_megatron._config.files import anchored, anchored_path
+from rl_megatron._config.paths import anchored, anchored_path
 from rl_megatron._config.run import only_sampling
 from rl_megatron._config.sources import source_configs
 from rl_megatron._episodes.inputs import Inputs

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from rl_megatron._config import PRESETS, RunConfig
-from rl_megatron._config.files import ConfigT, parse_value, resolve
+from rl_megatron._config.files import parse_value, resolve
+from rl_megatron._config.paths import ConfigT
 from rl_megatron._config.section import without_passwords
 from rl_megatron._errors import InputError, listed
 

@@ -17,7 +17,7 @@ from rl_megatron._algorithm.learner import Learner
 from rl_megatron._algorithm.losses import CustomLoss
 from rl_megatron._commands import hosted
 from rl_megatron._config import TrainerConfig
-from rl_megatron._config.files import anchored, anchored_path
+from rl_megatron._config.paths import anchored, anchored_path
 from rl_megatron._dist.launch import is_in_job, named_launcher
 from rl_megatron._dist.launcher import LauncherName, RankGroup, Starter
 from rl_megatron._dist.messages import pack

@@ -10,7 +10,7 @@ from pathlib import Path
 from rl_envs.endpoint import serve as serve_routes
 from rl_megatron._commands.preflight import checked
 from rl_megatron._config import RunConfig
-from rl_megatron._config.files import anchored, anchored_path
+from rl_megatron._config.paths import anchored, anchored_path
 from rl_megatron._config.run import only_sampling
 from rl_megatron._episodes.inputs import Inputs, image_format, required_tokenizer
 from rl_megatron._errors import InputError

@@ -14,7 +14,7 @@ from rl_megatron._commands.preflight import (
     read_part,
 )
 from rl_megatron._config import TrainerConfig
-from rl_megatron._config.files import anchored, anchored_path
+from rl_megatron._config.paths import anchored, anchored_path
 from rl_megatron._data.rank_local import kept_on_rank
 from rl_megatron._data.sample import Sample
 from rl_megatron._dist.signals import stopped_by

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from rl_megatron._commands.preflight import check_code, check_out, checked
 from rl_megatron._config import Layout, RunConfig
 from rl_megatron._config.algorithm import needs_of
-from rl_megatron._config.files import anchored, anchored_path, stored_settings
+from rl_megatron._config.files import stored_settings
+from rl_megatron._config.paths import anchored, anchored_path
 from rl_megatron._config.run import DASHBOARDS
 from rl_megatron._config.sources import key_of, prompt_files, source_configs
 from rl_megatron._data.sample import Sample
@@ -112,7 +113,7 @@ def prepare_inputs(
     check_held_out_apart(source_configs(config))
     policy = find_policy(config)
     if needs_of(config.algorithm).samples and config.sampling.uses_servers:
-        from rl_megatron._dist.server_process import check_takes_whole_weights, may_send_adapter
+        from rl_megatron._dist.server_plan import check_takes_whole_weights, may_send_adapter
 
         if not may_send_adapter(policy, config.sampling):
             check_takes_whole_weights(config, policy)

@@ -1,50 +1,25 @@
 """Settings from TOML and flags, and back to TOML."""
 
-import os
-import re
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import tomli_w
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from rl_envs.support import UserFile
 from rl_megatron._config import PRESETS, Algorithm, RunConfig, TrainerConfig
 from rl_megatron._config.mistakes import describe
+from rl_megatron._config.paths import ConfigT, anchored, anchored_table
 from rl_megatron._config.run import uses_reward
-from rl_megatron._config.section import names_code, without_passwords
+from rl_megatron._config.section import without_passwords
 from rl_megatron._errors import InputError
 
 CONFIG_VERSION = 1
 _MAX_BYTES = 1 << 20
-# These are folders, or else names on the hub.
-_HUB_KEYS = (
-    *("model", "reference_model", "teacher_model", "critic_model", "data.reward_model"),
-    *("data.prompts.dataset", "data.eval_prompts.dataset"),
-)
-_FILE_KEYS = (
-    "data.prompts",
-    "data.eval_prompts",
-    "lora.adapter",
-    "sampling.weights_folder",
-    "sampling.server_python",
-)
-# These may be `file.py` or `file.py:name`.
-_CODE_KEYS = (
-    *("algorithm.name", "algorithm.advantage", "algorithm.loss"),
-    *("data.env", "data.agent", "data.reward", "data.tools", "family", "loggers"),
-)
-# As lists, these are a program and its arguments.
-_COMMAND_KEYS = ("data.agent_command", "data.tools")
-_PATH_KEYS = (*_HUB_KEYS, *_FILE_KEYS, *_CODE_KEYS, *_COMMAND_KEYS)
 # What the stored `data.reward` begins with, if the run's reward was an argument of `train`.
 PYTHON_REWARD = "<the Python function "
-
-ConfigT = TypeVar("ConfigT", bound=TrainerConfig)
-PathT = TypeVar("PathT", bound=bool | str | Path | None)
 
 
 def load_config(path: str | Path, overrides: Mapping[str, Any] | None = None) -> RunConfig:
@@ -96,27 +71,6 @@ def resolve(
     except ValidationError as error:
         mistake = error
     raise InputError(describe(mistake, kind, path, overrides, flags))
-
-
-def anchored_path(path: PathT) -> PathT:
-    """A path that no later `os.chdir` can move. Anything else is returned as it is."""
-    if not isinstance(path, str | Path) or not str(path):
-        return path
-    expanded = os.path.expanduser(str(path))  # leaves an unknown ~user, for the checks to name
-    return cast(PathT, type(path)(expanded if expanded[0] == "~" else Path(expanded).absolute()))
-
-
-def anchored(config: ConfigT) -> ConfigT:
-    """The settings with every path absolute, since the user's code may call `os.chdir`."""
-    config = with_paths(config, anchored_path)
-    if isinstance(config, RunConfig):  # unlike an input, it never counts from a file's folder
-        return config.model_copy(update={"out": anchored_path(config.out)})
-    return config
-
-
-def with_paths(config: ConfigT, change: Callable[[Any], Any]) -> ConfigT:
-    """The settings with `change` applied to each input's path, or its `file.py:name`."""
-    return _anchored("", config, change)
 
 
 def with_python_reward(config: ConfigT, reward: object) -> ConfigT:
@@ -221,39 +175,4 @@ def _read_table(path: Path) -> dict[str, Any]:
     version = table.pop("version", CONFIG_VERSION)
     if version != CONFIG_VERSION:
         raise InputError(f"{path}: version {version!r}; this release reads {CONFIG_VERSION}")
-    folder = path.absolute().parent
-    return _anchored("", table, lambda x: str(folder / os.path.expanduser(x)))
-
-
-def _anchored(key: str, value: Any, anchor: Callable[[Any], Any]) -> Any:
-    """The value with `anchor` applied to whatever in it names an input's file or folder."""
-    if isinstance(value, dict | BaseModel):
-        prefix = f"{key}." if key else ""
-        if not any(known.startswith(_shared_key(prefix)) for known in _PATH_KEYS):
-            return value
-        old = dict(value)
-        new = {name: _anchored(prefix + name, each, anchor) for name, each in old.items()}
-        if isinstance(value, dict):
-            return new
-        return value.model_copy(update={name: new[name] for name in new if new[name] != old[name]})
-    key = _shared_key(key)
-    if key not in _PATH_KEYS:
-        return value
-    if isinstance(value, list | tuple) and key in _COMMAND_KEYS:
-        words = [(x, anchor(x)) if isinstance(x, str) else (x, "") for x in value]
-        return type(value)(path if os.path.isfile(path) else word for word, path in words)
-    if isinstance(value, list | tuple):
-        return type(value)(_anchored(key, each, anchor) for each in value)
-    if not isinstance(value, str | Path) or value == "":
-        return value
-    if key in _HUB_KEYS:
-        with suppress(OSError):
-            return anchor(value) if os.path.isdir(anchor(value)) else value
-        return value
-    is_path = key not in _CODE_KEYS or names_code(str(value)) or str(value).endswith(".py")
-    return anchor(value) if is_path else value
-
-
-def _shared_key(key: str) -> str:
-    """The key of `[data]` that a source's key stands for."""
-    return re.sub(r"^data\.sources\.([^.]+\.|$)", "data.", key)
+    return anchored_table(table, path.absolute().parent)

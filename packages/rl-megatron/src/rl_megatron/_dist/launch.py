@@ -55,7 +55,7 @@ def named_launcher(
     if importlib.util.find_spec("ray") is None:
         raise InputError("--launcher ray needs Ray, which rl-megatron's `ray` extra installs")
     from rl_megatron._dist.ray_cluster import RayLauncher
-    from rl_megatron._dist.server_process import servers_to_place
+    from rl_megatron._dist.server_plan import servers_to_place
 
     return RayLauncher(None if run is None else servers_to_place(run))
 

@@ -24,7 +24,7 @@ from rl_megatron._dist import loopback, signals
 from rl_megatron._dist.launcher import POLL_SECONDS, NoRoom, RankGroup, RankLost, Report, Starter
 from rl_megatron._dist.ray_host import RayHost, RayServer
 from rl_megatron._dist.ray_nodes import Bundle, Demand
-from rl_megatron._dist.server_process import ServerPlan
+from rl_megatron._dist.server_plan import ServerPlan
 from rl_megatron._dist.world import group_timeout, start_process_group
 from rl_megatron._errors import InputError, RunError
 

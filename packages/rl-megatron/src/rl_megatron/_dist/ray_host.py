@@ -14,7 +14,7 @@ import ray
 from rl_megatron._dist import loopback
 from rl_megatron._dist.launcher import Report
 from rl_megatron._dist.rank_process import HostRanks
-from rl_megatron._dist.server_process import ServerPlan
+from rl_megatron._dist.server_plan import ServerPlan
 
 
 class News(NamedTuple):

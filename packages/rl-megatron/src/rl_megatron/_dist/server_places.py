@@ -12,7 +12,8 @@ import torch.distributed as dist
 from rl_megatron._config import RunConfig
 from rl_megatron._dist import loopback
 from rl_megatron._dist.agree import from_all, on_first_rank, together
-from rl_megatron._dist.server_process import KEY_VARIABLE, URLS_VARIABLE, ServerProcess, server_plan
+from rl_megatron._dist.server_plan import KEY_VARIABLE, URLS_VARIABLE, server_plan
+from rl_megatron._dist.server_process import ServerProcess
 from rl_megatron._errors import InputError
 from rl_megatron._families.spec import ModelSpec
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_megatron._config import TrainerConfig
-from rl_megatron._config.files import ConfigT, with_paths
+from rl_megatron._config.paths import ConfigT, with_paths
 from rl_megatron._config.section import names_code
 from rl_megatron._files import scratch, writing
 from rl_megatron._files.code import imported_beside

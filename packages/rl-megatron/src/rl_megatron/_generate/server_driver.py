@@ -8,11 +8,12 @@ from rl_megatron._config import RunConfig
 from rl_megatron._dist.agree import from_all, is_shared, on_first_rank, together
 from rl_megatron._dist.notices import warn_once
 from rl_megatron._dist.server_places import start_servers
-from rl_megatron._dist.server_process import (
-    ServerProcess,
+from rl_megatron._dist.server_plan import (
+    check_servers_rotate_alike,
     check_takes_whole_weights,
     may_send_adapter,
 )
+from rl_megatron._dist.server_process import ServerProcess
 from rl_megatron._dist.watch import now_doing
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._generate.driver import GeneratorDriver
@@ -28,6 +29,7 @@ T = TypeVar("T")
 def server_driver(
     config: RunConfig, policy: ShardedModel, tokenizer: Any, longest_episode: int
 ) -> GeneratorDriver:
+    check_servers_rotate_alike(network_of(policy).spec)
     kind = _SharingDriver if config.sampling.share_devices else _ServerDriver
     return kind(config, policy, tokenizer, longest_episode)
 

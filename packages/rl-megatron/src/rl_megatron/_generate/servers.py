@@ -11,7 +11,7 @@ from torch import Tensor
 from rl_clients import Client, ServerError
 from rl_envs.support import all_of, escaped
 from rl_megatron._config import RunConfig
-from rl_megatron._dist.server_process import log_file
+from rl_megatron._dist.server_plan import log_file
 from rl_megatron._families.hf_config import end_tokens
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._generate.interface import Answer, Generator, Request

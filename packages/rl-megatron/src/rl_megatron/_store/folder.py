@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import IO
 
 from rl_megatron._config import RunConfig, TrainerConfig
-from rl_megatron._config.files import anchored_path, dump_config
+from rl_megatron._config.files import dump_config
+from rl_megatron._config.paths import anchored_path
 from rl_megatron._errors import InputError
 from rl_megatron._files import (
     being_replaced,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rl_megatron._commands.preflight import checked
 from rl_megatron._commands.replay.plan import Configure, plan_replay
-from rl_megatron._config.files import anchored_path
+from rl_megatron._config.paths import anchored_path
 from rl_megatron._run.crashes import guarding_user_code
 
 

@@ -11,7 +11,8 @@ from typing import Any
 from rl_megatron._commands.preflight import check_code
 from rl_megatron._commands.train import prepare_inputs
 from rl_megatron._config import RunConfig, TrainerConfig
-from rl_megatron._config.files import PYTHON_REWARD, anchored, dump_stored
+from rl_megatron._config.files import PYTHON_REWARD, dump_stored
+from rl_megatron._config.paths import anchored
 from rl_megatron._config.section import names_code
 from rl_megatron._episodes.inputs import Inputs
 from rl_megatron._errors import InputError
