@@ -9,13 +9,14 @@ import megatron_families  # noqa: F401 (it adds the tiny models)
 import pytest
 import transformers
 from huggingface_hub.utils import filter_repo_objects
-from megatron_fixtures import make_config
+from megatron_fixtures import add_tokenizer, make_config
 from safetensors.torch import load_file, save_file
 
 from rl_megatron import Family, InputError
 from rl_megatron._families.config_keys import unaccounted_keys
 from rl_megatron._families.find import find_policy
 from rl_megatron._families.hf_config import read_config
+from rl_megatron._families.tokenizer import load_tokenizer
 
 
 def changed(folder, to, **changes):
@@ -41,6 +42,22 @@ def changed(folder, to, **changes):
 def test_an_option_that_we_do_not_compute_is_refused(tiny, tmp_path, name, changes, message):
     with pytest.raises(InputError, match=message):
         find_policy(make_config(changed(tiny(name), tmp_path, **changes)))
+
+
+PHI_4_MINI_CODE = {
+    "AutoConfig": "configuration_phi3.Phi3Config",
+    "AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM",
+    "AutoTokenizer": "Xenova/gpt-4o",
+}
+
+
+@pytest.mark.parametrize("code", [{}, PHI_4_MINI_CODE], ids=["phi-4", "phi-4-mini"])
+def test_phi_4_opens_with_its_published_auto_map_and_its_own_tokenizer(tiny, tmp_path, code):
+    add_tokenizer(folder := changed(tiny("phi3"), tmp_path, auto_map=code), 8)
+    spec = find_policy(make_config(folder))
+    assert spec.family.model_type == "phi3"
+    assert not spec.is_generic
+    assert load_tokenizer(spec).encode("w5 w3") == [5, 3]
 
 
 def test_a_hub_model_s_shards_are_fetched_by_its_index(tiny, tmp_path, monkeypatch):

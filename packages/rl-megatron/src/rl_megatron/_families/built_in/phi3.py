@@ -8,6 +8,12 @@ _OWN_CODE = {
     "AutoConfig": "configuration_phi3.Phi3Config",
     "AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM",
 }
+# Phi-4 has an empty map. Phi-4-mini's names a tokenizer too, which `transformers` never reads.
+_AUTO_MAPS: tuple[dict[str, str], ...] = (
+    _OWN_CODE,
+    {},
+    _OWN_CODE | {"AutoTokenizer": "Xenova/gpt-4o"},
+)
 
 FAMILY = Family(
     "phi3",
@@ -16,7 +22,7 @@ FAMILY = Family(
         **dict.fromkeys(("query", "key", "value"), LAYER + "self_attn.qkv_proj.weight"),
         **dict.fromkeys(("gate", "up"), LAYER + "mlp.gate_up_proj.weight"),
     },
-    only={"auto_map": (_OWN_CODE,)},
+    only={"auto_map": _AUTO_MAPS},
     options=lambda _: {"partial_rotary": True},
     ignored_keys=("original_max_position_embeddings",),  # `rope_parameters` has a copy
 )
