@@ -27,7 +27,7 @@ from megatron_server_program import fake_server_python
 import rl_megatron
 from rl_megatron import InputError, load_config
 from rl_megatron._dist.server_places import RankPlace, place
-from rl_megatron._dist.server_plan import check_servers_rotate_alike, servers_to_place
+from rl_megatron._dist.server_plan import check_can_serve, servers_to_place
 from rl_megatron._families.find import find_policy
 from rl_testing import RankError
 
@@ -114,18 +114,25 @@ def test_a_server_that_cannot_start_is_named_at_once(config, tmp_path, flags, st
     assert re.search(words, train(config, tmp_path, *flags, status=status), re.DOTALL)
 
 
-def test_a_rotary_factor_that_only_servers_read_is_refused_with_its_cure(config, tmp_path):
+def test_a_rotary_factor_that_only_sglang_reads_is_refused_with_its_cure(config, tmp_path):
     """As in DeepSeek-R1-0528-Qwen3-8B, where it cancels YaRN's own factor."""
     path = shutil.copytree(config.parent / "model", tmp_path / "model") / "config.json"
     stored = json.loads(path.read_text())
     yarn = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}
     stored["rope_parameters"] |= yarn | {"original_max_position_embeddings": 32}
     path.write_text(json.dumps(stored))
-    printed = train(config, tmp_path / "out", "--model", path.parent, status=2)
-    assert '"attention_factor": 1.0 ' in printed
+
+    def check(engine):
+        given = {"model": str(path.parent), "sampling.engine": engine, "sampling.servers": 1}
+        check_can_serve(own := load_config(config, given), find_policy(own))
+
+    check("vllm")
+    flags = ["--model", path.parent, *settings(sampling__engine="sglang")]
+    assert '"attention_factor": 1.0 ' in train(config, tmp_path / "out", *flags, status=2)
+    assert not (tmp_path / "out").exists()
     stored["rope_parameters"]["attention_factor"] = 1.0
     path.write_text(json.dumps(stored))
-    check_servers_rotate_alike(find_policy(make_config(path.parent)))
+    check("sglang")
 
 
 def test_the_only_server_dies_in_a_draw_which_is_made_again_from_the_same_weights(config, tmp_path):

@@ -113,10 +113,9 @@ def prepare_inputs(
     check_held_out_apart(source_configs(config))
     policy = find_policy(config)
     if needs_of(config.algorithm).samples and config.sampling.uses_servers:
-        from rl_megatron._dist.server_plan import check_takes_whole_weights, may_send_adapter
+        from rl_megatron._dist.server_plan import check_can_serve
 
-        if not may_send_adapter(policy, config.sampling):
-            check_takes_whole_weights(config, policy)
+        check_can_serve(config, policy)
     models = [policy, *find_other_models(config, policy).values()]
     check([*models, *filter(None, map(find_reward_model, source_configs(config).values()))])
     return gather_inputs(config, models, tasks, prompts, held_out)

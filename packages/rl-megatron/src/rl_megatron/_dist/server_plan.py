@@ -56,6 +56,14 @@ def may_send_adapter(spec: ModelSpec, sampling: Sampling) -> bool:
     return takes_folders and served_adapter(spec, sampling.engine) is not None
 
 
+def check_can_serve(config: RunConfig, spec: ModelSpec) -> None:
+    """Refuse a model that the run's servers would not sample as it is trained."""
+    if not may_send_adapter(spec, config.sampling):
+        check_takes_whole_weights(config, spec)
+    if config.sampling.engine == "sglang":
+        _check_sglang_rotates_alike(spec)
+
+
 def check_takes_whole_weights(config: RunConfig, spec: ModelSpec) -> None:
     """For a run whose servers get no adapter alone."""
     if spec.quantized:
@@ -66,8 +74,8 @@ def check_takes_whole_weights(config: RunConfig, spec: ModelSpec) -> None:
         )
 
 
-def check_servers_rotate_alike(spec: ModelSpec) -> None:
-    """Servers multiply YaRN's scale by `attn_factor`. We follow `transformers`, which does not."""
+def _check_sglang_rotates_alike(spec: ModelSpec) -> None:
+    """SGLang multiplies YaRN's scale by `attn_factor`. `transformers`, vLLM and we do not."""
     rope = getattr(spec.hf, "rope_parameters", None) or {}
     factor = rope.get("attn_factor", 1)
     if rope.get("rope_type") == "yarn" and factor != 1 and rope.get("attention_factor") is None:
@@ -75,8 +83,8 @@ def check_servers_rotate_alike(spec: ModelSpec) -> None:
 
         _, scale = ROPE_INIT_FUNCTIONS["yarn"](spec.hf)
         raise InputError(
-            f"{spec.folder / 'config.json'}: servers apply attn_factor = {factor} and transformers "
-            "does not, so they would sample from another model than the one that is trained. In a "
+            f"{spec.folder / 'config.json'}: SGLang applies attn_factor = {factor} and the trainer "
+            "does not, so it would sample from another model than the one that is trained. In a "
             f'copy of the folder, add "attention_factor": {round(scale * factor, 9)} beside it'
         )
 

@@ -9,7 +9,6 @@ from rl_megatron._dist.agree import from_all, is_shared, on_first_rank, together
 from rl_megatron._dist.notices import warn_once
 from rl_megatron._dist.server_places import start_servers
 from rl_megatron._dist.server_plan import (
-    check_servers_rotate_alike,
     check_takes_whole_weights,
     may_send_adapter,
 )
@@ -29,7 +28,6 @@ T = TypeVar("T")
 def server_driver(
     config: RunConfig, policy: ShardedModel, tokenizer: Any, longest_episode: int
 ) -> GeneratorDriver:
-    check_servers_rotate_alike(network_of(policy).spec)
     kind = _SharingDriver if config.sampling.share_devices else _ServerDriver
     return kind(config, policy, tokenizer, longest_episode)
 
