@@ -38,10 +38,24 @@ def test_reasoning_gym_scores_as_it_does_itself(gym, tmp_path, name):
         assert task.score(prompt, texts) == [1, 1, *wrong]
 
 
-def test_an_answer_that_the_task_cannot_read_scores_0(gym, tmp_path):
-    write_prompts(tmp_path / "p.jsonl", "prime_factorization", size=1, seed=3)
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("prime_factorization", "no"),
+        ("game_of_life", "{}"),
+        ("boxnet", "0"),
+        ("coin_flip", "1e999"),
+    ],
+)
+def test_an_answer_that_the_task_cannot_read_scores_0(gym, tmp_path, name, answer):
+    write_prompts(tmp_path / "p.jsonl", name, size=1, seed=0)
     [prompt] = read_prompts(tmp_path / "p.jsonl")
-    assert Task(SCORE).score(prompt, ["no", prompt.label]) == [0, 1]
+    assert Task(SCORE).score(prompt, [answer]) == [0]
+
+
+def test_a_row_that_the_task_cannot_read_is_named(gym):
+    with pytest.raises(InputError, match=r"p\.jsonl:12: .*ValueError"):
+        Task(SCORE).score(row("two", metadata={"source_dataset": "prime_factorization"}), ["2"])
 
 
 def test_every_task_whose_scoring_evaluates_the_answer_is_refused(gym):

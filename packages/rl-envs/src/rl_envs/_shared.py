@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -57,7 +57,8 @@ class _Holder(Generic[T]):
 
     async def value(self) -> T:
         if not self._entered.done():
-            await asyncio.wait([self._entered, self.task], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [self._entered, self.task]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self.task.done():
             self.task.result()  # Raises what kept it from starting.
         return self._entered.result()

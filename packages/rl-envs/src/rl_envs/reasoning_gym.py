@@ -72,9 +72,12 @@ class Score(BuiltInReward):
         answer = response.plain_final.strip() if tagged is None else tagged
         if metadata["source_dataset"] in ("arc_agi", "rearc"):  # They compare grids as tuples.
             metadata["output"] = tuple(map(tuple, metadata["output"]))
+        score = _scorer(metadata["source_dataset"])
         try:
-            return _scorer(metadata["source_dataset"])(answer, entry)
-        except ValueError:  # As prime_factorization does on an answer that is no number.
+            return score(answer, entry)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            # Some tasks raise for an answer of another form, which is only a wrong answer.
+            score(label, entry)  # If the right one raises too, the row is at fault.
             return 0.0
 
 

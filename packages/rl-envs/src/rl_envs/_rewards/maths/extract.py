@@ -12,16 +12,19 @@ from rl_envs._rewards.maths.prose import (
     words,
 )
 
+# These two scan the whole response, so each first asks whether a match could start here at all.
 _MARK = re.compile(
-    r"(?P<box>\\(?:boxed|fbox)\b\s*)|(?P<hashes>####+ *)|(?P<sentence>\banswer\s+is\b[:\s]*)"
-    r"|(?<![a-z])answer\"? *:\s*|^[# ]{0,8}(?:final )?answer *(?:\n\s*|- )",
+    r"(?=[\\#a]|^)"
+    r"(?:(?P<box>\\(?:boxed|fbox)\b\s*)|(?P<hashes>####+ *)|(?P<sentence>\banswer\s+is\b[:\s]*)"
+    r"|(?<![a-z])answer\"? *:\s*|^[# ]{0,8}(?:final )?answer *(?:\n\s*|- ))",
     re.IGNORECASE | re.MULTILINE,
 )
 # Bold (but not 2**3), code, GSM8K's notes for a calculator, emoji, and the aligning of equations.
 _DECORATION = re.compile(
-    r"(?<![\w) ])\*\*|(?<= )\*\*(?! )|(?<! )\*\*(?![\w(-])|__|`|<<[^<>]*>>"
+    r"(?=[*_`<\\&\u2705-\U0001faff])"
+    r"(?:(?<![\w) ])\*\*|(?<= )\*\*(?! )|(?<! )\*\*(?![\w(-])|__|`|<<[^<>]*>>"
     r"|[\u2705\u2713\u2714\u2728\u2b50\ufe0f\U0001f300-\U0001faff]"
-    r"|\\(?:begin|end)\{(?:align|equation)[a-z*]*\}|&(?= ?=)"
+    r"|\\(?:begin|end)\{(?:align|equation)[a-z*]*\}|&(?= ?=))"
 )
 _BETWEEN_BOXES = re.compile(
     rf"(?:[\s$,;/]|\\[()\[\] ,]|\\q?quad|\\text\{{|\}}|\b(?:and|or|{GUESSING})\b|\w ?=)*"
