@@ -1,22 +1,20 @@
-"""Episodes with a slow tool, the cost of a late turn, and opening a large file of prompts.
+"""Episodes with a slow tool, and the cost of a turn in short and long episodes.
 
-Each is beside what one would write by hand with transformers. The generator answers at once.
+The baseline is a loop that decodes each answer, and puts the whole conversation through
+`apply_chat_template` again. The generator answers at once.
 """
 
-import argparse
 import asyncio
 import json
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
 
-from transformers import AutoTokenizer
+from envs_timing import compare, main, page, play, tokenizer
 
-from rl_envs import Answer, Chat, Prompt, Runner, Task, read_prompts
+from rl_envs import Task
 
 CALL = '<tool_call>{"name": "look", "arguments": {"key": "a"}}</tool_call>'
-PAGE = "The quick brown fox jumps over the lazy dog. " * 10
 
 
 def look(key: str):
@@ -30,110 +28,50 @@ def look(key: str):
 
 
 class Pages:
+    def __init__(self, seed):
+        self.seed = seed
+        self.turn = 0
+
     async def step(self, response):
-        return PAGE, 0.0, False
+        self.turn += 1
+        return page(self.seed, self.turn), 0.0, False
 
 
-def episodes(tokenizer, task, count, turns, group_size):
-    answer = Answer([*tokenizer.encode(CALL), tokenizer.eos_token_id], stop_reason="end")
-    runner = Runner(task, Chat(tokenizer, max_length=10**6), max_turns=turns)
+def by_hand(episodes, turns, *, uses_tool=False):
+    answer = tokenizer().encode(CALL)
 
-    async def generate(tokens, seed, limit):
-        return answer
-
-    async def play_all():
-        groups = await asyncio.gather(
-            *(
-                runner.play(Prompt(f"Find {n}.", "a"), generate, count=n, group_size=group_size)
-                for n in range(count // group_size)
-            )
-        )
-        if {episode.turns for group in groups for episode in group} != {turns}:
-            raise RuntimeError("an episode ended early")
-
-    asyncio.run(play_all())
-
-
-def by_hand(tokenizer, count, turns, *, uses_tool):
-    """Decode each answer, and put the whole conversation through the template again."""
-    answer = tokenizer.encode(CALL)
-
-    async def play(n, threads):
-        messages = [{"role": "user", "content": f"Find {n}."}]
+    async def episode(number, threads):
+        messages = [{"role": "user", "content": "Begin."}]
         for turn in range(turns):
-            tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-            text, reply = tokenizer.decode(answer), PAGE
+            tokenizer().apply_chat_template(messages, add_generation_prompt=True)
+            text = tokenizer().decode(answer)
+            reply = page(number, turn)
             if uses_tool and turn < turns - 1:
                 call = json.loads(text.removeprefix("<tool_call>").removesuffix("</tool_call>"))
                 reply = await asyncio.wrap_future(threads.submit(look, **call["arguments"]))
             messages += [{"role": "assistant", "content": text}, {"role": "user", "content": reply}]
 
-    async def play_all():
-        with ThreadPoolExecutor(count) as threads:
-            await asyncio.gather(*(play(n, threads) for n in range(count)))
+    async def all_episodes():
+        with ThreadPoolExecutor(episodes) as threads:
+            await asyncio.gather(*(episode(number, threads) for number in range(episodes)))
 
-    asyncio.run(play_all())
-
-
-def best_seconds(repeats, *sides):
-    def seconds(side):
-        start = time.perf_counter()
-        side()
-        return time.perf_counter() - start
-
-    rounds = [[seconds(side) for side in sides] for _ in range(repeats)]
-    return [min(column) for column in zip(*rounds, strict=True)]
+    asyncio.run(all_episodes())
 
 
-def report(what, ours, theirs, unit="s"):
-    print(
-        f"{what:<44}{ours:8.2f} {unit:<3}{theirs:8.2f} {unit:<3}{theirs / ours:7.1f}×", flush=True
-    )
+def tools():
+    ours = partial(play, Task(tools=[look]), CALL, 1024, 4)
+    baseline = partial(by_hand, 1024, 4, uses_tool=True)
+    compare("1,024 episodes of 4 turns, 50 ms a tool call", ours, baseline, repeats=2)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--quick", action="store_true", help="toy sizes")
-    options = parser.parse_args()
-    count, rows, repeats = (16, 1000, 1) if options.quick else (1024, 10**6, 2)
-    tokenizer, tools = (
-        AutoTokenizer.from_pretrained(options.model, model_max_length=10**6),
-        Task(tools=[look]),
-    )
-
-    print(f"{'':<44}{'rl-envs':>10}{'by hand':>12}")
-    times = best_seconds(
-        repeats,
-        lambda: episodes(tokenizer, tools, count, 4, 8),
-        lambda: by_hand(tokenizer, count, 4, uses_tool=True),
-    )
-    report(f"{count:,} episodes of 4 turns, 50 ms a tool call", *times)
-
-    for turns, many in (4, 128), (64, 2):
-        times = best_seconds(
-            repeats,
-            lambda turns=turns, many=many: episodes(tokenizer, Task(env=Pages), many, turns, 1),
-            lambda turns=turns, many=many: by_hand(tokenizer, many, turns, uses_tool=False),
-        )
-        report(f"a turn, in episodes of {turns}", *(1e3 * t / turns / many for t in times), "ms")
-
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "prompts.jsonl")
-        line = json.dumps({"prompt": [{"role": "user", "content": "What is N + 0?"}], "label": "N"})
-        path.write_text("".join(line.replace("N", str(n)) + "\n" for n in range(rows)))
-
-        def open_and_check():
-            prompts, task = read_prompts(path), Task()
-            task.check(prompts)
-            Runner(task, Chat(tokenizer, max_length=8192)).check(prompts)
-
-        def only_parse():
-            with path.open() as file:
-                return [json.loads(line) for line in file]
-
-        report(f"{rows:,} prompts, beside json.loads", *best_seconds(1, open_and_check, only_parse))
+def turns():
+    for length, episodes in (4, 128), (64, 2):
+        ours = partial(play, Task(env=Pages), CALL, episodes, length)
+        baseline = partial(by_hand, episodes, length)
+        compare(f"a turn, in episodes of {length}", ours, baseline, per=length * episodes)
+    long, short = (partial(play, Task(env=Pages), CALL, n, 640 // n) for n in (1, 10))
+    compare("a turn, in an episode of 640, beside ours of 64", long, short, per=640)
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, tools, turns)
