@@ -110,8 +110,13 @@ def _write(bucket: "dict[str, Tensor]", folder: Path, number: int) -> None:
     from safetensors.torch import save_file
 
     file = folder / f"model-{number:05}.safetensors"
-    # Copied, since safetensors refuses tensors that share memory, as tied ones do.
-    tensors = {name: tensor.to("cpu", copy=True) for name, tensor in bucket.items()}
+    tensors = {}
+    storages = set()
+    for name, tensor in bucket.items():
+        # safetensors refuses tensors that share memory, as tied ones do.
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.to("cpu", copy=storage in storages)
+        storages.add(storage)
     try:
         save_file(tensors, file, {"format": "pt"})
     except SafetensorError as error:
