@@ -10,12 +10,14 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 from rl_dpsched import plan
+from rl_dpsched.compat import build_dp_schedule
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from dpsched_baselines import deal_then_pack, pack_then_deal, score
+from dpsched_baselines import deal_then_pack, karmarkar_karp, pack_then_deal, score
 from dpsched_workloads import AWKWARD, QWEN3_8B, STANDARD, flops
 
 
@@ -73,6 +75,41 @@ def compare(name, workload, target):
     return met
 
 
+def through_compat(options, lengths, layout):
+    shape = {"hidden_size": 4096, "ffn_hidden_size": 12288, "num_layers": 36, "vocab_size": 151936}
+    heads = {"num_attention_heads": 32, "num_query_groups": 8, "kv_channels": 128}
+    args = SimpleNamespace(**shape, **heads, **options, max_tokens_per_gpu=layout.token_cap)
+    sizes = {"dp_size": layout.dp, "cp_size": 1}
+    count = len(lengths)
+    build_dp_schedule(args, sizes, lengths, global_batch_size=count, rollout_indices=range(count))
+
+
+def static_kk(lengths, layout):
+    runs = [sum(map(flops, lengths[at : at + 2])) for at in range(0, len(lengths), 2)]
+    return karmarkar_karp(runs, layout.dp)
+
+
+def time_compat():
+    """Each mode of `build_dp_schedule`, beside a one-pass baseline."""
+    dynamic = {"use_dynamic_batch_size": True}
+    static = {"use_dynamic_batch_size": False, "micro_batch_size": 2}
+    modes = {
+        "dynamic, balanced": (dynamic | {"balance_data": True}, CONTESTANTS["FFD"]),
+        "dynamic": (dynamic | {"balance_data": False}, CONTESTANTS["FFD"]),
+        "static, balanced": (static | {"balance_data": True}, static_kk),
+    }
+    print("\ncompat / baseline, in CPU milliseconds")
+    for name, (options, other) in modes.items():
+        cells = []
+        for samples, dp in (96, 4), (1920, 24), (19_200, 96):
+            workload = STANDARD["math"]._replace(samples=samples, dp=dp)
+            given = workload.lengths(7), workload.layout
+            sides = partial(through_compat, options), other
+            times = (min(timed(side, *given)[0] for _ in range(2)) for side in sides)
+            cells.append(f"{samples:,} samples: " + " / ".join(f"{1e3 * t:.2f}" for t in times))
+        print(f"{name:19}", *cells, sep="   ")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only steps of up to 1,024 samples")
@@ -85,6 +122,7 @@ def main():
         if not quick or name != "huge"
     ]
     met += [compare(name, workload, 1.005) for name, workload in AWKWARD.items()]
+    time_compat()
     return 0 if all(met) else 1
 
 

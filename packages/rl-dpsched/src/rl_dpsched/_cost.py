@@ -1,5 +1,6 @@
 """What a sample costs to run: forward FLOPs from a model's shape, or a caller's function."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -63,9 +64,9 @@ class CostModel:
         """Read the shape from a parsed `config.json` or a `transformers` config object."""
         return cls(**shape_from_hf_config(config))
 
-    def __call__(self, length: int) -> int:
-        """Forward FLOPs for one sample of `length` tokens."""
-        length = whole_number("length", length, least=0)
+    @functools.cached_property
+    def _widths(self) -> tuple[int, int]:
+        """The weights that a token passes through, and the channels of its queries."""
         head_dim = self.head_dim or self.hidden_size // self.num_heads
         q = self.num_heads * head_dim
         kv = (self.num_query_groups or self.num_heads) * head_dim
@@ -79,6 +80,12 @@ class CostModel:
         weights = self.num_layers * projections + self.hidden_size * (
             3 * mlp_width + self.vocab_size
         )
+        return weights, q
+
+    def __call__(self, length: int) -> int:
+        """Forward FLOPs for one sample of `length` tokens."""
+        length = whole_number("length", length, least=0)
+        weights, q = self._widths
         # Causal attention fills half a square; a window cuts off that triangle's far corner.
         squares = self.num_layers * length**2
         if self.sliding_window is not None and length > self.sliding_window:

@@ -37,8 +37,8 @@ def _subsets(count: int, limit: int) -> Ints:
     ordered = chain([(), tuple(items)], combinations(items, 1), runs, islice(smallest, limit))
     subsets = list(dict.fromkeys(ordered))[:limit]
     table = np.zeros((len(subsets), count), dtype=np.int64)
-    for row, subset in zip(table, subsets, strict=True):
-        row[list(subset)] = 1
+    rows = np.repeat(np.arange(len(subsets)), list(map(len, subsets)))
+    table[rows, np.fromiter(chain.from_iterable(subsets), np.int64)] = 1
     return table
 
 
@@ -50,6 +50,7 @@ class _Offers(NamedTuple):
     room: Ints  # The size that would fit in the subset's place.
     members: Ints
     sources: list[tuple[Bin, Bin, Ints]]  # A bin, its items on offer and their subsets.
+    is_sample: bool  # Whether some bins or items were left out, at random.
 
     def subset(self, index: int) -> tuple[Bin, Bin]:
         """An offer's bin and items."""
@@ -120,7 +121,8 @@ class Exchange:
             if first == second:
                 continue
             # A large group offers only a sample of its subsets, so let it draw another.
-            self._offers.pop(heavy, None)
+            if heavy in self._offers and self._offers[heavy].is_sample:
+                del self._offers[heavy]
             if not self._stir(first, second):
                 continue
             if self.peak < peak:
@@ -174,10 +176,11 @@ class Exchange:
         give, take = self._offers_of(first), self._offers_of(second)
         allowed = (give.cost - least)[:, None] >= take.cost
         allowed &= (give.cost - most)[:, None] <= take.cost
-        if self.cap is not None:
+        # Most tries find no pair at all, and need no look at the sizes.
+        if self.cap is not None and allowed.any():
             allowed &= give.size[:, None] <= take.room
             allowed &= give.room[:, None] >= take.size
-        given, taken = np.divmod(np.flatnonzero(allowed), len(take.cost))
+        given, taken = np.divmod(allowed.ravel().nonzero()[0], len(take.cost))
         if self.least_items:
             moved = give.members[given] - take.members[taken]
             kept = (moved <= self._spare_items(first)) & (-moved <= self._spare_items(second))
@@ -222,13 +225,16 @@ class Exchange:
             table = _subsets(len(items), limit)
             values = [(costs[item], sizes[item], sizes[item], 1) for item in items]
             # One product sums cost, size, room and members over every subset.
-            block = table @ np.array(values, dtype=np.int64).reshape(-1, 4)
+            block = table.dot(np.array(values, dtype=np.int64).reshape(-1, 4))
             if cap:
                 block[:, 2] += cap - total(source, sizes)
             sources.append((source, items, table))
             blocks.append(block)
         cost, size, room, members = np.concatenate(blocks).T.copy()
-        self._offers[group] = _Offers(cost, size, room, members, sources)
+        is_sample = len(bins) < len(self.groups[group]) or any(
+            len(items) < len(source) for source, items, _ in sources
+        )
+        self._offers[group] = _Offers(cost, size, room, members, sources, is_sample)
         return self._offers[group]
 
     def _spread(self, values: list[T], count: int) -> list[T]:
