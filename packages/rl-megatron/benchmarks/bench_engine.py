@@ -1,6 +1,7 @@
 """The built-in sampler in exact mode, beside `transformers.generate` on the same requests."""
 
 import argparse
+import functools
 import math
 import random
 import tempfile
@@ -10,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, StoppingCriteria
 from transformers.utils.logging import disable_progress_bar
 
+from rl_detcollective import matmul
 from rl_megatron import Request, Trainer, TrainerConfig
 
 LONG_TAIL = [6, 9, 12, 14, 17, 20, 22, 24, 26, 30, 35, 42, 50, 64, 90, 160]
@@ -63,7 +65,9 @@ def machine_limits(model):
     size = 8192 if model.device.type == "cuda" else 1536
     square = torch.randn(size, size, device=model.device, dtype=model.dtype)
     flat = torch.ones(model.num_parameters(), device=model.device, dtype=model.dtype)
-    product = min(timed(lambda: square @ square)[0] for _ in range(5))
+    # Either product may be the faster, and a few tries can all fall in a shared host's slow spell.
+    tries = [functools.partial(f, square, square) for f in (torch.mm, matmul) for _ in range(25)]
+    product = min(timed(one)[0] for one in tries)
     return 2 * size**3 / product, min(timed(flat.sum)[0] for _ in range(5))
 
 
