@@ -10,6 +10,7 @@ from pair_features import (
     FROM_FILES,
     GROUPS,
     IMPLIED,
+    LAUNCHERS,
     MODELS,
     OF_SAMPLING,
     REQUIRED_GROUPS,
@@ -117,6 +118,22 @@ def draw_cases(seed):
         turns[family] += 1
         cases.append(Case(family, frozenset(case)))
     return cases, refused
+
+
+def with_each_launcher(cases):
+    """Some of these runs again, enough to pair each launcher with every feature."""
+
+    def shown(case):
+        return lacking & partners(LAUNCHERS[0], {*case.features, LAUNCHERS[0]})
+
+    lacking = set(SETTINGS)
+    small = [case for case in cases if ranks_of(case.features) <= 2]
+    chosen = []
+    while lacking:
+        chosen.append(best := max(small, key=lambda case: len(shown(case))))
+        assert shown(best), f"no run of two ranks has {lacking}"
+        lacking -= shown(best)
+    return [Case(case.family, case.features | {x}) for x in LAUNCHERS for case in chosen]
 
 
 def smallest_case(features):

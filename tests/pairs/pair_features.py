@@ -57,6 +57,7 @@ GROUPS = [
         "lora": {"lora.rank": 2},
         "8-bit lora": {"lora.rank": 2, "lora.quantize": 8},
         "4-bit lora": {"lora.rank": 2, "lora.quantize": 4},
+        "peft's adapter": {},
     },
     {"images": {}},
     {"trained tower": {"images.train_tower": True}},
@@ -90,6 +91,7 @@ GROUPS = [
     {
         "environment": {"data.env": f"{TASKS}:Game"},
         "tools": {"data.tools": str(TASKS)},
+        "mcp tools": {"data.tools": [sys.executable, str(TASKS.with_name("pair_mcp.py"))]},
         "parallel agent": {"data.agent": f"{TASKS}:ask_at_once"},
         "sequential agent": {"data.agent": f"{TASKS}:ask_in_turn", "data.sequential_agent": True},
         "agent command": {
@@ -101,7 +103,7 @@ GROUPS = [
     {"lag": {"sampling.lag": 1}},
     {"partial rollouts": {"sampling.round_tokens": 3}},
     {"dynamic sampling": {"sampling.dynamic": True}},
-    {"skip_solved": {"data.skip_solved": True, "sampling.group_size": 4}},
+    {"skip_solved": {"data.skip_solved": True, "data.shuffle": False, "sampling.group_size": 4}},
     {
         "overlong penalty": {"sampling.overlong_tokens": 2},
         "masked truncation": {"sampling.mask_truncated": True},
@@ -110,9 +112,11 @@ GROUPS = [
     {"top-p": {"sampling.top_p": 0.98, "sampling.top_k": 20, "temperature": 1.2}},
     {"stop strings": {"sampling.stop": ["aaab", "ba"]}},
     {
-        "speculation": {"sampling.speculate": True, "sampling.max_new_tokens": 12},
+        "speculation": {"sampling.speculate": True, "sampling.max_new_tokens": 16},
         "small batch": {"sampling.batch_size": 2},
+        "own generator": {},
         "servers": _VLLM,
+        "sglang": {"sampling.engine": "sglang"},
         "streamed weights": _VLLM | {"sampling.stream_weights": True},
         # The run starts these itself, and offloads its networks while they draw.
         "shared devices": _VLLM | {"sampling.servers": 1, "sampling.share_devices": True},
@@ -133,15 +137,18 @@ def group_of(feature):
 
 
 FROM_FILES = {"sft", "dpo", "kto", "training a reward model"}
-SERVERS = {"servers", "streamed weights", "shared devices"}
+SERVERS = {"servers", "sglang", "streamed weights", "shared devices"}
 # An algorithm that learns from a file ignores these.
 OF_SAMPLING = {
     *("reward model", "lag", "partial rollouts", "masked truncation", "top-p", "stop strings"),
     *group_of("environment"),
-    *group_of("speculation"),
+    *group_of("speculation") - {"own generator"},
 }
 # With these a run need not repeat, and only its update is compared.
 UNREPEATABLE = {"rounded", "no family", "trained tower", *SERVERS}
+
+# These start a run's ranks, so their runs cannot share a job. See `with_each_launcher`.
+LAUNCHERS = ("restart", "ray")
 
 # A run with all the features on the left gets the one on the right, unless it has one of its group.
 IMPLIED = [
@@ -157,6 +164,7 @@ IMPLIED = [
     ({"reference model", "grpo"}, "kl loss"),
     ({"reference model", "own algorithm"}, "kl loss"),
     ({"quantised checkpoint", "servers"}, "lora"),
+    ({"quantised checkpoint", "sglang"}, "lora"),
     ({"quantised checkpoint", "shared devices"}, "lora"),
 ]
 
@@ -172,7 +180,7 @@ _AGENTS = {"parallel agent", "sequential agent", "agent command"}
 REFUSALS = {
     "has no use for": [
         ({"distill", *FROM_FILES}, _ADVANTAGES),
-        (FROM_FILES, _POLICY_LOSS),
+        (FROM_FILES, {"own generator", *_POLICY_LOSS}),
         (FROM_FILES - {"sft"}, group_of("token average")),
     ],
     "works on rewards, which": [

@@ -8,6 +8,7 @@ import megatron_families
 import megatron_hybrids
 import megatron_published
 import megatron_vision
+import peft
 import test_megatron_generic
 import torch
 import transformers
@@ -29,6 +30,7 @@ TEMPLATE = (
 )
 COMMON = {"vocab_size": len(IDS), "eos_token_id": 0, "bos_token_id": 1, "pad_token_id": 0}
 LAYERS = 4  # one for each virtual stage
+_ADAPTED = (".q_proj", ".o_proj", ".c_attn", ".in_proj")
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _WIDTHS = {"hidden_size": 48, "intermediate_size": 40, "max_position_embeddings": 256}
 _WIDTHS |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -64,6 +66,31 @@ def model_folder(root, name):
         for file in _TOKENIZER:
             shutil.copy(tokenizer / file, folder)
     model.save_pretrained(folder)
+    return folder
+
+
+def plain_folder(root, name):
+    """That model, or the copy of it that is not quantised."""
+    folder = model_folder(root, name)
+    return root / f"{name}-plain" if name.endswith(("-fp8", "-mxfp4")) else folder
+
+
+def adapter_folder(root, name):
+    """An adapter that `peft` wrote for that model, on some projections of its text layers."""
+    if (folder := root / f"{name}-adapter").exists():
+        return folder
+    plain = plain_folder(root, name)
+    (architecture,) = json.loads((plain / "config.json").read_text())["architectures"]
+    model = getattr(transformers, architecture).from_pretrained(plain, dtype="float32")
+    paths = [path for path, _ in model.named_modules() if "vis" not in path]
+    targets = [path for path in paths if path.endswith(_ADAPTED)]
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, target_modules=targets, fan_in_fan_out=name == "gpt2")
+    adapted = peft.get_peft_model(model, config)
+    for key, tensor in adapted.state_dict().items():
+        if "lora_B" in key:
+            tensor.normal_(std=0.01)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
     return folder
 
 

@@ -1,24 +1,16 @@
-"""From a case to its commands, and making many cases' commands in a few jobs."""
+"""From a case to its settings and its commands."""
 
 import contextlib
-import faulthandler
-import io
 import json
-import sys
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
-import torch.distributed as dist
-from megatron_fixtures import BACKEND, PRELOAD
 from pair_draw import ranks_of
-from pair_features import FROM_FILES, SERVERS, SETTINGS, TASKS, UNREPEATABLE
-from pair_inputs import model_folder, write_rows
-from pair_server import AnyServer, write_forwarder
+from pair_features import FROM_FILES, LAUNCHERS, SERVERS, SETTINGS, TASKS, UNREPEATABLE
+from pair_inputs import adapter_folder, model_folder, plain_folder, write_rows
+from pair_jobs import JOBS, OWN_GENERATOR, Result, launch_each, side_by_side
+from pair_server import AnyServer, AnySGLang, write_forwarder
 
 from rl_megatron._config import Layout
-from rl_megatron.cli import main
-from rl_testing import RankError, run_ranks
 
 BASE = {
     "steps": 2,
@@ -37,27 +29,6 @@ BASE = {
 AXES = ("dp", "tp", "cp", "pp", "vpp", "ep", "etp")
 ROWS = {"sft": "sft", "dpo": "pairs", "training a reward model": "pairs", "kto": "kto"}
 _OF_TURNS = ("data.env", "data.tools", "data.agent", "data.sequential_agent")
-_PRELOAD = (*PRELOAD, "openai", "rl_envs.endpoint", "rl_clients", "pair_tasks")
-_JOBS = 2  # at once
-_SECONDS = 300  # for one command, after which its ranks print their stacks and end
-
-
-class Result(NamedTuple):
-    status: int | None  # `None` if a rank died or hung
-    printed: str
-    error: str
-
-    @property
-    def has_failed(self):
-        """A replay's status of 1 may be only its verdict."""
-        return self.status is None or "rl-megatron: " in self.error
-
-
-def run_command(*arguments):
-    out, error = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(error):
-        status = main(list(map(str, arguments)))
-    return Result(status, out.getvalue(), error.getvalue())
 
 
 def as_flags(settings):
@@ -88,7 +59,8 @@ class Runs:
 
     def train(self, case, out, port=1, **changes):
         settings = self.settings(case, port) | changes
-        return ["train", self.root / "run.toml", "--out", out, *as_flags(settings)]
+        flags = as_flags(settings) + [OWN_GENERATOR] * ("own generator" in case.features)
+        return ["train", self.root / "run.toml", "--out", out, *flags]
 
     def settings(self, case, port=1):
         features = case.features
@@ -96,9 +68,13 @@ class Runs:
         settings |= self._models(case)
         if features & {"lag", "partial rollouts", "skip_solved"}:
             settings["steps"] = 3
+        if "skip_solved" in features and features & {"lag", "partial rollouts"}:
+            settings["steps"] = 4  # these draw the second epoch before the first one is scored
         if "several sources" in features or {"kto", "mini-batches"} <= features:
             settings["sampling.prompts_per_step"] = 3 + ("kto" in features)
-        if "replay" in features or not is_repeatable(case):
+        if "peft's adapter" in features:
+            settings["lora.adapter"] = str(adapter_folder(self.root, case.family))
+        if features & {"replay", "restart"} or not is_repeatable(case):
             settings |= {"save_every": 1, "keep_last": 2}
         if not is_repeatable(case):
             settings["save_rollouts"] = True
@@ -142,7 +118,7 @@ class Runs:
 
     def make(self, cases):
         """Make the commands of all these cases, by their names. No failure stops the others."""
-        first, last = [], []
+        first, launched, last = [], [], []
         by_layout = defaultdict(list)
         with contextlib.ExitStack() as servers:
             for name, case in cases.items():
@@ -150,19 +126,23 @@ class Runs:
                 port = self._start_server(case, servers)
                 before, spread, after = self._commands(self.root / name, case, port)
                 first += before
-                by_layout[tuple(sorted(case.features & set(AXES)))] += spread
+                if case.features.isdisjoint(LAUNCHERS):
+                    by_layout[tuple(sorted(case.features & set(AXES)))] += spread
+                else:
+                    launched += spread
                 last += after
-            _side_by_side([(first[at::_JOBS], 1) for at in range(_JOBS)])
-            _side_by_side([(each, ranks_of(set(layout))) for layout, each in by_layout.items()])
-        _side_by_side([(last[at::_JOBS], 1) for at in range(_JOBS)])
+            side_by_side([(first[at::JOBS], 1) for at in range(JOBS)])
+            side_by_side([(each, ranks_of(set(layout))) for layout, each in by_layout.items()])
+            launch_each(launched)
+        side_by_side([(last[at::JOBS], 1) for at in range(JOBS)])
 
     def _start_server(self, case, stack):
         if not case.features & SERVERS or case.features & FROM_FILES:
             return 1  # which nothing calls
-        folder = model_folder(self.root, case.family + "-plain" * ("-" in case.family))
-        server = AnyServer(
+        folder = plain_folder(self.root, case.family)
+        server = (AnySGLang if "sglang" in case.features else AnyServer)(
             folder,
-            takes_adapters="lora" in case.features,
+            takes_adapters=bool(case.features & {"lora", "peft's adapter"}),
             returns_kept_ids="top-p" in case.features,
         )
         return stack.enter_context(server).server_port
@@ -179,6 +159,10 @@ class Runs:
         if "resume" in case.features:
             before["begin"] = self.train(case, spread, port, **plain, steps=1)
             own["train"].append("--resume")
+        if "ray" in case.features:
+            own["train"] += ["--launcher", "ray"]
+        if "restart" in case.features:
+            own["train"] += as_flags({"max_restarts": 1, "loggers": [f"{TASKS}:DieOnce"]})
         step = ["--step", settings["steps"]]
         if is_repeatable(case):
             before["train alone"] = self.train(case, alone, port, **plain)
@@ -188,31 +172,3 @@ class Runs:
             after["replay"] = ["replay", spread, *step, *as_flags(plain)]
         parts = before, own, after
         return [[(folder / f"{name}.json", x) for name, x in part.items()] for part in parts]
-
-
-def _side_by_side(jobs):
-    jobs.sort(key=lambda job: -len(job[0]) * job[1])
-    with ThreadPoolExecutor(_JOBS) as pool:
-        list(pool.map(lambda job: _make_all(*job), jobs))
-
-
-def _make_all(commands, ranks):
-    """In one job, or in more if a failure ends it."""
-    while commands := [(path, command) for path, command in commands if not path.exists()]:
-        try:
-            options = {"backend": BACKEND, "preload": _PRELOAD}
-            run_ranks(_on_rank, ranks, args=[commands], timeout=_SECONDS * len(commands), **options)
-        except RankError as error:
-            unmade = (path for path, _ in commands if not path.exists())
-            next(unmade).write_text(json.dumps(Result(None, "", str(error))))
-
-
-def _on_rank(commands):
-    for path, command in commands:
-        faulthandler.dump_traceback_later(_SECONDS, exit=True, file=sys.__stderr__)
-        result = run_command(*command)
-        if dist.get_rank() == 0:
-            path.write_text(json.dumps(result))
-        if result.has_failed:  # the ranks may now be out of step
-            print(result.error)
-            return

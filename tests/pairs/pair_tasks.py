@@ -1,7 +1,10 @@
 """The code that the runs' settings name: a reward, a game, agents, a tool, and extensions."""
 
 import asyncio
+import os
 import random
+import signal
+import time
 import zlib
 
 from rl_megatron.algorithms import PPO
@@ -65,6 +68,20 @@ def reinforce(tokens):
 
 def above_worst(rewards):
     return rewards - rewards.min()
+
+
+class DieOnce:
+    """A logger that kills its rank in the second step, once there is a checkpoint to go on from."""
+
+    def __init__(self, config):
+        self.out = config.out
+
+    def log(self, metrics, episodes):
+        if metrics["step"] == 2 and not (mark := self.out.with_name("died")).exists():
+            while not (self.out / "checkpoints/step-000001").exists():
+                time.sleep(0.01)
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 class CountingPPO(PPO):

@@ -7,14 +7,16 @@ import shutil
 import pytest
 import torch
 from megatron_server import read_lines
-from pair_draw import draw_cases, smallest_case, with_implied
+from pair_draw import draw_cases, smallest_case, with_each_launcher, with_implied
 from pair_features import FROM_FILES, MODELS, OTHER_REFUSALS, REFUSALS, refusals
-from pair_runs import Runs, as_flags, is_repeatable, run_command
+from pair_jobs import run_command
+from pair_runs import Runs, as_flags, is_repeatable
 from workspace import ROOT
 
 from rl_megatron._commands.digests import digest_run
 
 DRAWN, REFUSED = draw_cases(seed=0)
+DRAWN += with_each_launcher(DRAWN)
 CASES = {f"{at:03}-{case.family}": case for at, case in enumerate(DRAWN)}
 # How far a replay on one rank may be from a run that is not exact, in its gradient's norm.
 ROUNDING = {"float32": 2e-3, "bfloat16": 0.1}
@@ -49,7 +51,8 @@ def check_case(runs, name):
         assert result.status == 0 or may_differ, (command, result.printed, result.error)
     steps = read_lines(folder / "spread/metrics.jsonl")
     assert any(row.get("grad_norm", 0) > 0 for row in steps)
-    if not features & {"critic's warm-up", *FROM_FILES}:
+    assert ("restart 1 of 1" in results["train"].printed) == ("restart" in features)
+    if not features & {"own generator", *FROM_FILES}:
         assert steps[0]["sampler_gap"] <= (0 if is_repeatable(case) else SAMPLER_GAP[dtype])
     if is_repeatable(case):
         one, other = digest_run(folder / "alone"), digest_run(folder / "spread")
@@ -74,6 +77,7 @@ SIGNS = {
     "skip_solved": ("rested_prompts", 0),
     "environment": ("turns", 1),
     "tools": ("turns", 1),
+    "mcp tools": ("turns", 1),
     "parallel agent": ("turns", 1),
     "sequential agent": ("turns", 1),
 }
@@ -96,10 +100,10 @@ def shares_at_work(runs, names):
 
 
 @pytest.mark.slow
-def test_features_that_wait_for_luck_were_at_work_in_a_third_of_their_runs(runs, made):
+def test_features_that_wait_for_luck_were_at_work_in_half_of_their_runs(runs, made):
     if len(made) < len(CASES):
         pytest.skip("needs all the runs")
-    assert {x: share for x, share in shares_at_work(runs, made).items() if share < 1 / 3} == {}
+    assert {x: share for x, share in shares_at_work(runs, made).items() if share < 1 / 2} == {}
 
 
 def wrongly_refused(runs, pairs):
