@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -225,6 +226,10 @@ class Calls(TorchFunctionMode):
             self.device.wait(name)
         if there and name == "type" and len(args) == 1 and not kwargs:
             return func(*args).replace("torch.", "torch.cuda.")
+        if name in ("isend", "irecv"):
+            # Newer torch sends these here. What they call must still see the device.
+            with self, mock.patch.object(c10d, "has_torch_function", return_value=False):
+                return func(*args, **kwargs)
         if name == "pin_memory":
             return args[0]
         if kwargs.pop("out_dtype", None):  # which only CUDA has

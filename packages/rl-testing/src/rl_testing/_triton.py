@@ -48,6 +48,12 @@ def round_as_a_gpu() -> None:
             sums = fused(left[:, k, None], right[k], sums)
         return TensorHandle(sums, total.dtype.scalar)
 
+    def binary(builder: Any, *operands: Any, other: Any = InterpreterBuilder.binary_op) -> Any:
+        # A comparison keeps its operands' type, which Triton 3.9 then refuses in a mask.
+        result = other(builder, *operands)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    InterpreterBuilder.binary_op = binary
     InterpreterBuilder.cast_impl = cast
     InterpreterBuilder.create_fma = fma
     InterpreterBuilder.create_dot = dot

@@ -1,5 +1,6 @@
 """Keeping Python's garbage collector out of a command's start."""
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -34,4 +35,8 @@ def imports_are_done() -> None:
         _usual_thresholds.clear()
 
 
-_freeze_once = functools.cache(gc.freeze)
+@functools.cache
+def _freeze_once() -> None:
+    gc.freeze()
+    # Or Triton 3.9 ends the process with a long list of the objects that it takes for leaked.
+    atexit.register(gc.unfreeze)
