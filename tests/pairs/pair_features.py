@@ -106,7 +106,8 @@ GROUPS = [
     {"skip_solved": {"data.skip_solved": True, "data.shuffle": False, "sampling.group_size": 4}},
     {
         "overlong penalty": {"sampling.overlong_tokens": 2},
-        "masked truncation": {"sampling.mask_truncated": True},
+        # With shorter answers, an episode of two turns would seldom escape the mask.
+        "masked truncation": {"sampling.mask_truncated": True, "sampling.max_new_tokens": 8},
     },
     # Drawing
     {"top-p": {"sampling.top_p": 0.98, "sampling.top_k": 20, "temperature": 1.2}},

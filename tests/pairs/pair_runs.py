@@ -70,6 +70,8 @@ class Runs:
             settings["steps"] = 3
         if "skip_solved" in features and features & {"lag", "partial rollouts"}:
             settings["steps"] = 4  # these draw the second epoch before the first one is scored
+        if {"speculation", "partial rollouts"} <= features:
+            settings["sampling.round_tokens"] = 10  # a draft follows two tokens of the same round
         if "several sources" in features or {"kto", "mini-batches"} <= features:
             settings["sampling.prompts_per_step"] = 3 + ("kto" in features)
         if "peft's adapter" in features:

@@ -49,6 +49,7 @@ def check_case(runs, name):
     for command, result in results.items():
         may_differ = command == "replay" and not is_exact and not result.has_failed
         assert result.status == 0 or may_differ, (command, result.printed, result.error)
+        assert "Warning: " not in result.printed + result.error
     steps = read_lines(folder / "spread/metrics.jsonl")
     assert any(row.get("grad_norm", 0) > 0 for row in steps)
     assert ("restart 1 of 1" in results["train"].printed) == ("restart" in features)
