@@ -277,7 +277,7 @@ def test_a_faulty_checkpoint_is_refused_by_name(folders, tmp_path):
         ("deepseek_v3", f"{query}_scale_inv", lambda x: x / 0, "not finite"),
         ("deepseek_v3", f"{query}_scale_inv", None, "read only with their scales"),
         ("deepseek_v3", query, lambda x: x.to(torch.float8_e5m2), "do not have fp8's dtypes"),
-        ("deepseek_v3", query, lambda x: (x.float() / 0).to(x.dtype), "not finite"),
+        ("deepseek_v3", query, lambda x: (x.float() * torch.nan).to(x.dtype), "not finite"),
         ("gpt_oss", f"{experts}_scales", None, "must be .experts, outputs, blocks, 16."),
         ("gpt_oss", f"{experts}_scales", lambda x: x | 255, "not finite"),
     ]
