@@ -335,6 +335,10 @@ def simulated_cuda():
             device.host_groups.add(mine.group_name)
         return mine, every
 
+    def backends(group=None, real=dist.get_backend_config):
+        is_gloo = device.is_shared or getattr(group, "group_name", None) in device.host_groups
+        return real(group) if is_gloo else "cuda:nccl"
+
     def no_state(*_, **__):
         return torch.zeros(0, dtype=torch.uint8)
 
@@ -365,6 +369,7 @@ def simulated_cuda():
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(dist, reduce_scatter_tensor=reduce_scatter, **objects),
         mock.patch.object(dist, "new_subgroups_by_enumeration", new_groups),
+        mock.patch.object(dist, "get_backend_config", backends),
         mock.patch.multiple(random, _get_cuda_rng_state=no_state, _set_cuda_rng_state=nothing),
         mock.patch.object(Tensor, "record_stream", nothing),
         mock.patch.object(GridExecutor, "__call__", launch),

@@ -241,10 +241,11 @@ def test_estimate_counts_what_the_layers_keep(tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it simulates a GPU")
 def test_an_update_on_cuda_has_no_fault_and_no_wait_in_a_layer(tmp_path):
     pytest.importorskip("triton")
-    shape = {"num_hidden_layers": 1, "layer_types": ["linear_attention"], "vocab_size": 60}
+    layers = ["linear_attention", "full_attention"]
+    shape = {"num_hidden_layers": 2, "layer_types": layers, "vocab_size": 60}
     heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 4}
     config = make_config(make_hybrid(tmp_path, "qwen3_5_text", **shape | heads), exact=True)
-    (((norms, launches),),) = on_ranks(both_modes_on_cuda, config, [config])
+    (((norms, launches, _),),) = on_ranks(both_modes_on_cuda, config, [config])
     assert launches > 0
     assert norms == pytest.approx(on_ranks(two_steps, config)[0], rel=1e-5)
 

@@ -87,4 +87,5 @@ def _empty_bytes(size: int, group: dist.ProcessGroup | None = None) -> torch.Ten
 
 
 def _device(group: dist.ProcessGroup | None = None) -> str:
-    return "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    # Not by the backend's name: a caller's own job may have "cuda:nccl", or have named none.
+    return "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
