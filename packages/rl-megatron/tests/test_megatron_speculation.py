@@ -180,7 +180,7 @@ def draw_with_states(config):
 
         with mock.patch.object(ModelRunner, "run", noted):
             answers = EventLoop().run(two_turns())
-        found.append((answers, dict(engine.counts), steps[0]))
+        found.append((answers, dict(engine.counts), max(steps)))
     return found
 
 
@@ -196,4 +196,6 @@ def test_recurrent_states_give_the_same_bits_with_drafts_and_in_a_small_cache(
         assert drafting[0] == tight[0] == plain[0]
         assert 0 < drafting[1]["kept"] < drafting[1]["drafted"]
         assert tight[1]["steps"] > drafting[1]["steps"]
-        assert plain[2] == 3  # the second turn: the last drawn token, and the two new ones
+        # The second turn's longest step has the last drawn token, and the two new ones. It need not
+        # be the first, as another stage's answers may still be under way.
+        assert plain[2] == 3
