@@ -192,10 +192,11 @@ def test_recurrent_states_give_the_same_bits_with_drafts_and_in_a_small_cache(
 ):
     add_tokenizer(make_hybrid(tmp_path, name, vocab_size=WORDS, eos_token_id=None), WORDS)
     config = make_config(tmp_path, layout, exact=True)
-    for plain, drafting, tight in on_ranks(draw_with_states, config):
+    found = on_ranks(draw_with_states, config)
+    for plain, drafting, tight in found:
         assert drafting[0] == tight[0] == plain[0]
         assert 0 < drafting[1]["kept"] < drafting[1]["drafted"]
         assert tight[1]["steps"] > drafting[1]["steps"]
-        # The second turn's longest step has the last drawn token, and the two new ones. It need not
-        # be the first, as another stage's answers may still be under way.
-        assert plain[2] == 3
+    # The second turn computes the last drawn token, and the two new ones. Stages end their first
+    # turns at different steps, so a rank may find those three in the cache from another's.
+    assert max(plain[2] for plain, _, _ in found) == 3
