@@ -55,6 +55,7 @@ def uneven_subgroups():
                 assert_same(collective.all_reduce(own), total, case)
                 assert_same(collective.reduce_scatter(own)[0], total[collective.rank], case)
             assert_same(collective.all_gather(own), values.flatten(0, 1))
+            assert_same(collective.all_to_all(own), values[:, collective.rank])
             assert_same(collective.all_reduce(own[0, :2]), total[0, :2])
 
 
@@ -88,11 +89,13 @@ def dtypes_and_shapes(c):
             assert_same(c.all_gather(own), values.flatten(0, 1) if shape else values)
             if shape and shape[0] % ranks == 0:
                 assert_same(c.reduce_scatter(own), tree(values).tensor_split(ranks)[c.rank])
+                assert_same(c.all_to_all(own), values.tensor_split(ranks, 1)[c.rank].flatten(0, 1))
             assert_same(own, values[c.rank])
     lone = leaves(ranks, (1, 2))
     assert c.all_reduce(lone[c.rank, :, 0]).item() == tree(lone)[0, 0]
     flags = leaves(ranks, (9,)) > 0
     assert_same(c.all_gather(flags[c.rank]), flags.flatten())
+    assert_same(c.all_to_all(flags[c.rank, :ranks]), flags[:, c.rank])
     for dtype in HALVES:
         values = leaves(ranks, (ranks, 999), dtype)
         total = tree(values.float()).to(dtype)
@@ -117,7 +120,9 @@ def strides_and_lists(c):
     totals = [tree(map(view, values)) for view in views]
     parts = [total.chunk(ranks)[c.rank] for total in totals]
     wholes = [torch.cat([view(value) for value in values]) for view in views]
-    for call, results in (c.all_reduce, totals), (c.reduce_scatter, parts), (c.all_gather, wholes):
+    traded = [torch.cat([view(value).chunk(ranks)[c.rank] for value in values]) for view in views]
+    calls = c.all_reduce, c.reduce_scatter, c.all_gather, c.all_to_all
+    for call, results in zip(calls, (totals, parts, wholes, traded), strict=True):
         strided = [r.new_empty(*r.shape, 2, device=c.device)[..., 0] for r in results]
         assert call(inputs, out=strided) is strided
         for found in strided, call(inputs), map(call, inputs):
@@ -183,6 +188,9 @@ def overlapping_outputs(c):
         own = torch.zeros_like(whole)
         part = own.chunk(ranks)[c.rank].copy_(whole.chunk(ranks)[c.rank])
         assert_same(c.all_gather(part, out=own), whole)
+    for sent in values, values.flatten(1):
+        own = sent[c.rank].clone()
+        assert_same(c.all_to_all(own, out=own), sent.chunk(ranks, 1)[c.rank].flatten(0, 1))
     weight = torch.nn.Parameter(values[c.rank].clone())
     assert_same(c.all_reduce(weight, out=weight), total)
     with torch.inference_mode():

@@ -29,6 +29,7 @@ def disagree():
             r"float32\[0, 500\]": lambda c=c: c.all_reduce(x[:0]),
             "int32": lambda c=c: c.all_reduce(x.int(), async_op=True).wait(),
             "all_gather": lambda c=c: c.all_gather(x),
+            "all_to_all": lambda c=c: c.all_to_all(x),
             "in float32": lambda c=c: c.all_reduce(x, accumulate_float32=True),
             "does not split": lambda c=c: c.reduce_scatter(x[:5]),
             "out must be": lambda c=c: c.all_reduce(x, out=x[:1]),

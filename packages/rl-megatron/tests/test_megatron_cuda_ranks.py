@@ -212,18 +212,20 @@ def test_fixed_buffers_hold_any_routing_and_give_the_counted_dispatch_s_bits():
 
 
 @pytest.mark.parametrize(
-    ("router", "ep", "longest"),
-    [((2048, 128, 8), 8, 512), ((7168, 256, 8), 32, 9)],
-    ids=["Qwen3-30B-A3B", "DeepSeek-V3"],
+    ("router", "ep", "device", "longest"),
+    [
+        ((2048, 128, 8), 8, "cuda", 512),
+        ((7168, 256, 8), 32, "cuda", 9),
+        ((2048, 128, 8), 2, "cpu", 32),
+    ],
+    ids=["Qwen3-30B-A3B", "DeepSeek-V3", "Qwen3-30B-A3B on CPUs"],
 )
-def test_only_short_steps_on_a_gpu_take_fixed_buffers(router, ep, longest):
+def test_only_short_steps_take_fixed_buffers(router, ep, device, longest):
     spec = mock.Mock(mixtures=[mock.Mock(router=Router("router", *router))])
     one = mock.Mock(size=lambda: 1)
-    ranks = mock.Mock(ep=mock.Mock(size=lambda: ep), etp=one, tp=one, device=torch.device("cuda"))
+    ranks = mock.Mock(ep=mock.Mock(size=lambda: ep), etp=one, tp=one, device=torch.device(device))
     assert fixed_dispatch_pays(longest, spec, ranks, 2)
     assert not fixed_dispatch_pays(longest + 1, spec, ranks, 2)
-    ranks.device = torch.device("cpu")
-    assert not fixed_dispatch_pays(1, spec, ranks, 2)
 
 
 def savings(config):

@@ -12,8 +12,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from megatron_fixtures import layout_id, make_config, on_ranks, slow
-from megatron_hybrids import HYBRIDS, make_hybrid
-from megatron_published import PUBLISHED, make_published
+from megatron_hybrids import HYBRIDS, WITH_EXPERTS, make_hybrid
+from megatron_published import MIXTURES, PUBLISHED, make_published
 
 import rl_ppo_fused
 from rl_megatron import Learner, Request, Sample
@@ -89,8 +89,37 @@ def test_replays_have_training_s_bits_and_need_python_only_to_reach_other_ranks(
     tiny, name, layout, settings
 ):
     config = make_config(tiny(name), layout, exact=True, **settings)
-    expected = ["_gather_over_tp", "_sum_over_tp"] if "tp" in layout else []
+    expected = ["all_gather", "reduce_scatter"] if "tp" in layout else []
     assert on_ranks(replayed_python, config) == [expected] * config.layout.world_size
+
+
+def tokens_from_replays(config):
+    learner = Learner(config, frozen=True)
+    # One rank alone loses its runner, between a size's first use and its recording.
+    learner.sample([Request([7], [seed], 1, 1.0, 1.0) for seed in range(4)])
+    if torch.distributed.get_rank() == 1 and config.layout.tp == 1:
+        learner._engine.idle_runner = None
+    learner.sample([Request([7], [seed], 4, 1.0, 1.0) for seed in range(4)])
+    tokens = []
+    assert len(replays_while(lambda: tokens.extend(sample_and_score(learner)))) > 10
+    return tokens
+
+
+@on_cpu_only
+@pytest.mark.parametrize(
+    ("name", "layout", "settings"),
+    [
+        ("qwen3_moe", {"dp": 2, "ep": 2}, {}),
+        ("qwen3_moe", {"tp": 2, "etp": 2}, {"lora": {"rank": 2}}),
+        slow("mixtral", {"dp": 2, "tp": 2, "ep": 2, "etp": 2}, {"dtype": "bfloat16"}),
+        slow("qwen3_moe", {"dp": 2, "pp": 2, "ep": 2}, {}),
+    ],
+    ids=layout_id,
+)
+def test_steps_with_experts_on_other_ranks_are_replayed(tiny, name, layout, settings):
+    (alone,) = on_ranks(tokens_from_replays, make_config(tiny(name), exact=True, **settings))
+    config = make_config(tiny(name), layout, exact=True, **settings)
+    assert on_ranks(tokens_from_replays, config) == [alone] * config.layout.world_size
 
 
 @on_cpu_only
@@ -99,6 +128,16 @@ def test_replays_have_training_s_bits_and_need_python_only_to_reach_other_ranks(
 def test_every_family_is_replayed_without_python(tmp_path, name):
     folder = (make_hybrid if name in HYBRIDS else make_published)(tmp_path, name)
     assert on_ranks(replayed_python, make_config(folder, exact=True)) == [[]]
+
+
+@on_cpu_only
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*WITH_EXPERTS, *MIXTURES])
+def test_every_mixture_is_replayed_with_expert_parallelism(tmp_path, name):
+    folder = (make_hybrid if name in HYBRIDS else make_published)(tmp_path, name)
+    config = make_config(folder, {"dp": 2, "ep": 2}, exact=True)
+    for calls in on_ranks(replayed_python, config):
+        assert {"all_gather", "all_to_all"} <= set(calls)
 
 
 def replays_of_a_large_step(config):

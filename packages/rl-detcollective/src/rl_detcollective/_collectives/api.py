@@ -125,6 +125,16 @@ class DeterministicCollective:
         """The ranks' tensors, joined along dimension 0."""
         return self._call("all_gather", "all_gather", add_tree, x, out, async_op)
 
+    @overload
+    def all_to_all(self, x: T, *, out: T | None = ..., async_op: Literal[False] = ...) -> T: ...
+    @overload
+    def all_to_all(self, x: T, *, out: T | None = ..., async_op: Literal[True]) -> Work: ...
+    def all_to_all(
+        self, x: Tensors, *, out: Tensors | None = None, async_op: bool = False
+    ) -> Tensors | Work:
+        """Every rank's equal share, along dimension 0, for this rank, joined in rank order."""
+        return self._call("all_to_all", "all_to_all", add_tree, x, out, async_op)
+
     def close(self) -> None:
         """Finish the calls in progress and free the staging memory. The group stays open."""
         self._queue.close()

@@ -13,7 +13,7 @@ from .._transports.notes import describe
 from .._tree.api import require_summable
 
 Tensors = Tensor | Sequence[Tensor]
-Operation = Literal["all_reduce", "reduce_scatter", "all_gather"]
+Operation = Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all"]
 
 
 def checked(tensors: Tensors, device: torch.device) -> list[Tensor]:
@@ -34,14 +34,15 @@ def result_shape(
 ) -> tuple[int, ...]:
     if operation == "all_gather":
         return (shape[0] * ranks, *shape[1:]) if shape else (ranks,)
-    require_summable(dtype)
+    if operation != "all_to_all":
+        require_summable(dtype)
     if operation == "all_reduce":
         return tuple(shape)  # which torch reads faster than its own `Size`
     if not shape or shape[0] % ranks:
         raise ValueError(
             f"shape {tuple(shape)} does not split along dimension 0 over {ranks} ranks"
         )
-    return (shape[0] // ranks, *shape[1:])
+    return tuple(shape) if operation == "all_to_all" else (shape[0] // ranks, *shape[1:])
 
 
 def check_outputs(

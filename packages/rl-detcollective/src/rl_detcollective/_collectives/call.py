@@ -98,6 +98,8 @@ class CollectiveCall:
                 pieces.all_reduce(source, target, self._combine)
             elif self._operation == "reduce_scatter":
                 pieces.reduce_scatter(_shares(sources, ranks), FlatView(targets), self._combine)
+            elif self._operation == "all_to_all":
+                pieces.all_to_all(_shares(sources, ranks), _shares(targets, ranks))
             else:
                 pieces.all_gather(FlatView(sources), _shares(targets, ranks))
         pieces.transport.settle()

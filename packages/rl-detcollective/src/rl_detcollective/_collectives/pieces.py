@@ -111,6 +111,12 @@ class PieceByPiece:
                     self.transport.settle()
                     target.write(start, out)
 
+    def all_to_all(self, sources: Sequence[FlatView], targets: Sequence[FlatView]) -> None:
+        for start, size in self._cuts(sources[0]):
+            pieces = [self._read(source, start, size, r) for r, source in enumerate(sources)]
+            for target, piece in zip(targets, self.transport.scatter(pieces), strict=True):
+                target.write(start, piece)
+
     def _cuts(self, flat: FlatView, shares: int = 1) -> list[tuple[int, int]]:
         """The start and size of each piece, when it takes this many ranks' shares of staging."""
         step = self.transport.capacity // self.transport.world_size // flat.dtype.itemsize * shares

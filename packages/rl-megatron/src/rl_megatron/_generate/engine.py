@@ -176,10 +176,8 @@ class _Service:
 
     async def run(self) -> None:
         engine = self._engine
-        runner, engine.idle_runner = engine.idle_runner, None
         try:
-            if runner is None or not runner.fits(self._size):
-                runner = ModelRunner(engine.network, self._size, engine.rules.vocab_size)
+            runner = self._take_runner()
             await self._step_until_done(runner)
             engine.idle_runner = runner.put_aside()
         except Exception as error:
@@ -192,6 +190,18 @@ class _Service:
             if shared:
                 self._engine.channel.drain()
             raise self._failure from (None if shared else error)
+
+    def _take_runner(self) -> ModelRunner:
+        """The last round's, with its recordings, if it still fits. Else a new one."""
+        engine = self._engine
+        runner, engine.idle_runner = engine.idle_runner, None
+        fits = runner is not None and runner.fits(self._size)
+        # A first recording's check makes exchanges, so peers must come to it at the same step.
+        if engine.peers is not None:
+            fits = all(from_all(fits, engine.peers))
+        if runner is not None and fits:
+            return runner
+        return ModelRunner(engine.network, self._size, engine.rules.vocab_size)
 
     async def _step_until_done(self, runner: ModelRunner) -> None:
         """A step's result is taken in `overlap` steps later, at the same point on every rank.

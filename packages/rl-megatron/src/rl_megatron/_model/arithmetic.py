@@ -9,31 +9,28 @@ from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rl_detcollective import add_grouped_products, grouped_matmul, matmul
 from rl_megatron._dist.ranks import Ranks
-from rl_megatron._model.recording import as_one_call
+from rl_megatron._model.collectives import (
+    Pending,
+    all_reduce_,
+    start_all_gather,
+    start_reduce_scatter,
+)
 from rl_megatron._model.weights import Weight
 from rl_ppo_fused import FixedOrder
+from rl_ppo_fused._runtime.threads import recorder
 
 Chunks = Sequence[slice]
-Pending = Callable[[], Tensor]  # waits for an exchange, and returns its result
 # Up to this many rows, as in decoding, `matmul` is faster than a CPU's BLAS.
 FEW_ROWS = 64
 
 
 def main_grad(param: nn.Parameter) -> Tensor:
     return vars(param)["main_grad"]
-
-
-def once_done(work: dist.Work | None, result: Pending) -> Pending:
-    def wait() -> Tensor:
-        if work is not None:
-            work.wait()  # under NCCL only the device's stream waits, not the host
-        return result()
-
-    return wait
 
 
 def widened(x: Tensor) -> Tensor:
@@ -73,6 +70,9 @@ class Arithmetic:
 
     def grouped_product(self, a: Tensor, b: Tensor, bounds: Tensor) -> Tensor:
         """`product` for each of a rank's experts, over its own run of rows."""
+        # A `FixedDispatch` leaves rows unused, which a CPU's product takes only in a recording.
+        if a.is_cpu and recorder() is None and (unused := len(a) - int(bounds[-1])):
+            return F.pad(self.grouped_product(a[:-unused], b, bounds), (0, 0, 0, unused))
         return grouped_matmul(a, b, bounds, dtype=a.dtype, paired=self.paired)
 
     def head_order(self, weight: nn.Parameter, bounds: Sequence[int]) -> FixedOrder | None:
@@ -105,33 +105,21 @@ class Arithmetic:
         main_grad(param).index_add_(0, nearest, held)
 
     def gather_tokens(self, share: Tensor) -> Tensor:
-        return share if self.ranks.tp.size() == 1 else as_one_call(self._gather_over_tp, share)
-
-    def _gather_over_tp(self, share: Tensor) -> Tensor:
-        return self.start_gather(share, overlap=False)()
+        return share if self.ranks.tp.size() == 1 else self.start_gather(share, overlap=False)()
 
     def start_gather(self, share: Tensor, overlap: bool = True) -> Pending:
         """`gather_tokens`. With `overlap`, it runs beside whatever is launched until it is read."""
-        tokens = share.new_empty(len(share) * self.ranks.tp.size(), *share.shape[1:])
-        work = dist.all_gather_into_tensor(
-            tokens, share.contiguous(), group=self.ranks.tp, async_op=overlap
-        )
-        return once_done(work, lambda: tokens)
+        return start_all_gather(share, self.ranks.tp, overlap)
 
     def scatter_tokens(self, partial: Tensor) -> Tensor:
         """The sum over TP ranks, for this rank's share of the tokens."""
-        return partial if self.ranks.tp.size() == 1 else as_one_call(self._sum_over_tp, partial)
-
-    def _sum_over_tp(self, partial: Tensor) -> Tensor:
+        if self.ranks.tp.size() == 1:
+            return partial
         return self.start_scatter(partial, overlap=False)()
 
     def start_scatter(self, partial: Tensor, overlap: bool = True) -> Pending:
         """`scatter_tokens`, as `start_gather` is `gather_tokens`."""
-        share = partial.new_empty(len(partial) // self.ranks.tp.size(), *partial.shape[1:])
-        work = dist.reduce_scatter_tensor(
-            share, partial.contiguous(), group=self.ranks.tp, async_op=overlap
-        )
-        return once_done(work, lambda: share)
+        return start_reduce_scatter(partial, self.ranks.tp, overlap)
 
     def reduce(
         self,
@@ -140,10 +128,11 @@ class Arithmetic:
         sizes: Sequence[int] | None = None,
         most_terms: int | None = None,
     ) -> None:
-        """Add up the group's gradients. With `sizes`, each rank gets only its share of elements."""
+        """Add up the group's gradients. With `sizes`, a rank needs only its share of elements."""
         grad = main_grad(weight.param).view(-1)
-        if sizes is None:
-            dist.all_reduce(grad, group=group)
+        # A CPU's whole sum in shared memory is faster than gloo's sums of the shares.
+        if sizes is None or grad.is_cpu:
+            all_reduce_(grad, group)
             return
         # Megatron cuts its whole buffer evenly, so a weight's shares are unequal, or empty.
         for rank, share in enumerate(grad.split(list(sizes))):

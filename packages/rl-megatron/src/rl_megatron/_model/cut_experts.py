@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rl_detcollective import grouped_matmul
 from rl_megatron._model.arithmetic import Arithmetic
+from rl_megatron._model.collectives import all_gather, all_to_all, reduce_scatter
 from rl_megatron._model.matrices import Accumulate, ExpertMatrices, Groups
 from rl_megatron._model.weights import Weight
 
@@ -36,13 +37,10 @@ class CutExperts(ExpertMatrices):
 
         if self.arithmetic.exact_chunk is None:
             partial = _in_shares(grouped_matmul(grad, self.param, groups.bounds), group)
-            grad_x = partial.new_empty(partial.shape[1:])
-            dist.reduce_scatter_tensor(grad_x, partial.flatten(0, 1), group=group)
-            return grad_x.to(grad.dtype), accumulate
+            return reduce_scatter(partial.flatten(0, 1), group).to(grad.dtype), accumulate
         # This sum runs over the outputs. To keep it whole, the ranks trade parts of the weights
         # for now: each gets all outputs, for its own share of the inputs.
-        sent = _in_shares(self.param.detach(), group)
-        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=group)
+        received = all_to_all(_in_shares(self.param.detach(), group), group)
         by_inputs = _joined(received.mT, self._widths).mT
         whole = _gathered(grad, group, self._widths)
         return self.arithmetic.grouped_product(whole, by_inputs, groups.bounds), accumulate
@@ -72,9 +70,7 @@ class CutAdapterUp(ExpertMatrices):
 
 def _gathered(x: Tensor, group: dist.ProcessGroup, widths: Sequence[int] = ()) -> Tensor:
     """All ranks' shares of the last dimension, which may have stacked parts of these `widths`."""
-    shares = x.new_empty(group.size(), *x.shape)
-    dist.all_gather_into_tensor(shares.flatten(0, 1), x.contiguous(), group=group)
-    return _joined(shares, widths or x.shape[-1:])
+    return _joined(all_gather(x[None], group), widths or x.shape[-1:])
 
 
 def _joined(shares: Tensor, widths: Sequence[int]) -> Tensor:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
@@ -14,16 +13,18 @@ from rl_megatron._families.blocks.ops import Ops
 from rl_megatron._families.blocks.routers import Router
 from rl_megatron._families.spec import ModelSpec
 from rl_megatron._model import kernels
+from rl_megatron._model.collectives import all_gather, all_to_all
 from rl_megatron._model.exchange import exchange
 from rl_megatron._model.functions import AttachGradient, apply
 from rl_megatron._model.matrices import Groups
 from rl_megatron._model.row import Row
 
 # A `FixedDispatch` sends all of its slots, used or not. Sending this much takes about as long as a
-# layer's Python, within a node of eight GPUs and between nodes.
+# layer's Python, within a node of eight GPUs, between nodes, and between CPU ranks.
 _NODE_RANKS = 8
 _MOST_BYTES_IN_NODE = 128 << 20
 _MOST_BYTES_ACROSS_NODES = 32 << 20
+_MOST_BYTES_ON_CPU = 2 << 20
 
 
 def mix(
@@ -91,8 +92,7 @@ class Dispatch:
         if etp > 1:
             counts = counts.repeat_interleave(etp, 0)
         if size > 1:
-            sent, counts = counts, torch.empty_like(counts)
-            dist.all_to_all_single(counts, sent, group=self._ep)
+            sent, counts = counts, all_to_all(counts, self._ep)
             self._read_sizes = _start_reading(torch.stack([sent, counts]).sum((2, 3)))
             self._arrivals = counts.sum(2)
         order = chosen.flatten().argsort(stable=True)
@@ -136,7 +136,7 @@ class Dispatch:
 
 
 class FixedDispatch:
-    """`Dispatch` with EP for a CUDA graph: the same bits, fixed shapes, and no count on the host.
+    """`Dispatch` with EP for a recording: the same bits, fixed shapes, and no count on the host.
 
     Every rank gets all ranks' tokens, which must be equally many. It has a slot for each of its
     experts that a token could choose, so no routing can overflow. The products skip the unused
@@ -160,30 +160,23 @@ class FixedDispatch:
         wanted.scatter_(0, self._places.flatten(), local.flatten())
         if etp > 1:
             wanted = wanted.view(-1, 1, tokens * slots).expand(-1, etp, -1).flatten()
-        owners = self._trade(wanted)
+        owners = all_to_all(wanted, self._ep)
         self._by_expert = owners.argsort(stable=True)
         counts = owners.new_zeros(held + 1).index_add_(0, owners, torch.ones_like(owners))
         bounds = counts.cumsum(0) - counts
         self.groups = Groups(bounds, bounds)
 
     def send(self, x: Tensor) -> Tensor:
-        tokens = x.new_empty(self._ep.size() * len(x), x.shape[1])
-        dist.all_gather_into_tensor(tokens, x.contiguous(), group=self._ep)
-        columns = tokens.chunk(self._etp.size(), 1)[self._etp.rank()]
+        columns = all_gather(x, self._ep).chunk(self._etp.size(), 1)[self._etp.rank()]
         return columns.index_select(0, self._by_expert // self._slots)
 
     def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
         # The unused slots hold anything, and no token's sum reads them.
-        rows = self._trade(rows.index_select(0, _inverse(self._by_expert)))
+        rows = all_to_all(rows.index_select(0, _inverse(self._by_expert)), self._ep)
         if (etp := self._etp.size()) > 1:
             shares = rows.view(-1, etp, len(weights) * self._slots, rows.shape[1])
             rows = shares.transpose(1, 2).reshape(-1, etp * rows.shape[1])
         return kernels.combine(rows, weights, self._places)
-
-    def _trade(self, sent: Tensor) -> Tensor:
-        received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=self._ep)
-        return received
 
 
 def fixed_dispatch_pays(tokens: int, spec: ModelSpec, ranks: Ranks, itemsize: int) -> bool:
@@ -193,9 +186,9 @@ def fixed_dispatch_pays(tokens: int, spec: ModelSpec, ranks: Ranks, itemsize: in
     routers = [mixture.router for mixture in spec.mixtures]
     numbers = max(min(x.top_k, x.experts // groups) * x.inputs for x in routers)
     most = _MOST_BYTES_IN_NODE if size <= _NODE_RANKS else _MOST_BYTES_ACROSS_NODES
-    # A CPU pays for every slot in full, and gains less from a recording.
-    is_cuda = ranks.device.type == "cuda"
-    return is_cuda and tokens // ranks.tp.size() * groups * numbers * itemsize <= most
+    if ranks.device.type == "cpu":
+        most = _MOST_BYTES_ON_CPU
+    return tokens // ranks.tp.size() * groups * numbers * itemsize <= most
 
 
 def _start_reading(x: Tensor) -> Callable[[], list[Any]]:

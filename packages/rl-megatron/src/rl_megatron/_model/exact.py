@@ -13,17 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rl_detcollective import ExactSum, matmul, reduce_scatter, tree_sum
+from rl_detcollective import ExactSum, matmul, tree_sum
 from rl_megatron._dist.ranks import Ranks
 from rl_megatron._model import kernels
-from rl_megatron._model.arithmetic import (
-    Arithmetic,
-    Chunks,
-    Pending,
-    main_grad,
-    once_done,
-    owned_gradients,
-)
+from rl_megatron._model.arithmetic import Arithmetic, Chunks, main_grad, owned_gradients
+from rl_megatron._model.collectives import Pending, start_all_to_all
 from rl_megatron._model.weights import Weight
 from rl_ppo_fused import FixedOrder
 from rl_ppo_fused._common.devices import keep_portable_kernels
@@ -76,14 +70,10 @@ class ExactArithmetic(Arithmetic):
 
     def start_scatter(self, partial: Tensor, overlap: bool = True) -> Pending:
         if partial.is_cpu:
-            share = reduce_scatter(partial, self.ranks.tp)
-            return lambda: share
-        # The same tree. The collective would first compare the ranks' calls, and so wait for CUDA.
-        parts = partial.new_empty(partial.shape)
-        work = dist.all_to_all_single(
-            parts, partial.contiguous(), group=self.ranks.tp, async_op=overlap
-        )
-        return once_done(work, lambda: tree_sum(parts.chunk(self.ranks.tp.size())))
+            return super().start_scatter(partial, overlap)
+        # NCCL would pick its own order, so it only moves the terms of the same tree.
+        parts = start_all_to_all(partial, self.ranks.tp, overlap)
+        return lambda: tree_sum(parts().chunk(self.ranks.tp.size()))
 
     def reduce(
         self,
