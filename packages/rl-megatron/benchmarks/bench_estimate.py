@@ -1,6 +1,7 @@
 """What `rl-megatron estimate` predicts, beside the peak that the fullest rank then reaches.
 
-Each case is two steps of `train` and a save, in new processes. All models but one are random.
+Each case is three steps of `train`, in new processes. It saves after the second too, since a run's
+last save makes no copy of the state. All models but one are random.
 The peak is the process's resident memory on a CPU, and torch's allocated memory on a GPU.
 """
 
@@ -55,7 +56,8 @@ CASES = {
     "SmolLM2-135M": (MODEL, {"sampling.group_size": 4} | SHARED),
 }
 CONFIG = """
-steps = 2
+steps = 3
+save_every = 2
 data = { prompts = "prompts.jsonl", reward = "reward.py:length", chat_template = false }
 sampling = { prompts_per_step = 2, group_size = 2, max_new_tokens = 12 }
 layout.share_prompts = false

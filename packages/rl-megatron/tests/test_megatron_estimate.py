@@ -98,3 +98,13 @@ def test_it_says_when_nothing_fits_and_refuses_bad_input(large, capsys):
     ):
         status, printed = estimate(capsys, large, "--devices", 2, "--memory", 24, flag, value)
         assert (status, f"{flag} {value}: " in printed) == (2, True)
+
+
+def test_cpu_replicas_that_divide_the_optimizer_need_room_to_exchange_a_gradient(large, capsys):
+    def exchanged(*flags):
+        printed = estimate(capsys, large, "--devices", 2, "--memory", 999, "--dp", 2, *flags)[1]
+        configured = printed.split("the configured layout")[1].split("\npeak")[0]
+        return re.findall(r"buffer for exchanges +([\d.]+)", configured)
+
+    assert exchanged("--cpu", "--distributed-optimizer") == [f"{4 * 6738.4e6 / 2**30:.2f}"]
+    assert exchanged("--cpu") == exchanged("--distributed-optimizer") == []

@@ -30,6 +30,7 @@ ACTIVATIONS = "activations"
 CACHE = "KV cache"
 COPY = "copy for saving"
 UNDO = "copy for undoing"
+EXCHANGE = "buffer for exchanges"
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,10 @@ class Footprint:
             }
             parts |= own if role == "policy" else {role: sum(own.values())}
             copy += 12 * trained.sharded
+            if work.on_cpu and state < trained.whole:
+                # gloo scatters and gathers through a temporary, and the heap keeps its memory.
+                # The policy and the critic take turns in it.
+                parts[EXCHANGE] = max(parts.get(EXCHANGE, 0.0), 4 * trained.whole)
         if needs_undo_copy(config) and not work.on_cpu:  # where it is a file
             parts[UNDO] = copy - self._model_files(layout)
         for role, elements in self._frozen.items():
